@@ -1,0 +1,51 @@
+"""The errors that users see. Each message names the cause and the cure."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class SurgeryError(Exception):
+    """A refusal: bad input, usage or environment."""
+
+    exit_status = 2
+
+
+class VerificationError(SurgeryError):
+    """The result does not compute what the original does."""
+
+    exit_status = 1
+
+
+class RequirementError(SurgeryError):
+    """The result misses a bound in the pipeline's `require` section."""
+
+    exit_status = 1
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid word, or lists the choices if none is near."""
+    choices = {choice.lower(): choice for choice in valid}
+    if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
+        return f"Did you mean '{choices[near[0]]}'?"
+    return f"Choose from: {listing(choices.values(), 12)}." if choices else "There are none to choose from."
+
+
+def listing(names: Iterable[object], most: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def brief(problem: BaseException) -> str:
+    """A library's exception as one line that fits in a sentence."""
+    if isinstance(problem, OSError) and problem.strerror:
+        return problem.strerror
+    text = " ".join(str(problem).split()).rstrip(".") or type(problem).__name__
+    return text if len(text) <= 500 else f"{text[:250]} ... {text[-250:]}"

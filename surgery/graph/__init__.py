@@ -1,0 +1,1 @@
+"""Queries on graphs, shape inference, and the pass and rule interfaces."""

@@ -1,0 +1,91 @@
+"""Reading constants, and deriving new ones without loading the old."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+FLOATS = HALVES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
+_LAZY_FROM = 4096  # elements; anything smaller is cheaper to keep than to compute again
+
+
+def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """A constant's tensor, unread, or None if the value is computed or fed."""
+    if value is None or value.is_graph_input():
+        return None
+    producer = value.producer()
+    if producer is None:
+        return value.const_value
+    if producer.op_type == "Constant" and producer.domain == "" and producer.attributes:
+        if next(iter(producer.attributes.values())).is_ref():
+            return None
+        return ir.convenience.get_const_tensor(value)
+    return None
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return tensor_of(value) is not None
+
+
+def array_of(value: ir.Value | None) -> Array | None:
+    """A constant's numbers. This reads the weight, so ask `tensor_of` for its shape or type."""
+    tensor = tensor_of(value)
+    return None if tensor is None else read(tensor)
+
+
+def ints_of(value: ir.Value | None) -> list[int] | None:
+    array = array_of(value)
+    return None if array is None else [int(item) for item in array.ravel()]
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    """The number in a numeric constant of one element."""
+    tensor = tensor_of(value)
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    return float(read(tensor).astype(np.float64).item())
+
+
+def read(tensor: ir.TensorProtocol) -> Array:
+    """A tensor's numbers, read-only: other nodes and earlier snapshots may share them."""
+    array = np.asarray(tensor.numpy()).view()
+    array.flags.writeable = False
+    return array
+
+
+def dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    return tuple(tensor.shape.numpy())
+
+
+def as_tensor(array: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:
+    with np.errstate(over="ignore"):
+        numbers = np.asarray(array, order="C", dtype=None if dtype is None else dtype.numpy())
+    return ir.Tensor(numbers, dtype)
+
+
+def derive(
+    source: ir.TensorProtocol,
+    how: Callable[[Array], Array] = lambda array: array,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: ir.DataType | None = None,
+) -> ir.TensorProtocol:
+    """`how(source)`, reshaped and cast. A large tensor is computed each time it is read, and never kept."""
+    new_shape = dims(source) if shape is None else tuple(shape)
+    new_dtype = source.dtype if dtype is None else dtype
+
+    def compute() -> ir.TensorProtocol:
+        return as_tensor(np.reshape(how(read(source)), new_shape), new_dtype)
+
+    return compute() if source.size < _LAZY_FROM else ir.LazyTensor(compute, new_dtype, ir.Shape(new_shape))
+
+
+def constant_value(name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(dims(tensor)), const_value=tensor)

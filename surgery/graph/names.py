@@ -1,0 +1,33 @@
+"""Unique names, and matching the user's patterns against them."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import Counter
+from collections.abc import Iterable
+
+
+class Names:
+    """Hands out names that nothing in a namespace has had."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._taken = set(taken)
+        self._tried = Counter[str]()
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._tried[wanted] += 1
+            name = f"{wanted}_{self._tried[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def matches(name: str | None, pattern: str) -> bool:
+    """A shell-style match. A name always matches itself, even one with brackets in it."""
+    return name == pattern or fnmatch.fnmatchcase(name or "", pattern)
+
+
+def addressable(name: str) -> str:
+    """The name without what trtexec reads as a separator, a quote or a wildcard."""
+    return "".join("_" if char in ",'*" or not char.isprintable() else char for char in name)

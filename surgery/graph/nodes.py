@@ -1,0 +1,155 @@
+"""Walking, classifying and removing nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+)
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether this is one of these standard ops, and not a namesake from another domain."""
+    return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    """An input that may be left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the op requires."""
+    value = input_at(node, index)
+    assert value is not None, f"{label(node)} lacks input {index}"
+    return value
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute's value. Lists come back as new lists."""
+    if name not in node.attributes:
+        return default
+    value = node.attributes[name].value
+    return list(value) if isinstance(value, (list, tuple)) else value
+
+
+def label(node: ir.Node) -> str:
+    """What to call a node in a message, even if it has no name."""
+    return node.name or f"{node.op_type}({node.outputs[0].name if node.outputs else ''})"
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
+            found.append(attr.value)
+        elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():
+            found.extend(attr.value)
+    return found
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node in running order. The nodes of a subgraph come before the node that holds it."""
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from walk(inner)
+        yield node
+
+
+def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """A graph and all those nested in it, outermost first."""
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Every value that a graph or its subgraphs define, once."""
+    for scope in graphs(graph):
+        yield from scope.inputs
+        yield from (value for value in scope.initializers.values() if not value.is_graph_input())
+        for node in scope:
+            yield from (value for value in node.outputs if value.name)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and whatever its subgraphs read."""
+    found = [value for value in node.inputs if value is not None]
+    for inner in subgraphs(node):
+        found += [value for held in walk(inner) for value in held.inputs if value is not None]
+    return found
+
+
+@functools.cache
+def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    """ONNX's definition of the op, or None for a plugin op or a local function."""
+    return _schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+
+
+def is_random(node: ir.Node) -> bool:
+    if is_op(node, "Dropout") and (training := input_at(node, 2)) is not None:
+        return training.const_value is None or bool(training.const_value.numpy().any())
+    return node.domain == "" and node.op_type in _RANDOM
+
+
+def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    """Whether the outputs depend on the listed inputs and nothing else."""
+    return node.domain == "" and schema_of(node, opsets) is not None and not is_random(node) and not subgraphs(node)
+
+
+def remove_if_dead(start: ir.Node) -> list[ir.Node]:
+    """Remove a node that nothing reads, then whatever only it was reading. Returns the nodes removed."""
+    removed: list[ir.Node] = []
+    pending = [start]
+    while pending:
+        node = pending.pop()
+        if node.graph is None or any(map(is_used, node.outputs)):
+            continue
+        inputs = reads(node)
+        for reader in (node, *(held for inner in subgraphs(node) for held in walk(inner))):
+            for index in range(len(reader.inputs)):
+                reader.replace_input_with(index, None)
+        node.graph.remove(node)
+        removed.append(node)
+        for value in inputs:
+            if (producer := value.producer()) is not None:
+                pending.append(producer)
+            else:
+                drop_if_unused(value)
+    return removed
+
+
+def drop_if_unused(value: ir.Value) -> None:
+    """Remove an initializer that nothing reads."""
+    if value.is_initializer() and not is_used(value) and not value.is_graph_input():
+        assert value.graph is not None
+        assert value.name is not None
+        del value.graph.initializers[value.name]
+
+
+def remove_dead(graph: ir.Graph) -> int:
+    """Remove every node and initializer that no output depends on. Returns the number of nodes."""
+    removed = sum(len(remove_if_dead(node)) for node in reversed(list(walk(graph))))
+    for value in list(values(graph)):
+        drop_if_unused(value)
+    return removed

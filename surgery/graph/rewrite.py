@@ -1,0 +1,226 @@
+"""Rules, and the driver that applies them.
+
+A rule is a function from a node to the values that replace its outputs. It returns None where it
+does not apply, and calls `need` where it applies but would be unsafe. It only builds: the driver
+splices, names, infers shapes and removes what died, and it discards a declined rule's work.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError
+from surgery.graph.constants import as_tensor, constant_value
+from surgery.graph.names import Names
+from surgery.graph.nodes import VIEWS, is_op, is_used, label, remove_if_dead, values, walk
+from surgery.graph.shapes import infer_node, static_shape
+from surgery.report import PassReport
+
+T = TypeVar("T")
+Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
+_REWRITES_PER_NODE = 50
+
+
+class Declined(Exception):  # noqa: N818  (an answer, not an error)
+    """Raised by a rule. The text completes "... because"."""
+
+
+def need(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Declined(otherwise)
+
+
+def known(value: T | None, otherwise: str) -> T:
+    """The value, or a decline if there is none."""
+    if value is None:
+        raise Declined(otherwise)
+    return value
+
+
+@dataclass(frozen=True)
+class Rule:
+    op_types: tuple[str, ...]  # none means every standard op
+    apply: Callable[[Builder, ir.Node], Replacement]
+    name: str
+
+
+def rule(*op_types: str) -> Callable[[Callable[[Builder, ir.Node], Replacement]], Rule]:
+    """Make a rule for these standard ops. Reports count it under the function's name."""
+    return lambda apply: Rule(op_types, apply, apply.__name__.replace("_", " "))
+
+
+class Builder:
+    """Collects one replacement. `b.Conv(x, w, pads=[1, 1, 1, 1])` adds a node and returns its output."""
+
+    def __init__(self, model: ir.Model, root: ir.Node) -> None:
+        self.opsets: Mapping[str, int] = model.opset_imports
+        self.root = root
+        self.nodes: list[ir.Node] = []
+        self.constants: list[ir.Value] = []
+
+    def constant(self, data: Any, name: str | None = None, dtype: ir.DataType | None = None) -> ir.Value:
+        """A new initializer from a tensor, an array or a list of numbers."""
+        tensor = as_tensor(data, dtype) if isinstance(data, (np.ndarray, np.generic, list, int, float)) else data
+        self.constants.append(constant_value(name or f"{self.root.outputs[0].name}.const", tensor))
+        return self.constants[-1]
+
+    def node(self, op_type: str, /, *inputs: Any, **attributes: Any) -> ir.Value:
+        operands = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
+        while operands and operands[-1] is None:
+            operands.pop()
+        node = ir.node(op_type, operands, attributes)
+        self.nodes.append(node)
+        node.outputs[0].name = f"{self.root.outputs[0].name}.{op_type}"
+        infer_node(node, self.opsets)
+        return node.outputs[0]
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[:1].isupper():
+            raise AttributeError(op_type)
+        return functools.partial(self.node, op_type)
+
+    def discard(self) -> None:
+        for node in self.nodes:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+
+
+def rewrite(
+    model: ir.Model,
+    rules: Iterable[Rule],
+    report: PassReport,
+    *,
+    declined: str = "stays as it is",
+    progress: Callable[[int, int], None] | None = None,
+) -> int:
+    """Apply the rules until none applies, in subgraphs too. Returns the number of rewrites."""
+    rules = list(rules)
+    splicer = _Splicer(model)
+    work = deque(walk(model.graph))
+    queued, total, made = set(work), len(work), 0
+    declines: dict[ir.Node, str] = {}
+
+    @functools.cache
+    def rules_for(op_type: str) -> list[Rule]:
+        return [each for each in rules if op_type in each.op_types or not each.op_types]
+
+    while work:
+        node = work.popleft()
+        queued.discard(node)
+        if progress and len(work) % 256 == 0:
+            progress(max(total - len(work), 0), total)
+        if node.graph is None:
+            continue
+        if any(value.name and static_shape(value) is None for value in node.outputs):
+            infer_node(node, model.opset_imports)  # an input may have become constant
+        declines.pop(node, None)
+        for each in rules_for(node.op_type) if node.domain == "" else ():
+            builder = Builder(model, node)
+            try:
+                replacement = each.apply(builder, node)
+            except Declined as why:
+                declines.setdefault(node, f"{declined} because {why}")
+                replacement = None
+            touched = None if replacement is None else splicer.splice(node, builder, replacement)
+            if touched is None:
+                builder.discard()
+                continue
+            report.changed(each.name)
+            made += 1
+            if made > _REWRITES_PER_NODE * (total + 10):
+                raise SurgeryError(f"Rule '{each.name}' keeps rewriting '{label(node)}'. Make it skip its own results.")
+            again = [other for other in dict.fromkeys(touched) if other not in queued]
+            work.extendleft(reversed(again))
+            queued.update(again)
+            break
+    for node, sentence in declines.items():
+        if node.graph is not None:
+            report.declined(label(node), sentence)
+    return made
+
+
+class _Splicer:
+    def __init__(self, model: ir.Model) -> None:
+        self._value_names = Names(value.name for value in values(model.graph))
+        self._node_names = Names(node.name for node in walk(model.graph))
+
+    def splice(self, root: ir.Node, built: Builder, replacement: Replacement) -> list[ir.Node] | None:
+        """Put a replacement in. Returns the nodes to look at again, or None if it would change nothing."""
+        news = [replacement] if isinstance(replacement, ir.Value) else list(replacement or ())
+        assert not any(map(is_used, root.outputs[len(news) :])), f"a rule dropped an output of {label(root)}"
+        pairs = [(old, new) for old, new in zip(root.outputs, news, strict=False) if new is not None and is_used(old)]
+        graph = root.graph
+        assert graph is not None
+        for index, (old, new) in enumerate(pairs):
+            if old.is_graph_output() and not _can_become_output(new, graph, built, [n for _, n in pairs[:index]]):
+                if is_op(root, "Identity") and new is root.inputs[0]:
+                    return None
+                pairs[index] = old, built.node("Identity", new)
+
+        fresh = {*built.constants, *(value for node in built.nodes for value in node.outputs)}
+        names = {}
+        for old, new in pairs:
+            if old.is_graph_output() or (new in fresh and new.producer() is not None):
+                names[new] = old.name  # the same tensor as before, so it keeps its name
+            elif new in fresh and new.name == f"{root.outputs[0].name}.const":
+                names[new] = old.name
+        for value in (*built.constants, *(value for node in built.nodes for value in node.outputs)):
+            value.name = names.get(value) or self._value_names.fresh(value.name or "value")
+        for value in built.constants:
+            graph.register_initializer(value)
+        for node in built.nodes:
+            node.name = "unnamed"  # or the graph would invent a name, unaware of other scopes
+        graph.insert_before(root, built.nodes)
+
+        readers = [use.node for old, _ in pairs for use in old.uses()]
+        for old, new in pairs:
+            if old.is_graph_output():
+                new.name, new.doc_string = old.name, old.doc_string
+                new.metadata_props.update(old.metadata_props)
+            if new in names and static_shape(new) is None:
+                new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        sources = [value for value in root.inputs if value is not None and value.producer() is not None]
+        self._name_nodes(root, built.nodes, remove_if_dead(root))
+        # A value with one reader fewer may now be fused into its last one.
+        alone = [use.node for value in sources if len(uses := value.uses()) == 1 for use in uses]
+        return [*built.nodes, *readers, *alone]
+
+    def _name_nodes(self, root: ir.Node, new: list[ir.Node], gone: list[ir.Node]) -> None:
+        """Users address layers by name, so a new node takes over from the old one that it stands for."""
+        free = [node for node in gone if node.name]
+        for node in sorted(new, key=lambda node: node.op_type in VIEWS):
+            heir = next((old for old in free if old.op_type == node.op_type), None)
+            if heir is None and root in free and not any(other.op_type == root.op_type for other in new):
+                heir = root
+            if heir is None:
+                node.name = self._node_names.fresh(f"{root.name or root.op_type}/{node.op_type}")
+            else:
+                free.remove(heir)
+                node.name, node.doc_string = heir.name, heir.doc_string
+                node.metadata_props.update(heir.metadata_props)
+
+
+def _can_become_output(value: ir.Value, graph: ir.Graph, built: Builder, taken: list[ir.Value]) -> bool:
+    producer = value.producer()
+    if producer is None or value.is_graph_output() or value in taken:
+        return False
+    return producer.graph is graph or producer in built.nodes
+
+
+def only_feeder(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node of one of these types that makes the value, if one does. Declines if others read it too."""
+    producer = None if value is None else value.producer()
+    if value is None or producer is None or not is_op(producer, *op_types):
+        return None
+    need(not value.is_graph_output(), f"the {producer.op_type} before it is also a graph output")
+    need(len(value.uses()) == 1, f"the {producer.op_type} before it has other readers")
+    need(value.consumers()[0].graph is producer.graph, f"the {producer.op_type} before it is outside its subgraph")
+    return producer

@@ -1,0 +1,197 @@
+"""Types and shapes, inferred one node at a time with ONNX's own functions.
+
+Rewrites rely on these shapes, so none is taken from the file: stored ones go stale when an input is
+edited. The exception is a plugin op's outputs, about which nothing else is known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError, brief, suggest
+from surgery.graph.constants import dims, tensor_of
+from surgery.graph.nodes import attribute, graphs, is_op, label, operand, schema_of, subgraphs, walk
+
+_SHAPE_DATA = 64  # elements; a larger constant is a weight, whose values shape nothing
+_SIZE_LISTS = ("Split", "SplitToSequence")  # but these take one size for each output
+
+
+def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def show(shape: ir.Shape | Sequence[Any] | None) -> str:
+    """A shape as users write it: `Nx3x224x224`."""
+    if shape is None:
+        return "of unknown rank"
+    return (
+        "x".join(str(getattr(dim, "value", dim) if dim != ir.SymbolicDim(None) else "?") for dim in shape) or "scalar"
+    )
+
+
+def dynamic_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if static_shape(value) is None]
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Work out every value's type and shape afresh from the graph's inputs and constants."""
+    for graph in graphs(model.graph):
+        for value in graph.initializers.values():
+            if value.const_value is not None and not value.is_graph_input():
+                value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(dims(value.const_value))
+        if graph is not model.graph:  # a loop's state may change shape from one trip to the next
+            for value in graph.inputs:
+                _keep_rank_only(value)
+    for node in walk(model.graph):
+        infer_node(node, model.opset_imports)
+
+
+def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Set the types and shapes of one node's outputs. Refuses a node that its inputs do not fit."""
+    schema = schema_of(node, opsets)
+    if schema is None:
+        if any(value is not None and static_shape(value) is None for value in node.inputs):
+            for value in node.outputs:
+                if static_shape(value) is not None:  # recorded for one size of a dynamic input
+                    _keep_rank_only(value)
+    elif is_op(node, "Constant") and (tensor := tensor_of(node.outputs[0])) is not None:
+        node.outputs[0].type, node.outputs[0].shape = ir.TensorType(tensor.dtype), ir.Shape(dims(tensor))
+    elif subgraphs(node):
+        _infer_control_flow(node)
+    elif any(value is not None and value.type is None for value in node.inputs):
+        for value in node.outputs:
+            value.shape = None
+    else:
+        _infer_by_schema(node, schema, opsets)
+
+
+def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> None:
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.output.extend(f"out{index}" if value.name else "" for index, value in enumerate(node.outputs))
+    proto.attribute.extend(ir.serde.serialize_attribute(attr) for attr in node.attributes.values())
+    types, data = {}, {}
+    for index, value in enumerate(node.inputs):
+        proto.input.append("" if value is None else (name := f"in{index}"))
+        if value is not None:
+            types[name] = ir.serde.serialize_value(value, name=name).type
+            tensor = tensor_of(value)
+            if tensor is not None and (tensor.size <= _SHAPE_DATA or (index == 1 and is_op(node, *_SIZE_LISTS))):
+                data[name] = ir.serde.serialize_tensor(tensor)
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as problem:
+        raise MisfitError(node, brief(problem)) from None
+    for index, value in enumerate(node.outputs):
+        kind = found.get(f"out{index}", onnx.TypeProto())
+        value.type = ir.serde.deserialize_type_proto_for_type(kind) or value.type
+        value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
+        if (shape := static_shape(value)) is not None and min(shape, default=0) < 0:
+            raise MisfitError(node, f"its output would be {show(shape)}")
+    if is_op(node, "MaxPool", "AveragePool", "LpPool") and attribute(node, "ceil_mode"):
+        for axis in disputed_axes(node):
+            for value in node.outputs:
+                if value.shape is not None:
+                    value.shape = ir.Shape([None if i == axis + 2 else dim for i, dim in enumerate(value.shape)])
+
+
+class MisfitError(SurgeryError):
+    """A node whose inputs or attributes its op does not accept."""
+
+    def __init__(self, node: ir.Node, why: str) -> None:
+        given = ", ".join(f"{value.dtype} {show(value.shape)}" for value in node.inputs if value is not None)
+        super().__init__(
+            f"{node.op_type} node '{label(node)}' is not valid on its inputs ({given}): {why}. "
+            "Check any shapes that you pinned; otherwise export the model again."
+        )
+
+
+def _infer_control_flow(node: ir.Node) -> None:
+    branches = subgraphs(node)
+    for index, value in enumerate(node.outputs):
+        value.shape = None
+        if is_op(node, "If") and all(index < len(branch.outputs) for branch in branches):
+            first, second = (branch.outputs[index] for branch in branches)
+            value.type = first.type or value.type
+            if static_shape(first) is not None and first.shape == second.shape:
+                value.shape = first.shape
+            elif (rank := rank_of(first)) is not None and rank == rank_of(second):
+                value.shape = ir.Shape([None] * rank)
+        elif is_op(node, "Loop", "Scan"):
+            results = branches[0].outputs[1:] if node.op_type == "Loop" else branches[0].outputs[:]
+            value.type = (results[index].type if index < len(results) else None) or value.type
+
+
+def _keep_rank_only(value: ir.Value) -> None:
+    if value.shape is not None:
+        value.shape = ir.Shape([None] * len(value.shape))
+
+
+def disputed_axes(pool: ir.Node) -> dict[int, int]:
+    """The spatial axes where `ceil_mode` adds a window that starts past the input.
+
+    ONNX Runtime and PyTorch drop that window, and ONNX before opset 22 counts it. Each axis maps to
+    the end padding with which the remaining windows fit exactly; it may be negative.
+    """
+    shape, kernel = operand(pool).shape, attribute(pool, "kernel_shape")
+    if shape is None or attribute(pool, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        return {}
+    rank, disputed = len(kernel), {}
+    pads = attribute(pool, "pads", [0] * 2 * rank)
+    strides, dilations = (attribute(pool, name, [1] * rank) for name in ("strides", "dilations"))
+    for axis, size in enumerate(shape[2:]):
+        if isinstance(size, int):
+            reach, stride = (kernel[axis] - 1) * dilations[axis] + 1, strides[axis]
+            last_start = -(-(size + pads[axis] + pads[axis + rank] - reach) // stride) * stride
+            if last_start >= size + pads[axis]:
+                disputed[axis] = last_start - stride + reach - size - pads[axis]
+    return disputed
+
+
+def pin_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """Fix the sizes of dynamic inputs. Returns the size that each named dimension took."""
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise SurgeryError(f"A shape is given for '{name}', which is not an input. {suggest(name, inputs)}")
+        declared = inputs[name].shape
+        if not fits(declared, shape):
+            raise SurgeryError(
+                f"Input '{name}' is {show(declared)}, so it cannot be pinned to {show(shape)}. "
+                "Only dynamic dimensions can be set; to change a fixed one, export the model again."
+            )
+        for dim, size in zip(declared or (), shape, strict=False):
+            if isinstance(dim, ir.SymbolicDim) and dim.value and sizes.setdefault(dim.value, size) != size:
+                sizes[dim.value] = -1  # some exporters give one name to unrelated dimensions
+        inputs[name].shape = ir.Shape(shape)
+    sizes = {name: size for name, size in sizes.items() if size >= 0}
+    plugins = (node for node in walk(model.graph) if schema_of(node, model.opset_imports) is None)
+    for value in (*model.graph.inputs, *(value for node in plugins for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = bind(value.shape, sizes)
+    return sizes
+
+
+def bind(shape: ir.Shape, sizes: Mapping[str, int]) -> ir.Shape:
+    """The shape with its named dimensions replaced by their sizes."""
+    return ir.Shape([dim if isinstance(dim, int) else sizes.get(dim.value or "", dim) for dim in shape])
+
+
+def fits(declared: ir.Shape | None, shape: Sequence[int]) -> bool:
+    """Whether concrete sizes agree with a declared shape's rank and fixed dimensions."""
+    if declared is None:
+        return True
+    return len(declared) == len(shape) and all(
+        dim == size for dim, size in zip(declared, shape, strict=True) if isinstance(dim, int)
+    )

@@ -1,0 +1,52 @@
+"""Sparse tensors made dense. onnx-ir would drop them, and TensorRT reads none."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError
+from surgery.graph.outline import Outline, proto_parts, refer
+from surgery.graph.wire import PROTOBUF_LIMIT
+
+
+def densify(outline: Outline) -> Outline:
+    """Edit the outline's message so that sparse tensors become dense ones, filled in when read."""
+    tensors = list(outline.tensors)
+
+    def fill(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:
+        numbers, places = (
+            (outline.held(half) or ir.serde.TensorProtoTensor(half)).numpy() for half in (sparse.values, sparse.indices)
+        )
+        shape, name = tuple(sparse.dims), sparse.values.name
+        if math.prod(shape) * numbers.itemsize > PROTOBUF_LIMIT:
+            raise SurgeryError(
+                f"Sparse tensor '{name}' would pass 2 GiB when dense. Export the model with dense weights."
+            )
+        flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape)
+        if flat.shape != numbers.shape or ((flat < 0) | (flat >= math.prod(shape))).any():
+            raise SurgeryError(f"Sparse tensor '{name}' has indices that do not fit it. Export the model again.")
+
+        def load() -> ir.TensorProtocol:
+            array = np.zeros(math.prod(shape), numbers.dtype)
+            array[flat] = numbers
+            return ir.Tensor(array.reshape(shape))
+
+        dense.CopyFrom(onnx.TensorProto(name=name, data_type=sparse.values.data_type, dims=shape))
+        refer(dense, len(tensors))
+        tensors.append(ir.LazyTensor(load, ir.DataType(dense.data_type), ir.Shape(shape), name=name))
+
+    for part in list(proto_parts(outline.proto)):
+        if isinstance(part, onnx.GraphProto):
+            for sparse in part.sparse_initializer:
+                fill(sparse, part.initializer.add())
+            part.ClearField("sparse_initializer")
+        elif part.HasField("sparse_tensor"):
+            fill(part.sparse_tensor, part.t)
+            part.ClearField("sparse_tensor")
+            part.type = onnx.AttributeProto.TENSOR
+            part.name = "value" if part.name == "sparse_value" else part.name
+    return Outline(outline.proto, tuple(tensors))

@@ -1,0 +1,124 @@
+"""Encoding an outline as the pieces of a file, so that one weight at a time is in memory.
+
+Protobuf can only serialize a whole message at once, which copies every weight. This writes the
+framing of the few messages that enclose tensors, and leaves all the others to protobuf.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from surgery.graph.outline import LARGE, Outline, bytes_of
+
+PROTOBUF_LIMIT = 2**31 - 1
+_RAW_DATA = 9
+_HEADER = ("dims", "data_type", "segment", "name", "doc_string", "metadata_props")
+_ENCLOSING = (
+    onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto, onnx.TrainingInfoProto, onnx.NodeProto, onnx.AttributeProto,
+)  # fmt: skip
+_PLAIN_ATTRIBUTES = frozenset(
+    getattr(onnx.AttributeProto, kind) for kind in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")
+)
+
+Piece: TypeAlias = bytes | ir.TensorProtocol
+
+
+def size(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """The file's bytes. Each weight is read when its turn comes."""
+    return (piece if isinstance(piece, bytes) else bytes_of(piece) for piece in pieces)
+
+
+def inline(outline: Outline) -> list[Piece]:
+    """The model as one file."""
+
+    def embed(tensor: onnx.TensorProto) -> list[Piece]:
+        return _embedded(tensor, _weight(outline, tensor))
+
+    return _encode(outline.proto, embed)
+
+
+def external(outline: Outline, location: str) -> tuple[list[Piece], list[Piece]]:
+    """The model, and the sidecar that it will look for at `location`."""
+    data: list[Piece] = []
+    end = 0
+
+    def move(tensor: onnx.TensorProto) -> list[Piece]:
+        nonlocal end
+        weight = _weight(outline, tensor)
+        if weight is None or weight.nbytes < LARGE:
+            return _embedded(tensor, weight)
+        gap = -end % (4096 if weight.nbytes >= 2**20 else 64)  # aligned, so that runtimes can map it
+        data.extend((bytes(gap), weight))
+        header = _header(tensor)
+        header.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", end + gap), ("length", weight.nbytes)):
+            header.external_data.add(key=key, value=str(value))
+        end += gap + weight.nbytes
+        return [header.SerializeToString()]
+
+    return _encode(outline.proto, move), data
+
+
+def _weight(outline: Outline, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
+    """The tensor's numbers, unread. None for strings, which have no raw form."""
+    if tensor.data_type in (onnx.TensorProto.STRING, onnx.TensorProto.UNDEFINED):
+        return None
+    held = outline.held(tensor)
+    return ir.serde.TensorProtoTensor(tensor) if held is None else held
+
+
+def _embedded(tensor: onnx.TensorProto, weight: ir.TensorProtocol | None) -> list[Piece]:
+    if weight is None or not (tensor.HasField("raw_data") or tensor.data_location == onnx.TensorProto.EXTERNAL):
+        if weight is not None:
+            bytes_of(weight)  # refuses a typed field with too few numbers
+        return [tensor.SerializeToString()]
+    return [_header(tensor).SerializeToString(), *_field(_RAW_DATA, [weight])]
+
+
+def _header(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    present = (name for name in _HEADER if name in ("dims", "metadata_props") or tensor.HasField(name))
+    return onnx.TensorProto(**{name: getattr(tensor, name) for name in present})
+
+
+def _encode(message: Any, tensor: Callable[[onnx.TensorProto], list[Piece]]) -> list[Piece]:
+    if isinstance(message, onnx.TensorProto):
+        return tensor(message)
+    if isinstance(message, onnx.SparseTensorProto):
+        whole = onnx.SparseTensorProto()
+        whole.CopyFrom(message)
+        for half in (whole.values, whole.indices):  # always inline
+            half.ClearField("data_location")
+            half.ClearField("external_data")
+        return [whole.SerializeToString()]
+    plain_node = isinstance(message, onnx.NodeProto) and all(a.type in _PLAIN_ATTRIBUTES for a in message.attribute)
+    if plain_node or not isinstance(message, _ENCLOSING):
+        return [message.SerializeToString()]
+    pieces: list[Piece] = []
+    for field, value in message.ListFields():
+        if field.message_type is None:
+            pieces.append(type(message)(**{field.name: value}).SerializeToString())
+        else:
+            for item in [value] if hasattr(value, "ListFields") else value:
+                pieces += _field(field.number, _encode(item, tensor))
+    return pieces
+
+
+def _field(number: int, body: list[Piece]) -> list[Piece]:
+    """A length-delimited protobuf field."""
+    return [_varint(number << 3 | 2) + _varint(size(body)), *body]
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])

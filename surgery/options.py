@@ -1,0 +1,122 @@
+"""Typed records of options, and plain sentences for the mistakes made in filling them."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from surgery.errors import SurgeryError, suggest
+
+Location = tuple[str | int, ...]
+M = TypeVar("M", bound="Options")
+
+Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Texts = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, (str, int, float)) else value)
+]
+
+
+def key_of(word: object) -> str:
+    """A key as the code spells it. Letter case, and '-' for '_', make no difference."""
+    return str(word).strip().lower().replace("-", "_")
+
+
+class OptionError(SurgeryError):
+    """Mistakes in options, each with the path of keys that leads to it."""
+
+    def __init__(self, mistakes: list[tuple[Location, str]]) -> None:
+        super().__init__("\n".join(sentence for _, sentence in mistakes))
+        self.mistakes = mistakes
+
+    def under(self, *keys: str | int) -> OptionError:
+        return OptionError([((*keys, *where), sentence) for where, sentence in self.mistakes])
+
+
+class Options(BaseModel):
+    """A frozen record. A field's docstring is its help, and an unknown key is a mistake."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        fields = {key_of(name): name for name in cls.model_fields}
+        respelled = {
+            key if key in cls.model_fields else fields.get(key_of(key), str(key)): value for key, value in given.items()
+        }
+        if len(respelled) != len(given):
+            raise ValueError("one key is given twice, in two spellings. Keep one")
+        # A key with nothing after it is as good as absent.
+        return {key: value for key, value in respelled.items() if value is not None or key not in cls.model_fields}
+
+    @classmethod
+    def parse(cls: type[M], given: Any, owner: str) -> M:  # noqa: PYI019  (typing.Self needs Python 3.11)
+        """Validate what a user wrote. `owner` is what messages call the record."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as problem:
+            raise OptionError(list(_mistakes(cls, problem, owner))) from None
+
+
+def _mistakes(record: type[BaseModel], problem: ValidationError, owner: str) -> Iterator[tuple[Location, str]]:
+    errors = problem.errors()
+    misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
+    for error in errors:
+        where, given = error["loc"], error["input"]
+        path = ".".join(str(key) for key in where if isinstance(key, str))
+        subject = f"'{path}' in {owner}" if path else owner[0].upper() + owner[1:]
+        if error["type"] == "extra_forbidden":
+            keys = _record_at(record, where[:-1]).model_fields
+            inside = f"'{path.rpartition('.')[0]}'" if len(where) > 1 else owner
+            yield (
+                where,
+                f"Unknown key '{where[-1]}' in {inside}. {suggest(key_of(where[-1]), keys) if keys else 'It takes none.'}",
+            )
+        elif error["type"] == "missing":
+            if where[:-1] not in misspelt:
+                yield where, f"{subject} is missing. Add it."
+        elif error["type"] == "literal_error":
+            choices = [word.strip("'") for word in error["ctx"]["expected"].replace(" or ", ", ").split(", ")]
+            yield where, f"{subject} cannot be {_short(given)}. {suggest(str(given), choices)}"
+        elif error["type"] == "value_error":
+            yield where, f"{subject}: {str(error['ctx']['error']).rstrip('.')}.".replace("?.", "?")
+        else:
+            wanted = _WANTED.get(error["type"]) or error["msg"].removeprefix("Input should be ").partition(", ")[0]
+            yield where, f"{subject} must be {wanted}, not {_short(given)}."
+
+
+_WANTED = {
+    "model_type": "a mapping of keys to values, such as {key: value}",
+    "dict_type": "a mapping of keys to values, such as {key: value}",
+    "tuple_type": "a list",
+    "list_type": "a list",
+    "string_type": "text",
+    "string_too_short": "some text",
+    "path_type": "a path",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+}
+
+
+def _record_at(record: type[BaseModel], where: Location) -> type[BaseModel]:
+    for key in where:
+        if isinstance(key, str) and key in record.model_fields:
+            pending = [record.model_fields[key].annotation]
+            while pending:
+                kind = pending.pop()
+                if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+                    record = kind
+                pending += typing.get_args(kind)
+    return record
+
+
+def _short(value: object) -> str:
+    text = "empty" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

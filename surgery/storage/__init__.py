@@ -1,0 +1,1 @@
+"""Loading and saving without losing anything, and reading sample data."""

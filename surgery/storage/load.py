@@ -1,0 +1,120 @@
+"""Loading a model, and saying what is wrong with a file that will not load."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from surgery.errors import SurgeryError, brief, suggest
+from surgery.graph.outline import Outline, bytes_of, has_data, proto_tensors, refer
+from surgery.graph.sparse import densify
+from surgery.graph.wire import PROTOBUF_LIMIT
+from surgery.storage.paths import as_path, sidecar_path
+from surgery.storage.sidecar import LFS_POINTER, Sidecar, Sidecars
+
+_IMPOSTORS = {
+    LFS_POINTER: "is a Git LFS pointer, not the model. Run 'git lfs pull'",
+    b"PK\x03\x04": "is not an ONNX model but a zip archive, perhaps a PyTorch checkpoint. Export or unpack it first",
+    b"\x1f\x8b": "is not an ONNX model but a gzip archive. Unpack it first",
+    b"\x80": "is not an ONNX model but a Python pickle, perhaps a PyTorch checkpoint. Export it to ONNX first",
+    b"<!": "is not an ONNX model but a web page. Download the raw file",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A loaded model, and the files that it came from."""
+
+    model: ir.Model
+    path: Path
+    sha256: str
+    sidecars: dict[str, Sidecar]  # by the location that the model gives
+
+    def sidecar_hashes(self) -> dict[str, str]:
+        hashes = {}
+        for location, file in sorted(self.sidecars.items()):
+            digest = hashlib.sha256()
+            for offset in range(0, file.size, 2**22):
+                digest.update(file.read(offset, min(2**22, file.size - offset)))
+            hashes[location] = digest.hexdigest()
+        return hashes
+
+
+def load_onnx_model(path: str | os.PathLike[str]) -> ir.Model:
+    """Load a model. External weights are checked now and read only when they are needed."""
+    return load_source(path).model
+
+
+def load_source(path: str | os.PathLike[str]) -> Source:
+    path = as_path(path)
+    proto, sha256, before = _parse(path)
+    files = Sidecars()
+    sidecars: dict[str, Sidecar] = {}
+    weights: list[ir.TensorProtocol] = []
+    try:
+        for tensor in proto_tensors(proto):
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError(f"tensor '{tensor.name}' has a negative dimension")
+            if tensor.data_location != onnx.TensorProto.EXTERNAL or has_data(tensor):
+                _check_inline(tensor)
+                continue
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            location = entries.get("location", "")
+            if location not in sidecars:
+                sidecars[location] = files[sidecar_path(path, location, loading=True)]
+            length = int(entries["length"]) if "length" in entries else None
+            like = ir.serde.TensorProtoTensor(tensor)
+            weights.append(sidecars[location].tensor(like, int(entries.get("offset", 0)), length))
+            refer(tensor, len(weights) - 1)
+        model = densify(Outline(proto, tuple(weights))).into_model()
+        if sidecars and not os.path.samestat(before, path.stat()):
+            raise SurgeryError(f"{path} was replaced while it was being read. Try again.")
+    except (ValueError, TypeError, KeyError, IndexError, OSError, RuntimeError) as problem:
+        cause = brief(problem.__cause__ or problem)
+        raise SurgeryError(f"{path} is not a valid ONNX model: {cause}. Export it again.") from None
+    return Source(model, path, sha256, sidecars)
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, str, os.stat_result]:
+    try:
+        found = path.stat()
+        if not stat.S_ISREG(found.st_mode):
+            raise SurgeryError(f"{path} is not a regular file. Name an .onnx file.")
+        if found.st_size > PROTOBUF_LIMIT:
+            raise SurgeryError(f"{path} is not an ONNX model: none can pass 2 GiB. Name the .onnx file, not its data.")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        others = [other.name for other in path.parent.glob("*.onnx") if other != path]
+        cure = suggest(path.name, others) if others else "Check the path."
+        raise SurgeryError(f"The model {path} does not exist. {cure}") from None
+    except OSError as problem:
+        raise SurgeryError(f"Cannot read the model {path}: {brief(problem)}. Check its path and permissions.") from None
+    if not content:
+        raise SurgeryError(f"{path} is empty, so it is not an ONNX model. Export or download it again.")
+    for start, verdict in _IMPOSTORS.items():
+        if content.startswith(start):
+            raise SurgeryError(f"{path} {verdict}.")
+    try:
+        proto = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not (proto.HasField("graph") and proto.opset_import):
+        if content[0] == 0x08:  # every writer starts with the IR version
+            raise SurgeryError(f"{path} is a truncated or damaged ONNX model. Export or download it again.")
+        raise SurgeryError(f"{path} is not an ONNX model. Export one, for example with torch.onnx.export.")
+    return proto, hashlib.sha256(content).hexdigest(), found
+
+
+def _check_inline(tensor: onnx.TensorProto) -> None:
+    if tensor.data_type != onnx.TensorProto.STRING:
+        bytes_of(ir.serde.TensorProtoTensor(tensor))
+    elif len(tensor.string_data) != math.prod(tensor.dims):
+        raise ValueError(f"tensor '{tensor.name}' is truncated")

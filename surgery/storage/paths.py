@@ -1,0 +1,78 @@
+"""Where a model's sidecar may be. Loading and saving share these rules."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from surgery.errors import SurgeryError, brief
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """A file's absolute path, with `~` expanded. Links in it stay as they are."""
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        raise SurgeryError(f"Expected a file's path, not {type(path).__name__}.") from None
+    if not text or "\0" in text:
+        raise SurgeryError(f"{text!r} is not a path. Name a file.")
+    if text.endswith(("/", os.sep)):
+        raise SurgeryError(f"{text} names a folder. Name a file.")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def same_file(first: Path, second: Path) -> bool:
+    """Whether two paths name one file, here or on a file system that ignores case and trailing dots."""
+    if os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second):
+        return True
+    one, other = (os.path.realpath(path).casefold().rstrip(". ") for path in (first, second))
+    return one == other
+
+
+def check_distinct(written: Mapping[str, Path], read: Mapping[Path, str]) -> None:
+    """Refuse outputs that would land on each other or on an input. The text in each mapping is the file's role."""
+    taken = dict(read)
+    for role, path in written.items():
+        for other, other_role in taken.items():
+            if same_file(path, other):
+                raise SurgeryError(f"{path} would be both {other_role} and {role}. Choose another path for {role}.")
+        taken[path] = role
+
+
+def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
+    """The file that `location` names beside a model. Refuses any that is unsafe to read or replace."""
+
+    def refusal(why: str, cure: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
+        return SurgeryError(f"The external data file {location!r} of {model} {why}. {cure}")
+
+    name = PurePosixPath(location.replace("\\", "/"))
+    if not name.parts or "\0" in location or location.endswith(("/", "\\")):
+        raise refusal("is not a file name")
+    if name.is_absolute() or PureWindowsPath(location).drive:
+        raise refusal("is an absolute path")
+    if ".." in name.parts:
+        raise refusal("has '..' in its path, which leads outside the model's folder")
+    if ":" in location:
+        raise refusal("has a colon, which names an NTFS stream", "Use a name with no colon.")
+    path = model.parent / name
+    if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(model.parent)):
+        raise refusal("lies outside the model's folder, through a linked folder")
+    if any(same_file(part, model) for part in (path, *path.parents[: len(name.parts) - 1])):
+        raise refusal("is the model itself", "Give the data a name of its own.")
+    if loading and model.is_symlink() and Path(os.path.realpath(path)).parent == model.resolve().parent:
+        path = path.resolve()  # a hub's cache links both files into one store
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return path
+    except OSError as problem:
+        raise refusal(f"cannot be used: {brief(problem)}") from None
+    if stat.S_ISLNK(found.st_mode):
+        raise refusal("is a symlink", "Put a real file there (cp --dereference), or use another name.")
+    if not stat.S_ISREG(found.st_mode):
+        raise refusal("is not a regular file")
+    if found.st_nlink > 1:
+        raise refusal(f"has {found.st_nlink} hard links", "Put a copy of its own there, or use another name.")
+    return path

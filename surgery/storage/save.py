@@ -1,0 +1,183 @@
+"""Saving a model, inline or with a sidecar, so that no failure loses data."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from surgery.errors import SurgeryError, brief
+from surgery.graph import wire
+from surgery.graph.outline import Outline, proto_tensors, swap_tensors
+from surgery.storage.paths import as_path, same_file, sidecar_path
+from surgery.storage.sidecar import Sidecars
+from surgery.storage.transaction import Staged, check_destination, file_sha256, transaction
+
+_HASH_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A file that is committed together with a model."""
+
+    path: Path
+    content: bytes
+    executable: bool = False
+
+
+Hashes = dict[str, str]  # SHA-256 by path from the model's folder, the model first
+
+
+def save_onnx_model(
+    model: onnx.ModelProto | ir.Model,
+    path: str | os.PathLike[str],
+    use_external_data: bool | None = None,
+    external_data_name: str | os.PathLike[str] | None = None,
+) -> None:
+    """Save a model. After any failure, the files that were there are whole.
+
+    `use_external_data=None` writes a sidecar only past protobuf's 2 GiB limit. The sidecar is named
+    after its content, unless `external_data_name` gives a path from the model's folder.
+    """
+    name = None if external_data_name is None else os.fsdecode(external_data_name)
+    save_with_companions(model, as_path(path), use_external_data, name)
+
+
+def check_output(path: Path, name: str | None) -> Path | None:
+    """Refuse an unsafe output before anything is touched. Returns the named sidecar's path."""
+    check_destination(path)
+    if name is None:
+        return None
+    sidecar = sidecar_path(path, name)
+    if reader := next(_other_readers(sidecar, path), None):
+        raise SurgeryError(
+            f"The external data file {sidecar} holds the weights of {reader.name}, which replacing it would corrupt. "
+            "Use another name, or give none."
+        )
+    return sidecar
+
+
+def save_with_companions(
+    model: onnx.ModelProto | ir.Model,
+    path: Path,
+    external: bool | None,
+    name: str | None,
+    companions: Callable[[Hashes], list[Companion]] = lambda _: [],
+) -> list[Path]:
+    """Save a model and the files that describe it, all or none. Returns their paths."""
+    fixed = check_output(path, name)
+    try:
+        outline = _outline(model, path, fixed)
+        pieces = [] if external else wire.inline(outline)
+        if external is None:
+            external = wire.size(pieces) > wire.PROTOBUF_LIMIT
+        data = wire.external(outline, "")[1] if external else []
+    except (ValueError, TypeError, RuntimeError, NotImplementedError) as problem:
+        cause = brief(problem.__cause__ or problem)
+        raise SurgeryError(f"The model cannot be written as ONNX: {cause}. Repair it and save again.") from problem
+
+    with transaction(path) as work:
+        placed: dict[Path, Staged] = {}
+        location = ""
+        if data:
+            staged = work.stage(fixed or path, wire.chunks(data))
+            location = name or f"{_stem(path)}.{staged.sha256[:_HASH_DIGITS]}.data"
+            sidecar = sidecar_path(path, location)
+            location = sidecar.relative_to(path.parent).as_posix()
+            placed[sidecar] = staged
+        if external:
+            pieces = wire.external(outline, location)[0]
+        if wire.size(pieces) > wire.PROTOBUF_LIMIT:
+            raise SurgeryError("The model passes protobuf's 2 GiB limit. Save it with external data.")
+        main = work.stage(path, wire.chunks(pieces))
+        hashes = {path.name: main.sha256} | ({location: staged.sha256} if data else {})
+        for companion in companions(hashes):
+            placed[companion.path] = work.stage(companion.path, [companion.content], executable=companion.executable)
+        work.commit(main, placed, retire_main=fixed in placed and _reads(path, fixed))
+        if work.durable:
+            with contextlib.suppress(OSError):
+                _clear_old_sidecars(path, location)
+    return [path, *placed]
+
+
+def _outline(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Outline:
+    """Outline the model, reading onnx-ir's own external tensors through checked, open files."""
+    if not isinstance(model, ir.Model):
+        return Outline.of(model)
+    files = Sidecars()
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    # onnx_ir.load tells only the main graph's tensors where the model is.
+    folder = next((t.base_dir for t in tensors if isinstance(t, ir.ExternalTensor) and t.base_dir), "")
+
+    def opened(tensor: ir.TensorProtocol, *, if_replaced: bool = False) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor) or not tensor.nbytes:
+            return tensor
+        if not tensor.valid():
+            raise SurgeryError(f"The file of tensor '{tensor.name}' was overwritten. Load the model again.")
+        file = Path(tensor.base_dir or folder, tensor.location).absolute()
+        if if_replaced and not (_content_hash(path, file.name) or (fixed is not None and same_file(file, fixed))):
+            return tensor
+        return files[file].tensor(tensor, tensor.offset or 0, tensor.length)
+
+    # Such a tensor finds its file by name, so after this save it would read new bytes at old offsets.
+    # It gives way for good to one that keeps reading the same numbers.
+    swap_tensors(model, lambda tensor: opened(tensor, if_replaced=True))
+    with contextlib.ExitStack() as undo:
+        swap_tensors(model, opened, undo)
+        return Outline.of(model)
+
+
+def _stem(model: Path) -> str:
+    """The model's name, made fit to begin a sidecar's."""
+    return re.sub(r"[:\\]|\.(?=\.)", "_", os.fsencode(model.name)[:200].decode(errors="ignore"))
+
+
+def _content_hash(model: Path, name: str) -> str | None:
+    found = re.fullmatch(rf"{re.escape(_stem(model))}\.([0-9a-f]{{{_HASH_DIGITS}}})\.data", name)
+    return found[1] if found else None
+
+
+def _clear_old_sidecars(model: Path, current: str) -> None:
+    """Delete the sidecars of earlier saves. A file is ours only if its name is the hash of its content."""
+    for path in model.parent.iterdir():
+        digest = _content_hash(model, path.name)
+        if digest is None or path.name == current or path.is_symlink() or not path.is_file():
+            continue
+        if file_sha256(path).startswith(digest) and not any(_other_readers(path, model)):
+            path.unlink()
+
+
+def _other_readers(sidecar: Path, model: Path) -> Iterator[Path]:
+    """The models beside `model` that use a sidecar, such as a copy kept as a backup."""
+    if sidecar.exists():
+        for other in model.parent.iterdir():
+            named_as_model = ".onnx" in other.name.lower() or other.name.startswith(model.stem)
+            if named_as_model and other != sidecar and not _is_alias(other, model) and _reads(other, sidecar):
+                yield other
+
+
+def _is_alias(other: Path, model: Path) -> bool:
+    """Whether `other` will be the new model too, once `model` is replaced."""
+    return other == model or (other.is_symlink() and not model.is_symlink() and same_file(other, model))
+
+
+def _reads(model: Path, sidecar: Path) -> bool:
+    if not model.is_file():
+        return False
+    try:
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content[0] != 0x08 or len(content) > wire.PROTOBUF_LIMIT or content.find(os.fsencode(sidecar.name)) < 0:
+                return False
+            proto = onnx.ModelProto.FromString(content[:])
+    except (OSError, ValueError, DecodeError):  # unreadable, empty, or not a model
+        return False
+    locations = {e.value for tensor in proto_tensors(proto) for e in tensor.external_data if e.key == "location"}
+    return any("\0" not in location and same_file(model.parent / location, sidecar) for location in locations)

@@ -1,0 +1,214 @@
+"""Replacing a file and its companions so that a failure leaves the old ones whole.
+
+Every file is staged under a hidden name and synced. Companions then move into place, and one
+rename of the main file commits. Until that rename, everything is undone on any failure.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import re
+import secrets
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from surgery.errors import SurgeryError, brief
+
+
+@dataclass(frozen=True)
+class Staged:
+    path: Path
+    sha256: str
+    executable: bool
+
+
+@dataclass
+class Transaction:
+    """Made by `transaction`. Call `stage` for each file, then `commit`."""
+
+    main: Path
+    durable: bool = False  # set once the commit is known to be on disk
+    _staged: list[Path] = field(default_factory=list)
+    _folders: list[Path] = field(default_factory=list)  # those made here, outermost first
+
+    def stage(self, destination: Path, content: Iterable[bytes], *, executable: bool = False) -> Staged:
+        """Write and sync a hidden file that will become `destination`."""
+        check_destination(destination)
+        owner = self._owner(destination)
+        self._make_folder(owner.parent)
+        if owner != self.main:
+            _sweep(owner, "tmp")
+        path, digest = _hidden(owner, "tmp"), hashlib.sha256()
+        self._staged.append(path)
+        mode = 0o777 if executable else 0o666
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if destination.is_file():  # a private model stays private
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    path.chmod(stat.S_IMODE(destination.stat().st_mode) | (0o100 if executable else 0))
+            for chunk in content:
+                digest.update(chunk)
+                file.write(chunk)
+            file.flush()
+            os.fsync(file.fileno())
+        return Staged(path, digest.hexdigest(), executable)
+
+    def commit(self, main: Staged, companions: dict[Path, Staged], *, retire_main: bool = False) -> None:
+        """Put the files in place.
+
+        `retire_main` is for when the old main file would misread a new companion: it is moved aside
+        first, so that a kill leaves no file at its path instead of a wrong one.
+        """
+        moves: list[tuple[Path, Path]] = []
+
+        def move(source: Path, target: Path) -> None:
+            moves.append((source, target))
+            os.replace(source, target)
+
+        try:
+            if retire_main and os.path.lexists(self.main):
+                move(self.main, _hidden(self.main, "old"))
+                _sync_folder(self.main.parent)
+            for destination, staged in companions.items():
+                self._make_folder(destination.parent)
+                if os.path.lexists(destination):
+                    if _holds(destination, staged):
+                        continue
+                    move(destination, _hidden(self._owner(destination), "old"))
+                move(staged.path, destination)
+            for folder in {path.parent for path in (*companions, *self._folders)}:
+                _sync_folder(folder)
+            os.replace(main.path, self.main)
+        except BaseException:
+            if main.path.exists():  # else the interrupt came just after the commit
+                _undo(moves)
+            raise
+        with contextlib.suppress(OSError):  # committed: what remains is tidying, which the next save repeats
+            _sync_folder(self.main.parent)
+            self.durable = True
+            for owner in {self.main, *map(self._owner, companions)}:
+                _sweep(owner, "old")
+
+    def _owner(self, destination: Path) -> Path:
+        """The file under whose name hidden files are kept, so that the next save finds them."""
+        return self.main if destination.is_relative_to(self.main.parent) else destination
+
+    def _make_folder(self, folder: Path) -> None:
+        self._folders += reversed([path for path in (folder, *folder.parents) if not path.exists()])
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _discard(self) -> None:
+        for path in self._staged:
+            with contextlib.suppress(OSError):
+                path.unlink()
+        for folder in reversed(self._folders):
+            with contextlib.suppress(OSError):  # only an empty one goes
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def transaction(main: Path) -> Iterator[Transaction]:
+    """Hold the folder against other saves, and clear what a killed one staged."""
+    check_destination(main)
+    work = Transaction(main)
+    try:
+        work._make_folder(main.parent)
+        with _locked(main.parent):
+            _sweep(main, "tmp")
+            yield work
+    except OSError as problem:
+        raise SurgeryError(
+            f"Could not write {main}: {brief(problem)}. Earlier files are as they were. "
+            "Check the folder's free space and permissions, then try again."
+        ) from problem
+    finally:
+        work._discard()
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a place where no file can be put."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        kind = "a folder" if os.path.isdir(path) else "not a regular file"
+        raise SurgeryError(f"Cannot write {path}: it is {kind}. Name a file.")
+    nearest = next(folder for folder in path.parents if os.path.lexists(folder))
+    if not nearest.is_dir():
+        raise SurgeryError(f"Cannot write {path}: {nearest} is not a folder. Choose another path.")
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _holds(path: Path, staged: Staged) -> bool:
+    """Whether the file is already what was staged for it, so that it need not leave its place."""
+    if path.is_symlink() or not path.is_file() or (staged.executable and not os.access(path, os.X_OK)):
+        return False
+    return path.stat().st_size == staged.path.stat().st_size and file_sha256(path) == staged.sha256
+
+
+def _undo(moves: list[tuple[Path, Path]]) -> None:
+    """Reverse the moves, last first. Stopping at a failure keeps an old model from meeting new data."""
+    for index, (source, target) in reversed(list(enumerate(moves))):
+        try:
+            if not os.path.lexists(source):
+                os.rename(target, source)
+        except OSError as problem:
+            kept = [f"{aside} is the old {path.name}" for path, aside in moves[: index + 1] if aside.suffix == ".old"]
+            if kept:
+                raise SurgeryError(
+                    f"The save failed, and so did restoring the old files ({brief(problem)}). "
+                    f"Rename them back: {'; '.join(kept)}."
+                ) from problem
+
+
+def _prefix(owner: Path) -> str:
+    return f".surgery-{hashlib.sha256(os.fsencode(owner.name)).hexdigest()[:12]}-"
+
+
+def _hidden(owner: Path, suffix: str) -> Path:
+    return owner.with_name(f"{_prefix(owner)}{secrets.token_hex(8)}.{suffix}")
+
+
+def _sweep(owner: Path, suffix: str) -> None:
+    ours = re.compile(rf"{re.escape(_prefix(owner))}[0-9a-f]{{16}}\.{suffix}")
+    for name in filter(ours.fullmatch, os.listdir(owner.parent)):
+        (owner.parent / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Lock the folder itself, so that there is no lock file to leave behind."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as problem:
+        if problem.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
