@@ -1,0 +1,27 @@
+"""The transformations, imported as `surgery.passes`."""
+
+from surgery.passes.base import Context, Effect, Pass
+from surgery.passes.catalog import (
+    PASSES,
+    ConvertDtype,
+    FoldBatchnorm,
+    LowerForDla,
+    PlaceLayers,
+    RenameInitializers,
+    Simplify,
+)
+from surgery.passes.user import GraphSurgeonPass
+
+__all__ = [
+    "PASSES",
+    "Context",
+    "ConvertDtype",
+    "Effect",
+    "FoldBatchnorm",
+    "GraphSurgeonPass",
+    "LowerForDla",
+    "Pass",
+    "PlaceLayers",
+    "RenameInitializers",
+    "Simplify",
+]

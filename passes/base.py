@@ -1,0 +1,57 @@
+"""The interface of a pass. Importing it does not import onnx."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from surgery.dla.targets import Target
+from surgery.options import Options
+from surgery.report import PassReport
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+Effect = Literal["exact", "approximate", "changes"]
+
+
+@dataclass
+class Context:
+    """What a pass may know of the run, and where it says what it did."""
+
+    target: Target
+    report: PassReport
+    samples: Callable[[], Iterator[Mapping[str, Any]]] | None = None  # None: the model must not be run
+    real_data: bool = False  # the samples are the user's, not noise
+    progress: Callable[[int, int | None], None] = lambda _done, _total: None
+    fp32_nodes: set[str] = field(default_factory=set)  # names that the build must keep in FP32
+    gpu_nodes: dict[str, str] = field(default_factory=dict)  # names that it must keep on the GPU, and why
+
+
+class Pass(Options):
+    """A frozen record whose fields are its options and whose docstring is its help."""
+
+    effect: ClassVar[Effect] = "exact"
+    """`exact` and `approximate` passes are verified. After one that `changes` the function, the result is the new reference."""
+
+    allowed_error: ClassVar[float] = 0.05
+    """For an approximate pass: the error, over an output's scale, that verification accepts."""
+
+    pass_name: ClassVar[str] = ""
+    """What reports call it. By default, the class's name."""
+
+    def title(self) -> str:
+        return self.pass_name or type(self).__name__
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        """Why this pass cannot follow those passes on this target, with the cure. Asked before any model is read."""
+        return None
+
+    def unmet(self, model: ir.Model, context: Context) -> str | None:
+        """Why this pass has nothing to work on in this model. It is then skipped, with this as the notice."""
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        """Edit the model in place. Never edit a tensor's numbers in place: give the value a new tensor."""
+        raise NotImplementedError(f"{self.title()} must define run(self, model, context)")

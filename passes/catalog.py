@@ -1,0 +1,200 @@
+"""The built-in passes: their options, their help and their order. Each imports its code only to run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from surgery.dla.targets import Target
+from surgery.options import Texts, Word
+from surgery.passes.base import Context, Effect, Pass
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
+
+
+class Simplify(Pass):
+    """Remove what an export leaves behind.
+
+    Infers shapes from the pinned inputs, inlines functions, brings the opset into the target's range,
+    and folds constants and shape arithmetic without growing the file. Removes dead, duplicate and
+    identity nodes. Fuses Pad, and constant scales and shifts, into neighbouring layers where that is
+    exact. Gives every node a unique name that trtexec can address.
+    """
+
+    pass_name: ClassVar[str] = "simplify"
+
+    max_growth: int = Field(default=65536, ge=0)
+    """Bytes that folding may add to the model, on top of 5% of its weights."""
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.simplifying import simplify
+
+        simplify(model, context, self.max_growth)
+
+
+class FoldBatchnorm(Pass):
+    """Fold BatchNormalization into a Conv, ConvTranspose, Gemm or MatMul.
+
+    BatchNormalization(Conv(x, W, B)) becomes Conv(x, W', B'). The new weights are new constants named
+    `<old name>.folded`, so shared weights are safe. One that only comes before an unpadded Conv folds too.
+    """
+
+    pass_name: ClassVar[str] = "fold-batchnorm"
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        types = [each.to for each in earlier if isinstance(each, ConvertDtype) and each.to != "keep"]
+        if types and types[-1] != "fp32":
+            return "It would round the weights twice and outdate the measured ranges. Move it before convert-dtype."
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.batchnorm import fold_batchnorm
+
+        fold_batchnorm(model, context)
+
+
+class RenameInitializers(Pass):
+    """Rename weights.
+
+    A name listed in `map` takes that new name. Any other loses its prefixes and then goes through
+    each regular expression. Two tensors ending up with one name is an error.
+    """
+
+    pass_name: ClassVar[str] = "rename-initializers"
+
+    strip_prefix: Texts = ()
+    """One prefix or several, each stripped however often it repeats."""
+    map: dict[str, str] = Field(default_factory=dict)
+    """Old names and their new ones."""
+    regex: dict[str, str] = Field(default_factory=dict)
+    r"""Regular expressions and their replacements, applied in order; \1 is the first group."""
+
+    @field_validator("strip_prefix")
+    @classmethod
+    def _not_empty(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in prefixes:
+            raise ValueError("a prefix cannot be empty")
+        return prefixes
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, rules: dict[str, str]) -> dict[str, str]:
+        for pattern, replacement in rules.items():
+            try:
+                re.sub(pattern, replacement, "")
+            except (re.error, IndexError) as problem:
+                raise ValueError(
+                    f"'{pattern}': '{replacement}' is not valid ({problem}). Correct the expression"
+                ) from None
+        return rules
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> RenameInitializers:
+        if not (self.strip_prefix or self.map or self.regex):
+            raise ValueError("there is no rule. Give strip_prefix, map or regex")
+        return self
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.rename import rename_initializers
+
+        rename_initializers(model, context.report, self.strip_prefix, self.map, self.regex)
+
+
+class ConvertDtype(Pass):
+    """Convert between FP32, FP16 and BF16.
+
+    Measures each tensor's range on the data, and keeps in FP32 the nodes that would overflow or
+    vanish. Casts go only where types meet. DOUBLE becomes the new type too, and INT64 becomes INT32
+    where TensorRT needs that and the values fit.
+    """
+
+    pass_name: ClassVar[str] = "convert-dtype"
+    effect: ClassVar[Effect] = "approximate"
+    allowed_error: ClassVar[float] = 0.0  # the types in the result set the tolerance
+
+    to: Annotated[Literal["fp16", "bf16", "fp32", "keep"], Word] = "fp16"
+    """The float type to compute in. `keep` changes no float, and only narrows integers."""
+    keep_fp32: Texts = ()
+    """Patterns for the names of further nodes to keep in FP32."""
+    keep_io: bool = True
+    """Leave the graph's inputs and outputs in their own types."""
+
+    @field_validator("to", mode="before")
+    @classmethod
+    def _other_spellings(cls, word: object) -> object:
+        return _TYPE_WORDS.get(word.lower(), word) if isinstance(word, str) else word
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if self.to == "bf16" and not target.bf16:
+            return f"TensorRT {target.tensorrt}, which {target.name} has, has no BF16. Use fp16."
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.precision import convert_dtype
+
+        convert_dtype(model, context, self.to, self.keep_fp32, keep_io=self.keep_io)
+
+
+class LowerForDla(Pass):
+    """Rewrite what the target's DLA refuses into what it runs.
+
+    Global pooling becomes a chain of small windows. Gemm and MatMul with constant weights become Conv,
+    and the Flatten before them moves to the graph's output, so that every tensor between has rank 4.
+    """
+
+    pass_name: ClassVar[str] = "lower-for-dla"
+
+    def unmet(self, model: ir.Model, context: Context) -> str | None:
+        from surgery.passes.lowering import obstacle
+
+        return obstacle(model, context.target)
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.lowering import lower_for_dla
+
+        lower_for_dla(model, context)
+
+
+class PlaceLayers(Pass):
+    """Predict each node's device, and say why those on the GPU are there.
+
+    Nodes that `gpu` names are pinned there, in the build script and in the engine build. This pass
+    comes after every pass that changes nodes.
+    """
+
+    pass_name: ClassVar[str] = "place-layers"
+
+    gpu: Texts = ()
+    """Patterns for the names of nodes to keep on the GPU, such as "/head/*"."""
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if self.gpu and target.dla is not None and not target.dla.gpu_fallback:
+            return f"Target {target.name} has no GPU fallback. Remove 'gpu'."
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.placement import place_layers
+
+        place_layers(model, context, self.gpu)
+
+
+PASSES: dict[str, type[Pass]] = {
+    each.pass_name: each
+    for each in (Simplify, FoldBatchnorm, RenameInitializers, LowerForDla, ConvertDtype, PlaceLayers)
+}
+
+
+def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
+    """Why a pass cannot stand where it does, if it cannot."""
+    if any(isinstance(each, PlaceLayers) for each in earlier) and not isinstance(step, RenameInitializers):
+        return (
+            f"{step.title()} comes after place-layers, whose placement it would outdate. Move place-layers to the end."
+        )
+    objection = step.objection(earlier, target)
+    return objection and f"{step.title()} cannot run here. {objection}"

@@ -1,0 +1,173 @@
+"""Finding the nodes that FP16 would break: by measured ranges, by their constants, and by pattern."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, is_constant, read, scalar_of, tensor_of
+from surgery.graph.nodes import VIEWS, attribute, is_op, label, operand
+from surgery.runtime.ranges import Ranges
+
+FP16_MAX = 65504.0
+FP16_TINY = 2.0**-14  # the smallest normal number; below it, digits are lost
+_HEADROOM = 2  # for inputs somewhat larger than any sample
+_UNMEASURED_INPUT = 64  # how large an activation is taken to get, when none was measured
+_WHOLE_NUMBERS = 2048  # FP16 holds every integer up to this
+
+_DIVISOR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
+_BIASES = {
+    "Conv": (2,),
+    "ConvTranspose": (2,),
+    "Gemm": (2,),
+    "BatchNormalization": (2, 3, 4),
+    "LayerNormalization": (2,),
+    "PRelu": (1,),
+}
+_SUMS = ("ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool", "AveragePool")
+_FRAGILE = (
+    "Exp",
+    "ReduceL2",
+    "ReduceSumSquare",
+    "ReduceProd",
+    "CumSum",
+    "MeanVarianceNormalization",
+    "LpNormalization",
+)
+_CARRIERS = (*VIEWS, *_SUMS, "Transpose", "Expand", "Tile", "Concat", "Slice", "Cast", "Sqrt", "Reciprocal", "Neg")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Pow", "Where")
+
+
+def divisors(graph: ir.Graph) -> set[str]:
+    """The tensors whose smallest magnitude matters, and not only their largest."""
+    return {operand(node, _DIVISOR[node.op_type]).name or "" for node in graph if is_op(node, *_DIVISOR)}
+
+
+def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.Node, str]:
+    """Each node that must stay FP32, and why. Ranges are `trusted` if they come from the user's data."""
+    kept: dict[ir.Node, str] = {}
+    for node in graph:
+        for other, why in (*_by_constants(node, ranges), *_by_ranges(node, ranges)):
+            kept.setdefault(other, why)
+    for node in graph:
+        if _is_fragile(node):
+            chain = _downstream(node, through_sums=False)
+            # Noise says little of the scale that real data gives a sum of squares.
+            doubtful = not trusted and any(is_op(other, *_SUMS) for other in chain)
+            if doubtful or not _measured(node, ranges) or any(other in kept for other in chain):
+                for other in chain:
+                    kept.setdefault(other, f"it is in a pattern, from '{label(node)}' on, that often overflows FP16")
+    return kept
+
+
+def passes_fp32(node: ir.Node, ranges: Ranges) -> str | None:
+    """Why a DOUBLE node cannot even be FP32, if it cannot."""
+    limits = np.finfo(np.float32)
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.dtype == ir.DataType.DOUBLE:
+            size = _largest(value) if is_constant(value) else ranges.largest.get(value.name or "", 0)
+            if float(limits.max) < size < math.inf or 0 < size < float(limits.tiny):
+                return f"'{value.name}' reaches {size:.3g}, which FP32 cannot hold"
+    return None
+
+
+def _measured(node: ir.Node, ranges: Ranges) -> bool:
+    return node.outputs[0].name in ranges.largest
+
+
+def _largest(constant: ir.Value) -> float:
+    tensor = tensor_of(constant)
+    assert tensor is not None
+    return _extent(tensor)
+
+
+def _extent(tensor: ir.TensorProtocol) -> float:
+    """The largest magnitude, with NaN counted as infinite."""
+    array = read(tensor)
+    size = max(abs(float(array.max()) if array.size else 0), abs(float(array.min()) if array.size else 0))
+    return math.inf if math.isnan(size) else size
+
+
+def _by_ranges(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
+    for index, value in (*enumerate(node.inputs), *((None, value) for value in node.outputs)):
+        if value is None or value.dtype not in FLOATS or (size := ranges.largest.get(value.name or "")) is None:
+            continue
+        producer = value.producer()
+        counts = producer is not None and is_op(producer, "Cast") and operand(producer).dtype not in FLOATS
+        least = ranges.smallest.get(value.name or "", math.inf)
+        if size == math.inf:
+            yield node, f"'{value.name}' holds infinity or NaN, which hides its range"
+        elif size > FP16_MAX / _HEADROOM:
+            yield node, f"'{value.name}' reaches {size:.3g} and would overflow: FP16 ends at {FP16_MAX:.0f}"
+        elif 0 < size < FP16_TINY:
+            yield node, f"'{value.name}' never passes {size:.3g} and would vanish in FP16"
+        elif counts and size > _WHOLE_NUMBERS:
+            yield node, f"'{value.name}' holds integers up to {size:.0f}, and FP16 skips some past {_WHOLE_NUMBERS}"
+        elif least < FP16_TINY and index in (None, _DIVISOR.get(node.op_type)):
+            yield (
+                node,
+                f"'{value.name}' falls to {least:.3g} before a division, root or logarithm, and would vanish in FP16",
+            )
+
+
+def _by_constants(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
+    tensors = [(index, value.name, tensor_of(value)) for index, value in enumerate(node.inputs) if value is not None]
+    if is_op(node, "ConstantOfShape"):
+        tensors = [(0, node.outputs[0].name, node.attributes.get_tensor("value"))]
+    for index, name, tensor in tensors:
+        if tensor is None or tensor.dtype not in FLOATS or is_op(node, "Resize", "Shape", "Size"):
+            continue
+        size, measured = _extent(tensor), _measured(node, ranges)
+        unbounded = is_op(node, "Clip") and index > 0 and size > 1e30 and (read(tensor) > 0).all() == (index == 2)
+        amplifies = not measured and is_op(node, "Mul", "Conv", "ConvTranspose", "Gemm", "MatMul")
+        if size > (FP16_MAX / _UNMEASURED_INPUT if amplifies else FP16_MAX) and not unbounded:
+            why = f"the constant '{name}' reaches {size:.3g} and would overflow FP16"
+            # The samples may have masked nothing, so a mask's way to the Softmax is followed all the same.
+            spreads = not measured or (tensor.size == 1 and (read(tensor) < 0).all())
+            reach = _downstream(node, through_sums=True) if spreads else [node]
+        elif 0 < size < FP16_TINY and index not in _BIASES.get(node.op_type, ()):
+            why = f"the constant '{name}' is at most {size:.3g} and would vanish in FP16"
+            reach = _downstream(node, through_sums=False)  # a guard against zero, needed when the samples have none
+        elif (least := _least_divisor(node, index, tensor)) < FP16_TINY / 16:
+            why, reach = f"it divides by as little as {least:.3g}, from '{name}', which would vanish in FP16", [node]
+        else:
+            continue
+        yield node, why
+        yield from ((other, f"it takes values from '{label(node)}', where {why}") for other in reach[1:])
+
+
+def _least_divisor(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> float:
+    if is_op(node, "BatchNormalization") and index == 4:
+        return float(read(tensor).min(initial=math.inf)) + float(attribute(node, "epsilon", 1e-5))
+    if is_op(node, "Div") and index == 1:
+        sizes = np.abs(read(tensor).astype(np.float64))
+        return float(sizes[sizes > 0].min(initial=math.inf))
+    return math.inf
+
+
+def _is_fragile(node: ir.Node) -> bool:
+    if is_op(node, "Pow"):
+        exponent = scalar_of(node.inputs[1])
+        return exponent is None or abs(exponent) > 1
+    return is_op(node, *_FRAGILE) or (is_op(node, "Mul") and node.inputs[0] is node.inputs[1])
+
+
+def _downstream(start: ir.Node, *, through_sums: bool) -> list[ir.Node]:
+    """The node, those that carry its extreme values on, and those that finally take them.
+
+    Arithmetic with a constant carries them. With `through_sums`, so does arithmetic with another activation.
+    """
+    found = {start: None}
+    pending = [start]
+    while pending:
+        node = pending.pop()
+        for reader in (reader for value in node.outputs if value.dtype in FLOATS for reader in value.consumers()):
+            if reader not in found:
+                found[reader] = None
+                variables = sum(value is not None and not is_constant(value) for value in reader.inputs)
+                if is_op(reader, *_CARRIERS) or (is_op(reader, *_ARITHMETIC) and (through_sums or variables == 1)):
+                    pending.append(reader)
+    return list(found)

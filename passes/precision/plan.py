@@ -1,0 +1,216 @@
+"""Choosing a type for each node, and putting casts exactly where two types meet."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value, derive, tensor_of
+from surgery.graph.names import Names, addressable
+from surgery.graph.nodes import is_op, schema_of, values, walk
+from surgery.graph.rewrite import rewrite
+from surgery.passes.simplifying.identities import removed_an_identity
+from surgery.report import PassReport
+
+_NAMES = {
+    ir.DataType.FLOAT: "fp32",
+    ir.DataType.FLOAT16: "fp16",
+    ir.DataType.BFLOAT16: "bf16",
+    ir.DataType.DOUBLE: "fp64",
+}
+_ANY_INPUT = ("Cast", "CastLike", "Shape", "Size")  # whose first input may have any type
+_POSITIONS = {("Resize", 1), ("OneHot", 0), ("OneHot", 1), ("Range", 0)}  # floats that say where or how many
+
+
+@dataclass(frozen=True)
+class Ports:
+    """The inputs and outputs of a node that change type together, by index."""
+
+    inputs: frozenset[int]
+    outputs: frozenset[int]
+
+    def values(self, node: ir.Node) -> list[ir.Value]:
+        inputs = (node.inputs[index] for index in sorted(self.inputs))
+        return [*(value for value in inputs if value is not None), *(node.outputs[i] for i in sorted(self.outputs))]
+
+
+def ports_of(
+    node: ir.Node, opsets: Mapping[str, int], sources: Collection[ir.DataType], dtype: ir.DataType
+) -> Ports | None:
+    """The ports of one of the source types that the op's schema lets take `dtype`."""
+    schema = schema_of(node, opsets)
+    assert schema is not None
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    word = f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})"
+
+    def variables(
+        ports: Collection[ir.Value | None], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
+    ) -> dict[int, str]:
+        names = {
+            i: formals[min(i, len(formals) - 1)].type_str
+            for i, v in enumerate(ports)
+            if v and v.name and v.dtype in sources
+        }
+        return {index: name for index, name in names.items() if word in allowed.get(name, ())}
+
+    inputs, outputs = variables(node.inputs, schema.inputs), variables(node.outputs, schema.outputs)
+    if is_op(node, *_ANY_INPUT):
+        inputs.pop(0, None)
+    fixed = {name for index, name in inputs.items() if (node.op_type, index) in _POSITIONS}
+    inputs = {index: name for index, name in inputs.items() if name not in fixed}
+    if not is_op(node, "Cast", "ConstantOfShape"):  # elsewhere an output's type follows an input's, or is set
+        outputs = {index: name for index, name in outputs.items() if name in inputs.values()}
+    return Ports(frozenset(inputs), frozenset(outputs)) if inputs or outputs else None
+
+
+@dataclass(frozen=True)
+class Choice:
+    ports: Ports
+    dtype: ir.DataType
+
+
+class Plan:
+    """The nodes that change type. Every other node keeps getting its inputs in the types it had."""
+
+    def __init__(self, model: ir.Model, io_type: ir.DataType | None = None) -> None:
+        self.model = model
+        self.choices: dict[ir.Node, Choice] = {}
+        self._io_type = io_type
+
+    def choose(self, node: ir.Node, ports: Ports, dtype: ir.DataType) -> None:
+        self.choices[node] = Choice(ports, dtype)
+
+    def retype(self, node: ir.Node, dtype: ir.DataType) -> None:
+        self.choices[node] = replace(self.choices[node], dtype=dtype)
+
+    def _declared(self, value: ir.Value) -> ir.DataType | None:
+        """The type of a graph's input or output."""
+        converts = self._io_type and value.graph is self.model.graph and value.dtype in FLOATS
+        return self._io_type if converts and isinstance(value.type, ir.TensorType) else value.dtype
+
+    def made_as(self, value: ir.Value) -> ir.DataType | None:
+        producer = value.producer()
+        if producer is None:
+            return self._declared(value) if value.is_graph_input() else value.dtype
+        choice = self.choices.get(producer)
+        return choice.dtype if choice and value.index() in choice.ports.outputs else value.dtype
+
+    def needed_as(self, value: ir.Value) -> dict[ir.DataType | None, list[tuple[ir.Node, int]]]:
+        """The value's readers, by the type that each needs."""
+        needs: dict[ir.DataType | None, list[tuple[ir.Node, int]]] = defaultdict(list)
+        if value.is_graph_output():
+            needs[self._declared(value)] = []
+        for node, index in value.uses():
+            if not (index == 0 and is_op(node, *_ANY_INPUT)):
+                choice = self.choices.get(node)
+                needs[choice.dtype if choice and index in choice.ports.inputs else value.dtype].append((node, index))
+        return needs
+
+    def casts(self, value: ir.Value) -> int:
+        """How many casts the value will cost. A constant is converted now, and a Cast makes any type."""
+        if tensor_of(value) is not None:
+            return 0
+        needs = set(self.needed_as(value))
+        return max(len(needs) - 1, 0) if is_op(value.producer(), "Cast") else len(needs - {self.made_as(value)})
+
+    def apply(self, report: PassReport) -> None:
+        graph = self.model.graph
+        for node, choice in self.choices.items():
+            if is_op(node, "Cast") and len(types := set(self.needed_as(node.outputs[0]))) == 1:
+                self.choices[node] = replace(choice, dtype=types.pop() or choice.dtype)
+        steps = [(value, self.made_as(value), self.needed_as(value)) for value in values(graph)]
+        for node, choice in self.choices.items():
+            if any(value.dtype != choice.dtype for value in choice.ports.values(node)):
+                report.changed(f"converted a node to {_name(choice.dtype).upper()}")
+            _set_attribute(node, choice.dtype)
+        names = Names([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
+        for value, made, needs in steps:
+            if tensor_of(value) is not None:
+                _convert_constant(value, needs, names)
+            elif made is not None and isinstance(value.type, ir.TensorType):
+                report.changed("added a cast", _cast(value, made, needs, self._declared(value), names))
+        idle = replace(removed_an_identity, op_types=("Cast",), name="removed a cast")
+        rewrite(self.model, [idle], report)
+
+
+def _name(dtype: ir.DataType) -> str:
+    return _NAMES.get(dtype, dtype.name.lower())
+
+
+def _set_attribute(node: ir.Node, dtype: ir.DataType) -> None:
+    if is_op(node, "Cast"):
+        node.attributes.add(ir.AttrInt64("to", int(dtype)))
+    elif is_op(node, "ConstantOfShape"):
+        fill = node.attributes.get_tensor("value")
+        node.attributes.add(ir.AttrTensor("value", as_tensor([0] if fill is None else fill.numpy(), dtype)))
+
+
+def _convert_constant(
+    value: ir.Value, needs: Mapping[ir.DataType | None, list[tuple[ir.Node, int]]], names: Names
+) -> None:
+    """One copy for each type needed. The first keeps the name."""
+    source, graph = value.const_value, value.graph
+    assert source is not None
+    assert graph is not None
+    for order, (dtype, readers) in enumerate(needs.items()):
+        assert dtype is not None
+        tensor = source
+        if dtype != source.dtype:
+            tensor = derive(source, lambda array, dtype=dtype: _saturated(array, dtype), dtype=dtype)  # type: ignore[misc]
+            tensor.metadata_props.update(source.metadata_props)
+        if order == 0:
+            value.const_value, value.type = tensor, ir.TensorType(dtype)
+        else:
+            graph.initializers.add(copy := constant_value(names.fresh(f"{value.name}.{_name(dtype)}"), tensor))
+            for node, index in readers:
+                node.replace_input_with(index, copy)
+
+
+def _saturated(array: Array, dtype: ir.DataType) -> Array:
+    """Bounds that mean "no bound", in Clip and Slice, are the only numbers out of range that get here."""
+    if dtype == ir.DataType.INT32:
+        return np.clip(array, dtype.min, dtype.max)
+    if array.size == 1 and np.isfinite(array).all():
+        return np.clip(array.astype(np.float64), float(dtype.min), float(dtype.max))
+    return array
+
+
+def _cast(
+    value: ir.Value, made: ir.DataType, needs: Mapping[ir.DataType | None, list[tuple[ir.Node, int]]],
+    declared: ir.DataType | None, names: Names,
+) -> int:  # fmt: skip
+    graph, producer, added = value.graph, value.producer(), 0
+    assert graph is not None
+    if made != value.dtype:
+        value.type = ir.TensorType(made)
+    for dtype, readers in needs.items():
+        if dtype is None or dtype == made:
+            continue
+        result = ir.Value(
+            name=names.fresh(f"{value.name}.{_name(dtype)}"), type=ir.TensorType(dtype), shape=value.shape
+        )
+        cast = ir.node(
+            "Cast", [value], {"to": int(dtype)}, outputs=[result], name=names.fresh(addressable(f"{result.name}/Cast"))
+        )
+        if producer is None:
+            graph.insert_before(graph[0], cast)
+        else:
+            graph.insert_after(producer, cast)
+        for node, index in readers:
+            node.replace_input_with(index, result)
+        if value.is_graph_output() and dtype == declared:  # the cast's result is now the output
+            result.name, result.doc_string, value.name = (
+                value.name,
+                value.doc_string,
+                names.fresh(f"{value.name}.{_name(made)}"),
+            )
+            result.metadata_props.update(value.metadata_props)
+            for index in [index for index, output in enumerate(graph.outputs) if output is value]:
+                graph.outputs[index] = result
+        added += 1
+    return added

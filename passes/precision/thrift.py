@@ -1,0 +1,61 @@
+"""Leaving cheap nodes in FP32 where converting them would only add casts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+
+from surgery.graph.constants import is_constant
+from surgery.graph.nodes import VIEWS, is_op
+from surgery.passes.precision.plan import Plan
+
+_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention")
+_MOVERS = (*VIEWS, "Transpose", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "Gather", "ConstantOfShape")
+_LARGE_WEIGHT = 2**14  # elements; a node with more is worth converting for the memory alone
+
+
+def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> list[ir.Node]:
+    """Move groups of nodes beside the `wide` ones back to FP32, where that lowers the number of casts.
+
+    A group is a whole narrow region with no heavy node in it, or a run of nodes that only move numbers.
+    """
+    moved: list[ir.Node] = []
+    narrowed = [node for node, choice in plan.choices.items() if choice.dtype == narrow]
+    for nodes in (narrowed, [node for node in narrowed if is_op(node, *_MOVERS)]):
+        for group in _groups(plan, [node for node in nodes if plan.choices[node].dtype == narrow]):
+            ports = {value for node in group for value in plan.choices[node].ports.values(node)}
+            weights = (value.const_value for value in ports if value.const_value is not None)
+            if any(is_op(node, *_HEAVY) for node in group) or any(weight.size > _LARGE_WEIGHT for weight in weights):
+                continue
+            live = [value for value in ports if not is_constant(value)]
+            only_moves = nodes is narrowed and all(is_op(node, *_MOVERS) for node in group)
+            if not only_moves and not any(
+                other in wide for value in live for other in (value.producer(), *value.consumers())
+            ):
+                continue
+            before = sum(map(plan.casts, live))
+            for node in group:
+                plan.retype(node, ir.DataType.FLOAT)
+            if sum(map(plan.casts, live)) < before:
+                moved += group
+            else:
+                for node in group:
+                    plan.retype(node, narrow)
+    return moved
+
+
+def _groups(plan: Plan, nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
+    """The nodes, grouped by the computed float tensors that join them."""
+    unseen = set(nodes)
+    for start in nodes:
+        if start in unseen:
+            unseen.remove(start)
+            group = [start]
+            for node in group:
+                for value in plan.choices[node].ports.values(node):
+                    for other in () if is_constant(value) else (value.producer(), *value.consumers()):
+                        if other is not None and other in unseen:
+                            unseen.remove(other)
+                            group.append(other)
+            yield group

@@ -1,0 +1,25 @@
+"""Choosing nodes by the user's patterns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from surgery.errors import suggest
+from surgery.graph.names import matches
+from surgery.report import PassReport
+
+
+def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport) -> dict[ir.Node, str]:
+    """The nodes whose names match, each with its pattern. A pattern that matches nothing gets a note."""
+    nodes = list(nodes)
+    chosen: dict[ir.Node, str] = {}
+    for pattern in patterns:
+        found = [node for node in nodes if matches(node.name, pattern)]
+        if not found:
+            report.note(
+                f"The pattern '{pattern}' matches no node. {suggest(pattern, (node.name or '' for node in nodes))}"
+            )
+        chosen = dict.fromkeys(found, pattern) | chosen
+    return chosen

@@ -1,0 +1,130 @@
+"""Computing at conversion time what does not depend on the input's values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
+from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, values
+from surgery.graph.rewrite import Builder, Declined, Rule, need, rule
+from surgery.graph.shapes import static_shape
+from surgery.runtime.evaluate import evaluate
+from surgery.runtime.session import RunError
+
+_FREE = 256  # bytes; a result this small costs less than the node that made it
+_SHARE_OF_WEIGHTS = 0.05
+
+
+def rules(model: ir.Model, max_growth: int) -> list[Rule]:
+    """The folding rules, sharing one allowance for how much the model may grow."""
+    constants = (tensor_of(value) for value in values(model.graph))
+    allowance = max_growth + _SHARE_OF_WEIGHTS * sum(_bytes(tensor) for tensor in constants)
+
+    @rule()
+    def folded_a_constant(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
+        """op(constants) -> constant. Q/DQ stays, because it carries the quantization."""
+        nonlocal allowance
+        inputs = {value for value in node.inputs if value is not None}
+        if not inputs or not all(map(is_constant, inputs)) or not is_pure(node, b.opsets):
+            return None
+        numeric = all(
+            isinstance(v.type, ir.TensorType) and v.dtype != ir.DataType.STRING
+            for v in (*inputs, *node.outputs)
+            if v.name
+        )
+        if not numeric or is_op(node, "Identity", "DynamicQuantizeLinear", *QUANTIZERS):
+            return None
+        freed = sum(
+            _bytes(tensor_of(value)) for value in inputs if len(value.consumers()) == 1 and not value.is_graph_output()
+        )
+
+        def growth(size: float) -> float:
+            added = 0 if size <= _FREE else size - freed
+            need(added <= allowance, f"folding it would add {added / 1024:,.0f} KiB to the model")
+            return added
+
+        growth(sum(_expected_bytes(value) for value in node.outputs if value.name))
+        results = _compute(node, b)
+        allowance -= growth(sum(map(_bytes, results)))
+        return [None if tensor is None else b.constant(tensor) for tensor in results]
+
+    return [hoisted_a_constant, folded_a_shape, folded_part_of_a_shape, folded_a_constant]
+
+
+def _bytes(tensor: ir.TensorProtocol | None) -> int:
+    return 0 if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.nbytes
+
+
+def _expected_bytes(value: ir.Value) -> float:
+    shape = static_shape(value)
+    return 0 if shape is None or value.dtype is None else math.prod(shape) * value.dtype.itemsize
+
+
+def _compute(node: ir.Node, b: Builder) -> Sequence[ir.TensorProtocol | None]:
+    """Moving numbers about needs no runtime, and leaves a large weight unread."""
+    source, shape = tensor_of(node.inputs[0]), static_shape(node.outputs[0])
+    if source is not None and shape is not None:
+        if node.op_type in VIEWS:
+            need(math.prod(shape) == source.size, "its new shape does not fit its input")
+            return [derive(source, shape=shape)]
+        if node.op_type == "Transpose":
+            order = attribute(node, "perm")
+            return [derive(source, lambda array: array.transpose(order), shape=shape)]
+        if node.op_type == "Concat":
+            arrays = [read(tensor) for value in node.inputs if (tensor := tensor_of(value)) is not None]
+            return [as_tensor(np.concatenate(arrays, attribute(node, "axis")), source.dtype)]
+    try:
+        return evaluate(node, b.opsets)
+    except RunError:
+        raise Declined("ONNX Runtime cannot compute it") from None
+
+
+@rule("Constant")
+def hoisted_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A Constant node -> an initializer."""
+    tensor = tensor_of(node.outputs[0])
+    return None if tensor is None else b.constant(tensor)
+
+
+def _dimensions(shape_node: ir.Node) -> list[int | None] | None:
+    """What a Shape node gives, with None for each size that is not static."""
+    shape = operand(shape_node).shape
+    if shape is None:
+        return None
+    sizes = [dim if isinstance(dim, int) else None for dim in shape]
+    return sizes[attribute(shape_node, "start", 0) : attribute(shape_node, "end")]
+
+
+@rule("Shape", "Size")
+def folded_a_shape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Shape(x), Size(x) -> constant, if the sizes are static."""
+    sizes = _dimensions(node)
+    if sizes is None or None in sizes:
+        return None
+    array = np.array(sizes, np.int64)
+    return b.constant(array.prod() if node.op_type == "Size" else array)
+
+
+@rule("Gather", "Slice")
+def folded_part_of_a_shape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Shape(x)[i] -> constant, if those sizes are static although others are not."""
+    source = operand(node).producer()
+    sizes = _dimensions(source) if source is not None and is_op(source, "Shape") else None
+    if sizes is None or not all(value is None or is_constant(value) for value in node.inputs[1:]):
+        return None
+    array = np.array([-1 if size is None else size for size in sizes], np.int64)
+    if is_op(node, "Gather"):
+        indices = array_of(node.inputs[1])
+        if indices is None or ((indices < -len(array)) | (indices >= len(array))).any():
+            return None
+        picked = np.asarray(array[indices])
+    else:
+        starts, ends = ints_of(input_at(node, 1)), ints_of(input_at(node, 2))
+        if not starts or not ends or ints_of(input_at(node, 4)) not in (None, [1]):
+            return None
+        picked = array[starts[0] : ends[0]]
+    return None if (picked < 0).any() else b.constant(picked)

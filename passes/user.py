@@ -1,0 +1,221 @@
+"""Users' own passes: finding them in a file or module, and giving each kind the `Pass` interface."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
+
+from pydantic import ConfigDict, create_model
+
+from surgery.errors import SurgeryError, brief, suggest
+from surgery.options import OptionError
+from surgery.passes.base import Context, Effect, Pass
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_SCALARS: dict[object, type] = {key: kind for kind in (bool, int, float, str) for key in (kind, kind.__name__)}
+
+
+class GraphSurgeonPass(Pass):
+    """A pass written for onnx-graphsurgeon. It loads all the weights."""
+
+    def edit(self, graph: Any, context: Context) -> Any:
+        """Edit the `gs.Graph` in place, or return a new one."""
+        raise NotImplementedError(f"{self.title()} must define edit(self, graph, context)")
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.graphsurgeon import through_graphsurgeon
+
+        through_graphsurgeon(model, lambda graph: self.edit(graph, context))
+
+
+def find_pass(reference: str, folder: Path) -> type[Pass]:
+    """The kind of pass that `file.py:Name` or `module:Name` names. Files are found from `folder`."""
+    thing, name = _find(reference, folder)
+    return type(thing) if isinstance(thing, Pass) else _kind_of(thing, name, None)
+
+
+def load_pass(reference: str, options: Mapping[str, Any], folder: Path) -> Pass:
+    thing, name = _find(reference, folder)
+    return as_pass(thing, options, name)
+
+
+def as_pass(thing: Any, options: Mapping[str, Any], name: str) -> Pass:
+    """A `Pass` from a subclass of it, an onnx-ir pass, a class with `run` or `__call__`, or a function."""
+    if isinstance(thing, Pass):
+        _check_effect(thing.effect, name)
+        return type(thing).parse({**dict(thing), **options}, name) if options else thing
+    options = dict(options)
+    return _kind_of(thing, name, options.pop("effect", None)).parse(options, name)
+
+
+def _find(reference: str, folder: Path) -> tuple[Any, str]:
+    where, _, name = reference.rpartition(":")
+    module = _import(where, folder)
+    if not hasattr(module, name):
+        own = [key for key, item in vars(module).items() if getattr(item, "__module__", None) == module.__name__]
+        raise SurgeryError(f"{where} has no '{name}'. {suggest(name, own)}")
+    return getattr(module, name), name
+
+
+def _kind_of(thing: Any, name: str, effect: Any) -> type[Pass]:
+    """A `Pass` class whose fields are the thing's parameters. An `effect` overrides the thing's own."""
+    effect = effect or getattr(thing, "effect", "exact")
+    _check_effect(effect, name)
+    if isinstance(thing, type) and issubclass(thing, Pass):
+        if effect == thing.effect:
+            return thing
+        return type(thing.__name__, (thing,), {"effect": effect, "__module__": thing.__module__})
+    runs = hasattr(thing, "run") or (
+        any("__call__" in vars(base) for base in thing.__mro__) if isinstance(thing, type) else callable(thing)
+    )
+    if not runs:
+        raise SurgeryError(
+            f"'{name}' is not a pass. Name a subclass of surgery.Pass, a class with 'run', or a function."
+        )
+    parameters = list(inspect.signature(thing if isinstance(thing, type) else _entry(thing)).parameters.values())
+    if not isinstance(thing, type):
+        if not parameters:
+            raise SurgeryError(
+                f"'{name}' takes no arguments. Give it a first one, 'model' (onnx-ir) or 'graph' (graphsurgeon)."
+            )
+        parameters = [parameter for parameter in parameters[1:] if parameter.name != "context"]
+    open_ended = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    record = create_model(
+        "UserPass",
+        __base__=_Adapted,
+        __doc__=thing.__doc__,
+        __cls_kwargs__={"extra": "allow" if open_ended else "forbid"},
+        **{p.name: _field(p) for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)},
+    )
+    record.pass_name, record.effect, record.wrapped = name, effect, (thing,)
+    return record
+
+
+class _Adapted(Pass):
+    model_config = ConfigDict(protected_namespaces=())
+    wrapped: ClassVar[tuple[Any]]  # in a tuple, or a function would become a method
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.graphsurgeon import adopt, through_graphsurgeon
+
+        (thing,), options = self.wrapped, dict(self)
+        if isinstance(thing, type):
+            thing, options = thing(**options), {}
+        call = _entry(thing)
+        parameters = inspect.signature(call).parameters
+        if "context" in parameters:
+            options["context"] = context
+        kind = _argument_kind(call)
+        if kind == "graphsurgeon":
+            through_graphsurgeon(model, lambda graph: call(graph, **options))
+        else:
+            result = call(model.graph if kind == "graph" else model, **options)
+            adopt(model, getattr(result, "model", result))  # onnx-ir's passes return a PassResult
+
+
+def _entry(thing: Any) -> Callable[..., Any]:
+    entry: Callable[..., Any] = thing if callable(thing) else thing.run
+    return entry
+
+
+def _argument_kind(call: Callable[..., Any]) -> str:
+    """What the first parameter wants: by its annotation, or else by its name."""
+    first = next(iter(inspect.signature(call).parameters.values()))
+    annotation = first.annotation
+    if isinstance(annotation, str):
+        head, *rest = annotation.split(".")
+        annotation = getattr(call, "__globals__", {}).get(head, first.empty)
+        for part in rest:
+            annotation = getattr(annotation, part, first.empty)
+    package = getattr(annotation, "__module__", "").partition(".")[0]
+    if package == "onnx_ir":
+        return "graph" if annotation.__name__ == "Graph" else "model"
+    return "graphsurgeon" if package == "onnx_graphsurgeon" or first.name == "graph" else "model"
+
+
+def _field(parameter: inspect.Parameter) -> Any:
+    required = parameter.default is parameter.empty
+    annotation = parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
+    kind = _SCALARS.get(annotation, Any)
+    return (Any if kind is int and parameter.annotation is parameter.empty else kind), (
+        ... if required else parameter.default
+    )
+
+
+def _check_effect(effect: object, name: str) -> None:
+    if effect not in get_args(Effect):
+        raise OptionError(
+            [(("effect",), f"The effect of {name} cannot be {effect!r}. {suggest(str(effect), get_args(Effect))}")]
+        )
+
+
+def _import(where: str, folder: Path) -> ModuleType:
+    path = folder / os.path.expanduser(where)
+    if where.endswith(".py") and not path.is_file():
+        others = [other.name for other in path.parent.glob("*.py")]
+        raise SurgeryError(
+            f"The pass file {path} does not exist. {suggest(path.name, others) if others else 'Check the path.'}"
+        )
+    try:
+        with _searching(path.parent if where.endswith(".py") else folder):
+            return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
+    except (Exception, SystemExit) as problem:
+        cure = (
+            "Install what is missing, or correct the name."
+            if isinstance(problem, ImportError)
+            else "Correct that code."
+        )
+        raise SurgeryError(f"Cannot import {where}: {describe(problem)}. {cure}") from problem
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Import a file under a name of its own, so that a user's `passes.py` or `onnx.py` shadows nothing."""
+    source = path.read_bytes()
+    name = f"_surgery_pass_{hashlib.sha256(os.fsencode(path.resolve()) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # noqa: S102
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def _searching(folder: Path) -> Iterator[None]:
+    sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def describe(problem: BaseException) -> str:
+    """An exception from a user's code, with the last line of that code that ran."""
+    ours = tuple(
+        str(Path(path).resolve().parent)
+        for path in (__file__, sys.modules["surgery"].__file__ or __file__, os.__file__)
+    )
+    frames = [
+        frame
+        for frame in traceback.extract_tb(problem.__traceback__)
+        if "site-packages" not in frame.filename
+        and not frame.filename.startswith("<")
+        and not os.path.realpath(frame.filename).startswith(tuple(folder + os.sep for folder in ours))
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(problem).__name__}: {brief(problem)}{place}"

@@ -1,0 +1,1 @@
+"""Building TensorRT engines, here or on the board."""

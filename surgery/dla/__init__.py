@@ -1,0 +1,1 @@
+"""What each target's DLA runs, and where that puts a model's nodes. All of it is prediction."""

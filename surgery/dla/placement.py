@@ -1,0 +1,137 @@
+"""Predicting each node's device, and the DLA segments that follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from surgery.dla.support import Evidence, Refusal, refusal
+from surgery.dla.targets import Target
+from surgery.graph.constants import HALVES, is_constant
+from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, reads, walk
+from surgery.graph.shapes import static_shape
+
+Device = Literal["dla", "gpu", "io", "unknown"]
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    op: str
+    device: Device
+    reason: str = ""
+    evidence: Evidence | None = None  # None where the reason is a choice, not a limit of the DLA
+    pinned: bool = False  # the build must be told: left to itself, TensorRT might choose the DLA
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A prediction. No DLA has confirmed it."""
+
+    target: str
+    nodes: tuple[Place, ...]
+    segments: int  # the most DLA stretches on any path from an input to an output
+    dla_mac_share: float
+
+    def on(self, device: Device) -> list[Place]:
+        return [place for place in self.nodes if place.device == device]
+
+    def summary(self) -> dict[str, Any]:
+        nodes = [
+            {"name": place.name, "op": place.op, "device": place.device}
+            | ({"reason": place.reason, "evidence": place.evidence} if place.reason else {})
+            for place in self.nodes
+        ]
+        figures = {"segments": self.segments, "dla_mac_share": round(self.dla_mac_share, 4)}
+        return {"predicted": True, "target": self.target, **figures, "nodes": nodes}
+
+
+def predict(
+    model: ir.Model, target: Target, to_gpu: Mapping[str, str] | None = None, fp32: Collection[str] = ()
+) -> Placement:
+    """Place every node. `to_gpu` maps node names to the reason why they are wanted on the GPU."""
+    adapters, to_gpu = io_adapters(model.graph), to_gpu or {}
+    fp32 = {*fp32, *map(label, full_precision_nodes(model, target))}
+    quantized = not target.strongly_typed and is_quantized(model)
+    places: dict[ir.Node, Place] = {}
+    for node in model.graph:
+        name = label(node)
+        if is_op(node, "Constant"):
+            continue
+        if node in adapters:
+            places[node] = Place(name, node.op_type, "io")
+        elif target.dla is None:
+            places[node] = Place(name, node.op_type, "gpu", "the target has no DLA")
+        elif name in to_gpu:
+            places[node] = Place(name, node.op_type, "gpu", to_gpu[name], pinned=True)
+        else:
+            found = refusal(node, target.dla, model.opset_imports)
+            if quantized:
+                found = Refusal("this TensorRT release puts none of a Q/DQ model on the DLA", "observed")
+            if name in fp32 and (found is None or found.evidence == "unknown"):
+                places[node] = Place(name, node.op_type, "gpu", "it computes in FP32", "documented", pinned=True)
+            elif found is None:
+                places[node] = Place(name, node.op_type, "dla")
+            else:
+                device: Device = "unknown" if found.evidence == "unknown" else "gpu"
+                places[node] = Place(name, node.op_type, device, found.reason, found.evidence)
+    on_dla = {node for node, place in places.items() if place.device == "dla"}
+    work = {node: multiply_adds(node) for node in places}
+    share = sum(work[node] for node in on_dla) / sum(work.values()) if any(work.values()) else float(bool(on_dla))
+    return Placement(target.name, tuple(places.values()), _segments(model.graph, on_dla), share)
+
+
+def is_quantized(model: ir.Model) -> bool:
+    return any(is_op(node, *QUANTIZERS) for node in walk(model.graph))
+
+
+def full_precision_nodes(model: ir.Model, target: Target) -> list[ir.Node]:
+    """The nodes that must compute in FP32.
+
+    In a model that is all FP32, a weakly typed DLA build lowers everything to FP16. In one that mixes
+    types, each FP32 node is there on purpose.
+    """
+    nodes = [node for node in model.graph if not is_op(node, "Cast", "Constant")]
+    if not target.strongly_typed and not any(value.dtype in HALVES for node in nodes for value in node.outputs):
+        return []
+    adapters = io_adapters(model.graph)
+    return [node for node in nodes if node not in adapters and any(v.dtype == ir.DataType.FLOAT for v in node.outputs)]
+
+
+def io_adapters(graph: ir.Graph) -> set[ir.Node]:
+    """The casts and reshapes that only adapt a graph input or output."""
+    candidates = [node for node in graph if is_op(node, "Cast", *VIEWS)]
+    entering: set[ir.Node | None] = set()
+    for node in candidates:
+        if operand(node).is_graph_input() or operand(node).producer() in entering:
+            entering.add(node)
+    leaving: set[ir.Node] = set()
+    for node in reversed(candidates):
+        if all(reader in leaving for reader in node.outputs[0].consumers()):
+            leaving.add(node)
+    return {node for node in candidates if node in entering or node in leaving}
+
+
+def _segments(graph: ir.Graph, on_dla: set[ir.Node]) -> int:
+    depth: dict[ir.Node | None, int] = {}  # the DLA stretches on the longest path to a node, itself included
+    for node in graph:
+        sources = [value.producer() for value in reads(node) if not is_constant(value)]
+        entered = (depth.get(source, 0) + (node in on_dla and source not in on_dla) for source in sources)
+        depth[node] = max(entered, default=int(node in on_dla))
+    return max(depth.values(), default=0)
+
+
+def multiply_adds(node: ir.Node) -> int:
+    """The work of a convolution or matrix product. 0 for other ops, and where shapes are dynamic."""
+    if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return 0
+    data, weight, result = (static_shape(value) for value in (operand(node), input_at(node, 1), node.outputs[0]))
+    if data is None or weight is None or result is None:
+        return 0
+    if node.op_type in ("Conv", "ConvTranspose"):
+        return math.prod(result if node.op_type == "Conv" else data) * math.prod(weight[1:])
+    return math.prod(result) * data[0 if attribute(node, "transA") else -1]

@@ -1,0 +1,75 @@
+"""The platforms that a model can be prepared for, each a value that holds its limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from surgery.errors import SurgeryError, suggest
+
+
+@dataclass(frozen=True)
+class Dla:
+    """What one DLA generation accepts in FP16, through one TensorRT release."""
+
+    max_batch: int = 4096
+    max_dim: int = 8192
+    max_loadables: int = 16
+    max_kernel: int = 32
+    max_conv_stride: int = 8
+    max_pool_window: int = 8
+    max_pool_stride: int = 16
+    cbuf_banks: int = 16
+    softmax: bool = True
+    reduce_max: bool = True
+    exclusive_average: bool = True  # a padded AveragePool with count_include_pad=0
+    shuffle_beside_slice: bool = True  # a Reshape wired straight to a Slice, Split or Concat
+    gpu_fallback: bool = True
+    ops_known: bool = True
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    tensorrt: str | None  # the release that the platform ships; None where it is the user's choice
+    dla: Dla | None
+    min_opset: int = 13  # before 13, the parser takes Softmax through rank 2
+    max_opset: int = 20
+    int64: bool = True
+    bf16: bool = True
+    strongly_typed: bool = False  # the model's types set the precision, not the builder's flags
+    layer_device_flag: bool = True  # trtexec has --layerDeviceTypes
+    build_only_flag: str = "--skipInference"
+
+
+_ORIN = Dla()
+_ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False)
+_JP5 = Target(
+    "orin-jp5", "Orin, JetPack 5", "8.5", _ORIN_8,
+    max_opset=17, int64=False, bf16=False, layer_device_flag=False, build_only_flag="--buildOnly",
+)  # fmt: skip
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("orin-jp6", "Orin, JetPack 6.1 or 6.2", "10.3", _ORIN),
+        Target("orin-jp6.0", "Orin, JetPack 6.0", "8.6", _ORIN_8, max_opset=17, int64=False, bf16=False),
+        _JP5,
+        Target("orin-jp7", "AGX Orin, JetPack 7", "11.4.1", _ORIN, max_opset=24, strongly_typed=True),
+        replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=replace(_ORIN_8, softmax=False, exclusive_average=False)),
+        Target(
+            "spark", "the Windows-on-ARM DLA", "11.4", Dla(max_batch=1, gpu_fallback=False, ops_known=False),
+            max_opset=24, strongly_typed=True,
+        ),
+        Target("gpu", "a GPU with TensorRT 10 or later, and no DLA", None, None, max_opset=22, strongly_typed=True),
+    )
+}  # fmt: skip
+DEFAULT_TARGET = "orin-jp6"
+_ALIASES = {"orin": DEFAULT_TARGET}
+
+
+def target_named(name: str) -> Target:
+    word = name.strip().lower().replace("_", "-")
+    if (target := TARGETS.get(_ALIASES.get(word, word))) is None:
+        raise SurgeryError(f"Unknown target '{name}'. {suggest(word, [*TARGETS, *_ALIASES])}")
+    return target

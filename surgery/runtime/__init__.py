@@ -1,0 +1,1 @@
+"""Running models in ONNX Runtime, with half-precision rounding really applied."""

@@ -1,0 +1,69 @@
+"""Making half-precision rounding happen, whatever the provider would do.
+
+ONNX Runtime's CPU provider computes FP16 graphs in FP32 from end to end, so `x * x / x` at 300 gives
+300 where hardware gives infinity. It has few BF16 kernels at all. Here each node computes in FP32
+and its result is cast to its real type, as on hardware that accumulates in FP32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from surgery.graph.constants import HALVES, derive
+from surgery.graph.names import Names
+from surgery.graph.nodes import is_op, subgraphs, walk
+
+_FLOAT = ir.DataType.FLOAT
+_TYPED_BY_ATTRIBUTE = ("Cast", "CastLike", "BitCast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear")
+
+
+def cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
+    """A Cast node, in no graph yet."""
+    name = names.fresh(f"{value.name}@{dtype.short_name()}")
+    return ir.node(
+        "Cast", [value], {"to": int(dtype)}, name=name, outputs=[ir.Value(name=name, type=ir.TensorType(dtype))]
+    )
+
+
+def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType] = HALVES) -> None:
+    """Compute every node on these types in FP32, and round each result. Half inputs become FP32."""
+    for node in list(walk(model.graph)):
+        ports = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+        tensors_only = all(value.type is None or isinstance(value.type, ir.TensorType) for value in ports)
+        if any(value.dtype in types for value in ports) and tensors_only and not subgraphs(node):
+            if node.domain == "" and not is_op(node, *_TYPED_BY_ATTRIBUTE):
+                _widen(node, names, types)
+    for index, value in enumerate(model.graph.inputs):
+        if isinstance(value.type, ir.TensorType) and value.dtype in HALVES:
+            fed = ir.Value(name=value.name, type=ir.TensorType(_FLOAT), shape=value.shape)
+            model.graph.inputs[index] = fed
+            value.name = names.fresh(f"{value.name}@rounded")
+            rounding = ir.node("Cast", [fed], {"to": int(value.type.dtype)}, name=value.name, outputs=[value])
+            if len(model.graph):
+                model.graph.insert_before(model.graph[0], rounding)
+            else:
+                model.graph.append(rounding)
+
+
+def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType]) -> None:
+    graph = node.graph
+    assert graph is not None
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in types:
+            widening = cast(value, _FLOAT, names)
+            graph.insert_before(node, widening)
+            node.replace_input_with(index, widening.outputs[0])
+    if node.attributes.get_int("dtype") in types:
+        node.attributes.add(ir.AttrInt64("dtype", int(_FLOAT)))
+    if is_op(node, "ConstantOfShape") and (fill := node.attributes.get_tensor("value")) is not None:
+        node.attributes.add(ir.AttrTensor("value", derive(fill, dtype=_FLOAT)))
+    for value in node.outputs:
+        if value.name and value.dtype is not None and value.dtype in types:
+            rounding = cast(value, value.dtype, names)
+            rounded = rounding.outputs[0]
+            value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+            rounding.replace_input_with(0, value)
+            rounded.name, value.name, value.type = value.name, rounded.name, ir.TensorType(_FLOAT)
+            graph.insert_after(node, rounding)

@@ -1,0 +1,96 @@
+"""Running a snapshot of a model, and reading out its outputs or any other tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.graph.constants import HALVES, Array
+from surgery.graph.interface import inline_functions
+from surgery.graph.names import Names
+from surgery.graph.nodes import remove_dead, values, walk
+from surgery.graph.outline import Outline
+from surgery.runtime.rounding import cast, force_rounding
+from surgery.runtime.session import RunError, Session, open_session
+from surgery.runtime.standins import Cut, StandIns
+
+# Chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
+Probe = Callable[[ir.Model, Cut, Names], Mapping[str, ir.Value]]
+
+
+def outputs(model: ir.Model, cut: Cut, _: Names) -> Mapping[str, ir.Value]:
+    return {value.name or "": value for value in model.graph.outputs} | cut.probes
+
+
+def runnable(outline: Outline) -> ir.Model:
+    model = outline.model()
+    inline_functions(model)
+    remove_dead(model.graph)
+    return model
+
+
+@dataclass(frozen=True)
+class Runner:
+    cut: Cut
+    left_out: list[str]  # the keys whose tensors depend on a plugin op
+    doubles_narrowed: bool
+    _session: Session | None
+    _keys: Mapping[str, str]
+
+    @property
+    def provider(self) -> str | None:
+        return None if self._session is None else self._session.provider
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """The probed tensors by key. Half-precision ones come back as FP32."""
+        results = {} if self._session is None else self._session.run(feeds)
+        return {key: results[name] for key, name in self._keys.items()}
+
+
+@contextlib.contextmanager
+def open_runner(outline: Outline, stand_ins: StandIns, probe: Probe = outputs) -> Iterator[Runner]:
+    with contextlib.ExitStack() as stack:
+        try:
+            runner = _start(stack, outline, stand_ins, probe, HALVES)
+        except RunError as problem:
+            if "NOT_IMPLEMENTED" not in str(problem):
+                raise
+            # ONNX Runtime has no DOUBLE kernel for Conv and many others.
+            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE})
+        yield runner
+
+
+def _start(
+    stack: contextlib.ExitStack, outline: Outline, stand_ins: StandIns, probe: Probe, widen: frozenset[ir.DataType]
+) -> Runner:
+    model = runnable(outline)
+    graph, cut = model.graph, stand_ins.apply(model)
+    names = Names([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
+    wanted = probe(model, cut, names)
+    read: dict[ir.Value, ir.Value] = {}
+    for value in dict.fromkeys(wanted.values()):
+        if value in cut.lost:
+            continue
+        read[value] = value
+        if isinstance(value.type, ir.TensorType) and value.dtype in HALVES:
+            graph.append(cast(value, ir.DataType.FLOAT, names))
+            read[value] = graph[-1].outputs[0]
+        elif value.producer() is None:
+            read[value] = ir.Value(name=names.fresh(f"{value.name}@read"), type=value.type)
+            graph.append(ir.node("Identity", [value], outputs=[read[value]]))
+    graph.outputs.clear()
+    graph.outputs.extend(read.values())
+    remove_dead(graph)
+    order = {value: index for index, value in enumerate(read)}
+    force_rounding(model, names, widen)
+    keys = {key: graph.outputs[order[value]].name or "" for key, value in wanted.items() if value in read}
+    for index, node in enumerate(walk(graph)):
+        node.name = f"{node.name or node.op_type} #{index}"  # ONNX Runtime refuses repeated names
+        for value in node.outputs:
+            value.shape = None  # it should find the shapes for itself
+    session = stack.enter_context(open_session(Outline.of(model))) if read else None
+    return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys)

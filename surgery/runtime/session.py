@@ -1,0 +1,74 @@
+"""An ONNX Runtime session on an outline, exactly as written: no graph optimization."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from surgery.errors import SurgeryError, brief
+from surgery.graph import wire
+from surgery.graph.constants import Array
+from surgery.graph.outline import Outline
+from surgery.graph.scratch import scratch_copy
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
+_SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
+
+
+class RunError(SurgeryError):
+    """ONNX Runtime could not load or run a model. The text is its own."""
+
+
+def providers() -> list[Any]:
+    """CUDA where it is installed, with full FP32 products; then the CPU."""
+    return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in ort.get_available_providers() else [CPU]
+
+
+def _options(*, tiny: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1 if tiny else 0
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # file order, so that probes free tensors early
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+class Session:
+    def __init__(self, model: bytes | Path, *, tiny: bool = False) -> None:
+        with _translated():
+            self._session = ort.InferenceSession(model, _options(tiny=tiny), [CPU] if tiny else providers())
+        self.provider: str = self._session.get_providers()[0]
+        self._inputs = [item.name for item in self._session.get_inputs()]
+        self._outputs = [item.name for item in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        with _translated():
+            results = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
+        return dict(zip(self._outputs, results, strict=True))
+
+
+@contextlib.contextmanager
+def open_session(outline: Outline, *, tiny: bool = False) -> Iterator[Session]:
+    """Start a session, which takes over the outline's message. A `tiny` one uses one CPU thread."""
+    outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
+    if sum(tensor.nbytes for tensor in outline.tensors) <= _IN_MEMORY:
+        pieces = wire.inline(outline) if outline.tensors else [outline.proto.SerializeToString()]
+        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny)
+        return
+    with scratch_copy(outline) as path:
+        yield Session(path, tiny=tiny)
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as problem:  # ONNX Runtime's exceptions share no base of their own
+        raise RunError(brief(problem)) from None

@@ -1,0 +1,1 @@
+"""Showing that a result computes what the original does, and finding where it stops doing so."""

@@ -1,0 +1,151 @@
+"""Verifying a sequence of passes, and naming the one at fault.
+
+The model is compared with the reference before the first approximate pass and at the end. So the
+exact passes are held to the exact tolerance, and FP16's allowance cannot hide a fault of theirs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.errors import VerificationError, listing
+from surgery.graph.nodes import QUANTIZERS, is_op, walk
+from surgery.graph.outline import Outline
+from surgery.report import Observer
+from surgery.verify.divergence import first_divergence
+from surgery.verify.reference import Comparison, Reference, Samples
+
+EXACT = 1e-4
+_BY_TYPE = {ir.DataType.FLOAT16: 0.05, ir.DataType.BFLOAT16: 0.25}
+_QUANTIZED = 0.05  # the last bit of a float can move a quantized value by a whole step
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison that held."""
+
+    passes: list[str]  # those since the reference
+    tolerance: float
+    errors: dict[str, float]  # by output
+
+    @property
+    def error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+
+@dataclass
+class Verification:
+    data: str  # "data" or "noise"
+    samples: int = 0
+    provider: str | None = None
+    checks: list[Check] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # sentences
+
+    @property
+    def verified(self) -> bool:
+        """Whether anything was compared. What was not is in `left_out`."""
+        return any(check.errors for check in self.checks)
+
+    def summary(self) -> dict[str, Any]:
+        return {"verified": self.verified, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class _Step:
+    name: str
+    outline: Outline
+    tolerance: float
+    cure: str
+
+
+def rounding_tolerance(model: ir.Model) -> float:
+    """The error that the model's own types explain."""
+    nodes = list(walk(model.graph))
+    types = {value.dtype for node in nodes for value in node.outputs}
+    quantized = any(is_op(node, "DynamicQuantizeLinear", *QUANTIZERS) for node in nodes)
+    return max(_QUANTIZED if quantized else EXACT, *(error * (dtype in types) for dtype, error in _BY_TYPE.items()))
+
+
+class Verifier:
+    def __init__(self, observer: Observer, *, real_data: bool, tolerance: float | None = None) -> None:
+        self.result = Verification("data" if real_data else "noise")
+        self._observer, self._real_data, self._override = observer, real_data, tolerance
+        self._reference: Reference | None = None
+        self._steps: list[_Step] = []
+        self._checked = 0
+        self._tolerance = EXACT
+        self._task = ""
+
+    def close(self) -> None:
+        if self._reference is not None:
+            self._reference.close()
+
+    def start(self, model: ir.Model, samples: Samples) -> Samples:
+        """Make this model the reference. Returns the samples that it accepts."""
+        self.close()
+        self._task = "Running the original"
+        self._observer.working(self._task)
+        self._reference = Reference(Outline.of(model), samples, real_data=self._real_data, progress=self._progress)
+        self._steps, self._checked, self._tolerance = [], 0, rounding_tolerance(model)
+        self.result.samples, self.result.provider = len(self._reference), self._reference.provider
+        for note in self._reference.notes:
+            self.leave_out(note)
+        return self._reference.samples
+
+    def record(self, name: str, model: ir.Model, allowed_error: float, cure: str) -> None:
+        """Keep a snapshot of what a pass made. `cure` is said if the pass turns out to be at fault."""
+        self._tolerance = max(self._tolerance, allowed_error, rounding_tolerance(model))
+        tolerance = self._tolerance if self._override is None else self._override
+        self._steps.append(_Step(name, Outline.of(model), tolerance, cure))
+
+    def check(self) -> None:
+        """Compare the latest snapshot with the reference, unless that is done already."""
+        reference = self._reference
+        assert reference is not None
+        if self._checked == len(self._steps):
+            return
+        last = self._steps[-1]
+        self._task = f"Verifying after {last.name}"
+        self._observer.working(self._task)
+        found = reference.compare(last.outline)
+        if found.error > last.tolerance:
+            raise self._blame(reference, found)
+        self._checked = len(self._steps)
+        errors = {name: difference.worst()[0] for name, difference in found.differences.items()}
+        self.result.checks.append(Check([step.name for step in self._steps], last.tolerance, errors))
+        if found.left_out:
+            self.leave_out(f"Not verified, because a plugin op computes them: {listing(found.left_out)}.")
+        for name, difference in found.differences.items():
+            if difference.not_finite * 2 > difference.values or not difference.values:
+                self.leave_out(
+                    f"'{name}' is empty, or mostly infinity or NaN, in the original too, so it proves little. "
+                    "Give samples that the model is meant for with --data."
+                )
+
+    def leave_out(self, sentence: str) -> None:
+        if sentence not in self.result.left_out:
+            self.result.left_out.append(sentence)
+            self._observer.notice(sentence)
+
+    def _progress(self, done: int, total: int | None) -> None:
+        self._observer.working(self._task, done, total)
+
+    def _blame(self, reference: Reference, final: Comparison) -> VerificationError:
+        self._task = "Finding the pass at fault"
+        for index in range(self._checked, len(self._steps)):
+            step = self._steps[index]
+            found = final if step is self._steps[-1] else reference.compare(step.outline)
+            if found.error > step.tolerance:
+                break
+        before = self._steps[index - 1].outline if index else reference.outline
+        where = None if found.broken else first_divergence(before, step.outline, reference, step.tolerance)
+        limit = f" (the tolerance is {step.tolerance:g})" if found.error < float("inf") else ""
+        lines = (
+            f"Verification failed in pass '{step.name}': {found.describe()}{limit}.",
+            where,
+            f"Nothing was written. {step.cure}",
+        )
+        return VerificationError("\n".join(filter(None, lines)))
