@@ -1,0 +1,56 @@
+"""The command line: arguments and printing only."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from surgery.cli.commands import program
+from surgery.cli.printing import say
+from surgery.errors import SurgeryError, brief
+
+_DEBUG = "SURGERY_DEBUG"
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit: 0 done, 1 a verification or a requirement failed, 2 anything else was refused."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files go
+    try:
+        sys.exit(_run(arguments))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        return int(program.main(arguments, "surgery", standalone_mode=False) or 0)
+    except click.ClickException as problem:
+        problem.show()
+        return 2
+    except click.Abort:
+        say("Interrupted.", error=True)
+        return 130
+    except Exception as problem:
+        if os.environ.get(_DEBUG):
+            raise
+        for index, line in enumerate(_explain(problem).split("\n")):
+            say(line if index else f"Error: {line}", error=True)
+        return problem.exit_status if isinstance(problem, SurgeryError) else 2
+
+
+def _explain(problem: Exception) -> str:
+    if isinstance(problem, SurgeryError):
+        return str(problem)
+    if isinstance(problem, MemoryError):
+        return "Out of memory. Pin smaller shapes, give smaller samples, or use a machine with more."
+    if isinstance(problem, OSError):
+        return f"{brief(problem)}{f': {problem.filename}' if problem.filename else ''}. Check the path and the disk."
+    return (
+        f"dla-surgery met something that it does not handle ({type(problem).__name__}: {brief(problem)}). "
+        f"Check the model with onnx.checker. If it is valid, please report this; {_DEBUG}=1 shows the traceback."
+    )

@@ -1,0 +1,188 @@
+"""The commands and their flags. Each imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+import surgery
+from surgery.cli.printing import Terminal, say, show_files, show_pass, show_result
+from surgery.dla.targets import DEFAULT_TARGET, TARGETS
+from surgery.errors import suggest
+
+if TYPE_CHECKING:
+    from surgery.pipeline.definition import Pipeline
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_target = click.option("--target", metavar="T", help=f"{', '.join(TARGETS)}. The default is {DEFAULT_TARGET}.")
+_shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input. Repeatable.")
+_data = click.option("--data", metavar="PATH", help="Samples: an .npz, an .npy or a folder. The default is noise.")
+_no_verify = click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
+_verbose = click.option("-v", "--verbose", is_flag=True, help="List every node that a pass declined.")
+_precision = click.option(
+    "--precision",
+    type=click.Choice(["keep", "fp16", "bf16", "fp32"], case_sensitive=False),
+    default="fp16",
+    show_default=True,
+    help="The float type to compute in.",
+)
+
+
+def _conversion_flags(command: F) -> F:
+    return _target(_shape(_data(_precision(_no_verify(command)))))
+
+
+class _Program(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            ctx.fail(f"Unknown command '{args[0]}'. {suggest(args[0], self.commands)}")
+        return super().resolve_command(ctx, args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(surgery.__version__, prog_name="dla-surgery")
+def program() -> None:
+    """Rewrite an ONNX model for NVIDIA's DLA, verify the result, and build the TensorRT engine.
+
+    Exit status: 0 done; 1 a verification or a requirement failed; 2 bad input, usage or environment.
+    """
+
+
+@program.command()
+@click.argument("file", metavar="PIPELINE.yaml")
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the file. Repeatable.")
+@_target
+@_shape
+@_data
+@_no_verify
+@_verbose
+def run(
+    file: str,
+    overrides: tuple[str, ...],
+    target: str | None,
+    shape: tuple[str, ...],
+    data: str | None,
+    no_verify: bool,
+    verbose: bool,
+) -> None:
+    """Run a pipeline file: load, passes, verify, save, build.
+
+    \b
+    --set reaches into sections and passes, and its paths are relative to the file:
+      --set build.device=gpu --set passes.convert-dtype.to=bf16
+    """
+    from surgery.pipeline.definition import Pipeline, read_document
+    from surgery.pipeline.settings import parse_shapes
+
+    path = Path(os.path.expanduser(file))
+    document = read_document(path, overrides)
+    if target is not None:
+        document.put(["target"], target, "--target")
+    for name, sizes in parse_shapes(shape).items():
+        document.put(["shapes", name], sizes, "--shape")
+    if data is not None:
+        document.put(["data"], data and os.path.abspath(os.path.expanduser(data)), "--data")
+    if no_verify:
+        document.put(["verify"], False, "--no-verify")
+    _execute(Pipeline.from_document(document, path), verbose)
+
+
+@program.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="OUT", help="The model to write.")
+@_conversion_flags
+@_verbose
+def convert(model: str, output: str, verbose: bool, **flags: Any) -> None:
+    """Run the default pipeline on a model, with no file to write."""
+    _execute(_default_pipeline(model, output, **flags), verbose)
+
+
+@program.command()
+@click.argument("model")
+@click.option("-o", "--output", metavar="OUT", help="The model that the pipeline will write. The default is in build/.")
+@_conversion_flags
+def init(model: str, output: str | None, **flags: Any) -> None:
+    """Print the commented pipeline file that convert would run."""
+    from surgery.pipeline.template import commented_file, default_output
+
+    pipeline = _default_pipeline(model, output or default_output(model), **flags)
+    click.echo(commented_file(pipeline, flags["precision"]), nl=False)
+
+
+@program.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="ENGINE", help="The engine to write.")
+@_target
+@_shape
+@click.option(
+    "--device", type=click.Choice(["dla", "gpu"], case_sensitive=False), help="Default: the DLA, if the target has one."
+)
+@click.option("--dla-core", type=click.IntRange(min=0), default=0, metavar="N", help="The DLA core. The default is 0.")
+def build(
+    model: str, output: str, target: str | None, shape: tuple[str, ...], device: str | None, dla_core: int
+) -> None:
+    """Build a TensorRT engine from a model, on this machine.
+
+    The manifest beside a converted model gives its target, and the layers to keep on the GPU or in FP32.
+    """
+    from surgery.pipeline.building import build_model
+    from surgery.pipeline.settings import parse_shapes
+
+    shapes = parse_shapes(shape)
+    with Terminal() as terminal:
+        engine = build_model(
+            model, output, target=target, device=device, dla_core=dla_core, shapes=shapes, observer=terminal
+        )
+    show_files([engine])
+
+
+@program.command()
+@click.argument("name", required=False)
+def passes(name: str | None) -> None:
+    """List the passes and their options, or describe one.
+
+    NAME may be a pass of your own, as FILE.py:NAME or MODULE:NAME.
+    """
+    from surgery.passes.catalog import PASSES
+    from surgery.passes.user import find_pass
+    from surgery.pipeline.steps import builtin_pass
+
+    if name is not None:
+        show_pass(find_pass(name, Path.cwd()) if ":" in name else builtin_pass(name), full=True)
+        return
+    for each in PASSES.values():
+        show_pass(each, full=False)
+    say("\n'surgery passes NAME' says more.")
+
+
+def _default_pipeline(
+    model: str,
+    output: str,
+    target: str | None,
+    shape: tuple[str, ...],
+    data: str | None,
+    precision: str,
+    no_verify: bool,
+) -> Pipeline:
+    from surgery.dla.targets import target_named
+    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.template import default_pipeline
+
+    name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
+    return default_pipeline(
+        model, output, target=name, shapes=shapes, data=data, precision=precision, verify=not no_verify
+    )
+
+
+def _execute(pipeline: Pipeline, verbose: bool) -> None:
+    with Terminal(verbose=verbose) as terminal:
+        result = pipeline.run(terminal)
+    show_result(result, pipeline.target)

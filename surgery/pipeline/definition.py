@@ -1,0 +1,92 @@
+"""A validated pipeline. Making one reads no model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
+from surgery.errors import SurgeryError
+from surgery.options import OptionError, key_of
+from surgery.passes.base import Pass
+from surgery.pipeline.document import Document
+from surgery.pipeline.settings import Settings, default_passes
+from surgery.pipeline.steps import resolve
+from surgery.report import Observer
+
+if TYPE_CHECKING:
+    from surgery.pipeline.manager import Result
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    settings: Settings
+    passes: tuple[Pass, ...]
+    folder: Path  # what the paths in the settings are relative to
+    file: Path | None = None
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pipeline:
+        """Read a pipeline file. `overrides` are `KEY=VALUE`, as `--set` takes them."""
+        path = Path(os.path.expanduser(path))
+        return cls.from_document(read_document(path, overrides), path)
+
+    @classmethod
+    def from_document(cls, document: Document, path: Path) -> Pipeline:
+        try:
+            settings, passes = _validate(document.data, path.absolute().parent)
+        except OptionError as problem:
+            raise document.explain(problem) from None
+        return cls(settings, passes, path.absolute().parent, path.absolute())
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Pipeline:
+        """A pipeline from the keys of a pipeline file. `passes` may also hold `Pass` objects and functions."""
+        return cls(*_validate(settings, Path(folder).absolute()), Path(folder).absolute())
+
+    @property
+    def target(self) -> Target:
+        return target_named(self.settings.target)
+
+    def path(self, text: str) -> str:
+        return os.path.join(self.folder, os.path.expanduser(text))
+
+    def run(self, observer: Observer | None = None) -> Result:
+        """Load, run the passes, verify, build and save. If any step fails, no file changes."""
+        from surgery.pipeline.execution import execute
+
+        return execute(self, observer or Observer())
+
+
+def read_document(path: Path, overrides: Iterable[str]) -> Document:
+    document = Document.read(path)
+    for assignment in [overrides] if isinstance(overrides, str) else overrides:
+        document.assign(assignment, default_passes())
+    return document
+
+
+def _validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
+    try:
+        settings = Settings.parse(given, "the pipeline")
+    except OptionError as problem:
+        raise OptionError(problem.mistakes + _mistakes_in_passes(given, folder).mistakes) from None
+    target = target_named(settings.target)
+    if settings.build is not None and settings.build.device == "dla" and target.dla is None:
+        raise OptionError([(("build", "device"), f"Target {target.name} has no DLA. Change the device or the target.")])
+    return settings, tuple(resolve(settings.passes, target, folder))
+
+
+def _mistakes_in_passes(given: Any, folder: Path) -> OptionError:
+    """So that a file with mistakes elsewhere too is corrected in one go."""
+    keys = {key_of(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+    try:
+        if isinstance(keys.get("passes"), list):
+            resolve(keys["passes"], target_named(str(keys.get("target") or DEFAULT_TARGET)), folder)
+    except OptionError as problem:
+        return problem
+    except SurgeryError:  # the target is one of the other mistakes
+        pass
+    return OptionError([])

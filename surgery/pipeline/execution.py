@@ -1,0 +1,133 @@
+"""A pipeline from start to end. Whatever can be refused is refused before the long work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surgery.deploy.plan import BuildPlan, plan_build
+from surgery.deploy.script import build_script, script_limits
+from surgery.errors import RequirementError, count, listing
+from surgery.pipeline.building import engine_bytes, ready_tensorrt
+from surgery.pipeline.manager import PassManager, Result
+from surgery.pipeline.manifest import beside, describe_run, encode, manifest_path, stem_of
+from surgery.pipeline.settings import Build
+from surgery.report import Observer
+from surgery.storage.load import load_source
+from surgery.storage.paths import as_path, check_distinct, same_file
+from surgery.storage.save import Companion, Hashes, check_output, save_with_companions
+from surgery.storage.transaction import check_destination
+
+if TYPE_CHECKING:
+    from surgery.pipeline.definition import Pipeline
+
+
+def execute(pipeline: Pipeline, observer: Observer) -> Result:
+    settings, target = pipeline.settings, pipeline.target
+    data = None if settings.data is None else pipeline.path(settings.data)
+    manager = PassManager(
+        pipeline.passes, target=target.name, shapes=settings.shapes, data=data, verify=settings.verify
+    )
+    model, output = as_path(pipeline.path(settings.input)), as_path(pipeline.path(settings.output))
+    written = _destinations(pipeline, output)
+    read = dict.fromkeys(manager.data_files, "the data") | (
+        {pipeline.file: "the pipeline file"} if pipeline.file else {}
+    )
+    in_place = same_file(model, output)
+    check_distinct(written, read | ({} if in_place else {model: "the input model"}))
+    build = settings.build or Build()
+    use_dla = target.dla is not None and build.device != "gpu"
+    tensorrt = (
+        None if settings.build is None else ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer)
+    )
+
+    observer.working(f"Loading {model.name}")
+    source = load_source(model)
+    sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
+    check_distinct({role: path for role, path in written.items() if not (in_place and role == _SIDECAR)}, sidecars)
+    result = manager.run(source.model, observer)
+    _check_requirements(pipeline, result, observer)
+
+    # The script is for the board, whichever device an engine is built for here.
+    needs = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes}
+    board = plan_build(result.model, target, use_dla=target.dla is not None, dla_core=build.dla_core, **needs)
+    for sentence in (*script_limits(board), *_cautions(board, result)):
+        observer.notice(sentence)
+    manifest = describe_run(pipeline, output, source, result)
+    engine = []
+    if tensorrt is not None:
+        plan = plan_build(result.model, target, use_dla=use_dla, dla_core=build.dla_core, **needs)
+        engine = [Companion(written[_ENGINE], engine_bytes(result.model, plan, tensorrt, observer))]
+        manifest["engine"] = {"builder": tensorrt.name, "device": "dla" if use_dla else "gpu"}
+
+    def companions(hashes: Hashes) -> list[Companion]:
+        script = build_script(board, hashes, stem_of(output)).encode(errors="surrogateescape")
+        return [
+            Companion(written[_MANIFEST], encode(manifest, hashes)),
+            Companion(written[_SCRIPT], script, True),
+            *engine,
+        ]
+
+    observer.working(f"Saving {output.name}")
+    files = save_with_companions(
+        result.model, output, settings.save.external_data, settings.save.external_data_name, companions
+    )
+    if in_place:
+        observer.notice(f"The result has replaced the input, {output.name}.")
+    return replace(result, files=files, engine=written.get(_ENGINE))
+
+
+_MANIFEST, _SCRIPT, _ENGINE, _SIDECAR = "the manifest", "the build script", "the engine", "the external data"
+
+
+def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
+    """Every file that the run will write, by its role."""
+    build = pipeline.settings.build
+    written = {"the output": output}
+    sidecar = check_output(output, pipeline.settings.save.external_data_name)
+    written |= {_MANIFEST: manifest_path(output), _SCRIPT: beside(output, ".build.sh")}
+    if sidecar is not None:
+        written[_SIDECAR] = sidecar
+    if build is not None:
+        written[_ENGINE] = beside(output, ".engine") if build.engine is None else as_path(pipeline.path(build.engine))
+    for path in written.values():
+        check_destination(path)
+    return written
+
+
+def _check_requirements(pipeline: Pipeline, result: Result, observer: Observer) -> None:
+    require, placement = pipeline.settings.require, result.placement
+    if require.max_segments is None and require.max_gpu_nodes is None:
+        return
+    if pipeline.target.dla is None:
+        observer.notice(
+            f"'require' bounds the use of a DLA, and target {placement.target} has none, so it is not checked."
+        )
+        return
+    off = [*placement.on("gpu"), *placement.on("unknown")]
+    if require.max_segments is not None and placement.segments > require.max_segments:
+        missed = f"max_segments is {require.max_segments}, and {count(placement.segments, 'DLA segment')} predicted"
+    elif require.max_segments and not placement.segments:
+        missed = f"max_segments is {require.max_segments}, and no node at all is predicted to run on the DLA"
+    elif require.max_gpu_nodes is not None and len(off) > require.max_gpu_nodes:
+        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and {count(len(off), 'node')} predicted off the DLA"
+    else:
+        return
+    causes = listing((f"{place.name} ({place.reason})" for place in off), 3)
+    raise RequirementError(
+        f"A requirement failed: {missed}.{f' Off the DLA: {causes}.' if off else ''} Nothing was written. "
+        "Change those layers, or the bound in 'require'."
+    )
+
+
+def _cautions(plan: BuildPlan, result: Result) -> list[str]:
+    on_dla = {place.name for place in result.placement.on("dla")}
+    nodes = (node for node in result.model.graph if node.name in on_dla)
+    if plan.use_dla and any(
+        value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs
+    ):
+        return [
+            "The model is FP32 and the DLA will compute it in FP16, which was not verified. convert-dtype to fp16 checks that."
+        ]
+    return []

@@ -1,0 +1,60 @@
+"""Turning a pipeline's `passes` list into passes, in an order that they accept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from surgery.dla.targets import Target
+from surgery.errors import SurgeryError, listing, suggest
+from surgery.options import Location, OptionError, key_of
+from surgery.passes.base import Pass
+from surgery.passes.catalog import PASSES, misordered
+from surgery.passes.user import as_pass, load_pass
+
+
+def builtin_pass(name: str) -> type[Pass]:
+    if (found := PASSES.get(key_of(name).replace("_", "-"))) is None:
+        own = " A pass of your own is written FILE.py:NAME, with no spaces." if ".py" in name else ""
+        raise SurgeryError(f"Unknown pass '{name}'.{own or ' ' + suggest(name, PASSES)}")
+    return found
+
+
+def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
+    """The passes. Raises one OptionError with every mistake, located from the `passes` key."""
+    steps: list[Pass] = []
+    mistakes: list[tuple[Location, str]] = []
+    for index, entry in enumerate(entries):
+        try:
+            step = _step(entry, folder)
+            if why := misordered(step, steps, target):
+                raise SurgeryError(why)
+            steps.append(step)
+        except OptionError as problem:
+            mistakes += problem.under("passes", index, *(entry if isinstance(entry, Mapping) else ())).mistakes
+        except SurgeryError as problem:
+            mistakes.append((("passes", index), str(problem)))
+    if mistakes:
+        raise OptionError(mistakes)
+    return steps
+
+
+def _step(entry: Any, folder: Path) -> Pass:
+    if isinstance(entry, Mapping) and len(entry) > 1:
+        first, *others = entry
+        raise SurgeryError(
+            f"This entry has '{first}' and also {listing(map(repr, others))}. "
+            "Start each pass with '- ', and indent its options further than its name."
+        )
+    name, options = next(iter(entry.items())) if isinstance(entry, Mapping) and entry else (entry, None)
+    if name is None or isinstance(name, (int, float, list, Mapping)):
+        raise SurgeryError(f"This entry names no pass. Choose from: {listing(PASSES, 12)}.")
+    builtin = builtin_pass(name) if isinstance(name, str) and ":" not in name else None
+    title = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
+    if not isinstance(options, Mapping | None):
+        keys = "" if builtin is None else f" It takes {listing(builtin.model_fields, 12) or 'none'}."
+        raise SurgeryError(f"The options of {title} must be a mapping, such as {{key: value}}.{keys}")
+    if builtin is not None:
+        return builtin.parse(options or {}, builtin.pass_name)
+    return load_pass(name, options or {}, folder) if isinstance(name, str) else as_pass(name, options or {}, title)

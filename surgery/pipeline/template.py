@@ -1,0 +1,105 @@
+"""The default pipeline: as the settings that `convert` runs, and as the commented file that `init` prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from surgery.dla.targets import TARGETS
+from surgery.pipeline.definition import Pipeline
+from surgery.pipeline.settings import FORMAT_VERSION, default_passes
+
+_TEMPLATE = """\
+# Run with: surgery run THIS_FILE. Paths are relative to this file.
+version: {version}
+input: {input}
+output: {output}
+
+# One of: {targets}
+target: {target}
+
+# Sizes for dynamic inputs. The DLA needs them all.
+{shapes}
+
+# Samples for verification and for FP16 ranges: an .npz, an .npy or a folder. Without them, seeded noise.
+{data}
+
+# 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
+passes:
+  - simplify
+  - fold-batchnorm
+  # - rename-initializers: {{strip_prefix: model_.}}
+  - lower-for-dla
+  - convert-dtype: {{to: {precision}}}
+  - place-layers
+
+# Fail, and write nothing, unless the predicted placement is this good.
+# require: {{max_segments: 1, max_gpu_nodes: 0}}
+
+verify: {verify}
+save: {{external_data: auto}}
+
+# Build the engine on this machine. Without this, copy the .build.sh script to the board with the model.
+# Where there is no DLA, add 'device: gpu'.
+# build: {{engine: {engine}}}
+"""
+
+
+def default_pipeline(
+    model: str,
+    output: str,
+    *,
+    target: str,
+    shapes: Mapping[str, Sequence[int]],
+    data: str | None,
+    precision: str,
+    verify: bool,
+) -> Pipeline:
+    files = {"input": model, "output": output, "data": data}
+    return Pipeline.from_dict(
+        {**files, "target": target, "shapes": shapes, "passes": default_passes(precision), "verify": verify}
+    )
+
+
+def default_output(model: str) -> str:
+    source, output = Path(model), Path("build", Path(model).name)
+    return (output.with_stem(f"{output.stem}.converted") if output.resolve() == source.resolve() else output).as_posix()
+
+
+def commented_file(pipeline: Pipeline, precision: str) -> str:
+    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
+    from surgery.graph.interface import normalize
+    from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
+    from surgery.pipeline.manifest import beside
+    from surgery.storage.load import load_onnx_model
+
+    settings, model = pipeline.settings, load_onnx_model(pipeline.path(pipeline.settings.input))
+    normalize(model)
+    pin_shapes(model, settings.shapes)
+    pinned = [f"  {_quoted(name)}: {list(sizes)}" for name, sizes in settings.shapes.items()]
+    free = [
+        f"  # {_quoted(value.name)}: {[dim if isinstance(dim, int) else 1 for dim in value.shape or ()]}"
+        f"  # declared as {_quoted(show(value.shape))}"
+        for value in dynamic_inputs(model)
+    ]
+    return _TEMPLATE.format(
+        version=FORMAT_VERSION,
+        input=_quoted(settings.input),
+        output=_quoted(settings.output),
+        targets=", ".join(TARGETS),
+        target=settings.target,
+        shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
+        data="# data: samples/" if settings.data is None else f"data: {_quoted(settings.data)}",
+        precision=precision,
+        verify="{each_pass: false}" if settings.verify.enabled else "false",
+        engine=_quoted(beside(Path(settings.output), ".engine").as_posix()),
+    )
+
+
+def _quoted(text: Any) -> str:
+    """Any text as one line of ASCII that YAML reads back as the same text."""
+    return yaml.safe_dump(str(text), default_style='"', width=math.inf).strip()
