@@ -33,7 +33,7 @@ class Pass(Options):
     """A frozen record whose fields are its options and whose docstring is its help."""
 
     effect: ClassVar[Effect] = "exact"
-    """`exact` and `approximate` passes are verified. After one that `changes` the function, the result is the new reference."""
+    """`exact` and `approximate` passes are verified. One that `changes` the function makes the new reference."""
 
     allowed_error: ClassVar[float] = 0.05
     """For an approximate pass: the error, over an output's scale, that verification accepts."""

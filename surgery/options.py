@@ -77,7 +77,8 @@ def _mistakes(record: type[BaseModel], problem: ValidationError, owner: str) -> 
             inside = f"'{path.rpartition('.')[0]}'" if len(where) > 1 else owner
             yield (
                 where,
-                f"Unknown key '{where[-1]}' in {inside}. {suggest(key_of(where[-1]), keys) if keys else 'It takes none.'}",
+                f"Unknown key '{where[-1]}' in {inside}. "
+                f"{suggest(key_of(where[-1]), keys) if keys else 'It takes none.'}",
             )
         elif error["type"] == "missing":
             if where[:-1] not in misspelt:

@@ -1,4 +1,4 @@
-"""The lower-for-dla pass: exact rewrites, made only where the support checks refuse a node and accept its replacement."""
+"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and accept its replacement."""
 
 from __future__ import annotations
 

@@ -124,8 +124,8 @@ def show_result(result: Result, target: Target) -> None:
         unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
         say(
             f"Predicted for {target.name}: {count(placement.segments, 'DLA segment')}; "
-            f"{count(len(placement.on('dla')), 'node')} on the DLA ({placement.dla_mac_share:.0%} of the multiply-adds), "
-            f"{len(placement.on('gpu'))} on the GPU{unknown}."
+            f"{count(len(placement.on('dla')), 'node')} on the DLA "
+            f"({placement.dla_mac_share:.0%} of the multiply-adds), {len(placement.on('gpu'))} on the GPU{unknown}."
         )
     show_files(result.files)
     if result.engine is None:

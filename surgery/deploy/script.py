@@ -28,7 +28,8 @@ fail() {{
 check() {{
     [ -f "$1" ] || fail "$1 is missing. Copy it along with this script."
     found=$(sha256sum <"$1")
-    [ "${{found%% *}}" = "$2" ] || fail "$1 is not the file that this script was written for. Convert again, and copy both."
+    [ "${{found%% *}}" = "$2" ] ||
+        fail "$1 is not the file that this script was written for. Convert again, and copy both."
 }}
 {checks}
 
@@ -49,6 +50,11 @@ else
     fail "trtexec failed, and any earlier engine is untouched. See $log."
 fi
 """
+_NEEDS_SHAPES = """\
+case $* in
+*[sS]hapes*) ;;
+*) fail "The model's inputs are dynamic. Pass --shapes=NAME:1x3x224x224." ;;
+esac"""
 
 
 def trtexec_flags(plan: BuildPlan) -> list[str]:
@@ -75,7 +81,8 @@ def script_limits(plan: BuildPlan) -> list[str]:
     limits = []
     if not plan.target.layer_device_flag and (unpinned := [n for n in plan.gpu_nodes if n not in plan.fp32_nodes]):
         limits.append(
-            f"trtexec {plan.target.tensorrt} has no --layerDeviceTypes, so the build script cannot keep {listing(unpinned)} on the GPU."
+            f"trtexec {plan.target.tensorrt} has no --layerDeviceTypes, "
+            f"so the build script cannot keep {listing(unpinned)} on the GPU."
         )
     if unreadable := [name for name in (*plan.fp32_nodes, *plan.gpu_nodes) if name != addressable(name)]:
         limits.append(
@@ -100,9 +107,7 @@ def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
 
     checks = [f"check {here(name)} {digest}" for name, digest in hashes.items()]
     if plan.dynamic_inputs:
-        checks.append(
-            """case $* in *[sS]hapes*) ;; *) fail "The model's inputs are dynamic. Pass --shapes=NAME:1x3x224x224." ;; esac"""
-        )
+        checks.append(_NEEDS_SHAPES)
     return _SCRIPT.format(
         target=plan.target.summary + (f", TensorRT {plan.target.tensorrt}" if plan.target.tensorrt else ""),
         model=here(next(iter(hashes))),

@@ -44,6 +44,7 @@ class Target:
 
 _ORIN = Dla()
 _ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False)
+_XAVIER = replace(_ORIN_8, softmax=False, exclusive_average=False)
 _JP5 = Target(
     "orin-jp5", "Orin, JetPack 5", "8.5", _ORIN_8,
     max_opset=17, int64=False, bf16=False, layer_device_flag=False, build_only_flag="--buildOnly",
@@ -56,7 +57,7 @@ TARGETS = {
         Target("orin-jp6.0", "Orin, JetPack 6.0", "8.6", _ORIN_8, max_opset=17, int64=False, bf16=False),
         _JP5,
         Target("orin-jp7", "AGX Orin, JetPack 7", "11.4.1", _ORIN, max_opset=24, strongly_typed=True),
-        replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=replace(_ORIN_8, softmax=False, exclusive_average=False)),
+        replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=_XAVIER),
         Target(
             "spark", "the Windows-on-ARM DLA", "11.4", Dla(max_batch=1, gpu_fallback=False, ops_known=False),
             max_opset=24, strongly_typed=True,

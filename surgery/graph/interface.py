@@ -37,7 +37,8 @@ def normalize(model: ir.Model) -> list[str]:
             for value in node.inputs:
                 if value is not None and value not in present:
                     raise SurgeryError(
-                        f"Node '{label(node)}' reads '{value.name}', which nothing defines. Repair the graph or export it again."
+                        f"Node '{label(node)}' reads '{value.name}', which nothing defines. "
+                        "Repair the graph or export it again."
                     )
         for value in scope.outputs:
             if value not in present:

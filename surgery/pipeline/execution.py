@@ -128,6 +128,7 @@ def _cautions(plan: BuildPlan, result: Result) -> list[str]:
         value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs
     ):
         return [
-            "The model is FP32 and the DLA will compute it in FP16, which was not verified. convert-dtype to fp16 checks that."
+            "The model is FP32 and the DLA will compute it in FP16, which was not verified. "
+            "convert-dtype to fp16 checks that."
         ]
     return []

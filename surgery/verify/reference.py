@@ -84,7 +84,8 @@ class Reference:
                 failure = problem
         cure = "Check the samples" if self._real_data else "Pin its shapes with --shape, give real samples with --data"
         raise SurgeryError(
-            f"ONNX Runtime cannot run the original model, so nothing can be verified: {failure}. {cure}, or use --no-verify."
+            f"ONNX Runtime cannot run the original model, so nothing can be verified: {failure}. "
+            f"{cure}, or use --no-verify."
         )
 
     def _record(self) -> None:
@@ -114,11 +115,13 @@ class Reference:
                 else "no more"
             )
             self.notes.append(
-                f"Plugin ops were left out of verification ({listing(runner.cut.plugins)}): their inputs were compared, and {after}."
+                f"Plugin ops were left out of verification ({listing(runner.cut.plugins)}): "
+                f"their inputs were compared, and {after}."
             )
         if runner.cut.random:
             self.notes.append(
-                f"Random ops were left out of verification ({listing(runner.cut.random)}): both models drew from the same seed."
+                f"Random ops were left out of verification ({listing(runner.cut.random)}): "
+                "both models drew from the same seed."
             )
         if runner.doubles_narrowed:
             self.notes.append("ONNX Runtime lacks DOUBLE kernels for this model, so it was verified in FP32.")
