@@ -78,7 +78,10 @@ def main() -> None:
     torch.set_num_threads(1)
     pixels, digits = load_digits(return_X_y=True)
     order = torch.randperm(len(digits))
-    images, labels = torch.tensor(pixels / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)[order], torch.tensor(digits)[order]
+    images, labels = (
+        torch.tensor(pixels / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)[order],
+        torch.tensor(digits)[order],
+    )
     model = train(images[_HELD_OUT:], labels[_HELD_OUT:])
     right = int((model(images[:_HELD_OUT]).argmax(1) == labels[:_HELD_OUT]).sum())
     print(f"{right} of {_HELD_OUT} held-out digits are right")

@@ -128,7 +128,7 @@ def _by_constants(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]
             # The samples may have masked nothing, so a mask's way to the Softmax is followed all the same.
             spreads = not measured or (tensor.size == 1 and (read(tensor) < 0).all())
             reach = _downstream(node, through_sums=True) if spreads else [node]
-        elif 0 < size < FP16_TINY and index not in _BIASES.get(node.op_type, ()):
+        elif 0 < size < FP16_TINY and not _is_bias(node, index, tensor):
             why = f"the constant '{name}' is at most {size:.3g} and would vanish in FP16"
             reach = _downstream(node, through_sums=False)  # a guard against zero, needed when the samples have none
         elif (least := _least_divisor(node, index, tensor)) < FP16_TINY / 16:
@@ -137,6 +137,13 @@ def _by_constants(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]
             continue
         yield node, why
         yield from ((other, f"it takes values from '{label(node)}', where {why}") for other in reach[1:])
+
+
+def _is_bias(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> bool:
+    """Whether a tiny constant may vanish unharmed. A guard against zero has one sign, and a learnt bias has both."""
+    if is_op(node, "Add", "Sub"):
+        return bool(read(tensor).min() < 0 < read(tensor).max())
+    return index in _BIASES.get(node.op_type, ())
 
 
 def _least_divisor(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> float:

@@ -18,31 +18,35 @@ _LARGE_WEIGHT = 2**14  # elements; a node with more is worth converting for the 
 def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> list[ir.Node]:
     """Move groups of nodes beside the `wide` ones back to FP32, where that lowers the number of casts.
 
-    A group is a whole narrow region with no heavy node in it, or a run of nodes that only move numbers.
+    A group is a connected run of light nodes, a run of nodes that only move numbers, or one light node.
     """
+    wide = set(wide)
+    light = [node for node, choice in plan.choices.items() if choice.dtype == narrow and _is_light(plan, node)]
+    movers = [node for node in light if is_op(node, *_MOVERS)]
     moved: list[ir.Node] = []
-    narrowed = [node for node, choice in plan.choices.items() if choice.dtype == narrow]
-    for nodes in (narrowed, [node for node in narrowed if is_op(node, *_MOVERS)]):
-        for group in _groups(plan, [node for node in nodes if plan.choices[node].dtype == narrow]):
-            ports = {value for node in group for value in plan.choices[node].ports.values(node)}
-            weights = (value.const_value for value in ports if value.const_value is not None)
-            if any(is_op(node, *_HEAVY) for node in group) or any(weight.size > _LARGE_WEIGHT for weight in weights):
-                continue
-            live = [value for value in ports if not is_constant(value)]
-            only_moves = nodes is narrowed and all(is_op(node, *_MOVERS) for node in group)
-            if not only_moves and not any(
-                other in wide for value in live for other in (value.producer(), *value.consumers())
-            ):
-                continue
-            before = sum(map(plan.casts, live))
+    for group in (*_groups(plan, light), *_groups(plan, movers), *([node] for node in (*light, *reversed(light)))):
+        if not wide.isdisjoint(group):
+            continue
+        live = {value for node in group for value in plan.choices[node].ports.values(node) if not is_constant(value)}
+        neighbours = {other for value in live for other in (value.producer(), *value.consumers())} - {None, *group}
+        only_moves = not neighbours and all(is_op(node, *_MOVERS) for node in group)  # from an input to an output
+        if not only_moves and wide.isdisjoint(neighbours):
+            continue
+        before = sum(map(plan.casts, live))
+        for node in group:
+            plan.retype(node, ir.DataType.FLOAT)
+        if sum(map(plan.casts, live)) < before:
+            moved += group
+            wide.update(group)
+        else:
             for node in group:
-                plan.retype(node, ir.DataType.FLOAT)
-            if sum(map(plan.casts, live)) < before:
-                moved += group
-            else:
-                for node in group:
-                    plan.retype(node, narrow)
+                plan.retype(node, narrow)
     return moved
+
+
+def _is_light(plan: Plan, node: ir.Node) -> bool:
+    weights = (value.const_value for value in plan.choices[node].ports.values(node))
+    return not is_op(node, *_HEAVY) and all(weight is None or weight.size <= _LARGE_WEIGHT for weight in weights)
 
 
 def _groups(plan: Plan, nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:

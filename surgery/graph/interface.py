@@ -156,9 +156,14 @@ class Interface:
 
 
 def checker_complaint(outline: Outline) -> str | None:
-    """What ONNX's full checker has against a model, if anything."""
+    """What ONNX's full checker has against a model, if anything. An output of unknown rank is no fault."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(outline.proto)
+    for output in list(proto.graph.output):
+        if output.type.HasField("tensor_type") and not output.type.tensor_type.HasField("shape"):
+            proto.graph.output.remove(output)
     try:
-        onnx.checker.check_model(outline.proto, full_check=True)
+        onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as problem:
         return brief(problem)
     return None

@@ -34,9 +34,8 @@ def show(shape: ir.Shape | Sequence[Any] | None) -> str:
     """A shape as users write it: `Nx3x224x224`."""
     if shape is None:
         return "of unknown rank"
-    return (
-        "x".join(str(getattr(dim, "value", dim) if dim != ir.SymbolicDim(None) else "?") for dim in shape) or "scalar"
-    )
+    words = [str(dim.value or "?") if isinstance(dim, ir.SymbolicDim) else str(dim) for dim in shape]
+    return "x".join(word if word.isdigit() or len(word) == 1 else f"({word})" for word in words) or "scalar"
 
 
 def dynamic_inputs(model: ir.Model) -> list[ir.Value]:

@@ -113,7 +113,6 @@ class _Run:
     def __init__(self, manager: PassManager, work: Work, model: ir.Model, observer: Observer) -> None:
         self._model, self._observer, self._files, self._verify = model, observer, manager.data_files, work.verify
         self._interface = prepare(model, work.shapes, observer)
-        self._interface.declare_outputs(model)
         self._original = Outline.of(model)
         self._reports: list[PassReport] = []
         self._context = Context(manager.target, PassReport(""), real_data=bool(self._files))
@@ -163,13 +162,18 @@ class _Run:
         self._observer.working("Checking the result")
         placement = predict(model, context.target, context.gpu_nodes, context.fp32_nodes)
         self._interface.declare_outputs(model)
-        if (complaint := checker_complaint(Outline.of(model))) and not checker_complaint(self._original):
+        if (complaint := checker_complaint(Outline.of(model))) and self._original_was_valid():
             raise VerificationError(
                 f"The original passes ONNX's checker, and the result does not: {complaint}. Nothing was written. "
                 "Leave passes out to find the one at fault."
             )
         verification = None if self._verifier is None else self._verifier.result
         return Result(model, self._reports, verification, placement, frozenset(context.fp32_nodes))
+
+    def _original_was_valid(self) -> bool:
+        original = self._original.model()
+        self._interface.declare_outputs(original)
+        return checker_complaint(Outline.of(original)) is None
 
     def _take_reference(self) -> None:
         """From here on, the model must keep computing what it computes now."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from surgery.errors import SurgeryError, brief
@@ -17,6 +18,7 @@ from surgery.graph.scratch import scratch_copy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
+_FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 _SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
 
 
@@ -45,12 +47,14 @@ class Session:
         with _translated():
             self._session = ort.InferenceSession(model, _options(tiny=tiny), [CPU] if tiny else providers())
         self.provider: str = self._session.get_providers()[0]
-        self._inputs = [item.name for item in self._session.get_inputs()]
+        self._inputs = {item.name: _FLOATS.get(item.type) for item in self._session.get_inputs()}
         self._outputs = [item.name for item in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """Float samples take the inputs' types, which a conversion may have changed."""
         with _translated():
-            results = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
+            typed = {name: np.asarray(feeds[name], dtype) for name, dtype in self._inputs.items()}
+            results = self._session.run(self._outputs, typed)
         return dict(zip(self._outputs, results, strict=True))
 
 

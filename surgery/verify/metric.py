@@ -18,6 +18,7 @@ from surgery.graph.constants import Array
 from surgery.graph.shapes import show
 
 _CHANCE = 1e-3  # how often a slice may look small by luck alone
+_SLACK = 2  # rounding error spreads evenly over a tensor, so among many slices some get more than their share
 _FINEST = 0.25  # no slice is judged on a scale below this share of min(1, the whole tensor's scale)
 
 
@@ -37,7 +38,7 @@ class _Slices:
         # The largest of n values falls below 1/k of their scale about once in k^n tries. So a slice of
         # few values is given the scale that it might have, and one of many the scale that it shows.
         doubt = (len(self.scale) / _CHANCE) ** (1 / np.maximum(self.filled, 1))
-        own = np.where(self.filled > 0, self.scale * doubt, max(1, whole / 64))
+        own = np.where(self.filled > 0, self.scale * np.maximum(doubt, _SLACK), max(1, whole / 64))
         errors: Array = self.gap / np.clip(own, _FINEST * min(whole, 1), whole)
         return errors
 

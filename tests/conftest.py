@@ -1,0 +1,46 @@
+import os
+from dataclasses import dataclass
+
+import onnx
+import pytest
+
+from surgery.cli import main
+from tests.models import conv_bn_relu
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working directory, with a small net.onnx in it."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(conv_bn_relu(), "net.onnx")
+    return tmp_path
+
+
+@pytest.fixture
+def surgery(folder, capsys, monkeypatch):
+    """Runs the command line in this process."""
+    monkeypatch.delenv("SURGERY_DEBUG", raising=False)
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([os.fspath(argument) for argument in arguments])
+        done = Done(stop.value.code, *capsys.readouterr())
+        assert "does not handle" not in done.err
+        return done
+
+    return call
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Reads every file under the test's folder, hidden ones too."""
+    return lambda: {
+        path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    }
