@@ -111,7 +111,8 @@ def drawn_digits() -> np.ndarray:
         "e": np.s_[3:8, 2], "f": np.s_[0:4, 2], "g": np.s_[3, 2:6],
     }  # fmt: skip
     images = np.zeros((10, 1, 8, 8), np.float32)
-    for digit, lit in enumerate("abcdef bc abdeg abcdg bcfg acdfg acdefg abc abcdefg abcdfg".split()):
+    glyphs = ["abcdef", "bc", "abdeg", "abcdg", "bcfg", "acdfg", "acdefg", "abc", "abcdefg", "abcdfg"]
+    for digit, lit in enumerate(glyphs):
         for stroke in lit:
             images[digit, 0][strokes[stroke]] = 1
     return images

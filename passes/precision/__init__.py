@@ -13,7 +13,7 @@ from surgery.graph.nodes import QUANTIZERS, is_op, is_random, label, schema_of, 
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset
-from surgery.passes.precision.hazards import divisors, fp16_hazards, passes_fp32
+from surgery.passes.precision.hazards import bf16_hazards, divisors, fp16_hazards, passes_fp32
 from surgery.passes.precision.integers import narrow_integers
 from surgery.passes.precision.plan import Plan, ports_of
 from surgery.passes.precision.thrift import avoid_casts
@@ -48,6 +48,7 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
     plan = Plan(model, io_type=None if keep_io else dtype)
     nodes = [node for node in (walk(model.graph) if dtype == _FLOAT else model.graph) if _float_types(node) - {dtype}]
     hazards = fp16_hazards(model.graph, ranges, trusted=context.real_data) if to == "fp16" else {}
+    hazards |= bf16_hazards(model.graph, ranges) if to == "bf16" else {}
     kept: dict[ir.Node, str] = {}
     for node in nodes:
         if why := _fixed(node, model, to) or passes_fp32(node, ranges):
@@ -85,6 +86,8 @@ def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
     neighbours = [value.producer() for value in node.inputs if value is not None]
     if schema_of(node, model.opset_imports) is None:
         return "it is a plugin op or a local function"
+    if node.domain != "":
+        return f"the ops of {node.domain} hold their numbers in attributes"
     if subgraphs(node):
         return "it holds a subgraph, whose ranges cannot be measured"
     if is_random(node):
@@ -103,7 +106,8 @@ def _ranges(model: ir.Model, context: Context, to: str) -> Ranges:
     """Measure on the samples, where the conversion can overflow at all."""
     types = {value.dtype for node in model.graph for value in (*node.inputs, *node.outputs) if value is not None}
     narrows_integers = context.real_data and not context.target.int64 and ir.DataType.INT64 in types
-    if not (to == "fp16" or narrows_integers or (to != "keep" and ir.DataType.DOUBLE in types)):
+    narrows_floats = to == "fp16" or (to == "bf16" and context.real_data)  # noise comes nowhere near BF16's limit
+    if not (narrows_floats or narrows_integers or (to != "keep" and ir.DataType.DOUBLE in types)):
         return Ranges()
     draw = context.samples
     if draw is None:

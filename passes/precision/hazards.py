@@ -1,4 +1,4 @@
-"""Finding the nodes that FP16 would break: by measured ranges, by their constants, and by pattern."""
+"""Finding the nodes that a narrower float would break: by measured ranges, by their constants, and by pattern."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from surgery.runtime.ranges import Ranges
 
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the smallest normal number; below it, digits are lost
+BF16_MAX = 2.0**128 - 2.0**120
 _HEADROOM = 2  # for inputs somewhat larger than any sample
 _UNMEASURED_INPUT = 64  # how large an activation is taken to get, when none was measured
 _WHOLE_NUMBERS = 2048  # FP16 holds every integer up to this
@@ -61,6 +62,16 @@ def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.N
                 for other in chain:
                     kept.setdefault(other, f"it is in a pattern, from '{label(node)}' on, that often overflows FP16")
     return kept
+
+
+def bf16_hazards(graph: ir.Graph, ranges: Ranges) -> dict[ir.Node, str]:
+    """BF16 ends just short of FP32, so a mask made of FP32's lowest number would round to infinity."""
+    return {
+        node: f"'{value.name}' reaches {size:.4g} and would overflow: BF16 ends at {BF16_MAX:.4g}"
+        for node in graph
+        for value in (*node.inputs, *node.outputs)
+        if value is not None and BF16_MAX < (size := ranges.largest.get(value.name or "", 0)) < math.inf
+    }
 
 
 def passes_fp32(node: ir.Node, ranges: Ranges) -> str | None:

@@ -147,7 +147,8 @@ def _set_attribute(node: ir.Node, dtype: ir.DataType) -> None:
         node.attributes.add(ir.AttrInt64("to", int(dtype)))
     elif is_op(node, "ConstantOfShape"):
         fill = node.attributes.get_tensor("value")
-        node.attributes.add(ir.AttrTensor("value", as_tensor([0] if fill is None else fill.numpy(), dtype)))
+        number = [0] if fill is None else _saturated(fill.numpy(), dtype)
+        node.attributes.add(ir.AttrTensor("value", as_tensor(number, dtype)))
 
 
 def _convert_constant(
@@ -172,11 +173,12 @@ def _convert_constant(
 
 
 def _saturated(array: Array, dtype: ir.DataType) -> Array:
-    """Bounds that mean "no bound", in Clip and Slice, are the only numbers out of range that get here."""
+    """The only numbers out of range that get here mean "no bound", or are FP32's extremes on the way to BF16."""
     if dtype == ir.DataType.INT32:
         return np.clip(array, dtype.min, dtype.max)
-    if array.size == 1 and np.isfinite(array).all():
-        return np.clip(array.astype(np.float64), float(dtype.min), float(dtype.max))
+    if array.size == 1 or dtype == ir.DataType.BFLOAT16:
+        wide = array if array.dtype == np.float64 else array.astype(np.float32)
+        return np.where(np.isinf(wide), wide, np.clip(wide, float(dtype.min), float(dtype.max)))
     return array
 
 

@@ -126,7 +126,8 @@ def show_result(result: Result, target: Target) -> None:
         say(
             f"Predicted for {target.name}: {count(placement.segments, 'DLA segment')}; "
             f"{count(len(placement.on('dla')), 'node')} on the DLA "
-            f"({math.floor(placement.dla_mac_share * 1000) / 10:g}% of the multiply-adds), {len(placement.on('gpu'))} on the GPU{unknown}."
+            f"({math.floor(placement.dla_mac_share * 1000) / 10:g}% of the multiply-adds), "
+            f"{len(placement.on('gpu'))} on the GPU{unknown}."
         )
     show_files(result.files)
     if result.engine is None:

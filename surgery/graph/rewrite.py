@@ -20,7 +20,7 @@ from surgery.errors import SurgeryError
 from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names
 from surgery.graph.nodes import VIEWS, is_op, is_used, label, remove_if_dead, values, walk
-from surgery.graph.shapes import infer_node, static_shape
+from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
 from surgery.report import PassReport
 
 T = TypeVar("T")
@@ -78,7 +78,10 @@ class Builder:
         node = ir.node(op_type, operands, attributes)
         self.nodes.append(node)
         node.outputs[0].name = f"{self.root.outputs[0].name}.{op_type}"
-        infer_node(node, self.opsets)
+        try:
+            infer_node(node, self.opsets)
+        except MisfitError as problem:
+            raise Declined(f"as a {op_type} it would not be valid: {problem.why}") from None
         return node.outputs[0]
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -119,7 +122,7 @@ def rewrite(
         if node.graph is None:
             continue
         if any(value.name and static_shape(value) is None for value in node.outputs):
-            infer_node(node, model.opset_imports)  # an input may have become constant
+            infer_if_it_fits(node, model.opset_imports)  # an input may have become constant
         declines.pop(node, None)
         for each in rules_for(node.op_type) if node.domain == "" else ():
             builder = Builder(model, node)

@@ -50,9 +50,18 @@ def infer_shapes(model: ir.Model) -> None:
                 value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(dims(value.const_value))
         if graph is not model.graph:  # a loop's state may change shape from one trip to the next
             for value in graph.inputs:
-                _keep_rank_only(value)
-    for node in walk(model.graph):
-        infer_node(node, model.opset_imports)
+                keep_rank_only(value)
+    for node in walk(model.graph):  # a branch that these shapes never take need not fit them
+        (infer_node if node.graph is model.graph else infer_if_it_fits)(node, model.opset_imports)
+
+
+def infer_if_it_fits(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """As `infer_node`, but a node that its inputs do not fit gets outputs of unknown shape."""
+    try:
+        infer_node(node, opsets)
+    except MisfitError:
+        for value in node.outputs:
+            value.shape = None
 
 
 def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
@@ -62,7 +71,7 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
         if any(value is not None and static_shape(value) is None for value in node.inputs):
             for value in node.outputs:
                 if static_shape(value) is not None:  # recorded for one size of a dynamic input
-                    _keep_rank_only(value)
+                    keep_rank_only(value)
     elif is_op(node, "Constant") and (tensor := tensor_of(node.outputs[0])) is not None:
         node.outputs[0].type, node.outputs[0].shape = ir.TensorType(tensor.dtype), ir.Shape(dims(tensor))
     elif subgraphs(node):
@@ -113,6 +122,7 @@ class MisfitError(SurgeryError):
             f"{node.op_type} node '{label(node)}' is not valid on its inputs ({given}): {why}. "
             "Check any shapes that you pinned; otherwise export the model again."
         )
+        self.why = why
 
 
 def _infer_control_flow(node: ir.Node) -> None:
@@ -131,7 +141,7 @@ def _infer_control_flow(node: ir.Node) -> None:
             value.type = (results[index].type if index < len(results) else None) or value.type
 
 
-def _keep_rank_only(value: ir.Value) -> None:
+def keep_rank_only(value: ir.Value) -> None:
     if value.shape is not None:
         value.shape = ir.Shape([None] * len(value.shape))
 

@@ -12,8 +12,9 @@ import onnx_ir as ir
 from surgery.graph.constants import HALVES, Array
 from surgery.graph.interface import inline_functions
 from surgery.graph.names import Names
-from surgery.graph.nodes import remove_dead, values, walk
+from surgery.graph.nodes import remove_dead, subgraphs, values, walk
 from surgery.graph.outline import Outline
+from surgery.graph.shapes import keep_rank_only
 from surgery.runtime.rounding import cast, force_rounding
 from surgery.runtime.session import RunError, Session, open_session
 from surgery.runtime.standins import Cut, StandIns
@@ -92,5 +93,8 @@ def _start(
         node.name = f"{node.name or node.op_type} #{index}"  # ONNX Runtime refuses repeated names
         for value in node.outputs:
             value.shape = None  # it should find the shapes for itself
+    if any(map(subgraphs, graph)):  # it would refuse a branch that the pinned sizes neither fit nor take
+        for value in graph.inputs:
+            keep_rank_only(value)
     session = stack.enter_context(open_session(Outline.of(model))) if read else None
     return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys)

@@ -103,7 +103,9 @@ def test_declines_weights_that_would_overflow_fp16():
 
 
 def test_declines_statistics_for_each_position():
-    text = "(float[1,2,2,2] x) => (float[1,2,2,2] y) { c = Conv(x, w)  y = BatchNormalization <spatial=0> (c, p, p, p, p) }"
+    text = """(float[1,2,2,2] x) => (float[1,2,2,2] y) {
+        c = Conv(x, w)  y = BatchNormalization <spatial=0> (c, p, p, p, p)
+    }"""
     _, report = transform(parse(text, opset=8, w=noise(2, 2, 1, 1), p=np.ones((2, 2, 2), np.float32)), FOLD)
     assert "statistics for each position" in report.declines["y"]
 

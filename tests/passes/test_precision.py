@@ -186,3 +186,26 @@ def test_integer_arithmetic_narrows_where_needed_and_safe(convert, target, large
 def test_bf16_is_refused_for_a_target_without_it():
     with pytest.raises(SurgeryError, match="has no BF16"):
         transform(conv_bn_relu(), {"convert-dtype": {"to": "bf16"}}, target="orin-jp5")
+
+
+LOWEST = np.finfo(np.float32).min
+
+
+def test_a_constant_mask_stays_finite_in_bf16():
+    model = parse("(float[2,2] x) => (float[2,2] y) { s = Add(x, mask)  y = Softmax(s) }", mask=f32([[0], [LOWEST]]))
+    result, _ = transform(model, {"convert-dtype": {"to": "bf16"}}, verify=True)
+    assert weights(result)["mask"].astype(np.float64).ravel().tolist() == [0, -(2.0**128 - 2.0**120)]
+
+
+def test_a_fed_mask_past_bf16_stays_fp32(convert):
+    model = parse("(float[2,2] x, float[2,1] mask) => (float[2,2] y) { s = Add(x, mask)  y = Softmax(s) }")
+    _, report = convert(model, {"x": noise(2, 2), "mask": f32([[0], [LOWEST]])}, to="bf16")
+    assert "BF16 ends at" in report.declines["s"]
+
+
+def test_classical_ml_ops_keep_their_types():
+    model = parse("(double[1,2] x) => (double[1,2] y) { r = Relu(x)  y = Binarizer <threshold=0.5> (r) }")
+    model.graph.node[1].domain = "ai.onnx.ml"
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    _, report = transform(model, {"convert-dtype": {"to": "fp32"}})
+    assert "ai.onnx.ml" in report.declines["y"]

@@ -216,3 +216,16 @@ def test_an_opset_that_cannot_be_raised_exactly_stays(opset, body, y, reason):
 def test_a_new_opset_is_lowered_for_an_old_target():
     model = parse("(float[2,3] x) => (float[2,1] y) { y = ReduceMean(x, axes) }", opset=18, axes=i64([1]))
     assert check_pass("simplify", model, "ReduceMean", target="orin-jp5").opset_import[0].version == 17
+
+
+def test_a_branch_need_not_fit_shapes_that_never_take_it():
+    model = parse(
+        """(float[N,3] x) => (float[A,B] y) {
+            n = Size(x)  single = Equal(n, three)
+            y = If(single) <then_branch = t () => (float[A,B] r) { v = Squeeze(x, zero)  r = Unsqueeze(v, zero) },
+                            else_branch = e () => (float[A,B] m) { m = Neg(x) }>
+        }""",
+        three=i64(3),
+        zero=i64([0]),
+    )
+    assert ops(transform(model, "simplify", shapes={"x": [2, 3]}, verify=True)[0]) == ["Neg"]
