@@ -8,8 +8,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
@@ -54,7 +53,7 @@ def as_pass(thing: Any, options: Mapping[str, Any], name: str) -> Pass:
     """A `Pass` from a subclass of it, an onnx-ir pass, a class with `run` or `__call__`, or a function."""
     if isinstance(thing, Pass):
         _check_effect(thing.effect, name)
-        return type(thing).parse({**dict(thing), **options}, name) if options else thing
+        return as_pass(type(thing), {**dict(thing), **options}, name) if options else thing
     options = dict(options)
     return _kind_of(thing, name, options.pop("effect", None)).parse(options, name)
 
@@ -168,8 +167,8 @@ def _import(where: str, folder: Path) -> ModuleType:
             f"The pass file {path} does not exist. {suggest(path.name, others) if others else 'Check the path.'}"
         )
     try:
-        with _searching(path.parent if where.endswith(".py") else folder):
-            return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
+        _search_last(path.parent if where.endswith(".py") else folder)
+        return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
     except (Exception, SystemExit) as problem:
         cure = (
             "Install what is missing, or correct the name."
@@ -194,14 +193,11 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-@contextmanager
-def _searching(folder: Path) -> Iterator[None]:
-    sys.path.append(str(folder))
+def _search_last(folder: Path) -> None:
+    """For good, since a pass may import its neighbours only when it runs."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
     importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
 
 
 def describe(problem: BaseException) -> str:

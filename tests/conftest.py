@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import dataclass
 
 import onnx
@@ -19,6 +20,7 @@ class Done:
 def folder(tmp_path, monkeypatch):
     """The working directory, with a small net.onnx in it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # users' passes add their folders
     onnx.save(conv_bn_relu(), "net.onnx")
     return tmp_path
 

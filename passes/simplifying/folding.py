@@ -52,7 +52,7 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         allowance -= growth(sum(map(_bytes, results)))
         return [None if tensor is None else b.constant(tensor) for tensor in results]
 
-    return [hoisted_a_constant, folded_a_shape, folded_part_of_a_shape, folded_a_constant]
+    return [hoisted_a_constant, gave_a_range_scalars, folded_a_shape, folded_part_of_a_shape, folded_a_constant]
 
 
 def _bytes(tensor: ir.TensorProtocol | None) -> int:
@@ -88,6 +88,14 @@ def hoisted_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
     """A Constant node -> an initializer."""
     tensor = tensor_of(node.outputs[0])
     return None if tensor is None else b.constant(tensor)
+
+
+@rule("Range")
+def gave_a_range_scalars(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Range([a], [b], [c]) -> Range(a, b, c). Runtimes take the first only while they cannot see its shapes."""
+    if not any(static_shape(value) == (1,) for value in node.inputs):
+        return None
+    return b.Range(*(b.Reshape(value, np.zeros(0, np.int64)) for value in node.inputs))
 
 
 def _dimensions(shape_node: ir.Node) -> list[int | None] | None:

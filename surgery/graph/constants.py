@@ -60,6 +60,14 @@ def read(tensor: ir.TensorProtocol) -> Array:
     return array
 
 
+def read_only(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same tensor, such that its numbers cannot be edited in place."""
+    if type(tensor) is not ir.Tensor:  # any other kind gives out read-only or new arrays
+        return tensor
+    props = dict(tensor.metadata_props)
+    return ir.Tensor(read(tensor), tensor.dtype, name=tensor.name, doc_string=tensor.doc_string, metadata_props=props)
+
+
 def dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
     return tuple(tensor.shape.numpy())
 

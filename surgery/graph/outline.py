@@ -100,6 +100,20 @@ def has_data(tensor: onnx.TensorProto) -> bool:
     return 0 in tensor.dims or any(typed) or bool(tensor.string_data) or bool(tensor.raw_data)
 
 
+def own_data(tensor: onnx.TensorProto) -> ir.TensorProtocol:
+    """The numbers in a message, unread, even if it still says that they are external."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return ir.serde.TensorProtoTensor(tensor)
+
+    def load() -> ir.TensorProtocol:
+        copy = onnx.TensorProto()
+        copy.CopyFrom(tensor)
+        copy.ClearField("data_location")
+        return ir.serde.TensorProtoTensor(copy)
+
+    return ir.LazyTensor(load, ir.DataType(tensor.data_type), ir.Shape(tensor.dims), name=tensor.name)
+
+
 def bytes_of(tensor: ir.TensorProtocol) -> bytes:
     """A tensor's raw bytes, checked against its shape."""
     data = tensor.tobytes() if tensor.nbytes else b""

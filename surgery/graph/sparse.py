@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
-from surgery.graph.outline import Outline, proto_parts, refer
+from surgery.graph.outline import Outline, own_data, proto_parts, refer
 from surgery.graph.wire import PROTOBUF_LIMIT
 
 
@@ -18,9 +18,7 @@ def densify(outline: Outline) -> Outline:
     tensors = list(outline.tensors)
 
     def fill(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:
-        numbers, places = (
-            (outline.held(half) or ir.serde.TensorProtoTensor(half)).numpy() for half in (sparse.values, sparse.indices)
-        )
+        numbers, places = ((outline.held(half) or own_data(half)).numpy() for half in (sparse.values, sparse.indices))
         shape, name = tuple(sparse.dims), sparse.values.name
         if math.prod(shape) * numbers.itemsize > PROTOBUF_LIMIT:
             raise SurgeryError(

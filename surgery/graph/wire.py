@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from surgery.graph.outline import LARGE, Outline, bytes_of
+from surgery.graph.outline import LARGE, Outline, bytes_of, own_data
 
 PROTOBUF_LIMIT = 2**31 - 1
 _RAW_DATA = 9
@@ -72,7 +72,7 @@ def _weight(outline: Outline, tensor: onnx.TensorProto) -> ir.TensorProtocol | N
     if tensor.data_type in (onnx.TensorProto.STRING, onnx.TensorProto.UNDEFINED):
         return None
     held = outline.held(tensor)
-    return ir.serde.TensorProtoTensor(tensor) if held is None else held
+    return own_data(tensor) if held is None else held
 
 
 def _embedded(tensor: onnx.TensorProto, weight: ir.TensorProtocol | None) -> list[Piece]:

@@ -17,9 +17,10 @@ import onnx_ir as ir
 from surgery.dla.placement import Placement, predict
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError, VerificationError, count, listing
+from surgery.graph.constants import read_only
 from surgery.graph.interface import Interface, checker_complaint, normalize
 from surgery.graph.nodes import walk
-from surgery.graph.outline import Outline
+from surgery.graph.outline import Outline, swap_tensors
 from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.graph.sparse import densify
 from surgery.passes.base import Context, Pass
@@ -34,6 +35,7 @@ from surgery.verify.reference import Samples
 from surgery.verify.verifier import Verification, Verifier
 
 _DECLARE = "If it is meant to change what the model computes, give it the effect 'changes'."
+_NEW_TENSOR = "Weights are shared, so give the value a new tensor: value.const_value = onnx_ir.tensor(array)."
 
 
 @dataclass(frozen=True)
@@ -192,12 +194,14 @@ class _Run:
         if _is_builtin(step):
             step.run(model, context)
         else:
+            swap_tensors(model, read_only)  # the caller's model and the snapshots share them
             try:
                 step.run(model, context)
             except SurgeryError as problem:
                 raise SurgeryError(f"Pass '{name}' failed: {problem}") from problem
             except (Exception, SystemExit) as problem:
-                raise SurgeryError(f"Pass '{name}' failed: {describe(problem)}. Correct that code.") from problem
+                cure = _NEW_TENSOR if "read-only" in str(problem) else "Correct that code."
+                raise SurgeryError(f"Pass '{name}' failed: {describe(problem)}. {cure}") from problem
             try:
                 normalize(model)
                 after = Interface.of(model)

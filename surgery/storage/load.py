@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from surgery.errors import SurgeryError, brief, suggest
-from surgery.graph.outline import Outline, bytes_of, has_data, proto_tensors, refer
+from surgery.graph.outline import Outline, bytes_of, has_data, own_data, proto_tensors, refer
 from surgery.graph.sparse import densify
 from surgery.graph.wire import PROTOBUF_LIMIT
 from surgery.storage.paths import as_path, sidecar_path
@@ -115,6 +115,6 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, str, os.stat_result]:
 
 def _check_inline(tensor: onnx.TensorProto) -> None:
     if tensor.data_type != onnx.TensorProto.STRING:
-        bytes_of(ir.serde.TensorProtoTensor(tensor))
+        bytes_of(own_data(tensor))
     elif len(tensor.string_data) != math.prod(tensor.dims):
         raise ValueError(f"tensor '{tensor.name}' is truncated")

@@ -56,7 +56,7 @@ class Sidecar:
                 data = file.read(length)
             except OSError as problem:
                 raise SurgeryError(f"Cannot read {self.path}: {brief(problem)}. Check the disk.") from None
-            if len(data) != length:
+            if len(data) != length or os.fstat(file.fileno()).st_size < self.size:
                 raise SurgeryError(f"Short read from {self.path}: it was truncated. Restore it from a whole copy.")
             if _identity(file) != self._identity:
                 raise SurgeryError(f"{self.path} changed after the model was loaded. Load the model again.")

@@ -229,3 +229,19 @@ def test_a_branch_need_not_fit_shapes_that_never_take_it():
         zero=i64([0]),
     )
     assert ops(transform(model, "simplify", shapes={"x": [2, 3]}, verify=True)[0]) == ["Neg"]
+
+
+def test_a_range_over_one_element_vectors_stays_loadable_once_its_shapes_are_known():
+    model = parse(
+        """(float[3] x) => (float[3] y) {
+            end = Abs(one)  to = Slice(ones, zero, end)  n = Reshape(three, to)
+            r = Range(start, n, step)  y = Add(x, r)
+        }""",
+        ones=i64([1, 1]),
+        zero=i64([0]),
+        one=i64([1]),
+        three=f32(3),
+        start=f32(0),
+        step=f32(1),
+    )
+    check_pass("simplify", model, "Add")
