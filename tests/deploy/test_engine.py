@@ -1,0 +1,112 @@
+"""Real engines, from whichever TensorRT is installed."""
+
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+
+from surgery.deploy.engine import configure_dla, find_tensorrt
+from surgery.deploy.plan import BuildPlan
+from surgery.dla.targets import TARGETS
+from tests.models import parse
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MAGIC = (b"ftrt", b"ptrt", b"vtrt")  # how a serialized engine begins
+
+
+@pytest.fixture
+def tensorrt():
+    if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
+        pytest.skip("no TensorRT is installed")
+    return find_tensorrt()
+
+
+@pytest.fixture
+def no_dla(tensorrt):
+    if tensorrt.backend.create_network()[0].num_DLA_cores:
+        pytest.skip("this machine has a DLA")
+
+
+def test_the_example_goes_through_to_an_engine(surgery, tensorrt):
+    shutil.copytree(EXAMPLES, "examples", ignore=shutil.ignore_patterns("build"))
+    done = surgery("run", "examples/pipeline.yaml", "--set", "build.device=gpu")
+    assert done.status == 0, done.err
+    engine = Path("examples/build/digits.engine").read_bytes()
+    assert engine.startswith(MAGIC)
+    assert len(engine) > Path("examples/build/digits.onnx").stat().st_size / 2  # the weights are in it
+    manifest = json.loads(Path("examples/build/digits.manifest.json").read_text())
+    assert manifest["engine"] == {"builder": tensorrt.name, "device": "gpu"}
+    assert "--useDLACore=0" in Path("examples/build/digits.build.sh").read_text()
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
+def test_build_takes_the_target_from_the_manifest(surgery, tensorrt, precision):
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--target", "gpu", "--precision", precision).status == 0
+    done = surgery("build", "out.onnx", "-o", "engines/net.plan")
+    assert done.status == 0, done.err
+    assert Path("engines/net.plan").read_bytes().startswith(MAGIC)
+    assert "built a GPU engine" in done.out + done.err
+
+
+def test_builds_a_model_with_external_data(surgery, tensorrt):
+    onnx.save(onnx.load("net.onnx"), "big.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    assert surgery("build", "big.onnx", "-o", "big.engine", "--device", "gpu").status == 0
+    assert Path("big.engine").read_bytes().startswith(MAGIC)
+
+
+@pytest.mark.parametrize("command", ["build net.onnx -o net.engine", "run p.yaml"])
+def test_a_dla_build_without_a_dla_is_refused(surgery, no_dla, files, command):
+    Path("p.yaml").write_text("input: net.onnx\noutput: out.onnx\nbuild: {engine: net.engine}\n")
+    Path("net.engine").write_bytes(b"earlier")
+    before = files()
+    done = surgery(*command.split())
+    assert (done.status, files()) == (2, before)
+    assert "finds no DLA" in done.err
+
+
+def test_what_tensorrt_cannot_parse_is_named_and_nothing_is_written(surgery, tensorrt, files):
+    onnx.save(parse("(float[1,4] x) => (float[1,4] y) { a = Relu(x) y = custom.Warp(a) }"), "net.onnx")
+    Path("p.yaml").write_text("input: net.onnx\noutput: out.onnx\ntarget: gpu\nbuild: true\n")
+    before = files()
+    done = surgery("run", "p.yaml")
+    assert (done.status, files()) == (2, before)
+    assert "Warp" in done.err.partition("cannot build")[2]
+
+
+def test_dynamic_inputs_must_be_pinned(surgery, tensorrt):
+    onnx.save(parse("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"), "net.onnx")
+    done = surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu")
+    assert done.status == 2
+    assert "Pin 'x' with --shape" in " ".join(done.err.split())
+    assert surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu", "--shape", "x=2x4").status == 0
+
+
+def test_an_engine_never_replaces_the_model(surgery, files):
+    before = files()
+    assert surgery("build", "net.onnx", "-o", "./net.onnx", "--device", "gpu").status == 2
+    assert files() == before
+
+
+@pytest.mark.parametrize(("target", "flag"), [("orin-jp6", "GPU_FALLBACK"), ("spark", "DIRECT_IO")])
+def test_the_dla_settings_are_valid_api(folder, tensorrt, target, flag):
+    trt = tensorrt.trt
+    builder, network, _parser = tensorrt.backend.network_from_onnx_path("net.onnx", strongly_typed=True)
+    config = builder.create_builder_config()
+    configure_dla(trt, network, config, BuildPlan(TARGETS[target], use_dla=True, gpu_nodes=("n",)))
+    assert config.default_device_type == trt.DeviceType.DLA
+    assert config.get_flag(getattr(trt.BuilderFlag, flag))
+    pinned = {layer.metadata: config.get_device_type(layer) for layer in network if config.is_device_type_set(layer)}
+    assert pinned == {"[ONNX Layer: n]": trt.DeviceType.GPU}
+
+
+def test_says_how_to_get_tensorrt(surgery, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if "tensorrt" in name else find(name, *rest)
+    )
+    done = surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu")
+    assert done.status == 2
+    assert "pip install tensorrt-rtx-cu12" in " ".join(done.err.split())
