@@ -1,0 +1,47 @@
+"""The manual's examples run, and its tables are complete."""
+
+import re
+from pathlib import Path
+
+import onnx
+import yaml
+
+from surgery import Pipeline
+from surgery.dla.targets import TARGETS
+from surgery.passes import PASSES
+from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
+from tests.models import ops, parse
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+
+
+def words(page):
+    return set(re.findall(r"[\w-]+(?:\.0)?", " ".join(re.findall(r"`(.+?)`", (DOCS / page).read_text()))))
+
+
+def test_every_key_option_and_target_is_named():
+    keys = {key for section in (Settings, Require, Verify, Save, Build) for key in section.model_fields}
+    assert keys <= words("pipeline.md")
+    assert {*PASSES, *(key for kind in PASSES.values() for key in kind.model_fields)} <= words("passes.md")
+    assert set(TARGETS) <= words("targets.md")
+
+
+def test_the_pipeline_file_is_valid(folder):
+    Path("my_passes.py").write_text("def SwapHead(model): pass")
+    (settings,) = map(yaml.safe_load, blocks("pipeline.md", "yaml"))
+    assert len(Pipeline.from_dict(settings).passes) == len(settings["passes"])
+
+
+def test_the_python_examples_run(folder):
+    usage, own_passes = blocks("python.md", "python")
+    passes = blocks("python.md", "yaml")[0].replace("  - simplify\n", "")  # which would remove the Identity itself
+    onnx.save(parse("(float[2] x) => (float[2] y) { a = Identity(x) y = Relu(a) }"), "net.onnx")
+    Path("my_passes.py").write_text(own_passes)
+    Path("pipeline.yaml").write_text(f"input: net.onnx\noutput: out.onnx\n{passes}")
+    exec(usage, {})  # noqa: S102
+    assert ops(onnx.load("out.onnx")) == ["LeakyRelu"]
+    assert ops(onnx.load("net.fp16.onnx")) == ["Cast", "Relu", "Cast"]
