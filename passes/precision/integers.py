@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import array_of, is_constant
-from surgery.graph.nodes import is_op, label, walk
+from surgery.graph.nodes import input_at, is_op, label, walk
+from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.passes.base import Context
 from surgery.passes.precision.plan import Plan, Ports, ports_of
 from surgery.runtime.ranges import Ranges
@@ -34,11 +35,24 @@ _ARITHMETIC = (
 )
 
 
+@rule("Slice")
+def spelled_out_a_slice(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Slice(x, starts, ends) -> Slice(x, starts, ends, axes, steps). TensorRT misreads INT32 slices that omit them."""
+    starts, axes, steps = array_of(input_at(node, 1)), input_at(node, 3), input_at(node, 4)
+    if starts is None or (axes is not None and steps is not None):
+        return None
+    every_axis = np.arange(starts.size, dtype=starts.dtype)
+    return b.Slice(
+        *node.inputs[:3], every_axis if axes is None else axes, np.ones_like(starts) if steps is None else steps
+    )
+
+
 def narrow_integers(model: ir.Model, context: Context, ranges: Ranges) -> None:
     """Constant indices narrow for every target: TensorRT 10 parses INT64 ones into casts on the GPU.
 
     Arithmetic narrows for the releases that have no INT64, where the user's data shows that it fits.
     """
+    rewrite(model, [spelled_out_a_slice], context.report)
     plan = Plan(model)
     sizes: set[ir.Value] = set()  # shape arithmetic, which ONNX wants in INT64 and TensorRT does itself
     for node in walk(model.graph):

@@ -11,7 +11,7 @@ import pytest
 from surgery.deploy.engine import configure_dla, find_tensorrt
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets import TARGETS
-from tests.models import parse
+from tests.models import i64, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MAGIC = (b"ftrt", b"ptrt", b"vtrt")  # how a serialized engine begins
@@ -49,6 +49,18 @@ def test_build_takes_the_target_from_the_manifest(surgery, tensorrt, precision):
     assert done.status == 0, done.err
     assert Path("engines/net.plan").read_bytes().startswith(MAGIC)
     assert "built a GPU engine" in done.out + done.err
+
+
+@pytest.mark.parametrize(
+    ("inputs", "shape"),
+    [("a, b", (1, 4, 8)), ("a, b, c", (2, 4, 7)), ("a, b, , c", (1, 4, 8)), ("a, b, c, c", (2, 4, 4))],
+)
+def test_a_narrowed_slice_is_one_layer_to_tensorrt(surgery, tensorrt, inputs, shape):
+    text = f"(float[2,4,8] x) => (float{list(shape)} y) {{ y = Slice(x, {inputs}) }}"
+    onnx.save(parse(text, a=i64([1]), b=i64([2**63 - 1]), c=i64([2])), "net.onnx")
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "keep").status == 0
+    _builder, network, _parser = tensorrt.backend.network_from_onnx_path("out.onnx", strongly_typed=True)
+    assert (len(network), tuple(network.get_output(0).shape)) == (1, shape)
 
 
 def test_builds_a_model_with_external_data(surgery, tensorrt):

@@ -169,7 +169,8 @@ def test_a_double_interface_can_be_converted_too():
 def test_indices_are_narrowed_and_shapes_are_not(convert):
     text = "(float[4,3] x) => (float[9] y) { s = Slice(x, start, end)  y = Reshape(s, flat) }"
     result, _ = convert(parse(text, start=i64([1]), end=i64([2**63 - 1]), flat=i64([-1])), to="keep")
-    assert types(result) == {"start": "int32", "end": "int32", "flat": "int64"}
+    assert [types(result)[name] for name in result.graph.node[0].input[1:]] == ["int32"] * 4
+    assert types(result)["flat"] == "int64"
 
 
 @pytest.mark.parametrize(
