@@ -105,7 +105,8 @@ def check_pass(step, model, expected, *, declines=None, feeds=None, **settings):
     feeds = feeds or feeds_for(model)
     for want, got in zip(run(model, feeds), run(result, feeds), strict=True):
         scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * scale, strict=True)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * scale)
     again, report = transform(result, step, **settings)
     assert not report.changes
     assert again == result

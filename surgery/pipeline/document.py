@@ -22,6 +22,7 @@ _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 _CURES = {
     "'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the Markdown fence around the file.",
     "alias": "Put a pattern that starts with * in quotes.",
     "escape": "Put text with backslashes in 'single quotes'.",
     "single document": "Keep one pipeline in a file.",
@@ -125,6 +126,9 @@ class Document:
             why = ", ".join(filter(None, (problem.context, problem.problem)))
             unclosed = "flow" in why or "quoted scalar" in why or "simple key" in why
             cure = next((cure for word, cure in _CURES.items() if word in why), None)
+            if cure is None and "\xa0" in text:  # pasted from a web page
+                line = len(text[: text.index("\xa0") + 1].splitlines())
+                cure = f"Line {line} has a non-breaking space. Replace each with a plain one."
             cure = cure or "Check the indentation, colons, brackets and quotes there."
             place = origin or f"{self.name}, line {marks[0 if unclosed else -1]}"
             raise SurgeryError(f"{place}: this is not valid YAML ({why}). {cure}") from None

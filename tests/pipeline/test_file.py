@@ -104,6 +104,8 @@ def test_names_that_look_like_other_types_stay_as_written(read):
         ("version: 2", 3, "reads version 1"),
         ("output: other.onnx", 3, "given twice"),
         ("verify:\n\teach_pass: true", 4, "not tabs"),
+        ("target:\xa0gpu\ndata: x.npy", 3, "Line 3 has a non-breaking space"),
+        ("```", 3, "Markdown fence"),
         ("shapes: {x: [1, 2}\ntarget: gpu", 3, "not valid YAML"),
         ("data: !!python/object/apply:os.getcwd []", 3, "is not supported"),
         ("passes: &loop [*loop]", 3, "nested too deeply"),
