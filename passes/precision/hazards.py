@@ -40,6 +40,11 @@ _FRAGILE = (
 )
 _CARRIERS = (*VIEWS, *_SUMS, "Transpose", "Expand", "Tile", "Concat", "Slice", "Cast", "Sqrt", "Reciprocal", "Neg")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Pow", "Where")
+# ONNX allows these in BF16. TensorRT 10.1's parser or TensorRT-RTX 1.7's builder does not.
+_NO_BF16 = (
+    "ConvTranspose", "DeformConv", "GlobalLpPool", "GridSample", "HardSwish", "InstanceNormalization",
+    "LpNormalization", "LpPool", "Mish", "NonZero", "RoiAlign",
+)  # fmt: skip
 
 
 def divisors(graph: ir.Graph) -> set[str]:
@@ -65,8 +70,9 @@ def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.N
 
 
 def bf16_hazards(graph: ir.Graph, ranges: Ranges) -> dict[ir.Node, str]:
-    """BF16 ends just short of FP32, so a mask made of FP32's lowest number would round to infinity."""
-    return {
+    """The ops that TensorRT lacks in BF16, and masks: FP32's lowest number would round to infinity."""
+    unbuildable = {node: f"TensorRT has no BF16 {node.op_type}" for node in graph if is_op(node, *_NO_BF16)}
+    return unbuildable | {
         node: f"'{value.name}' reaches {size:.4g} and would overflow: BF16 ends at {BF16_MAX:.4g}"
         for node in graph
         for value in (*node.inputs, *node.outputs)

@@ -11,7 +11,7 @@ import pytest
 from surgery.deploy.engine import configure_dla, find_tensorrt
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets import TARGETS
-from tests.models import i64, parse
+from tests.models import i64, noise, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MAGIC = (b"ftrt", b"ptrt", b"vtrt")  # how a serialized engine begins
@@ -61,6 +61,17 @@ def test_a_narrowed_slice_is_one_layer_to_tensorrt(surgery, tensorrt, inputs, sh
     assert surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "keep").status == 0
     _builder, network, _parser = tensorrt.backend.network_from_onnx_path("out.onnx", strongly_typed=True)
     assert (len(network), tuple(network.get_output(0).shape)) == (1, shape)
+
+
+@pytest.mark.parametrize(
+    "op", ["HardSwish(a)", "Mish(a)", "ConvTranspose(a, w)", "LpNormalization(a)", "LpPool <kernel_shape=[1,1]> (a)"]
+)
+def test_a_bf16_model_builds_around_ops_that_tensorrt_lacks(surgery, tensorrt, op):
+    text = f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ a = Conv(x, w) b = {op} y = Conv(b, w) }}"
+    onnx.save(parse(text, opset=18, w=noise(4, 4, 1, 1)), "net.onnx")
+    done = surgery("convert", "net.onnx", "-o", "out.onnx", "--target", "gpu", "--precision", "bf16")
+    assert "b stays FP32 because TensorRT has no BF16" in done.out
+    assert surgery("build", "out.onnx", "-o", "out.engine").status == 0
 
 
 def test_builds_a_model_with_external_data(surgery, tensorrt):
