@@ -66,9 +66,7 @@ def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
     elif is_op(layer, "ConvTranspose"):  # its weights are [in, out / groups, ...]
         groups = attribute(layer, "group", 1)
         gain, shift = affine.spread(shape[1] * groups)
-        factor = np.repeat(gain.reshape(groups, -1), shape[0] // groups, axis=0).reshape(
-            *shape[:2], *[1] * (len(shape) - 2)
-        )
+        factor = _along_second_axis(gain, shape, groups)
     else:
         need(len(shape) >= 2, "the MatMul before it multiplies by a vector")
         transposed = attribute(layer, "transB", 0)
@@ -93,17 +91,19 @@ def absorb_before(b: Builder, conv: ir.Node, x: ir.Value, affine: Affine) -> ir.
     need(not (padded and shift.any()), "the Conv after it pads with zeros, which the shift must not reach")
     need(np.abs(gain).max() >= 1e-3, "its scale is so small that the weights would vanish in FP16")
 
-    def per_filter(vector: Array) -> Array:
-        return np.repeat(vector.reshape(groups, -1), shape[0] // groups, axis=0).reshape(
-            *shape[:2], *[1] * (len(shape) - 2)
-        )
-
-    weight = operand(conv, 1) if (gain == 1).all() else _scaled(b, conv, _times(per_filter(gain)))
+    factor, offset = (_along_second_axis(vector, shape, groups) for vector in (gain, shift))
+    weight = operand(conv, 1) if (gain == 1).all() else _scaled(b, conv, _times(factor))
     bias = input_at(conv, 2)
     if shift.any():
-        moved = (read(_weight(conv)).astype(np.float64) * per_filter(shift)).reshape(shape[0], -1).sum(axis=1)
+        moved = (read(_weight(conv)).astype(np.float64) * offset).reshape(shape[0], -1).sum(axis=1)
         bias = _bias(b, conv, np.ones(shape[0]), moved, affine)
     return b.Conv(x, weight, bias, **conv.attributes)
+
+
+def _along_second_axis(vector: Array, shape: tuple[int, ...], groups: int) -> Array:
+    """A number for each channel, laid out for grouped weights whose second axis holds one group's channels."""
+    rows = np.repeat(vector.reshape(groups, -1), shape[0] // groups, axis=0)
+    return rows.reshape(*shape[:2], *[1] * (len(shape) - 2))
 
 
 def _weight(layer: ir.Node) -> ir.TensorProtocol:

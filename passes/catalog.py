@@ -190,6 +190,11 @@ PASSES: dict[str, type[Pass]] = {
 }
 
 
+def is_builtin(step: Pass) -> bool:
+    """A user's subclass of a built-in pass is not one."""
+    return type(step) in PASSES.values()
+
+
 def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
     """Why a pass cannot stand where it does, if it cannot."""
     if any(isinstance(each, PlaceLayers) for each in earlier) and not isinstance(step, RenameInitializers):

@@ -33,7 +33,7 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
 def lower_for_dla(model: ir.Model, context: Context) -> None:
     assert context.target.dla is not None
     dla = replace(context.target.dla, ops_known=True)  # a DLA whose ops are not known is given Orin's
-    rules = [_where_it_helps(each, dla, model) for each in (*pooling.rules(dla), *dense.RULES)]
+    rules = [_where_it_helps(each, dla, model) for each in (*pooling.rules(dla), *dense.rules(dla))]
     rewrite(model, rules, context.report, declined="stays on the GPU", progress=context.progress)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS
-from surgery.graph.nodes import QUANTIZERS, is_op, is_random, label, schema_of, subgraphs, walk
+from surgery.graph.nodes import QUANTIZERS, connected, is_op, is_random, label, schema_of, subgraphs, walk
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset
@@ -82,7 +82,7 @@ def _float_types(node: ir.Node) -> set[ir.DataType | None]:
 
 def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
     """Why a node's types cannot change, if they cannot."""
-    ports = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    ports = connected(node)
     neighbours = [value.producer() for value in node.inputs if value is not None]
     if schema_of(node, model.opset_imports) is None:
         return "it is a plugin op or a local function"

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value, derive, tensor_of
 from surgery.graph.names import Names, addressable
-from surgery.graph.nodes import is_op, schema_of, values, walk
+from surgery.graph.nodes import is_op, schema_of, values
 from surgery.graph.rewrite import rewrite
 from surgery.passes.simplifying.identities import removed_an_identity
 from surgery.report import PassReport
@@ -128,7 +128,7 @@ class Plan:
             if any(value.dtype != choice.dtype for value in choice.ports.values(node)):
                 report.changed(f"converted a node to {_name(choice.dtype).upper()}")
             _set_attribute(node, choice.dtype)
-        names = Names([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
+        names = Names.of(graph)
         for value, made, needs in steps:
             if tensor_of(value) is not None:
                 _convert_constant(value, needs, names)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from surgery.dla.targets import Dla
 from surgery.graph.constants import array_of, ints_of, is_constant, scalar_of
-from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
+from surgery.graph.nodes import QUANTIZERS, attribute, connected, input_at, is_op, operand, schema_of
 from surgery.graph.shapes import show, static_shape
 
 # observed: in a real build's log. documented: by NVIDIA. derived: inferred from those two.
@@ -63,7 +63,7 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
-    live = [value for value in (*node.inputs, *node.outputs) if value and value.name and not is_constant(value)]
+    live = [value for value in connected(node) if not is_constant(value)]
     for value in live:
         shape = static_shape(value)
         if shape is None:

@@ -6,6 +6,10 @@ import fnmatch
 from collections import Counter
 from collections.abc import Iterable
 
+import onnx_ir as ir
+
+from surgery.graph.nodes import values, walk
+
 
 class Names:
     """Hands out names that nothing in a namespace has had."""
@@ -13,6 +17,11 @@ class Names:
     def __init__(self, taken: Iterable[str | None] = ()) -> None:
         self._taken = set(taken)
         self._tried = Counter[str]()
+
+    @classmethod
+    def of(cls, graph: ir.Graph) -> Names:
+        """One namespace for the values and the nodes of a graph and its subgraphs."""
+        return cls([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
 
     def fresh(self, wanted: str) -> str:
         name = wanted

@@ -33,6 +33,11 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
     return value
 
 
+def connected(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs and outputs, without those that are left out."""
+    return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value. Lists come back as new lists."""
     if name not in node.attributes:

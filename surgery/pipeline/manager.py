@@ -24,7 +24,7 @@ from surgery.graph.outline import Outline, swap_tensors
 from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.graph.sparse import densify
 from surgery.passes.base import Context, Pass
-from surgery.passes.catalog import PASSES, ConvertDtype
+from surgery.passes.catalog import ConvertDtype, is_builtin
 from surgery.passes.user import describe
 from surgery.pipeline.settings import Verify, Work
 from surgery.pipeline.steps import resolve
@@ -191,7 +191,7 @@ class _Run:
     def _guarded(self, step: Pass, context: Context) -> None:
         """Run a pass. One of the user's is trusted with nothing: the graph is checked and inferred again."""
         model, name = self._model, step.title()
-        if _is_builtin(step):
+        if is_builtin(step):
             step.run(model, context)
         else:
             swap_tensors(model, read_only)  # the caller's model and the snapshots share them
@@ -220,16 +220,12 @@ class _Run:
                 self._interface = self._interface.with_types_of(model)
 
 
-def _is_builtin(step: Pass) -> bool:
-    return type(step) in PASSES.values()
-
-
 def _cure(step: Pass) -> str:
     if isinstance(step, ConvertDtype):
         return (
             "Keep the nodes up to that tensor in FP32 with convert-dtype's keep_fp32, give real samples with --data, "
             "or use --precision keep. To accept this error, set verify.tolerance."
         )
-    if _is_builtin(step):
+    if is_builtin(step):
         return "Leave that pass out, and please report this with the model."
     return f"Correct the pass. {_DECLARE}"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import surgery
 from surgery.errors import SurgeryError, brief
 from surgery.passes.base import Pass
-from surgery.passes.catalog import PASSES
+from surgery.passes.catalog import is_builtin
 from surgery.pipeline.manager import Result
 from surgery.storage.load import Source
 
@@ -73,7 +73,7 @@ def encode(manifest: Mapping[str, Any], hashes: Mapping[str, str]) -> bytes:
 
 def _entry(written: Any, step: Pass) -> dict[str, Any]:
     name = next(iter(written)) if isinstance(written, Mapping) else written
-    options = dict(step) if type(step) in PASSES.values() else {**dict(step), "effect": step.effect}
+    options = dict(step) if is_builtin(step) else {**dict(step), "effect": step.effect}
     return {name if isinstance(name, str) and ":" in name else step.title(): options}
 
 

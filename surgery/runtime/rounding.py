@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import HALVES, derive
 from surgery.graph.names import Names
-from surgery.graph.nodes import is_op, subgraphs, walk
+from surgery.graph.nodes import connected, is_op, subgraphs, walk
 
 _FLOAT = ir.DataType.FLOAT
 _TYPED_BY_ATTRIBUTE = ("Cast", "CastLike", "BitCast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear")
@@ -30,7 +30,7 @@ def cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
 def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType] = HALVES) -> None:
     """Compute every node on these types in FP32, and round each result. Half inputs become FP32."""
     for node in list(walk(model.graph)):
-        ports = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+        ports = connected(node)
         tensors_only = all(value.type is None or isinstance(value.type, ir.TensorType) for value in ports)
         if any(value.dtype in types for value in ports) and tensors_only and not subgraphs(node):
             if node.domain == "" and not is_op(node, *_TYPED_BY_ATTRIBUTE):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from surgery.graph.constants import HALVES, Array
 from surgery.graph.interface import inline_functions
 from surgery.graph.names import Names
-from surgery.graph.nodes import remove_dead, subgraphs, values, walk
+from surgery.graph.nodes import remove_dead, subgraphs, walk
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import keep_rank_only
 from surgery.runtime.rounding import cast, force_rounding
@@ -70,7 +70,7 @@ def _start(
 ) -> Runner:
     model = runnable(outline)
     graph, cut = model.graph, stand_ins.apply(model)
-    names = Names([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
+    names = Names.of(graph)
     wanted = probe(model, cut, names)
     read: dict[ir.Value, ir.Value] = {}
     for value in dict.fromkeys(wanted.values()):
