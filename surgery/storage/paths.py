@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from collections.abc import Mapping
@@ -25,8 +26,9 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 def same_file(first: Path, second: Path) -> bool:
     """Whether two paths name one file, here or on a file system that ignores case and trailing dots."""
-    if os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second):
-        return True
+    with contextlib.suppress(OSError, ValueError):  # either may be absent, or moved aside by another save
+        if os.path.samefile(first, second):
+            return True
     one, other = (os.path.realpath(path).casefold().rstrip(". ") for path in (first, second))
     return one == other
 

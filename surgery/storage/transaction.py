@@ -132,9 +132,11 @@ def transaction(main: Path) -> Iterator[Transaction]:
 
 def check_destination(path: Path) -> None:
     """Refuse a place where no file can be put."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        kind = "a folder" if os.path.isdir(path) else "not a regular file"
-        raise SurgeryError(f"Cannot write {path}: it is {kind}. Name a file.")
+    with contextlib.suppress(OSError, ValueError):
+        mode = os.stat(path).st_mode  # one look: another save may move the file aside at any moment
+        if not stat.S_ISREG(mode):
+            kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
+            raise SurgeryError(f"Cannot write {path}: it is {kind}. Name a file.")
     nearest = next(folder for folder in path.parents if os.path.lexists(folder))
     if not nearest.is_dir():
         raise SurgeryError(f"Cannot write {path}: {nearest} is not a folder. Choose another path.")

@@ -11,6 +11,7 @@ import pytest
 
 from surgery import SurgeryError, load_onnx_model, save_onnx_model
 from surgery.storage import transaction
+from surgery.storage.save import check_output
 from tests.storage.versions import version, version_at
 
 
@@ -134,3 +135,24 @@ def test_saves_at_the_same_time_take_turns(path, layout, files):
         list(pool.map(lambda number: save_onnx_model(version(number), path, **layout), range(1, 17)))
     assert version_at(path) in range(1, 17)
     assert len(files()) == (2 if layout else 1)
+
+
+@pytest.mark.parametrize("moved", ["net.onnx", "net.data"])
+def test_the_checks_before_the_lock_allow_for_a_file_that_another_save_moves_aside(path, moved, monkeypatch):
+    moved, real = path.with_name(moved), os.stat
+
+    def stat(file, **options):
+        found = real(file, **options)
+        if file == moved and next(looks_left) == 0:
+            os.unlink(moved)
+        return found
+
+    for at in itertools.count():
+        save_onnx_model(version(1), path, True, "net.data")
+        looks_left = itertools.count(at, -1)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", stat)
+            assert check_output(path, "net.data") == path.with_name("net.data")
+        if moved.exists():
+            break
+    assert at > 0
