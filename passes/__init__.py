@@ -4,6 +4,7 @@ from surgery.passes.base import Context, Effect, Pass
 from surgery.passes.catalog import (
     PASSES,
     ConvertDtype,
+    Extract,
     FoldBatchnorm,
     LowerForDla,
     PlaceLayers,
@@ -17,6 +18,7 @@ __all__ = [
     "Context",
     "ConvertDtype",
     "Effect",
+    "Extract",
     "FoldBatchnorm",
     "GraphSurgeonPass",
     "LowerForDla",

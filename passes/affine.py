@@ -8,12 +8,24 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import FLOATS, HALVES, Array, array_of, as_tensor, derive, dims, read, tensor_of
+from surgery.graph.constants import (
+    FLOATS,
+    HALVES,
+    Array,
+    array_of,
+    as_tensor,
+    derive,
+    dims,
+    is_constant,
+    read,
+    tensor_of,
+)
 from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import Builder, known, need
 from surgery.graph.shapes import rank_of
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SUFFIX = ".folded"
 
 
@@ -41,6 +53,16 @@ def batchnorm_affine(bn: ir.Node) -> Affine:
     with np.errstate(all="ignore"):
         gain = scale / np.sqrt(variance + attribute(bn, "epsilon", 1e-5))
         return Affine(gain, bias - mean * gain, operand(bn, 2).name or "bias")
+
+
+def variable_operand(node: ir.Node | None) -> ir.Value | None:
+    """x, if the node is float arithmetic between x and a constant that is affine in x."""
+    if node is None or not is_op(node, *ARITHMETIC) or node.outputs[0].dtype not in FLOATS:
+        return None
+    left, right = map(is_constant, node.inputs)
+    if left == right or (left and node.op_type == "Div"):
+        return None
+    return operand(node, 1 if left else 0)
 
 
 def channel_axis(layer: ir.Node) -> int:

@@ -27,6 +27,9 @@ class Context:
     progress: Callable[[int, int | None], None] = lambda _done, _total: None
     fp32_nodes: set[str] = field(default_factory=set)  # names that the build must keep in FP32
     gpu_nodes: dict[str, str] = field(default_factory=dict)  # names that it must keep on the GPU, and why
+    off_dla: tuple[str, ...] = ()  # patterns for the nodes that later passes will keep off the DLA
+    on_dla: tuple[str, ...] = ()  # and for those that they will keep on it, whatever that costs
+    max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
 
 
 class Pass(Options):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.targets import Target
-from surgery.options import Texts, Word
+from surgery.options import Shape, Texts, Word
 from surgery.passes.base import Context, Effect, Pass
 
 if TYPE_CHECKING:
@@ -144,8 +144,9 @@ class ConvertDtype(Pass):
 class LowerForDla(Pass):
     """Rewrite what the target's DLA refuses into what it runs.
 
-    Global pooling becomes a chain of small windows. Gemm and MatMul with constant weights become Conv,
-    and the Flatten before them moves to the graph's output, so that every tensor between has rank 4.
+    Gives every tensor a rank-4 layout, and restates activations, pools, reductions, resizes, moves and
+    oversized convolutions as layers that the DLA has. Folds scales and orders of channels into the
+    weights beside them. A rewrite that joins nothing, or costs more than it saves, is not made.
     """
 
     pass_name: ClassVar[str] = "lower-for-dla"
@@ -162,16 +163,19 @@ class LowerForDla(Pass):
 
 
 class PlaceLayers(Pass):
-    """Predict each node's device, and say why those on the GPU are there.
+    """Choose each node's device, and say why those on the GPU are there.
 
-    Nodes that `gpu` names are pinned there, in the build script and in the engine build. This pass
-    comes after every pass that changes nodes.
+    Islands that are not worth a round trip go to the GPU, and so do those with the least work past a
+    core's 16 loadables. They and the nodes that `gpu` names are pinned there, in the build script and
+    in the engine build. This pass comes after every pass that changes nodes.
     """
 
     pass_name: ClassVar[str] = "place-layers"
 
     gpu: Texts = ()
     """Patterns for the names of nodes to keep on the GPU, such as "/head/*"."""
+    dla: Texts = ()
+    """Patterns for nodes to lower and keep on the DLA wherever it can run them, worth it or not. `gpu` wins."""
 
     def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if self.gpu and target.dla is not None and not target.dla.gpu_fallback:
@@ -181,18 +185,61 @@ class PlaceLayers(Pass):
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.placement import place_layers
 
-        place_layers(model, context, self.gpu)
+        place_layers(model, context, self.gpu, self.dla)
+
+
+class Extract(Pass):
+    """Cut the model at named tensors.
+
+    What is left computes `outputs` from `inputs`. An old input that it still needs stays one. The
+    passes after it are verified against the cut model.
+    """
+
+    pass_name: ClassVar[str] = "extract"
+    effect: ClassVar[Effect] = "changes"
+
+    inputs: Texts = ()
+    """The tensors that become inputs. By default, the model's own."""
+    outputs: Texts = ()
+    """The tensors that become the outputs. By default, the model's own."""
+    shapes: dict[str, Shape] = Field(default_factory=dict)
+    """Sizes for new inputs whose own are dynamic or not known."""
+
+    @model_validator(mode="after")
+    def _cuts_somewhere(self) -> Extract:
+        if not (self.inputs or self.outputs):
+            raise ValueError("it names no tensor. Give inputs or outputs")
+        for names in (self.inputs, self.outputs):
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                raise ValueError(f"it names '{twice}' twice. Keep one")
+        return self
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.extraction import extract
+
+        extract(model, context.report, self.inputs, self.outputs, self.shapes)
 
 
 PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
-    for each in (Simplify, FoldBatchnorm, RenameInitializers, LowerForDla, ConvertDtype, PlaceLayers)
+    for each in (Extract, Simplify, FoldBatchnorm, RenameInitializers, LowerForDla, ConvertDtype, PlaceLayers)
 }
 
 
 def is_builtin(step: Pass) -> bool:
     """A user's subclass of a built-in pass is not one."""
     return type(step) in PASSES.values()
+
+
+def wishes(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Patterns for the nodes that these passes keep off the DLA, and for those that they keep on it."""
+    placements = [each for each in passes if isinstance(each, PlaceLayers)]
+    conversions = [each for each in passes if isinstance(each, ConvertDtype) and each.to in ("fp16", "bf16")][-1:]
+    off = [
+        *(each.gpu for each in placements),
+        *(("*",) if each.to == "bf16" else each.keep_fp32 for each in conversions),
+    ]
+    return sum(off, ()), sum((each.dla for each in placements), ())
 
 
 def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:

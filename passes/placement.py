@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from surgery.dla.placement import predict
+from surgery.dla.islands import find_islands, unwanted
+from surgery.dla.placement import io_adapters, place_nodes
+from surgery.errors import listing
 from surgery.graph.nodes import label
 from surgery.passes.base import Context
 from surgery.passes.selection import select
 from surgery.passes.simplifying.naming import name_nodes
 
 
-def place_layers(model: ir.Model, context: Context, gpu: Sequence[str]) -> None:
+def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: Sequence[str] = ()) -> None:
     report, dla = context.report, context.target.dla
-    chosen = select(model.graph, gpu, report)
+    chosen, wanted = (select(model.graph, patterns, report) for patterns in (gpu, on_dla))
     report.changed("named a node", name_nodes(model))  # the build addresses layers by name
     if dla is None:
         return
@@ -23,13 +25,23 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str]) -> None:
         {label(node): f"the pattern '{pattern}' puts it there" for node, pattern in chosen.items()}
     )
     report.changed("pinned to the GPU", len(chosen))
-    placement = predict(model, context.target, context.gpu_nodes, context.fp32_nodes)
-    for place in placement.on("gpu"):
-        report.declined(
-            place.name, f"stays {'on the GPU' if dla.gpu_fallback else 'off the DLA'} because {place.reason}"
-        )
-    if placement.segments > dla.max_loadables:
-        report.note(
-            f"A DLA core holds {dla.max_loadables} loadables, so TensorRT will move some of these "
-            f"{placement.segments} segments to the GPU. Choose which with the 'gpu' option."
-        )
+    places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
+    islands = find_islands(model.graph, {node for node, place in places.items() if place.device == "dla"})
+    adapters, count = io_adapters(model.graph), sum(place.device == "gpu" for place in places.values())
+    dropped = list(unwanted(model.graph, islands, adapters, dla, wanted.__contains__))
+    if (
+        context.max_gpu_nodes is not None
+        and count + sum(len(each.nodes) for each, _ in dropped) > context.max_gpu_nodes >= count
+    ):
+        dropped = list(unwanted(model.graph, islands, adapters, dla, lambda _: True))
+        report.note("Islands with little work stay on the DLA, as max_gpu_nodes leaves no room for them on the GPU.")
+    for island, why in dropped:
+        context.gpu_nodes.update(dict.fromkeys(map(label, island.nodes), why))
+        report.changed("sent an island to the GPU")
+    places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
+    off = {node: place for node, place in places.items() if place.device == "gpu"}
+    for place in off.values():
+        where = "on the GPU" if dla.gpu_fallback else "off the DLA"
+        report.declined(place.name, f"stays {where} because {place.reason}")
+    if missed := [label(node) for node in off if node in wanted and node not in chosen]:
+        report.note(f"'dla' names {listing(missed, 3)}, which the DLA cannot take.")

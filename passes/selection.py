@@ -8,7 +8,14 @@ import onnx_ir as ir
 
 from surgery.errors import suggest
 from surgery.graph.names import matches
+from surgery.graph.origins import origin_of
 from surgery.report import PassReport
+
+
+def is_named(node: ir.Node, patterns: Iterable[str]) -> bool:
+    """Whether a pattern matches the node's name, or that of the node that it was lowered from."""
+    origin = origin_of(node)
+    return any(matches(node.name, each) or (origin is not None and matches(origin.name, each)) for each in patterns)
 
 
 def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport) -> dict[ir.Node, str]:
@@ -16,7 +23,7 @@ def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport
     nodes = list(nodes)
     chosen: dict[ir.Node, str] = {}
     for pattern in patterns:
-        found = [node for node in nodes if matches(node.name, pattern)]
+        found = [node for node in nodes if is_named(node, [pattern])]
         if not found:
             report.note(
                 f"The pattern '{pattern}' matches no node. {suggest(pattern, (node.name or '' for node in nodes))}"

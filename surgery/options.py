@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -17,6 +18,18 @@ Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, 
 Texts = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, (str, int, float)) else value)
 ]
+
+
+def sizes_from(given: Any) -> tuple[int, ...]:
+    """A shape from a list, `1x3x224x224` or `1,3,224,224`."""
+    listed = isinstance(given, Iterable) and not isinstance(given, (str, dict))
+    words = [str(size) for size in given] if listed else re.split(r"\s*[xX\u00d7,]\s*", str(given).strip(" []()"))
+    if not all(re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) < 2**31 for word in words):
+        raise ValueError(f"{given} is not a shape. Give whole sizes of 1 or more, as in 1x3x224x224")
+    return tuple(map(int, words))
+
+
+Shape = Annotated[tuple[int, ...], BeforeValidator(sizes_from)]
 
 
 def key_of(word: object) -> str:

@@ -1,21 +1,32 @@
-"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and accept its replacement."""
+"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and the cost model accepts the cure.
+
+Whether a rewrite joins anything depends on all the others. So the pass lowers a copy, judges it,
+and lowers again without the rewrites that it regrets.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from surgery.dla.placement import is_quantized
+from surgery.dla import cost
+from surgery.dla.caveats import caveat
+from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
-from surgery.graph.nodes import VIEWS, is_op
-from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, rewrite
+from surgery.graph.nodes import is_op, label
+from surgery.graph.origins import Origin, mark_origins, origin_of
 from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.base import Context
-from surgery.passes.lowering import dense, pooling
+from surgery.passes.lowering.rules import Lowerer
+from surgery.passes.lowering.worth import infinite, regrets
+from surgery.passes.opset import convert_opset
+from surgery.passes.selection import is_named
+from surgery.report import PassReport
+
+_MOST_TRIALS = 6
 
 
 def obstacle(model: ir.Model, target: Target) -> str | None:
@@ -33,20 +44,63 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
 def lower_for_dla(model: ir.Model, context: Context) -> None:
     assert context.target.dla is not None
     dla = replace(context.target.dla, ops_known=True)  # a DLA whose ops are not known is given Orin's
-    rules = [_where_it_helps(each, dla, model) for each in (*pooling.rules(dla), *dense.rules(dla))]
-    rewrite(model, rules, context.report, declined="stays on the GPU", progress=context.progress)
+    if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
+        context.report.note("Skipped: later passes keep every node off the DLA.")
+        return
+    source, preparation = model.clone(), PassReport("")
+    convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
+    mark_origins(source.graph)
+    result = _lowered(source, dla, context)
+    if context.max_gpu_nodes is not None and len(_refused(result.model, dla)) > context.max_gpu_nodes:
+        result = _lowered(source, dla, replace(context, on_dla=("*",)))
+    for node in _refused(result.model, dla):
+        if why := result.declines.get(node):
+            context.report.declined(label(node), f"stays on the GPU because {why}")
+    if result.report.changes and (_refused(source, dla) or _price(result.model, dla) < _price(source, dla)):
+        model.graph, model.ir_version = result.model.graph, result.model.ir_version
+        context.report.changes.update(preparation.changes + result.report.changes)
 
 
-def _where_it_helps(lowering: Rule, dla: Dla, model: ir.Model) -> Rule:
-    opsets: Mapping[str, int] = model.opset_imports
+def _refused(model: ir.Model, dla: Dla) -> list[ir.Node]:
+    adapters = io_adapters(model.graph)
+    nodes = (node for node in model.graph if node not in adapters and not is_op(node, "Constant"))
+    return [node for node in nodes if refusal(node, dla, model.opset_imports) is not None]
 
-    def apply(b: Builder, node: ir.Node) -> Replacement:
-        if node.graph is not model.graph or refusal(node, dla, opsets) is None:  # the DLA runs no subgraph
-            return None
-        replacement = lowering.apply(b, node)
-        for new in b.nodes:
-            if not is_op(new, *VIEWS) and (found := refusal(new, dla, opsets)) is not None:
-                raise Declined(f"as a {new.op_type}, {found.reason}")
-        return replacement
 
-    return replace(lowering, apply=apply)
+def _price(model: ir.Model, dla: Dla) -> tuple[int, int, float]:
+    caveats = sum(caveat(node, dla) is not None for node in model.graph)
+    return len(_refused(model, dla)), caveats, round(cost.seconds(model.graph), 13)
+
+
+def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
+    """The last trial, with a reason for each node that it left."""
+    originals = {origin: node for node in source.graph if (origin := origin_of(node)) is not None}
+    pins, wants = (
+        {origin for origin, node in originals.items() if is_named(node, patterns)}
+        for patterns in (context.off_dla, context.on_dla)
+    )
+    masked = set(infinite(source.graph)).intersection(_refused(source, dla))
+    left: dict[Origin, str] = {
+        origin: "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
+        for origin, node in originals.items()
+        if node in masked
+    }
+
+    def pinned(node: ir.Node) -> bool:
+        return origin_of(node) in pins
+
+    def is_left(node: ir.Node) -> bool:
+        return pinned(node) or origin_of(node) in left
+
+    for _ in range(_MOST_TRIALS):
+        trial = Lowerer(source.clone(), dla, pinned, is_left, context.progress)
+        untouched = set(trial.model.graph)
+        trial.run()
+        found = regrets(originals, trial, untouched, lambda node: origin_of(node) in wants)
+        if found.keys() <= left.keys():
+            break
+        left.update(found | left)
+    for node in untouched:
+        if (origin := origin_of(node)) is not None and origin in left:
+            trial.declines.setdefault(node, left[origin])
+    return trial

@@ -1,60 +1,243 @@
-"""Global pooling as a chain of windows that the DLA takes."""
+"""Pools and reductions of any size, as chains of the windows that the DLA takes."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.targets import Dla
-from surgery.graph.constants import ints_of
-from surgery.graph.nodes import attribute, input_at, operand
-from surgery.graph.rewrite import Builder, Rule, rule
-from surgery.graph.shapes import static_shape
+from surgery.graph.constants import Array
+from surgery.graph.indexing import reduced_axes
+from surgery.graph.nodes import attribute, is_op, is_used, operand
+from surgery.graph.rewrite import known, need
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import Window, window_attributes, windows_of
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, along, mapped, mixed_channels, need_room, picked
+from surgery.passes.lowering.convolution import Convolution, convolved
+from surgery.passes.lowering.kit import Kit, factors, largest_divisor, lowering
 
-_POOL_FOR = {
-    "GlobalAveragePool": "AveragePool",
-    "ReduceMean": "AveragePool",
-    "GlobalMaxPool": "MaxPool",
-    "ReduceMax": "MaxPool",
-}
-
-
-def rules(dla: Dla) -> list[Rule]:
-    @rule(*_POOL_FOR)
-    def global_pool_as_windows(b: Builder, node: ir.Node) -> ir.Value | None:
-        """The mean of equal tiles' means is the mean of the map, and likewise for the maximum."""
-        x, shape = operand(node), static_shape(node.inputs[0])
-        if shape is None or len(shape) != 4 or 0 in shape:
-            return None
-        if node.op_type.startswith("Reduce"):
-            axes = attribute(node, "axes", ints_of(input_at(node, 1))) or []
-            if {axis % 4 for axis in axes} != {2, 3}:
-                return None
-        op_type, scale = _POOL_FOR[node.op_type], 1.0
-        heights, widths = (_tilings(size, dla.max_pool_window) for size in shape[2:])
-        steps = list(itertools.zip_longest(heights, widths, fillvalue=(1, 0)))
-        for index, ((height, top), (width, left)) in enumerate(steps):
-            strides = (height, width) if index < len(steps) - 1 else (1, 1)
-            attributes: dict[str, object] = {"kernel_shape": (height, width), "strides": strides}
-            if top or left:
-                attributes["pads"] = (top // 2, left // 2, top - top // 2, left - left // 2)
-                attributes |= {"count_include_pad": 1} if op_type == "AveragePool" else {}
-            x = b.node(op_type, x, **attributes)
-            scale *= height * width
-        if op_type == "AveragePool" and (scale := scale / (shape[2] * shape[3])) != 1:
-            x = b.Mul(x, b.constant(np.full((1, 1, 1, 1), scale), dtype=x.dtype))  # the mean has counted the padding
-        return x if attribute(node, "keepdims", 1) else b.Reshape(x, np.array(shape[:2], np.int64))
-
-    return [global_pool_as_windows]
+_SPATIAL = (HEIGHT, WIDTH)
 
 
-def _tilings(size: int, limit: int) -> list[tuple[int, int]]:
-    """Windows, each with its padding, that bring a side down to 1. Only a side with no small factor is padded."""
-    tilings = []
+def _explicit(node: ir.Node) -> list[Window]:
+    """A pool's windows, padded at the end as far as the last one reaches, and no further."""
+    need(not any(map(is_used, node.outputs[1:])), "its indices are used")
+    windows = windows_of(node)
+    same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
+    unsettled = same and any(each.after < 0 or each.dilation > 1 for each in windows)
+    need(not unsettled, "runtimes disagree on its auto_pad")
+    sides = zip(windows, sizes_of(operand(node))[2:], sizes_of(node.outputs[0])[2:], strict=True)
+    return [replace(each, after=max(each.overhang(size, outputs), 0)) for each, size, outputs in sides]
+
+
+def _taps(window: Window, size: int) -> Array:
+    """The input position under each tap of each window."""
+    starts = np.arange(window.outputs(size)) * window.stride - window.before
+    return np.add.outer(starts, np.arange(window.kernel) * window.dilation)
+
+
+def _pooled(b: Kit, op_type: str, x: ir.Value, chains: Sequence[Sequence[Window]]) -> ir.Value:
+    """One chain for the height and one for the width, run side by side."""
+    for pair in itertools.zip_longest(*chains, fillvalue=Window()):
+        if set(pair) != {Window()}:
+            counted = op_type == "AveragePool" and any(each.before or each.after for each in pair)
+            x = b.node(op_type, x, **window_attributes(pair), **({"count_include_pad": 1} if counted else {}))
+    return x
+
+
+def _whole_side(size: int, dla: Dla) -> list[Window]:
+    """Tiles that bring a side down to 1. Only a side with a large prime factor is padded."""
+    chain, limit = [], dla.max_pool_window
     while size > 1:
-        window = next((each for each in range(min(size, limit), 1, -1) if size % each == 0), limit)
-        tilings.append((window, -size % window))
-        size = -(-size // window)
-    return tilings
+        tile = largest_divisor(size, limit) if factors(size, limit) else limit
+        spare, size = -size % tile, -(-size // tile)
+        chain.append(Window(tile, tile if size > 1 else 1, spare // 2, spare - spare // 2))
+    return chain
+
+
+def _tiled(window: Window, size: int, dla: Dla) -> tuple[list[Window], Window]:
+    """Pools over tiles that do not overlap, and the window that is left to slide over their results."""
+    if window.outputs(size) == 1 and window.dilation == 1 and window.reach - window.before >= size:
+        return _whole_side(size, dla), Window()
+    tiles = []
+    while window.dilation == 1 and (window.kernel > dla.max_pool_window or window.stride > dla.max_pool_stride):
+        tile = largest_divisor(math.gcd(window.kernel, window.stride, window.before), dla.max_pool_window)
+        if tile == 1:
+            break
+        outputs = window.outputs(size)
+        tiles.append(Window(tile, tile, 0, -size % tile if window.after else 0))
+        size, window = (
+            tiles[-1].outputs(size),
+            Window(window.kernel // tile, window.stride // tile, window.before // tile),
+        )
+        window = replace(window, after=max(window.overhang(size, outputs), 0))
+    return tiles, window
+
+
+def _overlapping(window: Window, dla: Dla) -> list[Window]:
+    """A maximum over a + b - 1 is a maximum over a of maxima over b."""
+    chain = []
+    for left in range(-(-(window.kernel - 1) // (dla.max_pool_window - 1)), 1, -1):
+        extra = -(-(window.kernel - 1) // left)
+        before, after = min(window.before, extra), min(window.after, extra)
+        chain.append(Window(extra + 1, 1, before, after))
+        window = Window(window.kernel - extra, window.stride, window.before - before, window.after - after)
+    return [*chain, window]
+
+
+def maximum(b: Kit, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+    chains, steps = [], {}
+    for axis, window in zip(_SPATIAL, windows, strict=True):
+        size = sizes_of(x)[axis]
+        taps = _taps(window, size)
+        real = (taps >= 0) & (taps < size)
+        need(real.any(axis=1).all(), "one of its windows sees only padding")
+        if window.dilation > 1:  # a tap on the padding reads one of its window's other taps again
+            taps = np.where(real, taps, taps[np.arange(len(taps)), real.argmax(axis=1)][:, np.newaxis])
+            x, window = b.summed([picked(b, x, axis, column) for column in taps.T], "Max"), Window()
+        tiles, window = _tiled(window, sizes_of(x)[axis], b.dla)
+        stride = largest_divisor(window.stride, b.dla.max_pool_stride)
+        chains.append([*tiles, *_overlapping(replace(window, stride=stride), b.dla)])
+        steps[axis] = np.arange(len(taps)) * (window.stride // stride)
+    x = _pooled(b, "MaxPool", x, chains)
+    for axis, index in steps.items():
+        x = picked(b, x, axis, index)
+    return x
+
+
+def average(b: Kit, x: ir.Value, windows: Sequence[Window], counts: Sequence[Array]) -> ir.Value:
+    """Each window's sum over its count, which is given for each position along the height and the width."""
+
+    def exclusive() -> ir.Value | None:
+        for axis, window, count in zip(_SPATIAL, windows, counts, strict=True):
+            if (window_counts(window, sizes_of(x)[axis], 0, 0) != count).any():
+                return None
+        return b.AveragePool(x, **window_attributes(windows))
+
+    def chained() -> ir.Value:
+        plans = [_tiled(window, sizes_of(x)[axis], b.dla) for axis, window in zip(_SPATIAL, windows, strict=True)]
+        slides = [rest for _, rest in plans]
+        pools = [each if _fits_a_pool(each, b.dla) else Window() for each in slides]
+        chains = [
+            [*tiles, *([pool] if pool != Window() else [])] for (tiles, _), pool in zip(plans, pools, strict=True)
+        ]
+        y = _pooled(b, "AveragePool", x, chains)
+        for index, rest in enumerate(slides):
+            if rest != pools[index]:
+                y = _box_filter(b, y, [rest if each == index else Window() for each in (0, 1)])
+        divided = math.prod(each.kernel for tiles, rest in plans for each in (*tiles, rest))
+        gain = divided / np.multiply.outer(*counts)
+        if np.ptp(gain):
+            return b.Mul(y, b.numbers(np.broadcast_to(gain, (1, *sizes_of(y)[1:])), y))
+        return y if gain[0, 0] == 1 else b.scaled(y, gain[0, 0])
+
+    def by_matrices() -> ir.Value:
+        y = x
+        for axis, window, count in zip(_SPATIAL, windows, counts, strict=True):
+            size = sizes_of(x)[axis]
+            need_room(len(count) * window.kernel, size)
+            y = mapped(b, y, axis, np.equal.outer(_taps(window, size), np.arange(size)).sum(axis=1) / count[:, None])
+        return y
+
+    return b.first(exclusive, chained, by_matrices)
+
+
+def _fits_a_pool(window: Window, dla: Dla) -> bool:
+    small = window.kernel <= dla.max_pool_window and window.stride <= dla.max_pool_stride
+    return small and window.dilation == 1 and max(window.before, window.after) < window.kernel
+
+
+def _box_filter(b: Kit, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+    kernel, channels = [each.kernel for each in windows], sizes_of(x)[CHANNELS]
+    weight = b.numbers(np.full((channels, 1, *kernel), 1 / math.prod(kernel)), x)
+    return convolved(b, Convolution(x, weight, None, tuple(windows), channels))
+
+
+def window_counts(window: Window, size: int, before: int, after: int) -> Array:
+    """How many taps of each window fall on the input, or on this much of its padding."""
+    taps = _taps(window, size)
+    count: Array = ((taps >= -before) & (taps < size + after)).sum(axis=1)
+    return count
+
+
+@lowering("MaxPool")
+def large_maximum_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
+    """Tiles, then overlapping windows of up to 8. `ceil_mode` and `auto_pad` become padding; dilation becomes Max."""
+    x, windows = operand(node), _explicit(node)
+
+    def on_a_sibling(other: ir.Node) -> ir.Value | None:
+        """SPP's 13 is its 9 and a 5. The copy of the sibling merges with it afterwards."""
+        inner = _explicit(other)
+        if any(each.stride != 1 or each.dilation != 1 for each in (*inner, *windows)):
+            return None
+        rest = [
+            Window(mine.kernel - its.kernel + 1, 1, mine.before - its.before, mine.after - its.after)
+            for mine, its in zip(windows, inner, strict=True)
+        ]
+        if set(rest) == {Window()} or not all(min(w.before, w.after) >= 0 and _fits_a_pool(w, b.dla) for w in rest):
+            return None
+        return maximum(b, b.MaxPool(x, **other.attributes), rest)
+
+    siblings = [
+        each for each in x.consumers() if is_op(each, "MaxPool") and each.graph is node.graph and each is not node
+    ]
+    siblings = [each for each in siblings if not b.pinned(each) and len(each.outputs) == 1]
+    large = max(each.kernel for each in windows) > b.dla.max_pool_window
+    return b.first(
+        *(functools.partial(on_a_sibling, each) for each in siblings if large), lambda: maximum(b, x, windows)
+    )
+
+
+@lowering("AveragePool")
+def large_average_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
+    """Tiles, then a window of up to 8 or a depthwise Conv. A Mul corrects windows that count less than their size."""
+    x, windows, counted = operand(node), _explicit(node), attribute(node, "count_include_pad", 0)
+    counts = [
+        window_counts(window, size, counted * declared.before, counted * declared.after)
+        for window, declared, size in zip(windows, windows_of(node), sizes_of(x)[2:], strict=True)
+    ]
+    need(all(count.all() for count in counts), "one of its windows sees only padding")
+    return average(b, x, windows, counts)
+
+
+@lowering("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+def reduction_as_pools(b: Kit, node: ir.Node) -> ir.Value | None:
+    """Pools over height and width, for any size, and a 1x1 Conv over channels. A minimum is a negated maximum."""
+    x, shape = operand(node), sizes_of(operand(node))
+    axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
+    need(0 not in axes, "it works along the batch")
+    if not axes:
+        return x
+    windows = [Window(shape[axis] if axis in axes else 1) for axis in _SPATIAL]
+    if is_op(node, "ReduceMin"):
+        return b.scaled(_largest(b, b.scaled(x, -1), axes, windows), -1)
+    if is_op(node, "ReduceMax", "GlobalMaxPool"):
+        return _largest(b, x, axes, windows)
+    mean = not is_op(node, "ReduceSum")
+    if axes != [CHANNELS]:
+        counts = [
+            np.full(each.outputs(shape[axis]), each.kernel if mean else 1)
+            for axis, each in zip(_SPATIAL, windows, strict=True)
+        ]
+        x = average(b, x, windows, counts)
+    if CHANNELS in axes:
+        x = mixed_channels(b, x, np.full((1, shape[CHANNELS]), 1 / shape[CHANNELS] if mean else 1.0))
+    return x
+
+
+def _largest(b: Kit, x: ir.Value, axes: Sequence[int], windows: Sequence[Window]) -> ir.Value:
+    if b.dla.reduce_max:
+        return b.reduced("ReduceMax", x, axes)
+    x = maximum(b, x, windows)
+    if CHANNELS in axes:
+        x = along(b, x, CHANNELS, HEIGHT, lambda y: maximum(b, y, [Window(sizes_of(y)[HEIGHT]), Window()]))
+    return x
+
+
+RULES = [large_maximum_as_a_chain, large_average_as_a_chain, reduction_as_pools]

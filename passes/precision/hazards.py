@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, is_constant, read, scalar_of, tensor_of
 from surgery.graph.nodes import VIEWS, attribute, is_op, label, operand
+from surgery.graph.origins import stands_for
 from surgery.runtime.ranges import Ranges
 
 FP16_MAX = 65504.0
@@ -62,7 +63,7 @@ def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.N
         if _is_fragile(node):
             chain = _downstream(node, through_sums=False)
             # Noise says little of the scale that real data gives a sum of squares.
-            doubtful = not trusted and any(is_op(other, *_SUMS) for other in chain)
+            doubtful = not trusted and any(stands_for(other, *_SUMS) for other in chain)
             if doubtful or not _measured(node, ranges) or any(other in kept for other in chain):
                 for other in chain:
                     kept.setdefault(other, f"it is in a pattern, from '{label(node)}' on, that often overflows FP16")
@@ -192,6 +193,7 @@ def _downstream(start: ir.Node, *, through_sums: bool) -> list[ir.Node]:
             if reader not in found:
                 found[reader] = None
                 variables = sum(value is not None and not is_constant(value) for value in reader.inputs)
-                if is_op(reader, *_CARRIERS) or (is_op(reader, *_ARITHMETIC) and (through_sums or variables == 1)):
+                arithmetic = stands_for(reader, *_ARITHMETIC) and (through_sums or variables == 1)
+                if arithmetic or stands_for(reader, *_CARRIERS):
                     pending.append(reader)
     return list(found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
@@ -12,13 +12,13 @@ from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead
 _BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today
 
 
-def merge_duplicates(model: ir.Model) -> int:
+def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda _: True) -> int:
     merged = 0
     for graph in list(graphs(model.graph)):
         first: dict[Hashable, ir.Node] = {}
         for node in list(graph):
             # Where each Q/DQ pair stands tells TensorRT what to fuse, so equal ones are not the same.
-            if not is_pure(node, model.opset_imports) or node.op_type in QUANTIZERS:
+            if not among(node) or not is_pure(node, model.opset_imports) or node.op_type in QUANTIZERS:
                 continue
             twin = first.setdefault(_signature(node), node)
             if twin is not node and not any(value.is_graph_output() for value in node.outputs):

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
+from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, values
 from surgery.graph.rewrite import Builder, Declined, Rule, need, rule
 from surgery.graph.shapes import static_shape
@@ -122,7 +123,7 @@ def folded_part_of_a_shape(b: Builder, node: ir.Node) -> ir.Value | None:
     """Shape(x)[i] -> constant, if those sizes are static although others are not."""
     source = operand(node).producer()
     sizes = _dimensions(source) if source is not None and is_op(source, "Shape") else None
-    if sizes is None or not all(value is None or is_constant(value) for value in node.inputs[1:]):
+    if sizes is None or not has_constant_parameters(node):
         return None
     array = np.array([-1 if size is None else size for size in sizes], np.int64)
     if is_op(node, "Gather"):

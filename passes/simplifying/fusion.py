@@ -5,13 +5,20 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import FLOATS, dims, ints_of, is_constant, read, scalar_of, tensor_of
-from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
+from surgery.graph.constants import dims, is_constant, read, tensor_of
+from surgery.graph.indexing import pad_sizes
+from surgery.graph.nodes import attribute, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, Declined, known, need, only_feeder, rule
 from surgery.graph.shapes import disputed_axes, rank_of
-from surgery.passes.affine import LAYERS, Affine, absorb_after, absorb_before, channel_axis
-
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+from surgery.passes.affine import (
+    ARITHMETIC,
+    LAYERS,
+    Affine,
+    absorb_after,
+    absorb_before,
+    channel_axis,
+    variable_operand,
+)
 
 
 @rule("Conv", "AveragePool", "MaxPool")
@@ -47,17 +54,10 @@ def fused_a_pad(b: Builder, layer: ir.Node) -> ir.Value | None:
 
 def _spatial_padding(pad: ir.Node) -> tuple[list[int], float]:
     """A Pad's sizes in a Conv's order, and its fill."""
-    variable = "the Pad before it is not constant"
     need(attribute(pad, "mode", "constant") == "constant", "the Pad before it copies the border")
-    sizes = known(attribute(pad, "pads", ints_of(input_at(pad, 1))), variable)
-    fill = attribute(pad, "value", 0.0) if input_at(pad, 2) is None else known(scalar_of(pad.inputs[2]), variable)
-    if input_at(pad, 3) is not None:
-        rank, axes = known(rank_of(pad.inputs[0]), variable), known(ints_of(pad.inputs[3]), variable)
-        full = np.zeros((2, rank), int)
-        full[:, axes] = np.reshape(sizes, (2, -1))
-        sizes = full.ravel().tolist()
-    starts, ends = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
-    need(min(sizes) >= 0, "the Pad before it crops")
+    borders, fill = known(pad_sizes(pad), "the Pad before it is not constant")
+    starts, ends = ([border[side] for border in borders] for side in (0, 1))
+    need(min(starts + ends) >= 0, "the Pad before it crops")
     need(not any(starts[:2] + ends[:2]), "the Pad before it adds channels or samples")
     return starts[2:] + ends[2:], fill
 
@@ -101,20 +101,10 @@ def _as_affine(node: ir.Node, axis: int) -> Affine:
     return Affine(gain, shift, constant.name or "bias")
 
 
-def _variable_operand(node: ir.Node | None) -> ir.Value | None:
-    """x, if the node is float arithmetic between x and a constant that is affine in x."""
-    if node is None or not is_op(node, *_ARITHMETIC) or node.outputs[0].dtype not in FLOATS:
-        return None
-    left, right = map(is_constant, node.inputs)
-    if left == right or (left and node.op_type == "Div"):
-        return None
-    return operand(node, 1 if left else 0)
-
-
-@rule(*_ARITHMETIC)
+@rule(*ARITHMETIC)
 def fused_a_scale_or_shift(b: Builder, node: ir.Node) -> ir.Value | None:
     """Conv(x, W, B) * c -> Conv(x, W', B'), and likewise for +, - and / and the other layers."""
-    x = _variable_operand(node)
+    x = variable_operand(node)
     feeder = None if x is None else x.producer()
     if feeder is None or not is_op(feeder, *LAYERS, "BatchNormalization") or not is_constant(feeder.inputs[1]):
         return None
@@ -127,11 +117,11 @@ def fused_a_scale_or_shift(b: Builder, node: ir.Node) -> ir.Value | None:
 @rule("Conv")
 def fused_an_input_scale_or_shift(b: Builder, conv: ir.Node) -> ir.Value | None:
     """Conv((x - mean) / std, W, B) -> Conv(x, W', B'). The shift moves only if the Conv does not pad."""
-    x = _variable_operand(operand(conv).producer())
+    x = variable_operand(operand(conv).producer())
     if x is None:
         return None
     try:
-        arithmetic = known(only_feeder(conv.inputs[0], *_ARITHMETIC), "")
+        arithmetic = known(only_feeder(conv.inputs[0], *ARITHMETIC), "")
         return absorb_before(b, conv, x, _as_affine(arithmetic, 1))
     except Declined as why:
         raise Declined(f"the arithmetic before it cannot move in: {why}") from None

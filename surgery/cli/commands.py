@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,9 @@ _target = click.option("--target", metavar="T", help=f"{', '.join(TARGETS)}. The
 _shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input. Repeatable.")
 _data = click.option("--data", metavar="PATH", help="Samples: an .npz, an .npy or a folder. The default is noise.")
 _no_verify = click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
+_split = click.option(
+    "--split", is_flag=True, help="Also write each DLA loadable, and the rest, as models of their own."
+)
 _verbose = click.option("-v", "--verbose", is_flag=True, help="List every node that a pass declined.")
 _precision = click.option(
     "--precision",
@@ -34,7 +38,7 @@ _precision = click.option(
 
 
 def _conversion_flags(command: F) -> F:
-    return _target(_shape(_data(_precision(_no_verify(command)))))
+    return _target(_shape(_data(_precision(_split(_no_verify(command))))))
 
 
 class _Program(click.Group):
@@ -62,6 +66,7 @@ def program() -> None:
 @_target
 @_shape
 @_data
+@_split
 @_no_verify
 @_verbose
 def run(
@@ -70,6 +75,7 @@ def run(
     target: str | None,
     shape: tuple[str, ...],
     data: str | None,
+    split: bool,
     no_verify: bool,
     verbose: bool,
 ) -> None:
@@ -90,6 +96,8 @@ def run(
         document.put(["shapes", name], sizes, "--shape")
     if data is not None:
         document.put(["data"], data and os.path.abspath(os.path.expanduser(data)), "--data")
+    if split:
+        document.put(["split"], True, "--split")
     if no_verify:
         document.put(["verify"], False, "--no-verify")
     _execute(Pipeline.from_document(document, path), verbose)
@@ -115,6 +123,33 @@ def init(model: str, output: str | None, **flags: Any) -> None:
 
     pipeline = _default_pipeline(model, output or default_output(model), **flags)
     click.echo(commented_file(pipeline, flags["precision"]), nl=False)
+
+
+@program.command()
+@click.argument("model")
+@_target
+@_shape
+@click.option("--data", metavar="PATH", help="Samples, of which the first pins the dynamic inputs.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document, with every node.")
+@click.option("-v", "--verbose", is_flag=True, help="Show every cause, and name every node.")
+def check(
+    model: str, target: str | None, shape: tuple[str, ...], data: str | None, as_json: bool, verbose: bool
+) -> None:
+    """Predict what falls back to the GPU, why, and which pass would help.
+
+    Writes nothing. The manifest beside a converted model gives its target and its pinned layers.
+    """
+    from surgery.cli.findings import show_findings
+    from surgery.pipeline.checking import check_model
+    from surgery.pipeline.settings import parse_shapes
+
+    shapes = parse_shapes(shape)
+    with Terminal() as terminal:
+        findings = check_model(model, target=target, shapes=shapes, data=data, observer=terminal)
+    if as_json:
+        say(json.dumps(findings.summary(), indent=1))
+    else:
+        show_findings(findings, verbose=verbose)
 
 
 @program.command()
@@ -170,6 +205,7 @@ def _default_pipeline(
     shape: tuple[str, ...],
     data: str | None,
     precision: str,
+    split: bool,
     no_verify: bool,
 ) -> Pipeline:
     from surgery.dla.targets import target_named
@@ -178,7 +214,7 @@ def _default_pipeline(
 
     name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
     return default_pipeline(
-        model, output, target=name, shapes=shapes, data=data, precision=precision, verify=not no_verify
+        model, output, target=name, shapes=shapes, data=data, precision=precision, verify=not no_verify, split=split
     )
 
 

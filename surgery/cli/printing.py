@@ -22,6 +22,7 @@ from surgery.report import Observer, PassReport
 if TYPE_CHECKING:
     from rich.status import Status
 
+    from surgery.dla.placement import Placement
     from surgery.passes.base import Pass
     from surgery.pipeline.manager import Result
 
@@ -122,17 +123,22 @@ def show_result(result: Result, target: Target) -> None:
         partly = "Partly verified" if verification.left_out else "Verified"
         say(f"{partly} on {count(verification.samples, 'sample')} of {verification.data}: {errors}.")
     if target.dla is not None:
-        unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
-        say(
-            f"Predicted for {target.name}: {count(placement.segments, 'DLA segment')}; "
-            f"{count(len(placement.on('dla')), 'node')} on the DLA "
-            f"({math.floor(placement.dla_mac_share * 1000) / 10:g}% of the multiply-adds), "
-            f"{len(placement.on('gpu'))} on the GPU{unknown}."
-        )
+        say(f"Predicted for {target.name}: {describe_placement(placement)}.")
     show_files(result.files)
     if result.engine is None:
         script = next(path for path in result.files if path.name.endswith(".build.sh"))
         say(f"To build the engine, copy them to the {'board' if target.dla else 'GPU machine'} and run {script.name}.")
+
+
+def describe_placement(placement: Placement) -> str:
+    unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
+    loadables = f" in {len(placement.loadables)} loadables" if len(placement.loadables) > placement.segments else ""
+    return (
+        f"{count(placement.segments, 'DLA segment')}{loadables}; "
+        f"{count(len(placement.on('dla')), 'node')} on the DLA "
+        f"({math.floor(placement.dla_mac_share * 1000) / 10:g}% of the multiply-adds), "
+        f"{len(placement.on('gpu'))} on the GPU{unknown}"
+    )
 
 
 def show_files(paths: Iterable[Path]) -> None:

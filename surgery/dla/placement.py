@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import onnx_ir as ir
 
+from surgery.dla.caveats import is_fenced
+from surgery.dla.cost import multiply_adds
+from surgery.dla.islands import find_islands
 from surgery.dla.support import Evidence, Refusal, refusal
 from surgery.dla.targets import Target
-from surgery.graph.constants import HALVES, is_constant
-from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, reads, walk
-from surgery.graph.shapes import static_shape
+from surgery.graph.constants import HALVES
+from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, label, operand, walk
+from surgery.graph.shapes import sizes_of, static_shape
 
 Device = Literal["dla", "gpu", "io", "unknown"]
+IN_FP32 = "it computes in FP32"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Place:
     reason: str = ""
     evidence: Evidence | None = None  # None where the reason is a choice, not a limit of the DLA
     pinned: bool = False  # the build must be told: left to itself, TensorRT might choose the DLA
+    limit: str = ""  # the bound that was passed
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Placement:
     nodes: tuple[Place, ...]
     segments: int  # the most DLA stretches on any path from an input to an output
     dla_mac_share: float
+    loadables: tuple[tuple[str, ...], ...] = ()  # the names of the nodes in each
 
     def on(self, device: Device) -> list[Place]:
         return [place for place in self.nodes if place.device == device]
@@ -54,6 +59,22 @@ def predict(
     model: ir.Model, target: Target, to_gpu: Mapping[str, str] | None = None, fp32: Collection[str] = ()
 ) -> Placement:
     """Place every node. `to_gpu` maps node names to the reason why they are wanted on the GPU."""
+    return placement_of(model.graph, target, place_nodes(model, target, to_gpu, fp32))
+
+
+def placement_of(graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place]) -> Placement:
+    on_dla = {node for node, place in places.items() if place.device == "dla"}
+    work = {node: multiply_adds(node) for node in places}
+    share = sum(work[node] for node in on_dla) / sum(work.values()) if any(work.values()) else float(bool(on_dla))
+    islands = find_islands(graph, on_dla)
+    segments = max((island.stage for island in islands), default=0)
+    loadables = tuple(tuple(map(label, island.nodes)) for island in islands)
+    return Placement(target.name, tuple(places.values()), segments, share, loadables)
+
+
+def place_nodes(
+    model: ir.Model, target: Target, to_gpu: Mapping[str, str] | None = None, fp32: Collection[str] = ()
+) -> dict[ir.Node, Place]:
     adapters, to_gpu = io_adapters(model.graph), to_gpu or {}
     fp32 = {*fp32, *map(label, full_precision_nodes(model, target))}
     quantized = not target.strongly_typed and is_quantized(model)
@@ -73,16 +94,26 @@ def predict(
             if quantized:
                 found = Refusal("this TensorRT release puts none of a Q/DQ model on the DLA", "observed")
             if name in fp32 and (found is None or found.evidence == "unknown"):
-                places[node] = Place(name, node.op_type, "gpu", "it computes in FP32", "documented", pinned=True)
+                places[node] = Place(name, node.op_type, "gpu", IN_FP32, "documented", pinned=True)
             elif found is None:
                 places[node] = Place(name, node.op_type, "dla")
             else:
                 device: Device = "unknown" if found.evidence == "unknown" else "gpu"
-                places[node] = Place(name, node.op_type, device, found.reason, found.evidence)
-    on_dla = {node for node, place in places.items() if place.device == "dla"}
-    work = {node: multiply_adds(node) for node in places}
-    share = sum(work[node] for node in on_dla) / sum(work.values()) if any(work.values()) else float(bool(on_dla))
-    return Placement(target.name, tuple(places.values()), _segments(model.graph, on_dla), share)
+                places[node] = Place(name, node.op_type, device, found.reason, found.evidence, limit=found.limit)
+    for node, place in places.items():
+        if place.device == "gpu" and not place.pinned and _cancels_a_fence(node, places):
+            places[node] = Place(place.name, place.op, "dla")
+    return places
+
+
+def _cancels_a_fence(view: ir.Node, places: Mapping[ir.Node, Place]) -> bool:
+    """A flatten from NC11 undoes the reshape that TensorRT puts before a Gemm, and both vanish."""
+    if not is_op(view, *VIEWS) or not all(map(is_fenced, view.outputs[0].consumers())):
+        return False
+    neighbours = (operand(view).producer(), *view.outputs[0].consumers())
+    if not all(other is not None and other in places and places[other].device == "dla" for other in neighbours):
+        return False
+    return static_shape(operand(view)) == (*sizes_of(view.outputs[0]), 1, 1)
 
 
 def is_quantized(model: ir.Model) -> bool:
@@ -114,24 +145,3 @@ def io_adapters(graph: ir.Graph) -> set[ir.Node]:
         if all(reader in leaving for reader in node.outputs[0].consumers()):
             leaving.add(node)
     return {node for node in candidates if node in entering or node in leaving}
-
-
-def _segments(graph: ir.Graph, on_dla: set[ir.Node]) -> int:
-    depth: dict[ir.Node | None, int] = {}  # the DLA stretches on the longest path to a node, itself included
-    for node in graph:
-        sources = [value.producer() for value in reads(node) if not is_constant(value)]
-        entered = (depth.get(source, 0) + (node in on_dla and source not in on_dla) for source in sources)
-        depth[node] = max(entered, default=int(node in on_dla))
-    return max(depth.values(), default=0)
-
-
-def multiply_adds(node: ir.Node) -> int:
-    """The work of a convolution or matrix product. 0 for other ops, and where shapes are dynamic."""
-    if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
-        return 0
-    data, weight, result = (static_shape(value) for value in (operand(node), input_at(node, 1), node.outputs[0]))
-    if data is None or weight is None or result is None:
-        return 0
-    if node.op_type in ("Conv", "ConvTranspose"):
-        return math.prod(result if node.op_type == "Conv" else data) * math.prod(weight[1:])
-    return math.prod(result) * data[0 if attribute(node, "transA") else -1]

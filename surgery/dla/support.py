@@ -7,16 +7,18 @@ conflicts, the answer is the stricter one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
 
 from surgery.dla.targets import Dla
-from surgery.graph.constants import array_of, ints_of, is_constant, scalar_of
+from surgery.graph.constants import array_of, ints_of, is_constant, scalar_of, tensor_of
+from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import QUANTIZERS, attribute, connected, input_at, is_op, operand, schema_of
-from surgery.graph.shapes import show, static_shape
+from surgery.graph.shapes import show, sizes_of, static_shape
+from surgery.graph.windows import Window, windows_of
 
 # observed: in a real build's log. documented: by NVIDIA. derived: inferred from those two.
 # unconfirmed: one second-hand report. unknown: nothing to go on either way.
@@ -27,17 +29,22 @@ Evidence = Literal["observed", "documented", "derived", "unconfirmed", "unknown"
 class Refusal:
     reason: str  # completes "stays on the GPU because ..."
     evidence: Evidence = "documented"
+    limit: str = ""  # the bound that was passed, in words that hold none of this node's sizes
 
 
+STATIC = "static shapes"
 Check = Callable[[ir.Node, Dla], Iterator[Refusal]]
 _CHECKS: dict[str, Check] = {}
 _UNCONDITIONAL = frozenset({"Relu", "Sigmoid", "Tanh", "LeakyRelu", "Abs"})
+_SEEN_REFUSED = (
+    "Cast", "Ceil", "Erf", "Expand", "Floor", "Gather", "GatherElements", "IsNaN", "LayerNormalization", "Softplus",
+    "Sqrt", "Tile", "Where",
+)  # fmt: skip
 _NO_LAYER = {
     "GlobalAveragePool": Refusal("TensorRT imports it as an average Reduce, which the DLA refuses", "observed"),
     "ReduceMean": Refusal("the DLA has no average Reduce", "observed"),
-    "Gemm": Refusal("TensorRT runs it as a convolution only between reshapes on the GPU", "observed"),
-    "MatMul": Refusal("the DLA multiplies matrices only as a convolution by constant weights", "observed"),
-    "Flatten": Refusal("its result is not rank 4", "observed"),
+    "Flatten": Refusal("its result is not rank 4", "observed", "rank 4"),
+    **{op: Refusal(f"the DLA has no {op} layer", "observed") for op in _SEEN_REFUSED},
     "Div": Refusal("the DLA has no FP16 division", "observed"),
     "Pow": Refusal("the DLA has no FP16 power", "observed"),
     **dict.fromkeys(("Equal", "Greater", "Less"), Refusal("the DLA compares only INT8 tensors")),
@@ -50,8 +57,10 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
     """Why the DLA is predicted to refuse a node, or None if it should run."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return Refusal("it is a plugin op or a local function")
+    if is_op(node, "Gemm", "MatMul") and dla.ops_known:
+        return next(_matrix_product(node, dla), None)
     check = _CHECKS.get(node.op_type)
-    if check is None and node.op_type not in _UNCONDITIONAL and (dla.ops_known or node.op_type in ("Gemm", "Flatten")):
+    if check is None and node.op_type not in _UNCONDITIONAL and dla.ops_known:
         return _NO_LAYER.get(node.op_type, Refusal(f"the DLA has no {node.op_type} layer"))
     if found := next(_general(node, dla), None):
         return found
@@ -64,22 +73,42 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     live = [value for value in connected(node) if not is_constant(value)]
+    yield from _static_floats(live)
     for value in live:
-        shape = static_shape(value)
-        if shape is None:
-            yield Refusal("its shapes are not static", "observed")
+        yield from misfits(sizes_of(value), dla)
+    if len({sizes_of(value)[0] for value in live}) > 1:
+        yield Refusal("it changes the batch size, and a loadable has only one")
+
+
+def _static_floats(live: list[ir.Value]) -> Iterator[Refusal]:
+    for value in live:
+        if static_shape(value) is None:
+            yield Refusal("its shapes are not static", "observed", STATIC)
         elif value.dtype not in (ir.DataType.FLOAT16, ir.DataType.FLOAT):
             yield Refusal(f"it works on {value.dtype}, and the DLA computes in FP16 or INT8")
-        elif len(shape) != 4:
-            yield Refusal(f"it works on a tensor of rank {len(shape)}, not 4", "derived")
-        elif 0 in shape:
-            yield Refusal("it works on an empty tensor", "derived")
-        elif shape[0] > dla.max_batch:
-            yield Refusal(f"its batch of {shape[0]} is over the limit of {dla.max_batch}")
-        elif max(shape[1:]) > dla.max_dim:
-            yield Refusal(f"its dimension of {max(shape[1:])} is over the limit of {dla.max_dim}", "observed")
-    if len({_shape(value)[0] for value in live}) > 1:
-        yield Refusal("it changes the batch size, and a loadable has only one")
+
+
+def misfits(shape: Sequence[int], dla: Dla) -> Iterator[Refusal]:
+    """Why the DLA cannot hold a tensor of this shape."""
+    if 0 in shape:
+        yield Refusal("it works on an empty tensor", "derived")
+    if (size := max(shape[1:], default=0)) > dla.max_dim:
+        limit = f"dimensions to {dla.max_dim}"
+        yield Refusal(f"its dimension of {size} is over the limit of {dla.max_dim}", "observed", limit)
+    if len(shape) != 4:
+        yield Refusal(f"it works on a tensor of rank {len(shape)}, not 4", "derived", "rank 4")
+    yield from _over("batch", shape[:1], dla.max_batch)
+
+
+def _matrix_product(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
+    """TensorRT makes a 1x1 convolution of it, whose batch is the rows."""
+    weights = tensor_of(operand(node, 1))
+    if weights is None or len(weights.shape) != 2 or attribute(node, "transA"):
+        yield Refusal("the DLA multiplies matrices only as a convolution by constant weights", "observed")
+    yield from _computed_parameters(node)
+    yield from _static_floats([operand(node), node.outputs[0]])
+    for *rows, columns in map(sizes_of, (operand(node), node.outputs[0])):
+        yield from misfits((math.prod(rows), columns, 1, 1), dla)
 
 
 def _checks(*op_types: str) -> Callable[[Check], Check]:
@@ -90,35 +119,14 @@ def _checks(*op_types: str) -> Callable[[Check], Check]:
     return register
 
 
-def _shape(value: ir.Value) -> tuple[int, ...]:
-    shape = static_shape(value)
-    assert shape is not None, "the general checks come first"
-    return shape
-
-
 def _computed_parameters(node: ir.Node) -> Iterator[Refusal]:
-    if not all(value is None or is_constant(value) for value in node.inputs[1:]):
+    if not has_constant_parameters(node):
         yield Refusal("its weights or parameters are not constant")
 
 
-def _over(what: str, sizes: list[int] | tuple[int, ...], limit: int) -> Iterator[Refusal]:
+def _over(what: str, sizes: Sequence[int], limit: int) -> Iterator[Refusal]:
     if max(sizes, default=0) > limit:
-        yield Refusal(f"its {what} of {max(sizes)} is over the limit of {limit}")
-
-
-def _padding(node: ir.Node, reach: list[int]) -> list[int]:
-    """Each spatial axis's larger padding, with `auto_pad` worked out."""
-    if attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
-        sizes = zip(
-            _shape(operand(node))[2:],
-            _shape(node.outputs[0])[2:],
-            attribute(node, "strides", [1, 1]),
-            reach,
-            strict=True,
-        )
-        return [math.ceil(max((out - 1) * stride + span - size, 0) / 2) for size, out, stride, span in sizes]
-    pads = attribute(node, "pads", [0] * 4)
-    return [max(pads[0], pads[2]), max(pads[1], pads[3])]
+        yield Refusal(f"its {what} of {max(sizes)} is over the limit of {limit}", limit=f"{what} to {limit}")
 
 
 def cbuf_banks(channels: int, width: int, kernel: tuple[int, ...], rows: int) -> int:
@@ -128,47 +136,52 @@ def cbuf_banks(channels: int, width: int, kernel: tuple[int, ...], rows: int) ->
     return weight_banks + math.ceil(row_entries * rows / 256)
 
 
+def fits_the_buffer(channels: int, width: int, kernel: tuple[int, ...], rows: int, dla: Dla) -> bool:
+    """A layer that needs exactly all the banks was refused on an Orin, so one stays spare."""
+    return cbuf_banks(channels, width, kernel, rows) < dla.cbuf_banks
+
+
+def most_conv_padding(window: Window, dla: Dla) -> int:
+    return min(window.reach, dla.max_kernel) - 1
+
+
 @_checks("Conv")
 def _conv(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
-    _, channels, _, width = _shape(operand(node))
-    weight, dilations = _shape(operand(node, 1)), attribute(node, "dilations", [1, 1])
-    reach = [(size - 1) * dilation + 1 for size, dilation in zip(weight[2:], dilations, strict=True)]
-    yield from _over("kernel", weight[2:], dla.max_kernel)
-    yield from _over("stride", attribute(node, "strides", []), dla.max_conv_stride)
-    yield from _over("dilation", dilations, dla.max_kernel)
-    for pad, span in zip(_padding(node, reach), reach, strict=True):
-        yield from _over("padding", [pad], min(span, dla.max_kernel) - 1)
-    # A layer that needs exactly all the banks was refused on an Orin, so one stays spare.
-    if (banks := cbuf_banks(channels, width, weight[1:], reach[0])) >= dla.cbuf_banks:
-        yield Refusal(
-            f"it needs {banks} banks of the convolution buffer, where {dla.cbuf_banks - 1} are safe", "observed"
-        )
+    (_, channels, _, width), windows = sizes_of(operand(node)), windows_of(node)
+    yield from _over("kernel", [each.kernel for each in windows], dla.max_kernel)
+    yield from _over("stride", [each.stride for each in windows], dla.max_conv_stride)
+    yield from _over("dilation", [each.dilation for each in windows], dla.max_kernel)
+    for each in windows:
+        yield from _over("padding", [each.before, each.after], most_conv_padding(each, dla))
+    layer = channels, width, sizes_of(operand(node, 1))[1:], windows[0].reach
+    if not fits_the_buffer(*layer, dla):
+        safe = dla.cbuf_banks - 1
+        reason = f"it needs {cbuf_banks(*layer)} banks of the convolution buffer, where {safe} are safe"
+        yield Refusal(reason, "observed", f"{safe} buffer banks")
 
 
 @_checks("ConvTranspose")
 def _deconvolution(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
-    kernel, strides = list(_shape(operand(node, 1))[2:]), attribute(node, "strides", [1, 1])
-    if attribute(node, "group", 1) != 1 or max(attribute(node, "dilations", [1])) != 1:
+    windows = windows_of(node)
+    if attribute(node, "group", 1) != 1 or any(each.dilation != 1 for each in windows):
         yield Refusal("the DLA has no grouped or dilated deconvolution")
-    unpadded = [(size - 1) * s + k for size, s, k in zip(_shape(operand(node))[2:], strides, kernel, strict=True)]
-    if any(attribute(node, "pads", [])) or list(_shape(node.outputs[0])[2:]) != unpadded:
+    if any(attribute(node, "pads", [])) or any(each.before or each.after for each in windows):
         yield Refusal("the DLA has no padded deconvolution", "observed")
-    for what, sizes in (("kernel", kernel), ("stride", strides)):
+    for what, sizes in (("kernel", [each.kernel for each in windows]), ("stride", [each.stride for each in windows])):
         if sorted(sizes) not in ([1, 64], [1, 96], [1, 128]):
             yield from _over(what, sizes, 22 if sizes[0] == sizes[1] else dla.max_kernel)
 
 
 @_checks("MaxPool", "AveragePool")
 def _pool(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
-    window = attribute(node, "kernel_shape")
-    padding = _padding(node, window)
-    yield from _over("window", window, dla.max_pool_window)
+    padding = [max(each.before, each.after) for each in windows_of(node)]
+    yield from _over("window", attribute(node, "kernel_shape"), dla.max_pool_window)
     yield from _over("stride", attribute(node, "strides", []), dla.max_pool_stride)
     yield from _over("padding", padding, dla.max_pool_window - 1)
     yield from _over("dilation", attribute(node, "dilations", []), 1)
-    exclusive = is_op(node, "AveragePool") and any(padding) and not attribute(node, "count_include_pad")
+    exclusive = is_op(node, "AveragePool") and max(padding) > 0 and not attribute(node, "count_include_pad")
     if exclusive and not dla.exclusive_average:
         yield Refusal("this DLA's average must count the padding")
 
@@ -193,18 +206,26 @@ def _scale(node: ir.Node, _: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
     if attribute(node, "training_mode"):
         yield Refusal("it uses batch statistics", "derived")
+    if is_op(node, "PRelu") and math.prod(slope := (1, 1, 1, *sizes_of(operand(node, 1)))) != slope[-3]:
+        yield Refusal("its slope varies along another axis than the channels", "derived")
+
+
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether an elementwise layer takes this operand beside one of the full shape."""
+    return (1, 1, 1, *shape)[-3:] in (tuple(full[1:]), (full[1], 1, 1), (1, 1, 1))
 
 
 @_checks("Add", "Sub", "Mul", "Max", "Min", "Sum")
 def _elementwise(node: ir.Node, _: Dla) -> Iterator[Refusal]:
-    full = _shape(node.outputs[0])
+    full = sizes_of(node.outputs[0])
     # TensorRT repeats a constant along the batch itself.
-    shapes = [(full[0], *((1, 1, 1, *_shape(value))[-3:])) for value in node.inputs if value is not None]
+    shapes = [(full[0], *((1, 1, 1, *sizes_of(value))[-3:])) for value in node.inputs]
     if len(shapes) < 2:
         yield Refusal("with one input it is an Identity, which the DLA lacks", "derived")
     for shape in shapes:
-        if full not in shapes or shape not in (full, (*full[:2], 1, 1), (full[0], 1, 1, 1)):
-            yield Refusal(f"it broadcasts {show(shape)} to {show(full)}, and the DLA takes only NC11 or N111")
+        if full not in shapes or not broadcasts(shape, full):
+            reason = f"it broadcasts {show(shape)} to {show(full)}, and the DLA takes only NC11 or N111"
+            yield Refusal(reason, limit="broadcasts from NC11 or N111")
 
 
 @_checks("Concat")
@@ -218,7 +239,7 @@ def _concat(node: ir.Node, _: Dla) -> Iterator[Refusal]:
 
 
 @_checks("Resize")
-def _resize(node: ir.Node, _: Dla) -> Iterator[Refusal]:
+def _resize(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
     scales = array_of(input_at(node, 2))
     if scales is None or scales.size != 4 or attribute(node, "axes", [0, 1, 2, 3]) != [0, 1, 2, 3]:
@@ -230,7 +251,7 @@ def _resize(node: ir.Node, _: Dla) -> Iterator[Refusal]:
     nearest = mode == "nearest" and (grid, attribute(node, "nearest_mode", "round_prefer_floor")) in _NEAREST
     if not nearest and not (mode == "linear" and grid in ("half_pixel", "pytorch_half_pixel")):
         yield Refusal(f"the DLA has no {mode} resize with this {grid} grid")
-    yield from _over("scale", [int(scales.max())], 32 if nearest else 4)
+    yield from _over("scale", [int(scales.max())], dla.max_nearest_scale if nearest else dla.max_linear_scale)
 
 
 @_checks("Slice", "Split")
@@ -242,7 +263,7 @@ def _slice(node: ir.Node, _: Dla) -> Iterator[Refusal]:
 
 @_checks("Softmax")
 def _softmax(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
-    shape, axis = _shape(operand(node)), attribute(node, "axis", -1) % 4
+    shape, axis = sizes_of(operand(node)), attribute(node, "axis", -1) % 4
     if not dla.softmax:
         yield Refusal("this DLA has no Softmax", "observed")
     if axis == 0:

@@ -25,6 +25,9 @@ class Dla:
     shuffle_beside_slice: bool = True  # a Reshape wired straight to a Slice, Split or Concat
     gpu_fallback: bool = True
     ops_known: bool = True
+    max_nearest_scale: int = 32
+    max_linear_scale: int = 4
+    int64_slices: bool = False  # the parser makes one layer of a Slice with INT64 bounds
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Target:
 
 
 _ORIN = Dla()
-_ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False)
+_ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False, int64_slices=True)
 _XAVIER = replace(_ORIN_8, softmax=False, exclusive_average=False)
 _JP5 = Target(
     "orin-jp5", "Orin, JetPack 5", "8.5", _ORIN_8,

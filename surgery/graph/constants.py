@@ -34,6 +34,11 @@ def is_constant(value: ir.Value | None) -> bool:
     return tensor_of(value) is not None
 
 
+def live_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are fed or computed."""
+    return [value for value in node.inputs if value is not None and not is_constant(value)]
+
+
 def array_of(value: ir.Value | None) -> Array | None:
     """A constant's numbers. This reads the weight, so ask `tensor_of` for its shape or type."""
     tensor = tensor_of(value)

@@ -19,7 +19,8 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError
 from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names
-from surgery.graph.nodes import VIEWS, is_op, is_used, label, remove_if_dead, values, walk
+from surgery.graph.nodes import PRODUCTS, VIEWS, is_op, is_used, label, remove_if_dead, values, walk
+from surgery.graph.origins import hand_on_origin
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
 from surgery.report import PassReport
 
@@ -72,17 +73,22 @@ class Builder:
         return self.constants[-1]
 
     def node(self, op_type: str, /, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.several(op_type, 1, *inputs, **attributes)[0]
+
+    def several(self, op_type: str, outputs: int, /, *inputs: Any, **attributes: Any) -> list[ir.Value]:
+        """As `node`, for an op with several outputs."""
         operands = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         while operands and operands[-1] is None:
             operands.pop()
-        node = ir.node(op_type, operands, attributes)
+        node = ir.node(op_type, operands, attributes, num_outputs=outputs)
         self.nodes.append(node)
-        node.outputs[0].name = f"{self.root.outputs[0].name}.{op_type}"
+        for value in node.outputs:
+            value.name = f"{self.root.outputs[0].name}.{op_type}"
         try:
             infer_node(node, self.opsets)
         except MisfitError as problem:
             raise Declined(f"as a {op_type} it would not be valid: {problem.why}") from None
-        return node.outputs[0]
+        return list(node.outputs)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[:1].isupper():
@@ -90,9 +96,20 @@ class Builder:
         return functools.partial(self.node, op_type)
 
     def discard(self) -> None:
-        for node in self.nodes:
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+        self.keep_only([])
+
+    def keep_only(self, results: Iterable[ir.Value | None]) -> None:
+        """Forget the nodes and constants that these values do not need, such as forms that were only tried."""
+        needed, kept = set(results), []
+        for node in reversed(self.nodes):
+            if needed.isdisjoint(node.outputs):
+                for index in range(len(node.inputs)):
+                    node.replace_input_with(index, None)
+            else:
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes[:] = reversed(kept)
+        self.constants[:] = [value for value in self.constants if value in needed]
 
 
 def rewrite(
@@ -161,6 +178,7 @@ class _Splicer:
         pairs = [(old, new) for old, new in zip(root.outputs, news, strict=False) if new is not None and is_used(old)]
         graph = root.graph
         assert graph is not None
+        built.keep_only(new for _, new in pairs)
         for index, (old, new) in enumerate(pairs):
             if old.is_graph_output() and not _can_become_output(new, graph, built, [n for _, n in pairs[:index]]):
                 if is_op(root, "Identity") and new is root.inputs[0]:
@@ -198,17 +216,23 @@ class _Splicer:
 
     def _name_nodes(self, root: ir.Node, new: list[ir.Node], gone: list[ir.Node]) -> None:
         """Users address layers by name, so a new node takes over from the old one that it stands for."""
-        free = [node for node in gone if node.name]
-        for node in sorted(new, key=lambda node: node.op_type in VIEWS):
-            heir = next((old for old in free if old.op_type == node.op_type), None)
-            if heir is None and root in free and not any(other.op_type == root.op_type for other in new):
+        free = list(gone)
+        for node in sorted(new, key=lambda node: is_op(node, "Transpose", *VIEWS)):
+            heir = next((old for old in free if _kind(old) == _kind(node)), None)
+            if heir is None and root in free and not any(_kind(other) == _kind(root) for other in new):
                 heir = root
-            if heir is None:
+            hand_on_origin(heir or root, node)
+            if heir is not None:
+                free.remove(heir)
+            if heir is None or not heir.name:
                 node.name = self._node_names.fresh(f"{root.name or root.op_type}/{node.op_type}")
             else:
-                free.remove(heir)
                 node.name, node.doc_string = heir.name, heir.doc_string
                 node.metadata_props.update(heir.metadata_props)
+
+
+def _kind(node: ir.Node) -> str:
+    return "Conv" if node.op_type in PRODUCTS else node.op_type
 
 
 def _can_become_output(value: ir.Value, graph: ir.Graph, built: Builder, taken: list[ir.Value]) -> bool:

@@ -26,6 +26,13 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return value.shape.numpy()
 
 
+def sizes_of(value: ir.Value | None) -> tuple[int, ...]:
+    """A shape that the caller knows to be static."""
+    shape = static_shape(value)
+    assert shape is not None, f"the shape of {value} is not static"
+    return shape
+
+
 def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

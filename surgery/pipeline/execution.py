@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import build_script, script_limits
-from surgery.errors import RequirementError, count, listing
 from surgery.pipeline.building import engine_bytes, ready_tensorrt
 from surgery.pipeline.manager import PassManager, Result
-from surgery.pipeline.manifest import beside, describe_run, encode, manifest_path, stem_of
+from surgery.pipeline.manifest import beside, describe_run, earlier_parts, encode, manifest_path, part_path, stem_of
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
 from surgery.storage.load import load_source
@@ -26,9 +25,8 @@ if TYPE_CHECKING:
 def execute(pipeline: Pipeline, observer: Observer) -> Result:
     settings, target = pipeline.settings, pipeline.target
     data = None if settings.data is None else pipeline.path(settings.data)
-    manager = PassManager(
-        pipeline.passes, target=target.name, shapes=settings.shapes, data=data, verify=settings.verify
-    )
+    work = {key: getattr(settings, key) for key in ("shapes", "verify", "split", "require")}
+    manager = PassManager(pipeline.passes, target=target.name, data=data, **work)
     model, output = as_path(pipeline.path(settings.input)), as_path(pipeline.path(settings.output))
     written = _destinations(pipeline, output)
     read = dict.fromkeys(manager.data_files, "the data") | (
@@ -47,7 +45,11 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
     sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
     check_distinct({role: path for role, path in written.items() if not (in_place and role == _SIDECAR)}, sidecars)
     result = manager.run(source.model, observer)
-    _check_requirements(pipeline, result, observer)
+    parts = {part_path(output, index, part.device): part.model for index, part in enumerate(result.parts)}
+    taken = read | sidecars | {model: "the input model"} | {path: role for role, path in written.items()}
+    for path in parts:
+        check_destination(path)
+        check_distinct({"a part of the output": path}, taken)
 
     # The script is for the board, whichever device an engine is built for here.
     needs = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes}
@@ -61,17 +63,21 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
         engine = [Companion(written[_ENGINE], engine_bytes(result.model, plan, tensorrt, observer))]
         manifest["engine"] = {"builder": tensorrt.name, "device": "dla" if use_dla else "gpu"}
 
-    def companions(hashes: Hashes) -> list[Companion]:
+    def companions(hashes: Hashes, *of_parts: Hashes) -> list[Companion]:
         script = build_script(board, hashes, stem_of(output)).encode(errors="surrogateescape")
         return [
-            Companion(written[_MANIFEST], encode(manifest, hashes)),
+            Companion(written[_MANIFEST], encode(manifest, hashes, zip(result.parts, of_parts, strict=True))),
             Companion(written[_SCRIPT], script, True),
             *engine,
         ]
 
+    def stale() -> list[Path]:
+        """An earlier run's parts would pass for this one's."""
+        return [path for path in earlier_parts(output) if not any(same_file(path, other) for other in taken)]
+
     observer.working(f"Saving {output.name}")
     files = save_with_companions(
-        result.model, output, settings.save.external_data, settings.save.external_data_name, companions
+        result.model, output, settings.save.external_data, settings.save.external_data_name, companions, parts, stale
     )
     if in_place:
         observer.notice(f"The result has replaced the input, {output.name}.")
@@ -94,31 +100,6 @@ def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
     for path in written.values():
         check_destination(path)
     return written
-
-
-def _check_requirements(pipeline: Pipeline, result: Result, observer: Observer) -> None:
-    require, placement = pipeline.settings.require, result.placement
-    if require.max_segments is None and require.max_gpu_nodes is None:
-        return
-    if pipeline.target.dla is None:
-        observer.notice(
-            f"'require' bounds the use of a DLA, and target {placement.target} has none, so it is not checked."
-        )
-        return
-    off = [*placement.on("gpu"), *placement.on("unknown")]
-    if require.max_segments is not None and placement.segments > require.max_segments:
-        missed = f"max_segments is {require.max_segments}, and {count(placement.segments, 'DLA segment')} predicted"
-    elif require.max_segments and not placement.segments:
-        missed = f"max_segments is {require.max_segments}, and no node at all is predicted to run on the DLA"
-    elif require.max_gpu_nodes is not None and len(off) > require.max_gpu_nodes:
-        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and {count(len(off), 'node')} predicted off the DLA"
-    else:
-        return
-    causes = listing((f"{place.name} ({place.reason})" for place in off), 3)
-    raise RequirementError(
-        f"A requirement failed: {missed}.{f' Off the DLA: {causes}.' if off else ''} Nothing was written. "
-        "Change those layers, or the bound in 'require'."
-    )
 
 
 def _cautions(plan: BuildPlan, result: Result) -> list[str]:

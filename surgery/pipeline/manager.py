@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from surgery.dla.placement import Placement, predict
+from surgery.dla.placement import Place, Placement, place_nodes, placement_of
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError, VerificationError, count, listing
 from surgery.graph.constants import read_only
@@ -24,13 +24,16 @@ from surgery.graph.outline import Outline, swap_tensors
 from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.graph.sparse import densify
 from surgery.passes.base import Context, Pass
-from surgery.passes.catalog import ConvertDtype, is_builtin
+from surgery.passes.catalog import ConvertDtype, Extract, is_builtin, wishes
 from surgery.passes.user import describe
-from surgery.pipeline.settings import Verify, Work
+from surgery.pipeline.cut_samples import samples_past_a_cut
+from surgery.pipeline.requirements import check_requirements
+from surgery.pipeline.settings import Require, Verify, Work
+from surgery.pipeline.splitting import Part, split_model
 from surgery.pipeline.steps import resolve
 from surgery.report import Observer, PassReport
 from surgery.storage.load import load_onnx_model
-from surgery.storage.samples import inputs_of, noise, read_samples, sample_files
+from surgery.storage.samples import Input, inputs_of, noise, read_samples, sample_files
 from surgery.verify.reference import Samples
 from surgery.verify.verifier import Verification, Verifier
 
@@ -47,6 +50,7 @@ class Result:
     fp32_nodes: frozenset[str]  # those that the build must keep in FP32
     files: list[Path] = field(default_factory=list)  # what a pipeline wrote, the model first
     engine: Path | None = None
+    parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
 
     @property
     def gpu_nodes(self) -> frozenset[str]:
@@ -65,8 +69,18 @@ class PassManager:
         shapes: Mapping[str, Sequence[int] | str] | None = None,
         data: str | os.PathLike[str] | None = None,
         verify: bool | Mapping[str, Any] | Verify = True,
+        split: bool = False,
+        require: Mapping[str, int | None] | Require | None = None,
     ) -> None:
-        given = {"passes": passes, "target": target, "shapes": shapes, "data": data, "verify": verify}
+        given = {
+            "passes": passes,
+            "target": target,
+            "shapes": shapes,
+            "data": data,
+            "verify": verify,
+            "split": split,
+            "require": require,
+        }
         self._work = Work.parse(given, "PassManager")
         self.target = target_named(self._work.target)
         self.passes = resolve(self._work.passes, self.target, Path.cwd())
@@ -117,7 +131,13 @@ class _Run:
         self._interface = prepare(model, work.shapes, observer)
         self._original = Outline.of(model)
         self._reports: list[PassReport] = []
-        self._context = Context(manager.target, PassReport(""), real_data=bool(self._files))
+        off_dla, on_dla = wishes(manager.passes)
+        self._context = Context(
+            manager.target, PassReport(""), real_data=bool(self._files), off_dla=off_dla, on_dla=on_dla
+        )
+        self._split, self._require = work.split, work.require
+        self._context.max_gpu_nodes = work.require.max_gpu_nodes
+        self._cut_samples: Samples | None = None  # the user's samples, carried to the inputs that extract made
         self._verifier = None
         if work.verify.enabled:
             self._verifier = Verifier(observer, real_data=bool(self._files), tolerance=work.verify.tolerance)
@@ -139,6 +159,8 @@ class _Run:
             verifier.check()
         if step.effect != "changes":
             self._take_reference()
+        elif isinstance(step, Extract) and step.inputs and self._files:
+            self._cut_samples = samples_past_a_cut(model, self._samples(inputs_of(model)), step.inputs)
 
         self._observer.working(report.name)
         progress = functools.partial(self._observer.working, report.name)
@@ -149,7 +171,7 @@ class _Run:
 
         if step.effect == "changes":
             self._has_reference, self._context.samples = False, None
-            if verifier is not None:
+            if verifier is not None and type(step) is not Extract:  # which only takes away
                 verifier.leave_out(f"{report.name} changes the function on purpose, so it was not verified.")
         elif verifier is not None:
             allowed = step.allowed_error if step.effect == "approximate" else 0.0
@@ -162,15 +184,27 @@ class _Run:
         if self._verifier is not None and self._has_reference:
             self._verifier.check()
         self._observer.working("Checking the result")
-        placement = predict(model, context.target, context.gpu_nodes, context.fp32_nodes)
+        places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
+        placement = placement_of(model.graph, context.target, places)
         self._interface.declare_outputs(model)
         if (complaint := checker_complaint(Outline.of(model))) and self._original_was_valid():
             raise VerificationError(
                 f"The original passes ONNX's checker, and the result does not: {complaint}. Nothing was written. "
                 "Leave passes out to find the one at fault."
             )
+        check_requirements(self._require, placement, context.target, self._observer)
+        parts = self._parts(places) if self._split else []
         verification = None if self._verifier is None else self._verifier.result
-        return Result(model, self._reports, verification, placement, frozenset(context.fp32_nodes))
+        return Result(model, self._reports, verification, placement, frozenset(context.fp32_nodes), parts=parts)
+
+    def _parts(self, places: Mapping[ir.Node, Place]) -> list[Part]:
+        self._observer.working("Splitting")
+        dla = self._context.target.dla
+        parts = split_model(self._model, places, dla.max_dim if dla else 0)
+        if self._verifier is not None:
+            self._take_reference()
+            self._verifier.check_chain([part.model for part in parts])
+        return parts
 
     def _original_was_valid(self) -> bool:
         original = self._original.model()
@@ -184,15 +218,20 @@ class _Run:
         self._has_reference = True
         if self._verifier is None and not self._files:
             return
-        inputs = inputs_of(self._model)
-        samples: Samples = (lambda: read_samples(self._files, inputs)) if self._files else (lambda: noise(inputs))
+        samples = self._samples(inputs_of(self._model))
         self._context.samples = samples if self._verifier is None else self._verifier.start(self._model, samples)
+
+    def _samples(self, inputs: Sequence[Input]) -> Samples:
+        if not self._files:
+            return lambda: noise(inputs)
+        return self._cut_samples or (lambda: read_samples(self._files, inputs))
 
     def _guarded(self, step: Pass, context: Context) -> None:
         """Run a pass. One of the user's is trusted with nothing: the graph is checked and inferred again."""
         model, name = self._model, step.title()
         if is_builtin(step):
             step.run(model, context)
+            after = Interface.of(model)
         else:
             swap_tensors(model, read_only)  # the caller's model and the snapshots share them
             try:
@@ -209,10 +248,10 @@ class _Run:
             except SurgeryError as problem:
                 cause = str(problem).rpartition(". ")[0]
                 raise SurgeryError(f"Pass '{name}' left a broken graph. {cause}. Correct the pass.") from problem
-            if step.effect == "changes":
-                self._interface = replace(after, pinned=self._interface.pinned)
-                self._original = Outline.of(model)
-        if step.effect != "changes":
+        if step.effect == "changes":
+            self._interface = replace(after, pinned=self._interface.pinned)
+            self._original = Outline.of(model)
+        else:
             converts_io = isinstance(step, ConvertDtype) and not step.keep_io
             if change := self._interface.change(model, types=not converts_io):
                 raise VerificationError(f"Pass '{name}' changed the interface: {change}. {_cure(step)}")

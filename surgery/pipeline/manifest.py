@@ -6,7 +6,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,9 @@ from surgery.errors import SurgeryError, brief
 from surgery.passes.base import Pass
 from surgery.passes.catalog import is_builtin
 from surgery.pipeline.manager import Result
+from surgery.pipeline.splitting import Part
 from surgery.storage.load import Source
+from surgery.storage.transaction import file_sha256
 
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
@@ -60,15 +62,42 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
             for report in result.reports
         ],
         "verification": {"verified": False} if result.verification is None else result.verification.summary(),
-        "placement": result.placement.summary(),
+        "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
         "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)},
     }
 
 
-def encode(manifest: Mapping[str, Any], hashes: Mapping[str, str]) -> bytes:
+def encode(
+    manifest: Mapping[str, Any], hashes: Mapping[str, str], parts: Iterable[tuple[Part, Mapping[str, str]]] = ()
+) -> bytes:
+    chain = [
+        _file(own) | {"device": part.device, "inputs": part.inputs, "outputs": part.outputs} for part, own in parts
+    ]
+    files = {"output": _file(hashes)} | ({"parts": chain} if chain else {})
+    return json.dumps({**manifest, **files}, indent=1, default=repr).encode() + b"\n"
+
+
+def _file(hashes: Mapping[str, str]) -> dict[str, Any]:
     (name, sha256), *sidecars = hashes.items()
-    output = {"path": name, "sha256": sha256, "external_data": dict(sidecars)}
-    return json.dumps({**manifest, "output": output}, indent=1, default=repr).encode() + b"\n"
+    return {"path": name, "sha256": sha256, "external_data": dict(sidecars)}
+
+
+def part_path(model: Path, index: int, device: str) -> Path:
+    return beside(model, f".{index}.{device}.onnx")
+
+
+def earlier_parts(model: Path) -> list[Path]:
+    """The parts that the manifest beside a model lists, if they are still as they were written."""
+    try:
+        listed = json.loads(manifest_path(model).read_bytes())["parts"]
+        hashes = {
+            part_path(model, index, part["device"]): part["sha256"]
+            for index, part in enumerate(listed)
+            if part["device"] in ("dla", "gpu")
+        }
+        return [path for path, sha256 in hashes.items() if path.is_file() and file_sha256(path) == sha256]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return []
 
 
 def _entry(written: Any, step: Pass) -> dict[str, Any]:

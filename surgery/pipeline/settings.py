@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError
-from surgery.options import Options, Word
+from surgery.options import Options, Shape, Word, sizes_from
 
 FORMAT_VERSION = 1
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
@@ -20,15 +20,6 @@ _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 def default_passes(precision: str = "fp16") -> list[Any]:
     """What `convert` runs."""
     return ["simplify", "fold-batchnorm", "lower-for-dla", {"convert-dtype": {"to": precision}}, "place-layers"]
-
-
-def _sizes(given: Any) -> tuple[int, ...]:
-    """A shape from a list, `1x3x224x224` or `1,3,224,224`."""
-    listed = isinstance(given, Iterable) and not isinstance(given, (str, dict))
-    words = [str(size) for size in given] if listed else re.split(r"\s*[xX\u00d7,]\s*", str(given).strip(" []()"))
-    if not all(re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) < 2**31 for word in words):
-        raise ValueError(f"{given} is not a shape. Give whole sizes of 1 or more, as in 1x3x224x224")
-    return tuple(map(int, words))
 
 
 def _path(given: Any) -> Any:
@@ -50,7 +41,6 @@ def _switch(given: Any) -> bool | None:
     return True if word in _YES else False if word in _NO else None
 
 
-Shape = Annotated[tuple[int, ...], BeforeValidator(_sizes)]
 PathText = Annotated[str, BeforeValidator(_path)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 
@@ -98,6 +88,8 @@ class Work(Options):
     data: PathText | None = None
     passes: list[Any] = Field(default_factory=default_passes)
     verify: Verify = Field(default_factory=Verify)
+    split: bool = False
+    require: Require = Field(default_factory=Require)
 
     @field_validator("target")
     @classmethod
@@ -117,7 +109,6 @@ class Settings(Work):
     version: Count = FORMAT_VERSION
     input: PathText
     output: PathText
-    require: Require = Field(default_factory=Require)
     save: Save = Field(default_factory=Save)
     build: Build | None = None
 
@@ -142,7 +133,7 @@ def parse_shapes(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
         if found is None:
             raise SurgeryError(f"--shape {item} is not NAME=SIZES. Write it like --shape images=1x3x640x640.")
         try:
-            sizes = _sizes(found[2])
+            sizes = sizes_from(found[2])
         except ValueError as problem:
             raise SurgeryError(f"--shape {item}: {problem}.") from None
         if shapes.setdefault(found[1], sizes) != sizes:

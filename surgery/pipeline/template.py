@@ -43,6 +43,9 @@ passes:
 verify: {verify}
 save: {{external_data: auto}}
 
+# Also write the model as a chain of parts, one for each DLA loadable and the GPU's between them.
+split: {split}
+
 # Build the engine on this machine. Without this, copy the .build.sh script to the board with the model.
 # Where there is no DLA, add 'device: gpu'.
 # build: {{engine: {engine}}}
@@ -58,10 +61,18 @@ def default_pipeline(
     data: str | None,
     precision: str,
     verify: bool,
+    split: bool = False,
 ) -> Pipeline:
     files = {"input": model, "output": output, "data": data}
     return Pipeline.from_dict(
-        {**files, "target": target, "shapes": shapes, "passes": default_passes(precision), "verify": verify}
+        {
+            **files,
+            "target": target,
+            "shapes": shapes,
+            "passes": default_passes(precision),
+            "verify": verify,
+            "split": split,
+        }
     )
 
 
@@ -96,6 +107,7 @@ def commented_file(pipeline: Pipeline, precision: str) -> str:
         data="# data: samples/" if settings.data is None else f"data: {_quoted(settings.data)}",
         precision=precision,
         verify="{each_pass: false}" if settings.verify.enabled else "false",
+        split=str(settings.split).lower(),
         engine=_quoted(beside(Path(settings.output), ".engine").as_posix()),
     )
 

@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from surgery.graph.constants import HALVES, derive
+from surgery.graph.constants import HALVES, as_tensor, constant_value, derive
 from surgery.graph.names import Names
-from surgery.graph.nodes import connected, is_op, subgraphs, walk
+from surgery.graph.nodes import PRODUCTS, connected, is_op, subgraphs, walk
 
 _FLOAT = ir.DataType.FLOAT
 _TYPED_BY_ATTRIBUTE = ("Cast", "CastLike", "BitCast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear")
@@ -45,6 +45,27 @@ def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType]
                 model.graph.insert_before(model.graph[0], rounding)
             else:
                 model.graph.append(rounding)
+
+
+def sharpen_sigmoids(model: ir.Model, names: Names) -> None:
+    """Spell out the Sigmoids near the outputs as 1 / (1 + exp(-x)).
+
+    ONNX Runtime's own moves in steps of 6e-8 near 0. Where every score is tiny, as a detector's are
+    on noise, one step would pass for an error. Further from the outputs it does no harm.
+    """
+    graph, early = model.graph, set[ir.Node]()
+    for node in reversed(graph):
+        if any(is_op(each, *PRODUCTS) or each in early for value in node.outputs for each in value.consumers()):
+            early.add(node)
+        elif is_op(node, "Sigmoid") and node.outputs[0].dtype == _FLOAT and model.opset_imports[""] >= 7:
+            graph.register_initializer(one := constant_value(names.fresh("one"), as_tensor(1, _FLOAT)))
+            value = node.inputs[0]
+            for op_type in ("Neg", "Exp", "Add", "Reciprocal"):
+                result = ir.Value(name=names.fresh(f"{node.outputs[0].name}@{op_type}"), type=ir.TensorType(_FLOAT))
+                graph.insert_before(node, ir.node(op_type, [value, one][: 1 + (op_type == "Add")], outputs=[result]))
+                value = result
+            node.op_type = "Identity"
+            node.replace_input_with(0, value)
 
 
 def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType]) -> None:

@@ -15,7 +15,7 @@ from surgery.graph.names import Names
 from surgery.graph.nodes import remove_dead, subgraphs, walk
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import keep_rank_only
-from surgery.runtime.rounding import cast, force_rounding
+from surgery.runtime.rounding import cast, force_rounding, sharpen_sigmoids
 from surgery.runtime.session import RunError, Session, open_session
 from surgery.runtime.standins import Cut, StandIns
 
@@ -88,6 +88,7 @@ def _start(
     remove_dead(graph)
     order = {value: index for index, value in enumerate(read)}
     force_rounding(model, names, widen)
+    sharpen_sigmoids(model, names)
     keys = {key: graph.outputs[order[value]].name or "" for key, value in wanted.items() if value in read}
     for index, node in enumerate(walk(graph)):
         node.name = f"{node.name or node.op_type} #{index}"  # ONNX Runtime refuses repeated names

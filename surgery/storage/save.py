@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from surgery.graph import wire
 from surgery.graph.outline import Outline, proto_tensors, swap_tensors
 from surgery.storage.paths import as_path, same_file, sidecar_path
 from surgery.storage.sidecar import Sidecars
-from surgery.storage.transaction import Staged, check_destination, file_sha256, transaction
+from surgery.storage.transaction import Staged, Transaction, check_destination, file_sha256, transaction
 
 _HASH_DIGITS = 16
 
@@ -70,42 +70,69 @@ def save_with_companions(
     path: Path,
     external: bool | None,
     name: str | None,
-    companions: Callable[[Hashes], list[Companion]] = lambda _: [],
+    companions: Callable[..., list[Companion]] = lambda *_: [],
+    parts: Mapping[Path, ir.Model] | None = None,
+    stale: Callable[[], Iterable[Path]] = tuple,
 ) -> list[Path]:
-    """Save a model and the files that describe it, all or none. Returns their paths."""
-    fixed = check_output(path, name)
-    try:
-        outline = _outline(model, path, fixed)
-        pieces = [] if external else wire.inline(outline)
-        if external is None:
-            external = wire.size(pieces) > wire.PROTOBUF_LIMIT
-        data = wire.external(outline, "")[1] if external else []
-    except (ValueError, TypeError, RuntimeError, NotImplementedError) as problem:
-        cause = brief(problem.__cause__ or problem)
-        raise SurgeryError(f"The model cannot be written as ONNX: {cause}. Repair it and save again.") from problem
+    """Save a model, further models beside it and the files that describe them, all or none. Returns their paths.
 
+    `companions` is given the `Hashes` of the model, and then of each part. `stale` names the parts
+    of an earlier save, which go once this one is on disk.
+    """
+    fixed = check_output(path, name)
+    whole = _Encoded.of(model, path, external, fixed)
+    others = [_Encoded.of(part, place, external, None) for place, part in (parts or {}).items()]
     with transaction(path) as work:
         placed: dict[Path, Staged] = {}
-        location = ""
-        if data:
-            staged = work.stage(fixed or path, wire.chunks(data))
-            location = name or f"{_stem(path)}.{staged.sha256[:_HASH_DIGITS]}.data"
-            sidecar = sidecar_path(path, location)
-            location = sidecar.relative_to(path.parent).as_posix()
-            placed[sidecar] = staged
-        if external:
-            pieces = wire.external(outline, location)[0]
-        if wire.size(pieces) > wire.PROTOBUF_LIMIT:
-            raise SurgeryError("The model passes protobuf's 2 GiB limit. Save it with external data.")
-        main = work.stage(path, wire.chunks(pieces))
-        hashes = {path.name: main.sha256} | ({location: staged.sha256} if data else {})
-        for companion in companions(hashes):
+        gone = [old for old in stale() if old not in (parts or {})]
+        main, hashes = whole.stage(work, placed, name)
+        every = {path: hashes}
+        for other in others:
+            placed[other.path], every[other.path] = other.stage(work, placed, None)
+        for companion in companions(*every.values()):
             placed[companion.path] = work.stage(companion.path, [companion.content], executable=companion.executable)
         work.commit(main, placed, retire_main=fixed in placed and _reads(path, fixed))
         if work.durable:
             with contextlib.suppress(OSError):
-                _clear_old_sidecars(path, location)
+                for old in gone:
+                    old.unlink()
+                for owner in (*every, *gone):
+                    _clear_old_sidecars(owner, every.get(owner, {}))
     return [path, *placed]
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    path: Path
+    outline: Outline
+    inline: list[wire.Piece] | None  # None if its weights are external
+    data: list[wire.Piece]
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto | ir.Model, path: Path, external: bool | None, fixed: Path | None) -> _Encoded:
+        try:
+            outline = _outline(model, path, fixed)
+            pieces = [] if external else wire.inline(outline)
+            if external or (external is None and wire.size(pieces) > wire.PROTOBUF_LIMIT):
+                return cls(path, outline, None, wire.external(outline, "")[1])
+            return cls(path, outline, pieces, [])
+        except (ValueError, TypeError, RuntimeError, NotImplementedError) as problem:
+            cause = brief(problem.__cause__ or problem)
+            raise SurgeryError(f"The model cannot be written as ONNX: {cause}. Repair it and save again.") from problem
+
+    def stage(self, work: Transaction, placed: dict[Path, Staged], name: str | None) -> tuple[Staged, Hashes]:
+        """Stage the model, and add its sidecar to `placed`."""
+        path, location, hashes = self.path, "", {}
+        if self.data:
+            staged = work.stage(path if name is None else sidecar_path(path, name), wire.chunks(self.data))
+            sidecar = sidecar_path(path, name or f"{_stem(path)}.{staged.sha256[:_HASH_DIGITS]}.data")
+            location = sidecar.relative_to(path.parent).as_posix()
+            placed[sidecar], hashes[location] = staged, staged.sha256
+        pieces = wire.external(self.outline, location)[0] if self.inline is None else self.inline
+        if wire.size(pieces) > wire.PROTOBUF_LIMIT:
+            raise SurgeryError("The model passes protobuf's 2 GiB limit. Save it with external data.")
+        main = work.stage(path, wire.chunks(pieces))
+        return main, {path.name: main.sha256} | hashes
 
 
 def _outline(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Outline:
@@ -145,11 +172,11 @@ def _content_hash(model: Path, name: str) -> str | None:
     return found[1] if found else None
 
 
-def _clear_old_sidecars(model: Path, current: str) -> None:
+def _clear_old_sidecars(model: Path, current: Container[str]) -> None:
     """Delete the sidecars of earlier saves. A file is ours only if its name is the hash of its content."""
     for path in model.parent.iterdir():
         digest = _content_hash(model, path.name)
-        if digest is None or path.name == current or path.is_symlink() or not path.is_file():
+        if digest is None or path.name in current or path.is_symlink() or not path.is_file():
             continue
         if file_sha256(path).startswith(digest) and not any(_other_readers(path, model)):
             path.unlink()

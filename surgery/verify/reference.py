@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
@@ -126,22 +126,32 @@ class Reference:
         if runner.doubles_narrowed:
             self.notes.append("ONNX Runtime lacks DOUBLE kernels for this model, so it was verified in FP32.")
 
-    def compare(self, outline: Outline) -> Comparison:
+    def compare(self, *chain: Outline) -> Comparison:
+        """Compare one model, or several of which each reads the outputs of those before it by name."""
         found = Comparison()
         differences: dict[str, Difference] = defaultdict(Difference)
         self._answers.seek(0)
         try:
-            with open_runner(outline, self.stand_ins) as runner:
-                if runner.cut.altered:
-                    return Comparison(broken=f"the plugin node {listing(runner.cut.altered)} is changed or gone")
-                found.left_out = runner.left_out
+            with contextlib.ExitStack() as stack:
+                runners = [stack.enter_context(open_runner(outline, self.stand_ins)) for outline in chain]
+                if altered := [name for name in runners[0].cut.altered if all(name in r.cut.altered for r in runners)]:
+                    return Comparison(broken=f"the plugin node {listing(altered)} is changed or gone")
+                left_out = {key for runner in runners for key in runner.left_out}
                 for index, feeds in enumerate(self.samples()):
                     self._progress(index, len(self))
-                    expected, actual = pickle.load(self._answers), runner.run(feeds)  # noqa: S301  (our own file)
+                    expected, actual = pickle.load(self._answers), dict[str, Any]()  # noqa: S301  (our own file)
+                    for runner, outline in zip(runners, chain, strict=True):
+                        given = {**feeds, **actual}
+                        if len(chain) == 1 or all(value.name in given for value in outline.proto.graph.input):
+                            actual |= runner.run(given)
+                    if len(chain) > 1:
+                        actual = {key: value for key, value in {**feeds, **actual}.items() if key in expected}
                     for key in expected.keys() & actual.keys():
                         differences[key].add(expected[key], actual[key])
-                    found.left_out = sorted({*found.left_out, *(expected.keys() ^ actual.keys())})
+                    left_out |= expected.keys() ^ actual.keys()
         except RunError as problem:
             return Comparison(broken=f"ONNX Runtime cannot run the result: {problem}")
-        found.differences = dict(sorted(differences.items()))
+        if left_out and len(chain) > 1 and not self.stand_ins.plugins:
+            return Comparison(broken=f"no part can compute {listing(map(repr, sorted(left_out)))}")
+        found.differences, found.left_out = dict(sorted(differences.items())), sorted(left_out)
         return found

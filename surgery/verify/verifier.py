@@ -6,6 +6,7 @@ exact passes are held to the exact tolerance, and FP16's allowance cannot hide a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -114,8 +115,25 @@ class Verifier:
         if found.error > last.tolerance:
             raise self._blame(reference, found)
         self._checked = len(self._steps)
+        self._accept(found, [step.name for step in self._steps], last.tolerance)
+
+    def check_chain(self, parts: Sequence[ir.Model]) -> None:
+        """Run the parts of the latest snapshot one after another, and hold them to what it was held to."""
+        assert self._reference is not None
+        self._task = "Verifying the chain of parts"
+        self._observer.working(self._task)
+        tolerance = self._tolerance if self._override is None else self._override
+        found = self._reference.compare(*map(Outline.of, parts))
+        if found.error > tolerance:
+            raise VerificationError(
+                f"Verification failed for the chain of parts: {found.describe()}. Nothing was written. "
+                "Do not split this model, and please report it."
+            )
+        self._accept(found, [*(step.name for step in self._steps), "split"], tolerance)
+
+    def _accept(self, found: Comparison, passes: list[str], tolerance: float) -> None:
         errors = {name: difference.worst()[0] for name, difference in found.differences.items()}
-        self.result.checks.append(Check([step.name for step in self._steps], last.tolerance, errors))
+        self.result.checks.append(Check(passes, tolerance, errors))
         if found.left_out:
             self.leave_out(f"Not verified, because a plugin op computes them: {listing(found.left_out)}.")
         for name, difference in found.differences.items():

@@ -1,0 +1,226 @@
+"""Moving and mixing numbers along one axis of a rank-4 tensor, with layers that the DLA has.
+
+A form that multiplies by zero would spread an infinity to its neighbours, so selections use one only as a last resort.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla.support import fits_the_buffer
+from surgery.graph.constants import Array
+from surgery.graph.rewrite import Declined, need
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import Window, window_attributes
+from surgery.passes.lowering.kit import Kit, factors, shares
+
+CHANNELS, HEIGHT, WIDTH = 1, 2, 3
+_MOST_RUNS = 32  # slices in one selection
+_MOST_WEIGHTS = 2**24  # in a matrix that only moves or mixes numbers
+
+
+def along(b: Kit, x: ir.Value, axis: int, home: int, work: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """Do on the `home` axis what is wanted on another."""
+    return b.swapped(work(b.swapped(x, axis, home)), axis, home)
+
+
+def on_axis(axis: int, window: Window) -> dict[str, list[int]]:
+    return window_attributes([window if axis == each else Window() for each in (HEIGHT, WIDTH)])
+
+
+def joined(b: Kit, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    if len(parts) == 1:
+        return parts[0]
+    turned = {part: b.swapped(part, axis, CHANNELS) for part in dict.fromkeys(parts)}
+    return b.swapped(b.Concat(*(turned[part] for part in parts), axis=CHANNELS), axis, CHANNELS)
+
+
+def picked(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
+    """x[..., index, ...]."""
+    size = sizes_of(x)[axis]
+    need(axis != 0 or np.array_equal(index, np.arange(size)), "it works along the batch")
+    if (np.diff(index) == 1).all():
+        return b.cropped(x, {axis: (int(index[0]), int(index[-1]) + 1)})
+
+    def regular() -> ir.Value:
+        home = HEIGHT if axis == CHANNELS else axis
+        return along(b, x, axis, home, lambda y: _regular(b, y, home, index))
+
+    def by_channels(work: Callable[[Kit, ir.Value, Array], ir.Value]) -> ir.Value:
+        return along(b, x, axis, CHANNELS, lambda y: work(b, y, index))
+
+    return b.first(
+        lambda: b.cheapest(regular, lambda: by_channels(_repeated_channels), lambda: by_channels(_runs)),
+        lambda: by_channels(lambda b, y, index: mixed_channels(b, y, _one_hot(index, size))),
+    )
+
+
+def _one_hot(index: Array, size: int) -> Array:
+    need_room(len(index), size)
+    return np.equal.outer(index, np.arange(size)).astype(np.float32)
+
+
+def need_room(rows: int, columns: int) -> None:
+    need(rows * columns <= _MOST_WEIGHTS, f"it would take a matrix of {rows} by {columns}")
+
+
+def _regular(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
+    """Every n-th row, by pools of one; or each row n times, by nearest resizes."""
+    steps, first, last = np.diff(index), int(index[0]), int(index[-1])
+    if steps[0] > 0 and (steps == steps[0]).all():
+        strides = factors(int(steps[0]), b.dla.max_pool_stride)
+        need(strides, "its step has a large prime factor")
+        stop = sizes_of(x)[axis] if sizes_of(x)[axis] <= last + steps[0] else last + 1
+        x = b.cropped(x, {axis: (first, stop)})
+        for stride in strides or ():
+            x = b.MaxPool(x, **on_axis(axis, Window(stride=stride)))
+        return x
+    need(set(steps.tolist()) <= {0, 1}, "its indices are not regular")
+    counts = np.bincount(index - first)
+    times = int(counts.max())
+    need((counts[1:-1] == times).all(), "its indices are not regular")
+    while first == last and factors(times, b.dla.max_nearest_scale) is None:
+        times += 1
+    scales = factors(times, b.dla.max_nearest_scale)
+    need(scales, "its factor has a large prime factor")
+    x = b.cropped(x, {axis: (first, last + 1)})
+    for scale in reversed(scales or ()):
+        x = enlarged(b, x, {axis: scale}, "nearest")
+    start = 0 if first == last else times - int(counts[0])
+    return b.cropped(x, {axis: (start, start + len(index))})
+
+
+def enlarged(b: Kit, x: ir.Value, scales: dict[int, int], mode: str) -> ir.Value:
+    grid = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"} if mode == "nearest" else {}
+    return b.Resize(x, None, np.array([scales.get(axis, 1) for axis in range(4)], np.float32), mode=mode, **grid)
+
+
+def _repeated_channels(b: Kit, x: ir.Value, index: Array) -> ir.Value:
+    size = sizes_of(x)[CHANNELS]
+    need(np.array_equal(index, np.arange(size).repeat(len(index) // size)), "its indices are not regular")
+    return b.Conv(x, b.numbers(np.ones((len(index), 1, 1, 1)), x), kernel_shape=[1, 1], group=size)
+
+
+def _runs(b: Kit, x: ir.Value, index: Array) -> ir.Value:
+    runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)]
+    need(len(set(runs)) <= _MOST_RUNS and len(runs) <= _MOST_RUNS * 4, "it would take too many slices")
+    pieces = {run: b.cropped(x, {CHANNELS: run}) for run in dict.fromkeys(runs)}
+    return joined(b, [pieces[run] for run in runs], CHANNELS)
+
+
+def mixed_channels(b: Kit, x: ir.Value, matrix: Array) -> ir.Value:
+    """A 1x1 Conv by the matrix, in as many groups as its zeros allow, and in pieces if the buffer needs that."""
+    _, channels, _, width = sizes_of(x)
+    count = next((n for n in range(1, channels) if fits_the_buffer(-(-channels // n), width, (channels,), 1, b.dla)), 1)
+    sizes = shares(channels, count)
+    terms = []
+    for part, block in zip(b.split(x, CHANNELS, sizes), np.split(matrix, np.cumsum(sizes)[:-1], axis=1), strict=True):
+        weight, groups = regrouped(block[:, :, np.newaxis, np.newaxis])
+        terms.append(b.Conv(part, b.numbers(weight, x), kernel_shape=[1, 1], group=groups))
+    return b.summed(terms)
+
+
+def regrouped(weight: Array) -> tuple[Array, int]:
+    """A Conv's weights as the most groups that hold all of its nonzero ones."""
+    filters, channels = weight.shape[:2]
+    rows, columns = np.nonzero(weight.any(axis=(2, 3)))
+    most = math.gcd(filters, channels)
+    groups = next(
+        each
+        for each in range(most, 0, -1)
+        if most % each == 0 and (rows // (filters // each) == columns // (channels // each)).all()
+    )
+    blocks = weight.reshape(groups, filters // groups, groups, channels // groups, *weight.shape[2:])
+    return np.concatenate([blocks[each, :, each] for each in range(groups)]), groups
+
+
+def mapped(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
+    """Each result along the axis is one row of the matrix times the inputs."""
+    if (np.count_nonzero(matrix, axis=1) == 1).all() and np.allclose(matrix.sum(axis=1), 1, rtol=0, atol=1e-6):
+        return picked(b, x, axis, matrix.argmax(axis=1))
+    need(axis != 0, "it works along the batch")
+    return b.cheapest(
+        lambda: along(b, x, axis, CHANNELS, lambda y: mixed_channels(b, y, matrix)),
+        lambda: _banded(b, x, axis, matrix) if axis != CHANNELS else None,
+    )
+
+
+def _banded(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
+    """One filter that slides, if each row is the one before it, moved along."""
+    starts = (matrix != 0).argmax(axis=1)
+    taps = np.trim_zeros(matrix[0])
+    stride = int(starts[1] - starts[0]) if len(starts) > 1 else 1
+    span = (int(starts[0]), int(starts[0]) + stride * (len(matrix) - 1) + len(taps))
+    need(stride > 0 and span[1] <= matrix.shape[1], "its weights differ from place to place")
+    expected = np.zeros_like(matrix)
+    for row in range(len(matrix)):
+        expected[row, span[0] + row * stride :][: len(taps)] = taps
+    need(np.allclose(matrix, expected, rtol=0, atol=1e-6), "its weights differ from place to place")
+    stop = matrix.shape[1] if matrix.shape[1] < span[1] + stride else span[1]
+    x, window = b.cropped(x, {axis: (span[0], stop)}), Window(len(taps), stride)
+    if np.allclose(taps, 1 / len(taps), rtol=0, atol=1e-7) and len(taps) <= b.dla.max_pool_window:
+        return b.AveragePool(x, **on_axis(axis, window))
+    return filtered(b, x, axis, taps, window)
+
+
+def filtered(b: Kit, x: ir.Value, axis: int, taps: Array, window: Window) -> ir.Value:
+    """A depthwise Conv with the same filter for every channel."""
+    attributes, channels = on_axis(axis, window), sizes_of(x)[CHANNELS]
+    weight = np.broadcast_to(taps.reshape(attributes["kernel_shape"]), (channels, 1, *attributes["kernel_shape"]))
+    return b.Conv(x, b.numbers(weight, x), group=channels, **attributes)
+
+
+def padded(b: Kit, x: ir.Value, axis: int, before: int, after: int, fill: float = 0.0) -> ir.Value:
+    """A constant border. A negative one crops."""
+    size = sizes_of(x)[axis]
+    need(size + min(before, 0) + min(after, 0) > 0, "it keeps nothing of its input")
+    need(axis != 0 or before == after == 0, "it works along the batch")
+    x = b.cropped(x, {axis: (max(-before, 0), size - max(-after, 0))})
+    before, after = max(before, 0), max(after, 0)
+    if not before + after:
+        return x
+
+    def by_convolution() -> ir.Value | None:
+        if fill or axis == CHANNELS:
+            return None
+        gap = math.gcd(before, after)  # a dilated filter passes over the taps that would be 0
+        taps = np.arange((before + after) // gap + 1) == after // gap
+        return filtered(b, x, axis, taps, Window(len(taps), 1, before + after, before + after, gap))
+
+    def by_concatenation(y: ir.Value) -> ir.Value:
+        ends = [[filler(b, y, count, fill)] if count else [] for count in (before, after)]
+        return joined(b, [*ends[0], y, *ends[1]], CHANNELS)
+
+    return b.cheapest(lambda: along(b, x, axis, CHANNELS, by_concatenation), by_convolution)
+
+
+def filler(b: Kit, x: ir.Value, channels: int, fill: float) -> ir.Value:
+    """Channels that hold one number. The DLA joins no constant, so they are made from the first of x's."""
+    if not math.isfinite(fill):
+        raise Declined("its fill is not finite")
+    finite = b.Sigmoid(b.cropped(x, {CHANNELS: (0, 1)}))  # 0 times an infinity would be NaN
+    weight, bias = np.zeros((channels, 1, 1, 1)), np.full(channels, fill)
+    return b.Conv(finite, b.numbers(weight, x), b.numbers(bias, x), kernel_shape=[1, 1])
+
+
+def expanded(b: Kit, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """x broadcast to a shape."""
+    need(sizes_of(x)[0] == shape[0], "it works along the batch")
+    axes = [axis for axis in (CHANNELS, HEIGHT, WIDTH) if sizes_of(x)[axis] != shape[axis]]
+
+    def in_order(order: Sequence[int]) -> ir.Value:
+        y = x
+        for axis in order:
+            y = picked(b, y, axis, np.zeros(shape[axis], int))
+        return y
+
+    def at_once() -> ir.Value | None:
+        return enlarged(b, x, {axis: shape[axis] for axis in axes}, "nearest") if axes == [HEIGHT, WIDTH] else None
+
+    return b.cheapest(*(functools.partial(in_order, order) for order in itertools.permutations(axes)), at_once)

@@ -1,0 +1,45 @@
+"""Layers that treat each channel alone, so that they can be done on some of the channels or in another order."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from surgery.graph.constants import Array
+from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.nodes import attribute, is_op, operand
+from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.lowering.kit import Kit
+
+POINTWISE = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs", "Neg", "Clip", "HardSigmoid", "HardSwish")
+CHANNELWISE = (*POINTWISE, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization")
+
+
+def is_channelwise(node: ir.Node) -> bool:
+    if not is_op(node, "Conv", *CHANNELWISE) or len(node.outputs) > 1 or not has_constant_parameters(node):
+        return False
+    shapes = [static_shape(value) or () for value in (operand(node), node.outputs[0])]
+    if any(len(shape) != 4 for shape in shapes):
+        return False
+    return not is_op(node, "Conv") or 1 < attribute(node, "group", 1) == shapes[0][1] == shapes[1][1]
+
+
+def on_channels(b: Kit, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:
+    """The node, on a tensor that holds these of its input's channels."""
+    if not is_op(node, "Conv", "BatchNormalization"):
+        return b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
+    parameters = [
+        b.derived(value, lambda array: array[index], (len(index), *sizes_of(value)[1:]), ".picked")
+        for value in node.inputs[1:]
+        if value is not None
+    ]
+    groups = {"group": len(index)} if attribute(node, "group", 1) > 1 else {}
+    return b.node(node.op_type, x, *parameters, **{**node.attributes, **groups})
+
+
+def channelwise_before(b: Kit, value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """The channelwise layers that lead to a value and to nothing else, in order, and what they start from."""
+    layers: list[ir.Node] = []
+    while (node := b.sole_feeder(value)) is not None and is_channelwise(node):
+        layers.append(node)
+        value = operand(node)
+    return value, layers[::-1]

@@ -1,0 +1,218 @@
+"""A convolution of any size, trimmed or split into ones that the DLA takes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla.support import fits_the_buffer, most_conv_padding
+from surgery.dla.targets import Dla
+from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.nodes import attribute, input_at, operand
+from surgery.graph.rewrite import known, need
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import Window, window_attributes, windows_of
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, padded, picked
+from surgery.passes.lowering.kit import Kit, largest_divisor, lowering, shares
+
+_MOST_PIECES = 64
+
+
+@dataclass(frozen=True)
+class Convolution:
+    x: ir.Value
+    weight: ir.Value
+    bias: ir.Value | None
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Convolution:
+        need(has_constant_parameters(node), "its weights are not constant")
+        windows = tuple(windows_of(node))
+        return cls(operand(node), operand(node, 1), input_at(node, 2), windows, attribute(node, "group", 1))
+
+    def window(self, axis: int) -> Window:
+        return self.windows[axis - HEIGHT]
+
+    def outputs(self, axis: int) -> int:
+        return self.window(axis).outputs(sizes_of(self.x)[axis])
+
+    def with_window(self, axis: int, window: Window) -> Convolution:
+        return replace(self, windows=(window, self.windows[1]) if axis == HEIGHT else (self.windows[0], window))
+
+
+def part_of(b: Kit, weight: ir.Value, axis: int, kept: range) -> ir.Value:
+    shape = list(sizes_of(weight))
+    if len(kept) == shape[axis]:
+        return weight
+    shape[axis] = len(kept)
+    return b.derived(weight, lambda array: array.take(kept, axis), shape, ".part")
+
+
+def spans(sizes: Sequence[int]) -> list[range]:
+    return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def convolved(b: Kit, conv: Convolution) -> ir.Value:
+    """The convolution, as nodes within the DLA's limits on windows and on the buffer."""
+    dla = b.dla
+    for axis in (HEIGHT, WIDTH):
+        conv = _trimmed(b, conv, axis)
+    for axis in (HEIGHT, WIDTH):
+        window = conv.window(axis)
+        taps = range(window.kernel)
+        if window.stride > dla.max_conv_stride:
+            return _by_phases(b, conv, axis)
+        if window.dilation > dla.max_kernel:
+            return _by_taps(b, conv, axis, [taps[each : each + 1] for each in taps])
+        if window.kernel > dla.max_kernel:
+            return _by_taps(b, conv, axis, spans(shares(window.kernel, -(-window.kernel // dla.max_kernel))))
+        if max(window.before, window.after) > most_conv_padding(window, dla):
+            before, after = (max(side - most_conv_padding(window, dla), 0) for side in (window.before, window.after))
+            rest = replace(window, before=window.before - before, after=window.after - after)
+            return convolved(b, replace(conv.with_window(axis, rest), x=padded(b, conv.x, axis, before, after)))
+    if _fits(conv, sizes_of(conv.x)[CHANNELS], sizes_of(conv.x)[WIDTH], dla):
+        attributes = window_attributes(conv.windows) | ({"group": conv.groups} if conv.groups > 1 else {})
+        return b.Conv(conv.x, conv.weight, conv.bias, **attributes)
+    rows = range(conv.window(HEIGHT).kernel)
+    return b.first(
+        lambda: b.cheapest(*(functools.partial(form, b, conv) for form in (_by_channels, _turned, _by_columns))),
+        lambda: _by_taps(b, conv, HEIGHT, [rows[each : each + 1] for each in rows]) if len(rows) > 1 else None,
+    )
+
+
+def _fits(conv: Convolution, channels: int, width: int, dla: Dla) -> bool:
+    _, per_group, *kernel = sizes_of(conv.weight)
+    return fits_the_buffer(channels, width, (min(channels, per_group), *kernel), conv.window(HEIGHT).reach, dla)
+
+
+def _live_taps(window: Window, size: int) -> list[int]:
+    starts = np.arange(window.outputs(size)) * window.stride - window.before
+    places = np.add.outer(np.arange(window.kernel) * window.dilation, starts)
+    return [int(tap) for tap in np.flatnonzero(((places >= 0) & (places < size)).any(axis=1))]
+
+
+def _only(b: Kit, conv: Convolution, axis: int, taps: range) -> Convolution:
+    """What some evenly spaced taps contribute. The padding may come out negative."""
+    old, size = conv.window(axis), sizes_of(conv.x)[axis]
+    dilation = old.dilation * taps.step if len(taps) > 1 else 1
+    new = Window(len(taps), old.stride, old.before - taps[0] * old.dilation, 0, dilation)
+    new = replace(new, after=new.overhang(size, old.outputs(size)))
+    return replace(conv.with_window(axis, new), weight=part_of(b, conv.weight, axis, taps))
+
+
+def _trimmed(b: Kit, conv: Convolution, axis: int) -> Convolution:
+    """Without the taps that see only padding, and without the input that no tap sees."""
+    size = sizes_of(conv.x)[axis]
+    live = _live_taps(conv.window(axis), size)
+    need(live, "it sees only padding")
+    if len(live) < conv.window(axis).kernel or conv.window(axis).kernel == 1:
+        conv = _only(b, conv, axis, range(live[0], live[-1] + 1))
+    window, outputs = conv.window(axis), conv.outputs(axis)
+    stride = window.stride if outputs > 1 else 1
+    unread = -window.overhang(size, outputs)
+    start, stop = max(-window.before, 0), size - (unread if unread >= stride else 0)
+    after = max(-unread if stride != window.stride else window.after, 0)
+    window = replace(window, stride=stride, before=max(window.before, 0), after=after)
+    return replace(conv.with_window(axis, window), x=b.cropped(conv.x, {axis: (start, stop)}))
+
+
+def _total(b: Kit, parts: Sequence[Convolution]) -> ir.Value:
+    need(len(parts) <= _MOST_PIECES, f"it would take {len(parts)} convolutions")
+    return b.summed([convolved(b, replace(part, bias=None) if index else part) for index, part in enumerate(parts)])
+
+
+def _by_taps(b: Kit, conv: Convolution, axis: int, groups: Sequence[range]) -> ir.Value:
+    live = set(_live_taps(conv.window(axis), sizes_of(conv.x)[axis]))
+    return _total(b, [_only(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
+
+
+def _by_phases(b: Kit, conv: Convolution, axis: int) -> ir.Value:
+    """With a stride of s * t, each tap sees only every t-th input. Those that see the same ones stride by s."""
+    window, size = conv.window(axis), sizes_of(conv.x)[axis]
+    stride = largest_divisor(window.stride, b.dla.max_conv_stride)
+    step = window.stride // stride
+    period, live, parts = step // math.gcd(step, window.dilation), set(_live_taps(window, size)), []
+    for taps in (range(first, window.kernel, period) for first in range(period)):
+        if live.intersection(taps):
+            part = _only(b, conv, axis, taps)
+            old = part.window(axis)
+            index = np.arange(-old.before % step, size, step)
+            new = Window(old.kernel, stride, (old.before + int(index[0])) // step, 0, max(old.dilation // step, 1))
+            new = replace(new, after=new.overhang(len(index), conv.outputs(axis)))
+            parts.append(replace(part.with_window(axis, new), x=picked(b, conv.x, axis, index)))
+    return _total(b, parts)
+
+
+def _by_channels(b: Kit, conv: Convolution) -> ir.Value:
+    _, channels, _, width = sizes_of(conv.x)
+    unit = channels // conv.groups if conv.groups > 1 else 1
+    counts = range(2, min(channels // unit, _MOST_PIECES) + 1)
+    count = next((n for n in counts if _fits(conv, -(-channels // unit // n) * unit, width, b.dla)), None)
+    count = count or (conv.groups if 1 < conv.groups <= _MOST_PIECES else None)  # each group is then split again
+    sizes = [each * unit for each in shares(channels // unit, known(count, "no split of its channels fits the buffer"))]
+    results = over_channels(b, conv, b.split(conv.x, CHANNELS, sizes))
+    return joined(b, results, CHANNELS)
+
+
+def over_channels(b: Kit, conv: Convolution, pieces: Sequence[ir.Value]) -> list[ir.Value]:
+    """From the input's channels in pieces, the result's. If there are groups, each piece holds whole ones."""
+    (filters, per_group, *_), ranges = sizes_of(conv.weight), spans([sizes_of(each)[CHANNELS] for each in pieces])
+    if conv.groups == 1:
+        weights = [part_of(b, conv.weight, 1, kept) for kept in ranges]
+        return [_total(b, [replace(conv, x=x, weight=weight) for x, weight in zip(pieces, weights, strict=True)])]
+    need(all(len(kept) % per_group == 0 for kept in ranges), "its groups do not divide into pieces that fit")
+    results = []
+    for x, kept in zip(pieces, ranges, strict=True):
+        own = range(*(end // per_group * (filters // conv.groups) for end in (kept.start, kept.stop)))
+        results.append(convolved(b, replace(some_filters(b, conv, own), x=x, groups=len(kept) // per_group)))
+    return results
+
+
+def some_filters(b: Kit, conv: Convolution, kept: range) -> Convolution:
+    bias = None if conv.bias is None else part_of(b, conv.bias, 0, kept)
+    return replace(conv, weight=part_of(b, conv.weight, 0, kept), bias=bias)
+
+
+def _turned(b: Kit, conv: Convolution) -> ir.Value | None:
+    """The buffer holds whole rows, so a tall map fits where a wide one does not."""
+    filters, channels, rows, columns = sizes_of(conv.weight)
+    weight = b.derived(conv.weight, lambda array: array.swapaxes(2, 3), (filters, channels, columns, rows), ".turned")
+    turned = replace(conv, x=b.swapped(conv.x, HEIGHT, WIDTH), weight=weight, windows=conv.windows[::-1])
+    if not _fits(turned, sizes_of(conv.x)[CHANNELS], sizes_of(conv.x)[HEIGHT], b.dla):
+        return None
+    return b.swapped(convolved(b, turned), HEIGHT, WIDTH)
+
+
+def _by_columns(b: Kit, conv: Convolution) -> ir.Value:
+    (_, channels, _, width), window, outputs = sizes_of(conv.x), conv.window(WIDTH), conv.outputs(WIDTH)
+    counts = range(2, min(outputs, _MOST_PIECES) + 1)
+    count = next(
+        (n for n in counts if _fits(conv, channels, -(-outputs // n) * window.stride + window.reach, b.dla)), None
+    )
+    strips = []
+    for kept in spans(shares(outputs, known(count, "no split of its width fits the buffer"))):
+        strip = replace(window, before=window.before - kept.start * window.stride)
+        strips.append(convolved(b, conv.with_window(WIDTH, replace(strip, after=strip.overhang(width, len(kept))))))
+    return joined(b, strips, WIDTH)
+
+
+@lowering("Conv")
+def convolution_within_limits(b: Kit, node: ir.Node) -> ir.Value:
+    """Taps that see only padding are trimmed. A large kernel, stride or dilation becomes a sum of smaller ones, and
+    excess padding is added first. Past the buffer, it is split by channels, columns or rows, or turned on its side.
+    """
+    conv = Convolution.of(node)
+    same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
+    need(not same or all(each.after >= -1 for each in conv.windows), "runtimes disagree on its auto_pad")
+    return convolved(b, conv)
+
+
+RULES = [convolution_within_limits]

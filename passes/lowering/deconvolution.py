@@ -1,0 +1,126 @@
+"""ConvTranspose with padding, groups or dilation."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array
+from surgery.graph.nodes import attribute
+from surgery.graph.rewrite import need
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import Window
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, need_room
+from surgery.passes.lowering.convolution import Convolution, convolved, part_of, spans
+from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.shuffles import depth_to_space
+
+_MOST_GROUPS = 32  # that get a layer each
+
+
+@lowering("ConvTranspose")
+def deconvolution_within_limits(b: Kit, node: ir.Node) -> ir.Value:
+    """Padding becomes a Slice after it, and dilation and output padding become zeros in its kernel. Groups and large
+    kernels become a Conv for each phase of the stride, one layer for each group, or one dense layer.
+    """
+    layer = Convolution.of(node)
+    if attribute(node, "auto_pad", "NOTSET").startswith("SAME") or "output_shape" in node.attributes:
+        extras = attribute(node, "output_padding", [0, 0])
+        settled = all(each.after + extra >= 0 for each, extra in zip(layer.windows, extras, strict=True))
+        need(settled, "runtimes disagree on its padding")
+    if all(each.stride == 1 for each in layer.windows):
+        return b.cheapest(functools.partial(_flipped, b, layer), functools.partial(_dense, b, layer))
+    return b.cheapest(*(functools.partial(form, b, layer) for form in (_dense, _by_groups, _by_phases)))
+
+
+def _spread(b: Kit, layer: Convolution, kernel: list[int]) -> ir.Value:
+    """The weights with their dilation spelled out, and zeros after them up to this size."""
+    shape = (*sizes_of(layer.weight)[:2], *kernel)
+    if shape == sizes_of(layer.weight):
+        return layer.weight
+    rows, columns = (slice(0, each.reach, each.dilation) for each in layer.windows)
+
+    def spread(array: Array) -> Array:
+        result = np.zeros(shape, array.dtype)
+        result[:, :, rows, columns] = array
+        return result
+
+    return b.derived(layer.weight, spread, shape, ".spread")
+
+
+def _kernel(layer: Convolution) -> list[int]:
+    return [each.reach + max(-each.after, 0) for each in layer.windows]
+
+
+def _cut(b: Kit, layer: Convolution, full: ir.Value) -> ir.Value:
+    ends = {axis: (sizes_of(layer.x)[axis] - 1) * layer.window(axis).stride for axis in (HEIGHT, WIDTH)}
+    windows = {axis: layer.window(axis) for axis in ends}
+    return b.cropped(full, {axis: (w.before, ends[axis] + w.reach - w.after) for axis, w in windows.items()})
+
+
+def _plain(b: Kit, layer: Convolution) -> ir.Value:
+    kernel, strides = _kernel(layer), [each.stride for each in layer.windows]
+    return b.ConvTranspose(layer.x, _spread(b, layer, kernel), layer.bias, kernel_shape=kernel, strides=strides)
+
+
+def _dense(b: Kit, layer: Convolution) -> ir.Value:
+    if (groups := layer.groups) > 1:
+        channels, filters, *kernel = sizes_of(layer.weight)
+        need_room(channels * kernel[0], filters * groups * kernel[1])
+        own = np.equal.outer(np.arange(channels) // (channels // groups), np.arange(filters * groups) // filters)
+        shape = (*own.shape, *kernel)
+        weight = b.derived(
+            layer.weight, lambda w: np.tile(w, (1, groups, 1, 1)) * own[..., None, None], shape, ".dense"
+        )
+        layer = replace(layer, weight=weight, groups=1)
+    return _cut(b, layer, _plain(b, layer))
+
+
+def _by_groups(b: Kit, layer: Convolution) -> ir.Value | None:
+    if not 1 < layer.groups <= _MOST_GROUPS:
+        return None
+    channels, filters = sizes_of(layer.weight)[:2]
+    sizes, results = [channels // layer.groups] * layer.groups, []
+    for x, inputs, outputs in zip(
+        b.split(layer.x, CHANNELS, sizes), spans(sizes), spans([filters] * layer.groups), strict=True
+    ):
+        bias = None if layer.bias is None else part_of(b, layer.bias, 0, outputs)
+        results.append(_plain(b, Convolution(x, part_of(b, layer.weight, 0, inputs), bias, layer.windows)))
+    return _cut(b, layer, joined(b, results, CHANNELS))
+
+
+def _as_conv_weights(b: Kit, weight: ir.Value, groups: int, strides: list[int]) -> ir.Value:
+    """[in, out, rows * s, columns * t] becomes [out * s * t, in, rows, columns] in each group, flipped."""
+    channels, filters, height, width = sizes_of(weight)
+    rows, columns = height // strides[0], width // strides[1]
+
+    def turn(array: Array) -> Array:
+        phased = array.reshape(groups, channels // groups, filters, rows, strides[0], columns, strides[1])
+        return phased.transpose(0, 2, 4, 6, 1, 3, 5)[..., ::-1, ::-1]
+
+    shape = (groups * filters * strides[0] * strides[1], channels // groups, rows, columns)
+    return b.derived(weight, turn, shape, ".conv")
+
+
+def _flipped(b: Kit, layer: Convolution) -> ir.Value:
+    """With a stride of 1 it is a Conv."""
+    windows = tuple(replace(w, before=w.reach - 1 - w.before, after=w.reach - 1 - w.after) for w in layer.windows)
+    return convolved(b, replace(layer, weight=_as_conv_weights(b, layer.weight, layer.groups, [1, 1]), windows=windows))
+
+
+def _by_phases(b: Kit, layer: Convolution) -> ir.Value:
+    strides = [each.stride for each in layer.windows]
+    taps = [-(-size // stride) for size, stride in zip(_kernel(layer), strides, strict=True)]
+    spread = _spread(b, layer, [count * stride for count, stride in zip(taps, strides, strict=True)])
+    weight = _as_conv_weights(b, spread, layer.groups, strides)
+    phases, bias = strides[0] * strides[1], layer.bias
+    bias = None if bias is None else b.derived(bias, lambda array: array.repeat(phases), sizes_of(weight)[:1], ".conv")
+    windows = tuple(Window(count, 1, count - 1, count - 1) for count in taps)
+    y = convolved(b, Convolution(layer.x, weight, bias, windows, layer.groups))
+    return _cut(b, layer, depth_to_space(b, y, strides))
+
+
+RULES = [deconvolution_within_limits]

@@ -1,0 +1,178 @@
+"""What a lowering rule is made with: a builder that knows the DLA, and that can try forms and keep the cheapest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.support import refusal
+from surgery.dla.targets import Dla
+from surgery.graph.constants import Array, derive, tensor_of
+from surgery.graph.nodes import VIEWS, is_op
+from surgery.graph.rewrite import Builder, Declined, Replacement, known
+from surgery.graph.shapes import sizes_of, static_shape
+
+Form = Callable[[], ir.Value | None]  # None, or a decline, where it does not apply
+# refused: a support check or a caveat objects to the node. cheaper: the result costs no more than what it replaces.
+When = Literal["refused", "cheaper", "always"]
+
+
+Test = Callable[[ir.Node], bool]
+
+
+class Kit(Builder):
+    def __init__(self, builder: Builder, dla: Dla, *, pinned: Test, left: Test) -> None:
+        vars(self).update(vars(builder))  # the same lists, so the driver sees what is built here
+        self.dla = dla
+        self.pinned = pinned  # whether the user wants a node off the DLA, so that no rule may absorb it
+        self.left = left  # whether it is pinned, or rewriting it was tried and was not worth it
+
+    def sole_feeder(self, value: ir.Value) -> ir.Node | None:
+        """The node that makes a rank-4 value, if only one node needs it and it may be replaced."""
+        node, shape = value.producer(), static_shape(value)
+        readers = [reader for reader in value.consumers() if reader.graph is not None]
+        if node is None or value.is_graph_output() or len(readers) != 1 or self.pinned(node):
+            return None
+        return node if len(node.outputs) == 1 and node.domain == "" and len(shape or ()) == 4 else None
+
+    def cheapest(self, *forms: Form) -> ir.Value:
+        """The form with the fewest refused nodes, then the least cost. Declines as the first did, if all do."""
+        tried: list[tuple[tuple[int, float], ir.Value]] = []
+        declines: list[Declined] = []
+        for form in forms:
+            start = len(self.nodes)
+            try:
+                if (value := form()) is not None:
+                    tried.append((self.price(self.ancestry(value, start)), value))
+            except Declined as why:
+                declines.append(why)
+        if not tried:
+            raise declines[0] if declines else Declined("it has no form that the DLA runs")
+        return min(tried, key=lambda each: each[0])[1]
+
+    def first(self, *forms: Form) -> ir.Value:
+        """The first form that the DLA runs whole, or else the last."""
+        for form in forms[:-1]:
+            start = len(self.nodes)
+            try:
+                if (value := form()) is not None and not self.price(self.ancestry(value, start))[0]:
+                    return value
+            except Declined:
+                continue
+        return self.cheapest(forms[-1])
+
+    def price(self, nodes: Sequence[ir.Node]) -> tuple[int, float]:
+        refused = sum(not is_op(node, *VIEWS) and refusal(node, self.dla, self.opsets) is not None for node in nodes)
+        return refused, cost.seconds(nodes)
+
+    def ancestry(self, value: ir.Value, start: int = 0) -> list[ir.Node]:
+        """The nodes built since `start` that the value needs."""
+        needed: set[ir.Value | None] = {value}
+        nodes = []
+        for node in reversed(self.nodes[start:]):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return nodes
+
+    def numbers(self, array: Any, like: ir.Value, name: str | None = None) -> ir.Value:
+        """A constant of a value's type."""
+        return self.constant(np.asarray(array), name, like.dtype)
+
+    def derived(self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str) -> ir.Value:
+        """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""
+        tensor = known(tensor_of(source), "its weights are not constant")
+        name = source.name or "weight"
+        return self.constant(derive(tensor, how, shape=tuple(shape)), name if suffix in name else name + suffix)
+
+    def reshaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return x if tuple(shape) == sizes_of(x) else self.node("Reshape", x, np.array(shape, np.int64))
+
+    def transposed(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
+        return x if list(order) == sorted(order) else self.node("Transpose", x, perm=list(order))
+
+    def swapped(self, x: ir.Value, first: int, second: int) -> ir.Value:
+        """Two axes exchanged. Where that moves no number, it is a Reshape."""
+        order, shape = list(range(4)), sizes_of(x)
+        order[first], order[second] = second, first
+        moved = [axis for axis in order if shape[axis] != 1]
+        return (
+            self.reshaped(x, [shape[axis] for axis in order]) if moved == sorted(moved) else self.transposed(x, order)
+        )
+
+    def cropped(self, x: ir.Value, spans: dict[int, tuple[int, int]]) -> ir.Value:
+        """A Slice by axis. Its bounds are INT32 and its steps are spelled out: TensorRT makes one layer of that."""
+        cuts = [(*span, axis, 1) for axis, span in spans.items() if span != (0, sizes_of(x)[axis])]
+        return self.node("Slice", x, *np.array(cuts, np.int32).T) if cuts else x
+
+    def split(self, x: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
+        return [x] if len(sizes) == 1 else self.several("Split", len(sizes), x, np.array(sizes, np.int64), axis=axis)
+
+    def summed(self, terms: Sequence[ir.Value], op_type: str = "Add") -> ir.Value:
+        """Pairs, then pairs of pairs, which rounds less than a running total."""
+        if len(terms) == 1:
+            return terms[0]
+        half = len(terms) // 2
+        return self.node(op_type, self.summed(terms[:half], op_type), self.summed(terms[half:], op_type))
+
+    def reduced(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self.opsets[""] >= (13 if op_type == "ReduceSum" else 18):
+            return self.node(op_type, x, np.array(axes, np.int64))
+        return self.node(op_type, x, axes=list(axes))
+
+    def scaled(self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None) -> ir.Value:
+        """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer."""
+        zeros, stem = np.zeros(sizes_of(x)[1]), name or self.root.outputs[0].name
+        parts = {"gain": zeros + gain, "shift": zeros + shift, "mean": zeros, "variance": zeros + 1}
+        parameters = (self.numbers(part, x, f"{stem}.{word}") for word, part in parts.items())
+        return self.node("BatchNormalization", x, *parameters, epsilon=0.0)
+
+
+Apply = Callable[[Kit, ir.Node], Replacement]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    op_types: tuple[str, ...]
+    apply: Apply
+    when: When
+    any_rank: bool  # else it sees only nodes whose computed tensors have rank 4
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__.replace("_", " ")
+
+    @property
+    def summary(self) -> str:
+        """The docstring's first paragraph, which is the rule's line in the manual."""
+        return " ".join(inspect.cleandoc(self.apply.__doc__ or "").partition("\n\n")[0].split())
+
+
+def lowering(*op_types: str, when: When = "refused", any_rank: bool = False) -> Callable[[Apply], Lowering]:
+    return lambda apply: Lowering(op_types, apply, when, any_rank)
+
+
+def factors(number: int, limit: int) -> list[int] | None:
+    """The number as a product of factors up to the limit, largest first. None if a prime factor passes it."""
+    found = []
+    while number > 1:
+        found.append(largest_divisor(number, limit))
+        if found[-1] == 1:
+            return None
+        number //= found[-1]
+    return found
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return next(each for each in range(min(number, limit), 0, -1) if number % each == 0)
+
+
+def shares(total: int, parts: int) -> list[int]:
+    """Nearly equal whole parts."""
+    return [total // parts + (index < total % parts) for index in range(parts)]

@@ -1,0 +1,32 @@
+"""Rank 4 by layout assignment: choose where each op's axes go, then restate each op once.
+
+An op is restated between shuffles. Neighbours that share a layout have shuffles that undo each
+other, and the rule on shuffles removes those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from surgery.graph.shapes import sizes_of
+from surgery.passes.lowering.kit import Kit, Lowering, lowering
+from surgery.passes.lowering.layout.layouts import Layout, from_physical
+from surgery.passes.lowering.layout.ops import DESCRIBED, describe
+
+
+def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
+    @lowering(*DESCRIBED, when="always", any_rank=True)
+    def brought_to_rank_4(b: Kit, node: ir.Node) -> list[ir.Value] | None:
+        """Tensors of any other rank, and NHWC ones, get a rank-4 layout. Conv1d and 1-D pools become 2-D, and Gemm and
+        MatMul with constant weights become Conv.
+        """
+        op = describe(node)  # it may decline, and so tell the user why the op has no layout
+        if node not in layouts or op.is_in(layouts[node]):
+            return None
+        layout = layouts[node]
+        results = zip(op.emit(b, layout), node.outputs, op.outputs, strict=False)
+        return [b.reshaped(from_physical(b, new, shape, layout), sizes_of(old)) for new, old, shape in results]
+
+    return brought_to_rank_4

@@ -1,0 +1,317 @@
+"""Each op as layout assignment sees it: the axes that it works along, where it wants them, and its rank-4 form.
+
+An op is indifferent to its axes, carries some, or is anchored to fixed slots. Any other is opaque.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array, array_of, is_constant, scalar_of
+from surgery.graph.indexing import has_constant_parameters, pad_sizes, reduced_axes, slice_ranges
+from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
+from surgery.graph.rewrite import known, need
+from surgery.graph.shapes import sizes_of
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.channelwise import POINTWISE
+from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.layout.layouts import NCHW, Layout, to_physical
+from surgery.passes.lowering.resizing import resize_scales, resized_axes, restated
+from surgery.passes.lowering.strides import Shape
+
+Emit = Callable[[Kit, Layout], Sequence[ir.Value]]
+_SPATIAL, _ANYWHERE = (HEIGHT, WIDTH), (CHANNELS, HEIGHT, WIDTH)
+_VARIABLE = "its parameters are not constant"
+
+
+@dataclass(frozen=True)
+class Op:
+    node: ir.Node
+    inputs: Mapping[int, Shape]  # the data inputs by index. All these shapes have one rank: that of the op
+    outputs: Sequence[Shape]
+    emit: Emit
+    axes: Sequence[int] = ()  # those that it works along. Each needs a slot of its own, other than N
+    homes: Sequence[int] = _ANYWHERE  # the slots where that takes no transposes
+    anchors: Mapping[int, Sequence[int]] = field(default_factory=dict)  # axes that must be in certain slots
+
+    @property
+    def rank(self) -> int:
+        return len(self.outputs[0])
+
+    @functools.cached_property
+    def live_axes(self) -> frozenset[int]:
+        shapes = (*self.inputs.values(), *self.outputs)
+        return frozenset(
+            {*self.axes, *self.anchors, *(a for shape in shapes for a, size in enumerate(shape) if size > 1)}
+        )
+
+    def is_in(self, layout: Layout) -> bool:
+        """Whether the node is already what it would be in the layout."""
+        if self.rank != 4 or is_op(self.node, "MatMul") or any(layout.slot_of(a) != a for a in self.live_axes):
+            return False
+        inputs = ((operand(self.node, index), shape) for index, shape in self.inputs.items())
+        ports = (
+            *(port for port in inputs if not is_constant(port[0])),
+            *zip(self.node.outputs, self.outputs, strict=False),
+        )
+        return all(sizes_of(value) == shape for value, shape in ports)
+
+
+_DESCRIBERS: dict[str, Callable[[ir.Node], Op]] = {}
+
+
+def describe(node: ir.Node) -> Op:
+    """For a float node with static shapes. Declines if it has no rank-4 form."""
+    return _DESCRIBERS[node.op_type](node)
+
+
+def _describes(*op_types: str) -> Callable[[Callable[[ir.Node], Op]], Callable[[ir.Node], Op]]:
+    def register(describer: Callable[[ir.Node], Op]) -> Callable[[ir.Node], Op]:
+        _DESCRIBERS.update(dict.fromkeys(op_types, describer))
+        return describer
+
+    return register
+
+
+def _aligned(value: ir.Value | None, rank: int) -> Shape:
+    return (1,) * (rank - len(sizes_of(value))) + sizes_of(value)
+
+
+def _on_first_input(
+    node: ir.Node, make: Callable[[Kit, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
+    result: Shape | None = None, **wants: Any,
+) -> Op:  # fmt: skip
+    """An op with one data input. `result` is its output's shape with the rank of that input, if it has another."""
+    need(has_constant_parameters(node), _VARIABLE)
+    outputs = [sizes_of(value) for value in node.outputs if value.name] if result is None else [result]
+    shape = _aligned(operand(node), len(outputs[0]))
+
+    def emit(b: Kit, layout: Layout) -> Sequence[ir.Value]:
+        made = make(b, to_physical(b, operand(node), shape, layout), layout)
+        return [made] if isinstance(made, ir.Value) else made
+
+    return Op(node, {0: shape}, outputs, emit, **wants)
+
+
+def _copy(node: ir.Node) -> Callable[[Kit, ir.Value, Layout], ir.Value]:
+    return lambda b, x, _: b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
+
+
+def _axis(node: ir.Node, default: int = 0) -> int:
+    return int(attribute(node, "axis", default)) % len(sizes_of(operand(node)))
+
+
+def _changed_axes(node: ir.Node) -> list[int]:
+    after = sizes_of(node.outputs[0])
+    return [axis for axis, size in enumerate(_aligned(operand(node), len(after))) if size != after[axis]]
+
+
+@_describes(*POINTWISE)
+def _pointwise(node: ir.Node) -> Op:
+    return _on_first_input(node, _copy(node))
+
+
+BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "PRelu")
+
+
+@_describes(*BROADCASTING, "Concat")
+def _many_inputs(node: ir.Node) -> Op:
+    need(
+        not is_op(node, "Div") or is_constant(node.inputs[1]),
+        "the DLA has no FP16 division, and its divisor is not constant",
+    )
+    need(
+        not is_op(node, "Pow") or scalar_of(node.inputs[1]) is not None,
+        "the DLA has no FP16 power, and its exponent is not one number",
+    )
+    full, axes = sizes_of(node.outputs[0]), [_axis(node)] if is_op(node, "Concat") else []
+    shapes = {index: _aligned(value, len(full)) for index, value in enumerate(node.inputs)}
+
+    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+        ports = {operand(node, index): shape for index, shape in shapes.items()}
+        made = {each: to_physical(b, each, shape, layout, None if axes else full) for each, shape in ports.items()}
+        attributes = {"axis": layout.slot_of(axes[0])} if axes else {}
+        return [b.node(node.op_type, *(made[operand(node, index)] for index in shapes), **attributes)]
+
+    return Op(node, shapes, [full], emit, axes, [CHANNELS])
+
+
+@_describes("BatchNormalization")
+def _batchnorm(node: ir.Node) -> Op:
+    need(not attribute(node, "training_mode") and len(node.outputs) == 1, "it uses batch statistics")
+    need(len(sizes_of(operand(node))) > 1, "it has no channels")
+    return _on_first_input(node, _copy(node), anchors={1: [CHANNELS]})
+
+
+@_describes("Softmax")
+def _softmax(node: ir.Node) -> Op:
+    need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, it works through rank 2")
+    axis = _axis(node, -1)
+    return _on_first_input(node, lambda b, x, layout: b.Softmax(x, axis=layout.slot_of(axis)), axes=[axis])
+
+
+@_describes("Split")
+def _split(node: ir.Node) -> Op:
+    axis = _axis(node)
+    sizes = [sizes_of(value)[axis] for value in node.outputs]
+    return _on_first_input(node, lambda b, x, layout: b.split(x, layout.slot_of(axis), sizes), axes=[axis])
+
+
+@_describes("Slice")
+def _slice(node: ir.Node) -> Op:
+    shape = sizes_of(operand(node))
+    ranges = {a: kept for a, kept in known(slice_ranges(node), _VARIABLE).items() if kept != range(shape[a])}
+
+    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+        cuts = []
+        for axis, kept in ranges.items():
+            step = kept.step if len(kept) > 1 else 1
+            end = kept[-1] + 1 if step > 0 else kept[-1] - 1 - shape[axis]  # -1 would mean the last
+            cuts.append((kept[0], end, layout.slot_of(axis), step))
+        return b.Slice(x, *np.array(cuts, np.int32).T) if cuts else x
+
+    strided = any(kept.step > 1 for kept in ranges.values())
+    return _on_first_input(node, make, axes=list(ranges), homes=_SPATIAL if strided else _ANYWHERE)
+
+
+@_describes("Gather")
+def _gather(node: ir.Node) -> Op:
+    index = known(array_of(node.inputs[1]), "its indices are not constant").ravel()
+    axis, shape = _axis(node), sizes_of(operand(node))
+    return _on_first_input(
+        node,
+        lambda b, x, layout: b.Gather(x, index, axis=layout.slot_of(axis)),
+        result=(*shape[:axis], len(index), *shape[axis + 1 :]),
+        axes=[axis],
+        homes=_ANYWHERE if (np.diff(index) == 1).all() else [CHANNELS],
+    )
+
+
+@_describes("Pad")
+def _pad(node: ir.Node) -> Op:
+    borders, fill = known(pad_sizes(node), _VARIABLE)
+    axes, mode = [axis for axis, border in enumerate(borders) if any(border)], attribute(node, "mode", "constant")
+
+    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+        pads = np.zeros((2, 4), np.int64)
+        for axis in axes:
+            pads[:, layout.slot_of(axis)] = borders[axis]
+        return b.Pad(x, pads.ravel(), b.numbers(fill, x), mode=mode)
+
+    return _on_first_input(node, make, axes=axes, homes=_ANYWHERE if (mode, fill) == ("constant", 0) else [CHANNELS])
+
+
+@_describes("Tile", "Expand")
+def _repeat(node: ir.Node) -> Op:
+    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+        shape = np.array(layout.physical(sizes_of(node.outputs[0])), np.int64)
+        return b.node(node.op_type, x, shape // sizes_of(x) if is_op(node, "Tile") else shape)
+
+    return _on_first_input(node, make, axes=_changed_axes(node))
+
+
+@_describes("Resize")
+def _resize(node: ir.Node) -> Op:
+    axes = resized_axes(node, known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes"))
+
+    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+        by_slot = {layout.slot_of(axis): axis for axis in axes}
+        parameters, attributes = restated(node, [by_slot.get(slot) for slot in range(4)], sizes_of(x))
+        return b.Resize(x, *parameters, **attributes)
+
+    return _on_first_input(node, make, anchors=dict.fromkeys(axes, _SPATIAL if len(axes) <= 2 else _ANYWHERE))
+
+
+REDUCTIONS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+
+
+@_describes(*REDUCTIONS)
+def _reduction(node: ir.Node) -> Op:
+    shape = sizes_of(operand(node))
+    axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
+    op_type = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(node.op_type, node.op_type)
+    return _on_first_input(
+        node,
+        lambda b, x, layout: b.reduced(op_type, x, sorted(set(map(layout.slot_of, axes)))) if axes else x,
+        result=tuple(1 if axis in axes else size for axis, size in enumerate(shape)),
+        axes=axes,
+    )
+
+
+@_describes("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LRN")
+def _windowed(node: ir.Node) -> Op:
+    rank = len(sizes_of(operand(node)))
+    need(has_constant_parameters(node), "its weights are not constant")
+    need(not any(map(is_used, node.outputs[1:])), "its indices are used")
+    need(rank == 4 or (rank == 3 and not is_op(node, "LRN")), "the DLA's windows have two dimensions")
+
+    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+        def pair(own: int, other: int) -> list[int]:
+            return [own, other] if layout.slot_of(2) == HEIGHT else [other, own]
+
+        attributes: dict[str, Any] = dict(node.attributes)
+        for name in attributes.keys() & {
+            "kernel_shape",
+            "strides",
+            "dilations",
+            "output_shape",
+            "pads",
+            "output_padding",
+        }:
+            attributes[name] = [size for own in attribute(node, name) for size in pair(own, int("pad" not in name))]
+        parameters = list(node.inputs[1:])
+        if parameters:
+            *channels, kernel = sizes_of(parameters[0])
+            parameters[0] = b.derived(operand(node, 1), lambda array: array, (*channels, *pair(kernel, 1)), ".rank4")
+        return b.node(node.op_type, x, *parameters, **attributes)
+
+    anchors = {0: (0,), 1: (CHANNELS,), 2: _SPATIAL} if rank == 3 else {axis: (axis,) for (axis,) in NCHW.slots}
+    return _on_first_input(node, make, result=sizes_of(node.outputs[0]), anchors=anchors)
+
+
+@_describes("Gemm", "MatMul")
+def _dense(node: ir.Node) -> Op:
+    """x @ W sums over x's last axis, and W @ x over the one before it. That axis goes to the channels."""
+    left = is_constant(node.inputs[0]) and is_op(node, "MatMul")
+    x, weight = operand(node, int(left)), operand(node, int(not left))
+    need(is_constant(weight), "its weights are not constant")
+    need(not attribute(node, "transA"), "its input is transposed")
+    need(set(sizes_of(weight)[:-2]) <= {1}, "it has a matrix of weights for each sample")
+    shape, by_rows = sizes_of(x), left or attribute(node, "transB", 0)
+    axis = len(shape) - 1 - (left and len(shape) > 1)
+    filters = int(np.prod(sizes_of(weight))) // shape[axis]
+    alpha, bias = attribute(node, "alpha", 1.0), _bias(node, filters)
+
+    def by_filter(array: Array) -> Array:
+        array = array.reshape(filters, -1) if by_rows else array.reshape(-1, filters).T
+        return array if alpha == 1 else array.astype(np.float64) * alpha
+
+    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+        kernel = b.derived(weight, by_filter, (filters, shape[axis], 1, 1), ".conv")
+        offset = input_at(node, 2) if bias is None else b.numbers(bias, x, f"{operand(node, 2).name}.conv")
+        return [b.Conv(to_physical(b, x, shape, layout), kernel, offset, kernel_shape=[1, 1])]
+
+    return Op(
+        node, {int(left): shape}, [(*shape[:axis], filters, *shape[axis + 1 :])], emit, anchors={axis: [CHANNELS]}
+    )
+
+
+def _bias(gemm: ir.Node, filters: int) -> Array | None:
+    """A Gemm's bias as a Conv's, if it is not that already."""
+    value, beta = input_at(gemm, 2), attribute(gemm, "beta", 1.0)
+    if value is None:
+        return None
+    bias = known(array_of(value), "its bias is not constant")
+    if bias.shape == (filters,) and beta == 1:
+        return None
+    need(bias.ndim < 2 or len(bias) == 1, "its bias differs from row to row")
+    return np.broadcast_to(bias.astype(np.float64).ravel() * beta, filters)
+
+
+DESCRIBED = tuple(_DESCRIBERS)

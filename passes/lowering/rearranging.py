@@ -1,0 +1,199 @@
+"""Folding a rearrangement into a convolution's weights: Flatten, Focus, SpaceToDepth, a channel shuffle, a Gather.
+
+However it is spelled, a rearrangement is recognized by running it on the positions of its input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array, array_of, is_constant, live_inputs
+from surgery.graph.indexing import has_constant_parameters, slice_ranges
+from surgery.graph.nodes import attribute, connected, is_op, operand
+from surgery.graph.rewrite import known, need
+from surgery.graph.shapes import sizes_of, static_shape
+from surgery.graph.windows import Window
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.channelwise import channelwise_before, on_channels
+from surgery.passes.lowering.convolution import Convolution, convolved
+from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.shuffles import SHUFFLES, steps_of
+
+_MOVES = (*SHUFFLES, "Slice", "Split", "Gather", "Concat")
+_DEEPEST = 8  # nodes
+_MOST_ELEMENTS = 2**25
+
+
+@dataclass(frozen=True)
+class Patches:
+    """result[c, i, j] = source[channels[c], offsets[0][c] + i * strides[0], offsets[1][c] + j * strides[1]]."""
+
+    source: ir.Value
+    channels: Array
+    offsets: tuple[Array, Array]
+    strides: tuple[int, int]
+
+
+def _moves(b: Kit, node: ir.Node | None) -> bool:
+    if node is None or not is_op(node, *_MOVES) or b.pinned(node) or is_constant(operand(node)):
+        return False
+    shapes = [static_shape(value) for value in connected(node)]
+    if any(shape is None or not 0 < math.prod(shape) <= _MOST_ELEMENTS for shape in shapes):
+        return False
+    return not any(map(is_constant, node.inputs)) if is_op(node, "Concat") else has_constant_parameters(node)
+
+
+def _sources(b: Kit, value: ir.Value, depth: int = _DEEPEST) -> dict[ir.Value, bool]:
+    """The tensors from which moves alone make this one, nearest first, and whether those do more than cut and join."""
+    node = value.producer()
+    if node is None or not depth or not _moves(b, node):
+        return {}
+    steps = is_op(node, "Slice") and any(each.step != 1 for each in (slice_ranges(node) or {}).values())
+    own = steps or not is_op(node, "Slice", "Split", "Concat")
+    inputs = list(dict.fromkeys(live_inputs(node)))
+    routes = [
+        {each: False} | _sources(b, each, (depth - 1) // len(inputs) if len(inputs) > 4 else depth - 1)
+        for each in inputs
+    ]
+    common = (source for source in routes[0] if all(source in route for route in routes))
+    return {source: own or any(route[source] for route in routes) for source in common}
+
+
+def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array:
+    if value in known_positions:
+        return known_positions[value]
+    node = value.producer()
+    assert node is not None
+    inputs, axis = [_positions(each, known_positions) for each in live_inputs(node)], attribute(node, "axis", 0)
+    result = inputs[0]
+    if is_op(node, "Concat"):
+        result = np.concatenate(inputs, axis)
+    elif is_op(node, "Split"):
+        ends = np.cumsum([sizes_of(each)[axis] for each in node.outputs])
+        result = np.split(result, ends, axis)[value.index() or 0]
+    elif is_op(node, "Gather"):
+        index, size = known(array_of(node.inputs[1]), ""), result.shape[axis]
+        need(((-size <= index) & (index < size)).all(), "its indices are out of range")
+        result = result.take(index, axis)
+    elif is_op(node, "Slice"):
+        for axis, kept in known(slice_ranges(node), "").items():
+            result = result.take(kept, axis)
+    else:
+        for step in steps_of(node):
+            result = result.reshape(step.shape).transpose(step.order)
+    known_positions[value] = np.reshape(result, sizes_of(value))
+    return known_positions[value]
+
+
+def _patches(b: Kit, value: ir.Value) -> Iterator[Patches]:
+    """Each way to read a rank-4 tensor as patches of an earlier one, the earliest first."""
+    for source, rearranges in reversed(_sources(b, value).items()):
+        shape = sizes_of(source)
+        if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0]:
+            continue
+        positions = _positions(value, {source: np.arange(math.prod(shape), dtype=np.int32).reshape(shape)})
+        _, channels, rows, columns = np.unravel_index(positions[0, :, 0, 0], shape)
+        _, _, height, width = positions.shape
+        down = int(positions[0, 0, 1, 0] - positions[0, 0, 0, 0]) // shape[WIDTH] if height > 1 else shape[HEIGHT]
+        across = int(positions[0, 0, 0, 1] - positions[0, 0, 0, 0]) if width > 1 else shape[WIDTH]
+        inside = (
+            rows.max() + (height - 1) * down < shape[HEIGHT] and columns.max() + (width - 1) * across < shape[WIDTH]
+        )
+        if min(down, across) < 1 or not inside:
+            continue
+        corners = np.add.outer(np.arange(shape[0]) * math.prod(shape[1:]), positions[0, :, 0, 0])
+        grid = np.add.outer(np.arange(height) * down * shape[WIDTH], np.arange(width) * across)
+        if positions[0].max() < math.prod(shape[1:]) and np.array_equal(positions, np.add.outer(corners, grid)):
+            yield Patches(source, channels, (rows, columns), (down, across))
+
+
+def _only_channels(patches: Patches, value: ir.Value) -> bool:
+    same_map = sizes_of(patches.source)[HEIGHT:] == sizes_of(value)[HEIGHT:]
+    return same_map and not any(offsets.any() for offsets in patches.offsets)
+
+
+@lowering("Conv", when="cheaper")
+def folded_a_rearrangement_forward(b: Kit, node: ir.Node) -> ir.Value | None:
+    """Flatten, Focus, SpaceToDepth, a stride or a Gather before a Conv becomes its kernel. An order of channels also
+    passes through activations, pools and depthwise layers to reach it.
+    """
+    if attribute(node, "group", 1) != 1:
+        return None
+    conv = Convolution.of(node)
+    start, layers = channelwise_before(b, conv.x)
+    for patches in _patches(b, start):
+        if layers:
+            order = np.argsort(patches.channels)
+            whole = np.array_equal(patches.channels[order], np.arange(sizes_of(patches.source)[CHANNELS]))
+            if not whole or not _only_channels(patches, start):
+                continue
+            x = patches.source
+            for layer in layers:
+                x = on_channels(b, layer, x, order)
+            patches = replace(patches, source=x, strides=(1, 1))
+        if (folded := _over_patches(b, conv, patches)) is not None:
+            return convolved(b, folded)
+    return None
+
+
+def _over_patches(b: Kit, conv: Convolution, patches: Patches) -> Convolution | None:
+    windows, places = [], []
+    for axis, offsets, stride in zip((HEIGHT, WIDTH), patches.offsets, patches.strides, strict=True):
+        old, size, first = conv.window(axis), sizes_of(patches.source)[axis], int(offsets.min())
+        if (old.before > 0 and offsets.max() >= stride) or (
+            old.after > 0 and sizes_of(conv.x)[axis] * stride + first < size
+        ):
+            return None  # its padding would fall on real numbers
+        taps = np.add.outer(offsets - first, np.arange(old.kernel) * old.dilation * stride)
+        gap = int(np.gcd.reduce(taps, axis=None)) or 1
+        new = Window(int(taps.max()) // gap + 1, old.stride * stride, old.before * stride - first, 0, gap)
+        windows.append(replace(new, after=new.overhang(size, conv.outputs(axis))))
+        places.append(taps // gap)
+    low, high = int(patches.channels.min()), int(patches.channels.max()) + 1
+    shape = (sizes_of(conv.weight)[0], high - low, *(each.kernel for each in windows))
+    if math.prod(shape) > 4 * math.prod(sizes_of(conv.weight)):
+        return None
+    targets = np.ravel_multi_index(
+        ((patches.channels - low)[:, None, None], places[0][:, :, None], places[1][:, None, :]), shape[1:]
+    ).ravel()
+    unique, in_place = len(np.unique(targets)) == len(targets), np.array_equal(targets, np.arange(math.prod(shape[1:])))
+
+    def spread(array: Array) -> Array:
+        if in_place:
+            return array
+        result = np.zeros((shape[0], math.prod(shape[1:])), array.dtype)
+        if unique:
+            result[:, targets] = array.reshape(shape[0], -1)
+        else:
+            np.add.at(result.T, targets, array.reshape(shape[0], -1).T)
+        return result
+
+    x = b.cropped(patches.source, {CHANNELS: (low, high)})
+    return Convolution(x, b.derived(conv.weight, spread, shape, ".conv"), conv.bias, tuple(windows))
+
+
+@lowering(*(op for op in _MOVES if op != "Split"), when="cheaper", any_rank=True)
+def folded_a_rearrangement_backward(b: Kit, node: ir.Node) -> ir.Value | None:
+    """An order or a choice of channels after a Conv becomes that of its filters, through channelwise layers too."""
+    result = node.outputs[0]
+    if len(sizes_of(result)) != 4:
+        return None
+    for patches in _patches(b, result):
+        start, layers = channelwise_before(b, patches.source)
+        conv = b.sole_feeder(start)
+        if conv is None or not is_op(conv, "Conv") or attribute(conv, "group", 1) != 1:
+            continue
+        if _only_channels(patches, result) and has_constant_parameters(conv):
+            x = operand(conv)
+            for layer in (conv, *layers):
+                x = on_channels(b, layer, x, patches.channels)
+            return x
+    return None
+
+
+RULES = [folded_a_rearrangement_forward, folded_a_rearrangement_backward]

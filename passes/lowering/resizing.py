@@ -1,0 +1,134 @@
+"""Resize in any mode. What it does along each axis is a matrix, and that is read from the runtime itself."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array, array_of, as_tensor, constant_value, read
+from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.nodes import attribute, input_at, operand
+from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import Window
+from surgery.passes.lowering.axes import HEIGHT, WIDTH, enlarged, mapped, need_room, picked
+from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.pooling import average, window_counts
+from surgery.runtime.evaluate import evaluate
+from surgery.runtime.session import RunError
+
+
+def resize_scales(node: ir.Node) -> dict[int, float] | None:
+    """The scales that a Resize is given, by axis. Empty if it is given sizes, and None if it cannot be restated."""
+    stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if len(node.inputs) < 3 or crops or not stretches or not has_constant_parameters(node):
+        return None
+    rank, scales = len(sizes_of(operand(node))), array_of(input_at(node, 2))
+    if scales is None or not scales.size:
+        return {}
+    return {axis % rank: float(each) for axis, each in zip(attribute(node, "axes", range(rank)), scales, strict=True)}
+
+
+def resized_axes(node: ir.Node, scales: Mapping[int, float]) -> list[int]:
+    before, after = sizes_of(operand(node)), sizes_of(node.outputs[0])
+    return [axis for axis in range(len(before)) if before[axis] != after[axis] or scales.get(axis, 1) != 1]
+
+
+def restated(node: ir.Node, sources: Sequence[int | None], shape: Sequence[int]) -> tuple[list[Any], dict[str, Any]]:
+    """The parameters and attributes with which a tensor of this shape is resized as these axes of the node's are."""
+    scales, sizes = resize_scales(node), sizes_of(node.outputs[0])
+    attributes = {name: attr for name, attr in node.attributes.items() if name != "axes"}
+    if scales:
+        return [
+            None,
+            np.array([1 if axis is None else scales.get(axis, 1) for axis in sources], np.float32),
+        ], attributes
+    wanted = [size if axis is None else sizes[axis] for axis, size in zip(sources, shape, strict=True)]
+    return [None, None, np.array(wanted, np.int64)], attributes
+
+
+def _run(node: ir.Node, x: Array, sources: Sequence[int | None], opsets: Mapping[str, int]) -> Array:
+    parameters, attributes = restated(node, sources, x.shape)
+    inputs = [None if each is None else constant_value("in", as_tensor(each)) for each in (x, *parameters)]
+    probe = ir.node("Resize", inputs, attributes, outputs=[ir.Value(name="y", type=ir.TensorType(ir.DataType.FLOAT))])
+    try:
+        return read(known(evaluate(probe, opsets)[0], ""))
+    except RunError:
+        raise Declined("ONNX Runtime cannot compute it") from None
+
+
+def _matrices(node: ir.Node, opsets: Mapping[str, int]) -> dict[int, Array]:
+    scales = known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes")
+    before, after, matrices = sizes_of(operand(node)), sizes_of(node.outputs[0]), {}
+    for axis in resized_axes(node, scales):
+        need_room(max(before[axis], after[axis]), before[axis])
+        units = np.eye(before[axis], dtype=np.float32)[np.newaxis, :, :, np.newaxis]
+        matrices[axis] = _run(node, units, [None, None, axis, None], opsets)[0, :, :, 0].T
+    # The runtime has short cuts for some shapes, so the matrices are tried on the real one.
+    shape = [size if axis in matrices else 1 for axis, size in enumerate(before)]
+    got = np.random.RandomState(0).standard_normal(shape).astype(np.float32)
+    want = _run(node, got, [axis if axis in matrices else None for axis in range(4)], opsets)
+    for axis, matrix in matrices.items():
+        got = np.moveaxis(np.tensordot(matrix, got, (1, axis)), 0, axis)
+    fits = all(len(matrix) == after[axis] for axis, matrix in matrices.items()) and got.shape == want.shape
+    need(fits and np.allclose(got, want, rtol=0, atol=2e-5), "it does not resize one axis after another")
+    return matrices
+
+
+def _whole_factor(matrix: Array, mode: str) -> int | None:
+    """The factor by which the DLA's own Resize would give this matrix, if there is one."""
+    outputs, size = matrix.shape
+    if outputs % size:
+        return None
+    factor, places = outputs // size, np.arange(outputs)
+    places = places // factor if mode == "nearest" else np.clip((places + 0.5) / factor - 0.5, 0, size - 1)
+    expected = np.maximum(1 - np.abs(np.subtract.outer(places, np.arange(size))), 0)
+    # The runtime works out its coordinates in FP32, which is this far off.
+    return factor if np.allclose(matrix, expected, rtol=0, atol=1e-6 + 2e-7 * size) else None
+
+
+@lowering("Resize")
+def resize_by_whole_scales(b: Kit, node: ir.Node) -> ir.Value:
+    """Sizes become scales. A large factor becomes several, or a nearest Resize and pools; a downward one a stride or a
+    filter. Any other mode or factor becomes a 1x1 Conv along each axis.
+    """
+    x, matrices = operand(node), _matrices(node, b.opsets)
+
+    def whole(mode: str) -> dict[int, int] | None:
+        found = {axis: _whole_factor(matrix, mode) or 0 for axis, matrix in matrices.items()}
+        return found if all(found.values()) and found.keys() <= {HEIGHT, WIDTH} else None
+
+    def native(mode: str) -> ir.Value | None:
+        return None if (scales := whole(mode)) is None else enlarged(b, x, scales, mode)
+
+    def smoothed() -> ir.Value | None:
+        return None if (scales := whole("linear")) is None else _smoothed(b, x, scales)
+
+    def by_axes(order: Sequence[int]) -> ir.Value:
+        return functools.reduce(lambda y, axis: mapped(b, y, axis, matrices[axis]), order, x)
+
+    others = [functools.partial(by_axes, order) for order in itertools.permutations(matrices)]
+    return b.first(
+        lambda: native("nearest") if matrices else x, lambda: native("linear"), lambda: b.cheapest(*others, smoothed)
+    )
+
+
+def _smoothed(b: Kit, x: ir.Value, scales: Mapping[int, int]) -> ir.Value:
+    """A linear enlargement by n is a nearest one, averaged over n. An even n falls between rows, so over 2 as well."""
+    for axis, scale in scales.items():
+        x = picked(b, x, axis, np.arange(sizes_of(x)[axis]).repeat(scale))
+    factors = [scales.get(axis, 1) for axis in (HEIGHT, WIDTH)]
+    for windows in ([Window(n, 1, n // 2, n // 2) for n in factors], [Window(2 - n % 2) for n in factors]):
+        if set(windows) != {Window()}:
+            counts = [window_counts(each, size, 0, 0) for each, size in zip(windows, sizes_of(x)[2:], strict=True)]
+            x = average(b, x, windows, counts)
+    return x
+
+
+RULES = [resize_by_whole_scales]

@@ -1,0 +1,149 @@
+"""The lowering rules in their order, and one round of applying them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.caveats import caveat
+from surgery.dla.support import refusal
+from surgery.dla.targets import Dla
+from surgery.graph.constants import live_inputs
+from surgery.graph.nodes import connected, is_op, is_used, schema_of
+from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, need, rewrite
+from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.lowering import (
+    arithmetic,
+    convolution,
+    deconvolution,
+    pooling,
+    rearranging,
+    resizing,
+    scales,
+    selection,
+    shuffles,
+    wide,
+)
+from surgery.passes.lowering.kit import Kit, Lowering, Test
+from surgery.passes.lowering.layout import in_layouts
+from surgery.passes.lowering.layout.choice import choose_layouts
+from surgery.passes.simplifying.duplicates import merge_duplicates
+from surgery.report import PassReport
+
+_PREPARING = [shuffles.cast_before_a_transpose]
+_TIDYING = [shuffles.shuffles_in_rank_4]
+# Before the moves themselves are lowered, while they can still be recognized.
+_FOLDING = [selection.dropped_an_expand, *rearranging.RULES]
+_LEGALIZING = [
+    *wide.RULES,
+    *arithmetic.RULES,
+    *selection.RULES,
+    *pooling.RULES,
+    *resizing.RULES,
+    *convolution.RULES,
+    *deconvolution.RULES,
+    *scales.RULES,
+]
+_STACKING = [wide.wide_concat_as_a_stack]  # once each reader has taken the pieces that it can
+_SPACING = [shuffles.reshape_apart_from_slices]
+RULES = [*_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, *_LEGALIZING, *_STACKING, *_SPACING]
+
+_MOST_ROUNDS = 4
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+@dataclass
+class Lowerer:
+    model: ir.Model
+    dla: Dla
+    pinned: Test
+    left: Test
+    progress: Callable[[int, int | None], None]
+    report: PassReport = field(default_factory=lambda: PassReport(""))
+    declines: dict[ir.Node, str] = field(default_factory=dict)  # each completes "... because"
+
+    def run(self) -> None:
+        """Rules leave transposes, and a further choice of layouts may cancel those."""
+        roomy = replace(self.dla, shuffle_beside_slice=True)  # the last rule sees to that
+        self._apply(_PREPARING, roomy)
+        for _ in range(_MOST_ROUNDS):
+            layouts = choose_layouts(self.model.graph, roomy, self._is_free, self.pinned)
+            stages = [in_layouts(layouts)], _TIDYING, _FOLDING, _LEGALIZING, _STACKING, _TIDYING
+            if not sum(self._apply(stage, roomy) for stage in stages):
+                break
+        if not self.dla.shuffle_beside_slice:
+            self._apply(_SPACING, self.dla)
+
+    def _is_free(self, node: ir.Node) -> bool:
+        return not self.left(node) and self._is_workable(node)
+
+    def _is_workable(self, node: ir.Node) -> bool:
+        """Whether it computes on float tensors of known sizes. The DLA runs no subgraph."""
+        if node.graph is not self.model.graph or schema_of(node, self.model.opset_imports) is None:
+            return False
+        if any(static_shape(value) is None for value in connected(node)) or not live_inputs(node):
+            return False
+        live = [*live_inputs(node), node.outputs[0]]
+        typed = is_op(node, "Cast") or all(value.dtype in _FLOATS for value in live)
+        return typed and all(0 not in sizes_of(value) for value in (*live, *filter(is_used, node.outputs)))
+
+    def _apply(self, lowerings: Iterable[Lowering], dla: Dla) -> int:
+        rules = [Rule(each.op_types, functools.partial(self._try, each, dla), each.name) for each in lowerings]
+        made = rewrite(self.model, rules, self.report, progress=self.progress)
+        if made:
+            merge_duplicates(self.model, lambda node: node.graph is self.model.graph and not self.pinned(node))
+        return made
+
+    def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
+        # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
+        if (self.pinned(node) if lowering in _TIDYING else self.left(node)) or not self._is_workable(node):
+            return None
+        if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
+            return None
+        if lowering.when == "refused" and not (refusal(node, dla, builder.opsets) or caveat(node, dla)):
+            return None
+        kit = Kit(builder, dla, pinned=self.pinned, left=self.left)
+        try:
+            replacement = lowering.apply(kit, node)
+            if isinstance(replacement, ir.Value):
+                need(static_shape(replacement) == sizes_of(node.outputs[0]), "runtimes disagree on its shape")
+                kit.keep_only([replacement])
+                if lowering.when == "cheaper":
+                    need(_pays(kit, node), "it would cost more")
+                elif lowering.when == "refused" and not is_op(node, "Reshape"):
+                    _need_progress(kit, node)
+        except Declined as why:
+            if lowering.when != "cheaper":
+                self.declines.setdefault(node, str(why))
+            return None
+        return replacement
+
+
+def _need_progress(kit: Kit, root: ir.Node) -> None:
+    """Other rules may cure what a rule leaves, but it must not leave its own op refused."""
+    for node in kit.nodes:
+        if node.op_type == root.op_type and (found := refusal(node, kit.dla, kit.opsets)) is not None:
+            raise Declined(found.reason)
+
+
+def _pays(kit: Kit, root: ir.Node) -> bool:
+    """Whether the new nodes are all accepted, and cost no more than those that would go."""
+    refused, seconds = kit.price(kit.nodes)
+    return not refused and seconds <= cost.seconds(_dying(root)) * (1 + 1e-9)
+
+
+def _dying(root: ir.Node) -> Sequence[ir.Node]:
+    dying, pending = {root: None}, [root]
+    while pending:
+        for value in live_inputs(pending.pop()):
+            source = value.producer()
+            if source is None or source in dying or any(each.is_graph_output() for each in source.outputs):
+                continue
+            if all(reader in dying for each in source.outputs for reader in each.consumers()):
+                dying[source] = None
+                pending.append(source)
+    return list(dying)

@@ -1,0 +1,81 @@
+"""Folding the Scale layers that lowering leaves into the weights around them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array, is_constant, scalar_of
+from surgery.graph.nodes import input_at, is_op, operand
+from surgery.graph.rewrite import Declined, need
+from surgery.graph.shapes import sizes_of
+from surgery.passes.affine import Affine, absorb_after, absorb_before, batchnorm_affine
+from surgery.passes.lowering.kit import Kit, lowering
+
+_WEIGHTED = ("Conv", "ConvTranspose", "BatchNormalization")
+_LINEAR = ("AveragePool",)  # op(g * x) = g * op(x) for each channel
+_HOMOGENEOUS = ("Relu", "LeakyRelu", "MaxPool")  # the same, if g is positive
+_MILD = 256  # a gain that moves past other layers changes their range, so it must be within this factor of 1
+_FARTHEST = 4  # layers
+
+
+def _passes_through(node: ir.Node, affine: Affine) -> bool:
+    sizes = np.abs(affine.gain)
+    mild = not affine.shift.any() and sizes.min() >= 1 / _MILD and sizes.max() <= _MILD
+    return mild and (is_op(node, *_LINEAR) or (is_op(node, *_HOMOGENEOUS, "Clip", "Mul") and affine.gain.min() > 0))
+
+
+@lowering("BatchNormalization", when="cheaper")
+def folded_a_scale_backward(b: Kit, node: ir.Node) -> ir.Value:
+    """A Scale folds into the Conv or Scale before it. A gain also passes back through Relu, Clip, pools and Mul."""
+    return _absorbed(b, operand(node), batchnorm_affine(node), _FARTHEST)
+
+
+def _absorbed(b: Kit, value: ir.Value, affine: Affine, reach: int) -> ir.Value:
+    node = b.sole_feeder(value)
+    if node is not None and is_op(node, *_WEIGHTED):
+        return absorb_after(b, node, affine)
+    if node is None or not reach or not _passes_through(node, affine):
+        raise Declined("no layer before it can take it")
+    if is_op(node, "Mul"):
+        sides = [side for side in (0, 1) if not is_constant(node.inputs[side])]
+        sides = [side for side in sides if sizes_of(node.inputs[side])[-3:-2] == sizes_of(value)[1:2]]
+        need(node.inputs[0] is not node.inputs[1], "it follows a square")
+        return b.cheapest(
+            *(
+                lambda side=side: b.Mul(node.inputs[1 - side], _absorbed(b, operand(node, side), affine, reach - 1))
+                for side in sides
+            )
+        )
+    x = _absorbed(b, operand(node), affine, reach - 1)
+    if is_op(node, "Clip"):
+        return b.Clip(x, node.inputs[1], b.numbers(_scaled_bound(node, affine.gain), x))
+    return b.node(node.op_type, x, **node.attributes)
+
+
+def _scaled_bound(clip: ir.Node, gain: Array) -> float:
+    low, high = (scalar_of(input_at(clip, index)) for index in (1, 2))
+    need(low == 0 and high is not None and np.ptp(gain) == 0, "its Clip cannot take it")
+    bound = (high or 0) * float(gain[0])
+    return 1.0 if abs(bound - 1) < 1e-6 else bound  # 6 * (1 / 6) must not fall just short of the DLA's least bound
+
+
+@lowering("Conv", when="cheaper")
+def folded_a_scale_forward(b: Kit, conv: ir.Node) -> ir.Value | None:
+    """A Scale folds into the Conv after it, unless it shifts and the Conv pads. A gain also passes Relu and pools."""
+    between: list[ir.Node] = []
+    node = b.sole_feeder(operand(conv))
+    while node is not None and is_op(node, *_LINEAR, *_HOMOGENEOUS) and len(between) < _FARTHEST:
+        between.append(node)
+        node = b.sole_feeder(operand(node))
+    if node is None or not is_op(node, "BatchNormalization"):
+        return None
+    x, affine = operand(node), batchnorm_affine(node)
+    if not all(_passes_through(each, affine) for each in between):
+        return None
+    for each in reversed(between):
+        x = b.node(each.op_type, x, **each.attributes)
+    return absorb_before(b, conv, x, affine)
+
+
+RULES = [folded_a_scale_backward, folded_a_scale_forward]

@@ -1,0 +1,125 @@
+"""Chains of reshapes and transposes of any rank, as the fewest of rank 4."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from surgery.dla.support import refusal
+from surgery.graph.constants import is_constant
+from surgery.graph.nodes import VIEWS, attribute, is_op, operand
+from surgery.graph.origins import origin_of
+from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.strides import Shape, Shuffle, Step, in_rank_4, shuffles_of
+
+SHUFFLES = (*sorted(VIEWS), "Transpose", "SpaceToDepth", "DepthToSpace")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+def is_shuffle(node: ir.Node | None) -> bool:
+    if node is None or not is_op(node, *SHUFFLES) or is_constant(operand(node)):
+        return False
+    shapes = [static_shape(value) for value in (operand(node), node.outputs[0])]
+    return node.outputs[0].dtype in _FLOATS and all(shape is not None and 0 not in shape for shape in shapes)
+
+
+def steps_of(node: ir.Node) -> list[Step]:
+    shape = sizes_of(operand(node))
+    if is_op(node, "Transpose"):
+        return [Step(shape, tuple(attribute(node, "perm", range(len(shape))[::-1])))]
+    if is_op(node, *VIEWS):
+        return []
+    (batch, channels, height, width), block = shape, attribute(node, "blocksize")
+    if is_op(node, "SpaceToDepth"):
+        return [Step((batch, channels, height // block, block, width // block, block), (0, 3, 5, 1, 2, 4))]
+    if attribute(node, "mode", "DCR") == "DCR":
+        return [Step((batch, block, block, channels // block**2, height, width), (0, 3, 4, 1, 5, 2))]
+    return [_channels_to_space(shape, (block, block))]
+
+
+def _channels_to_space(shape: Shape, blocks: Sequence[int]) -> Step:
+    return Step((shape[0], shape[1] // blocks[0] // blocks[1], *blocks, *shape[2:]), (0, 1, 4, 2, 5, 3))
+
+
+def depth_to_space(b: Kit, x: ir.Value, blocks: Sequence[int]) -> ir.Value:
+    step = _channels_to_space(sizes_of(x), blocks)
+    batch, channels, rows, columns, height, width = step.shape
+    return shuffled(b, x, [step], (batch, channels, height * rows, width * columns))
+
+
+def chain_to(value: ir.Value, pinned: Callable[[ir.Node], bool]) -> tuple[ir.Value, list[ir.Node]]:
+    """The tensor from which shuffles alone make this one, and those shuffles in order."""
+    chain: list[ir.Node] = []
+    while (node := value.producer()) is not None and is_shuffle(node) and not pinned(node):
+        chain.append(node)
+        value = operand(node)
+    return value, chain[::-1]
+
+
+def shuffled(b: Kit, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Value:
+    """The steps and a last reshape, in rank 4 wherever they leave the batch alone."""
+    ends = (sizes_of(x), shape) if x.producer() else (shape, sizes_of(x))
+    batches = [end[0] for end in sorted(ends, key=lambda end: len(end) != 4) if end]
+
+    def plan(shuffle: Shuffle) -> list[Step] | None:
+        plans = (in_rank_4(shuffle, batch, b.dla.max_dim, (sizes_of(x), shape)) for batch in (*batches, 1))
+        return next(filter(None, plans), None)
+
+    shuffles = shuffles_of(steps)
+    if not all(map(plan, shuffles)):  # together they have too many factors for the search
+        shuffles = [shuffle for step in steps for shuffle in shuffles_of([step])]
+    for shuffle in shuffles:
+        for step in plan(shuffle) or [shuffle.merged().step()]:
+            x = b.transposed(b.reshaped(x, step.shape), step.order)
+    return b.reshaped(x, shape)
+
+
+@lowering(*SHUFFLES, when="always", any_rank=True)
+def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
+    """A chain of any rank, such as a channel or pixel shuffle, becomes the fewest transposes in rank 4."""
+    result = node.outputs[0]
+    if not result.is_graph_output() and all(is_shuffle(each) and not b.pinned(each) for each in result.consumers()):
+        return None  # the chain goes on
+    source, chain = chain_to(result, b.pinned)
+
+    def price(nodes: Sequence[ir.Node]) -> tuple[int, int, float]:
+        refused, seconds = b.price(nodes)
+        return refused, sum(refusal(each, b.dla, b.opsets) is not None for each in nodes), seconds
+
+    before = price(chain)
+    serves_an_op = any(
+        not b.left(each) and (origin := origin_of(each)) and origin.op_type not in SHUFFLES for each in chain
+    )
+    if (any(map(b.left, chain)) and not serves_an_op) or (len(chain) == 1 and not before[0]):
+        return None
+    new = shuffled(b, source, [step for each in chain for step in steps_of(each)], sizes_of(result))
+    after = price(b.nodes)
+    return new if (*after[:2], after[2] * (1 + 1e-12)) < before else None
+
+
+@lowering("Reshape")
+def reshape_apart_from_slices(b: Kit, node: ir.Node) -> ir.Value | None:
+    """For TensorRT 8, a Reshape beside a Slice or Concat becomes a Transpose, or gets a unit Scale between them."""
+    x, before, after = operand(node), sizes_of(operand(node)), sizes_of(node.outputs[0])
+    if before[0] != after[0] or max(*before, *after) > b.dla.max_dim:
+        return None
+    for order in ((0, *rest) for rest in itertools.permutations((1, 2, 3))):
+        if tuple(before[axis] for axis in order) == after and not shuffles_of([Step(before, order)]):
+            return b.transposed(x, order)
+    slices = ("Slice", "Split", "Concat")
+    y = b.reshaped(b.scaled(x) if is_op(x.producer(), *slices) else x, after)
+    return b.scaled(y) if any(is_op(reader, *slices) for reader in node.outputs[0].consumers()) else y
+
+
+@lowering("Cast", when="always", any_rank=True)
+def cast_before_a_transpose(b: Kit, node: ir.Node) -> ir.Value | None:
+    """An integer image is cast to float before it is transposed, so that the DLA can transpose it."""
+    turn = operand(node).producer()
+    if turn is None or not is_op(turn, "Transpose") or b.pinned(turn) or not operand(turn).is_graph_input():
+        return None
+    if node.outputs[0].dtype not in _FLOATS or operand(turn).dtype in _FLOATS:
+        return None
+    return b.Transpose(b.Cast(operand(turn), **node.attributes), **turn.attributes)

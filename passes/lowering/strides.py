@@ -1,0 +1,147 @@
+"""What a chain of reshapes and transposes does to the order of the numbers, and how to do that in rank 4.
+
+A chain is followed as strides into its input, so whatever ranks it passes through, it comes down to
+a permutation of a few factors.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from surgery.passes.lowering.kit import largest_divisor
+
+Shape = tuple[int, ...]
+Factor = tuple[int, int]  # its size, and its stride in the input
+_MOST_FACTORS = 7  # the search visits every order of them
+
+
+@dataclass(frozen=True)
+class Step:
+    """A reshape to `shape`, then a transpose by `order`."""
+
+    shape: Shape
+    order: Shape
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """The input's factors, in the order in which the result has them."""
+
+    factors: tuple[Factor, ...]
+
+    def merged(self) -> Shuffle:
+        """With neighbours that stay together as one factor."""
+        factors: list[Factor] = []
+        for size, stride in self.factors:
+            if factors and factors[-1][1] == size * stride:
+                size *= factors.pop()[0]
+            factors.append((size, stride))
+        return Shuffle(tuple(factors))
+
+    @property
+    def moves(self) -> bool:
+        return len(self.merged().factors) > 1
+
+    def step(self) -> Step:
+        """As one transpose, of any rank."""
+        inputs = sorted(self.factors, key=lambda factor: -factor[1])
+        return Step(tuple(size for size, _ in inputs), tuple(map(inputs.index, self.factors)))
+
+    def within(self, batch: int) -> Shuffle | None:
+        """What it does to each sample, if it keeps them apart and in order."""
+        each = math.prod(size for size, _ in self.factors) // batch
+        for factors in (self.factors, self.merged().factors):
+            axes = _cut(factors, (batch, each))
+            if axes is not None and Shuffle(axes[0]).merged().factors in ((), ((batch, each),)):
+                return Shuffle(axes[1])
+        return None
+
+
+def _cut(factors: Sequence[Factor], shape: Shape) -> list[tuple[Factor, ...]] | None:
+    """The factors of each axis of a shape. None if an axis would end inside one that it does not divide."""
+    pending, axes = deque(factors), []
+    for wanted in shape:
+        axis = []
+        while wanted > 1:
+            size, stride = pending.popleft() if pending else (wanted + 1, 0)
+            if size > wanted and size % wanted == 0:
+                pending.appendleft((size // wanted, stride))
+                size, stride = wanted, stride * (size // wanted)
+            if wanted % size:
+                return None
+            axis.append((size, stride))
+            wanted //= size
+        axes.append(tuple(axis))
+    return axes
+
+
+def shuffles_of(steps: Iterable[Step]) -> list[Shuffle]:
+    """The steps as the fewest shuffles: one, unless a reshape cuts across factors that have been moved."""
+    done: list[Shuffle] = []
+    current = None
+    for step in steps:
+        whole = Shuffle(((math.prod(step.shape), 1),) if math.prod(step.shape) > 1 else ())
+        current = current or whole
+        axes = _cut(current.factors, step.shape) or _cut(current.merged().factors, step.shape)
+        if axes is None:
+            done.append(current)
+            axes = _cut(whole.factors, step.shape) or []
+        current = Shuffle(tuple(factor for axis in step.order for factor in axes[axis]))
+    return [each for each in (*done, current) if each is not None and each.moves]
+
+
+def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: Sequence[Shape]) -> list[Step] | None:
+    """The fewest rank-4 transposes that keep the batch and have no side over the limit.
+
+    One that starts or ends in one of `shapes` is preferred, as it saves a reshape.
+    """
+    inner = shuffle.within(batch)
+    if inner is None:
+        return None
+    for shape, order in itertools.product(shapes, itertools.permutations((1, 2, 3))):
+        if len(shape) == 4 and shape[0] == batch and max(shape[1:]) <= limit:
+            for start in (shape, (batch, *(shape[order.index(axis) + 1] for axis in (1, 2, 3)))):
+                step = Step(start, (0, *order))
+                if [each.merged() for each in shuffles_of([step])] == [shuffle.merged()]:
+                    return [step]
+    for finer in _refinements(inner, limit):
+        if (path := _search(finer.step(), limit)) is not None:
+            return [Step((batch, *step.shape), (0, *(axis + 1 for axis in step.order))) for step in path]
+    return None
+
+
+def _refinements(shuffle: Shuffle, limit: int) -> Iterator[Shuffle]:
+    """The same shuffle with its largest factor split again and again, which gives the search more ways to group."""
+    factors = list(shuffle.factors if len(shuffle.factors) < _MOST_FACTORS else shuffle.merged().factors)
+    while len(factors) <= _MOST_FACTORS:
+        if max(factors)[0] <= limit:
+            yield Shuffle(tuple(factors))
+        splits = [(size, stride, largest_divisor(size, math.isqrt(size))) for size, stride in factors]
+        size, stride, inner = max(splits, key=lambda split: (split[2] > 1, split[0]))
+        if inner == 1:
+            return
+        index = factors.index((size, stride))
+        factors[index : index + 1] = [(size // inner, stride * inner), (inner, stride)]
+
+
+@functools.lru_cache(maxsize=256)
+def _search(goal: Step, limit: int) -> list[Step] | None:
+    """Breadth first. A move cuts the factors into three runs and permutes those."""
+    start = tuple(range(len(goal.shape)))
+    paths: dict[Shape, list[Step]] = {start: []}
+    pending = deque([start])
+    while pending and goal.order not in paths:
+        state = pending.popleft()
+        for first, second in itertools.combinations(range(len(state)), 2):
+            runs = state[:first], state[first:second], state[second:]
+            shape = tuple(math.prod(goal.shape[factor] for factor in run) for run in runs)
+            for order in itertools.permutations(range(3)) if max(shape) <= limit else ():
+                if (reached := runs[order[0]] + runs[order[1]] + runs[order[2]]) not in paths:
+                    paths[reached] = [*paths[state], Step(shape, order)]
+                    pending.append(reached)
+    return paths.get(goal.order)

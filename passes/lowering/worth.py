@@ -1,0 +1,104 @@
+"""Judging a trial of the lowering: which of its rewrites would better not have been made, and why."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.caveats import is_fenced
+from surgery.dla.islands import Island, find_islands, unwanted
+from surgery.dla.placement import io_adapters
+from surgery.dla.support import refusal
+from surgery.graph.constants import FLOATS, array_of, live_inputs
+from surgery.graph.nodes import PRODUCTS, VIEWS, is_op
+from surgery.graph.origins import Origin, origin_of
+from surgery.passes.lowering.kit import Test
+from surgery.passes.lowering.rules import Lowerer
+from surgery.passes.lowering.shuffles import SHUFFLES
+
+_MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
+_BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
+
+
+def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes that may read infinities from a mask. A form that multiplied those by 0 would give NaN."""
+    carriers: set[ir.Node | None] = set()
+    for node in graph:
+        constants = (array_of(value) for value in node.inputs if value is not None and value.dtype in FLOATS)
+        fed = any(value.producer() in carriers for value in live_inputs(node))
+        if fed and not is_op(node, *_BOUNDED):
+            carriers.add(node)
+            yield node
+        elif is_op(node, *_MASKS) and any(each is not None and np.isinf(each).any() for each in constants):
+            carriers.add(node)
+
+
+def regrets(
+    originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], wanted: Test
+) -> dict[Origin, str]:
+    """Each reason completes "stays on the GPU because ..."."""
+    graph, opsets, dla = trial.model.graph, trial.model.opset_imports, trial.dla
+    adapters = io_adapters(graph)
+    made: dict[Origin, list[ir.Node]] = defaultdict(list)
+    for node in graph:
+        if node not in untouched and not is_op(node, "Cast", *VIEWS) and (origin := origin_of(node)) is not None:
+            made[origin].append(node)
+    refusals = {node: refusal(node, dla, opsets) for node in graph if node not in adapters}
+    found: dict[Origin, str] = {}
+    for origin, nodes in made.items():
+        for node in nodes:  # a transpose that only leads to an op or from it may be on the GPU, as its reshape is
+            if (why := refusals.get(node)) and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
+                found.setdefault(origin, trial.declines.get(node, _as(node, origin) + why.reason))
+        if dla.gpu_fallback and not wanted(nodes[0]) and cost.seconds(nodes) > cost.allowance(originals[origin]):
+            found.setdefault(origin, "its exact form on the DLA would cost more than the round trip that it saves")
+    if not dla.gpu_fallback:
+        return found
+
+    on_dla = {
+        node
+        for node, why in refusals.items()
+        if why is None and not trial.pinned(node) and origin_of(node) not in found
+    }
+    islands = find_islands(graph, on_dla)
+    for island, reason in unwanted(graph, islands, adapters, dla, wanted):
+        found |= {origin: reason for origin in map(origin_of, island.nodes) if origin is not None and origin in made}
+    joining = {node for island in islands for node in _joining(island, adapters)}
+    for origin, nodes in made.items():
+        original = originals[origin]
+        refused = refusal(original, dla, opsets) is not None
+        brings_work = refused and origin.op_type in PRODUCTS
+        if (refused or is_fenced(original)) and not (brings_work or wanted(original)) and joining.isdisjoint(nodes):
+            found.setdefault(origin, "on the DLA it would join nothing")
+    return found
+
+
+def _as(node: ir.Node, origin: Origin) -> str:
+    return "" if node.op_type == origin.op_type else f"as {'an' if node.op_type[0] in 'AE' else 'a'} {node.op_type}, "
+
+
+def _joining(island: Island, adapters: Collection[ir.Node]) -> set[ir.Node]:
+    """The nodes on a path within the island between two of: a convolution of the model's, an input and an output."""
+    inside = {*island.nodes}
+    layers = {
+        node for node in inside if is_op(node, *PRODUCTS) and (each := origin_of(node)) and each.op_type in PRODUCTS
+    }
+
+    def reached(nodes: Sequence[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node | None]]) -> set[ir.Node]:
+        found: set[ir.Node] = set()
+        for node in nodes:
+            if any(each is None or each in adapters or each in layers or each in found for each in neighbours(node)):
+                found.add(node)
+        return found
+
+    after = reached(island.nodes, lambda node: [value.producer() for value in live_inputs(node)])
+    before = reached(
+        island.nodes[::-1],
+        lambda node: [
+            each for value in node.outputs for each in (*value.consumers(), *[None] * value.is_graph_output())
+        ],
+    )
+    return (after & before) | (layers & (after | before))

@@ -1,0 +1,64 @@
+"""Estimated seconds, for choosing among forms and for judging islands. They are never shown as a latency.
+
+The rates are single published FP16 measurements on Orin, none of them confirmed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from surgery.graph.constants import live_inputs
+from surgery.graph.nodes import PRODUCTS, VIEWS, attribute, connected, input_at, is_op, operand
+from surgery.graph.shapes import static_shape
+
+MULTIPLY_ADDS_PER_SECOND = 0.30e12
+BYTES_PER_SECOND = 49.7e9
+ROUND_TRIP_SECONDS = 0.21e-3  # the serial cost of submitting one more job to the DLA
+# Moving one Add of 0.4 MB to the GPU cost 0.274 ms: the round trip, and 0.8 MB across its two boundaries.
+BOUNDARY_BYTES_PER_SECOND = 0.8e6 / (0.274e-3 - ROUND_TRIP_SECONDS)
+EFFICIENCY = 3  # the DLA does this much more work than the GPU for the same energy, at the low end
+_ELEMENT = 2  # bytes
+_LAYER_SECONDS = 1e-12  # only so that fewer layers win a tie
+
+
+def multiply_adds(node: ir.Node) -> int:
+    """The work of a convolution or matrix product. 0 for other ops, and where shapes are dynamic."""
+    if not is_op(node, *PRODUCTS):
+        return 0
+    data, weight, result = (static_shape(value) for value in (operand(node), input_at(node, 1), node.outputs[0]))
+    if data is None or weight is None or result is None:
+        return 0
+    if node.op_type in ("Conv", "ConvTranspose"):
+        return math.prod(result if node.op_type == "Conv" else data) * math.prod(weight[1:])
+    return math.prod(result) * data[0 if attribute(node, "transA") else -1]
+
+
+def elements(value: ir.Value) -> int:
+    shape = static_shape(value)
+    return 0 if shape is None else math.prod(shape)
+
+
+def seconds(nodes: Iterable[ir.Node]) -> float:
+    """On the DLA: the multiply-adds, plus every byte that is read or written. A reshape counts as free."""
+    total = 0.0
+    for node in nodes:
+        moved = 0 if is_op(node, *VIEWS) else sum(map(elements, connected(node)))
+        if is_op(node, "Slice"):  # it reads only what it keeps
+            moved = 2 * elements(node.outputs[0])
+        total += multiply_adds(node) / MULTIPLY_ADDS_PER_SECOND + moved * _ELEMENT / BYTES_PER_SECOND + _LAYER_SECONDS
+    return total
+
+
+def round_trip(crossing: Iterable[ir.Value]) -> float:
+    """One more loadable, with these tensors changing device."""
+    return ROUND_TRIP_SECONDS + sum(map(elements, crossing)) * _ELEMENT / BOUNDARY_BYTES_PER_SECOND
+
+
+def allowance(node: ir.Node) -> float:
+    """What a node's rewritten form may take: its own time, and the energy of the round trip that it saves."""
+    crossing = [value for value in live_inputs(node) if not value.is_graph_input()]
+    crossing += [value for value in node.outputs if value.uses()]
+    return EFFICIENCY * (seconds([node]) + round_trip(crossing))

@@ -1,0 +1,112 @@
+"""Grouping the nodes on the DLA into loadables, and choosing the loadables that are worth having."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.caveats import is_fenced
+from surgery.dla.targets import Dla
+from surgery.graph.constants import is_constant
+from surgery.graph.nodes import VIEWS, is_op, reads
+
+_NOTABLE_SHARE = 0.01  # of the model's multiply-adds. Such an island stays, or no small model would use the DLA
+
+
+@dataclass(frozen=True)
+class Island:
+    """Connected nodes that the DLA can run with no wait for the GPU: one predicted loadable."""
+
+    nodes: tuple[ir.Node, ...]
+    stage: int  # from 1. It reads only from islands of earlier stages
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(map(cost.multiply_adds, self.nodes))
+
+
+def live_reads(node: ir.Node) -> list[ir.Value]:
+    return [value for value in reads(node) if not is_constant(value)]
+
+
+def find_islands(graph: ir.Graph, on_dla: Collection[ir.Node]) -> list[Island]:
+    """The islands, in an order in which they can run."""
+    stages: dict[ir.Node | None, int] = {}  # the DLA stretches on the longest path to a node, itself included
+    for node in graph:
+        sources = [value.producer() for value in live_reads(node)]
+        entered = (stages.get(each, 0) + (node in on_dla and not _joined(each, node, on_dla)) for each in sources)
+        stages[node] = max(entered, default=int(node in on_dla))
+    # A branch that is ready early, but that only a later stretch reads, can wait and be part of it.
+    for island in reversed(_connected(graph, on_dla, stages)):
+        exits = [(node, reader) for node in island.nodes for value in node.outputs for reader in value.consumers()]
+        exits = [(node, reader) for node, reader in exits if stages.get(reader) != island.stage or reader not in on_dla]
+        if exits and all(reader in stages and _joined(node, reader, on_dla) for node, reader in exits):
+            stages |= dict.fromkeys(island.nodes, min(stages[reader] for _, reader in exits))
+    return _connected(graph, on_dla, stages)
+
+
+def _joined(source: ir.Node | None, reader: ir.Node, on_dla: Collection[ir.Node]) -> bool:
+    if source not in on_dla or reader not in on_dla or is_fenced(source):
+        return False
+    return not is_fenced(reader) or is_op(source, *VIEWS)  # that view cancels TensorRT's own
+
+
+def _connected(graph: ir.Graph, on_dla: Collection[ir.Node], stages: dict[ir.Node | None, int]) -> list[Island]:
+    order = {node: index for index, node in enumerate(graph) if node in on_dla}
+    unseen, islands = set(order), []
+    for start in order:
+        if start in unseen:
+            unseen.remove(start)
+            group, visited = [start], set[ir.Value]()
+            for node in group:
+                for value in {*live_reads(node), *node.outputs} - visited:
+                    visited.add(value)
+                    for other in (value.producer(), *value.consumers()):
+                        if other is not None and other in unseen and stages[other] == stages[start]:
+                            unseen.remove(other)
+                            group.append(other)
+            islands.append(Island(tuple(sorted(group, key=order.__getitem__)), stages[start]))
+    return sorted(islands, key=lambda island: island.stage)
+
+
+def unwanted(
+    graph: ir.Graph, islands: list[Island], adapters: Collection[ir.Node], dla: Dla, wanted: Callable[[ir.Node], bool]
+) -> Iterator[tuple[Island, str]]:
+    """The islands that are better on the GPU, each with the reason. One with a `wanted` node is the last to go."""
+    if not dla.gpu_fallback:
+        return
+    total, worthy = sum(map(cost.multiply_adds, graph)), []
+    for island in islands:
+        crossing = _crossing(island, adapters)
+        # With no multiply-adds to go by, only an island that has the GPU on both sides is small.
+        small = (bool(crossing) and island.multiply_adds < _NOTABLE_SHARE * total) if total else len(crossing) == 2
+        trip = cost.round_trip(value for side in crossing.values() for value in side)
+        if small and not any(map(wanted, island.nodes)) and island.multiply_adds / cost.MULTIPLY_ADDS_PER_SECOND < trip:
+            yield island, "its island of DLA layers has too little work to be worth a round trip"
+        else:
+            worthy.append(island)
+    worthy.sort(key=lambda island: (not any(map(wanted, island.nodes)), -island.multiply_adds))
+    for island in worthy[dla.max_loadables :]:
+        yield island, f"a DLA core holds {dla.max_loadables} loadables, and others have more work than its own"
+
+
+def _crossing(island: Island, adapters: Collection[ir.Node]) -> dict[str, set[ir.Value]]:
+    """The tensors that the island exchanges with other nodes, by direction."""
+    inside, crossing = {*island.nodes}, defaultdict(set)
+    for node in island.nodes:
+        for value in live_reads(node):
+            if (source := value.producer()) is not None and source not in inside and source not in adapters:
+                crossing["in"].add(value)
+        for value in node.outputs:
+            if any(reader not in inside and reader not in adapters for reader in value.consumers()):
+                crossing["out"].add(value)
+    return crossing
+
+
+def past_the_limit(islands: list[Island], dla: Dla) -> list[Island]:
+    """Those that TensorRT itself would give up. In the one full log of this, it kept those with the most layers."""
+    return sorted(islands, key=lambda island: -len(island.nodes))[dla.max_loadables :]

@@ -1,0 +1,44 @@
+"""Samples for a model that `extract` has cut, from those of the whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError
+from surgery.graph.constants import Array
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.outline import Outline
+from surgery.runtime.runner import open_runner
+from surgery.runtime.session import RunError
+from surgery.runtime.standins import StandIns
+from surgery.verify.reference import Samples
+
+_CURE = "Give samples of the new inputs instead, under their names."
+
+
+def samples_past_a_cut(model: ir.Model, samples: Samples, names: Sequence[str]) -> Samples | None:
+    """The samples, with what the named tensors hold on each. None if they are not samples of this model's inputs."""
+    try:
+        next(samples())
+    except SurgeryError:
+        return None
+    outline = Outline.of(model)
+
+    def carried() -> Iterator[Mapping[str, Array]]:
+        try:
+            with open_runner(outline, StandIns(), lambda whole, *_: _named(whole, names)) as runner:
+                if runner.left_out:
+                    raise SurgeryError(f"The data cannot be carried through a plugin op to extract's inputs. {_CURE}")
+                for feeds in samples():
+                    yield {**feeds, **runner.run(feeds)}
+        except RunError as problem:
+            raise SurgeryError(f"The data cannot be carried to extract's inputs: {problem}. {_CURE}") from None
+
+    return carried
+
+
+def _named(model: ir.Model, names: Sequence[str]) -> dict[str, ir.Value]:
+    tensors = tensors_by_name(model.graph)
+    return {name: tensors[name] for name in names}

@@ -1,0 +1,33 @@
+"""Holding the predicted placement to a pipeline's `require` section."""
+
+from __future__ import annotations
+
+from surgery.dla.placement import Placement
+from surgery.dla.targets import Target
+from surgery.errors import RequirementError, count, listing
+from surgery.pipeline.settings import Require
+from surgery.report import Observer
+
+
+def check_requirements(require: Require, placement: Placement, target: Target, observer: Observer) -> None:
+    if require.max_segments is None and require.max_gpu_nodes is None:
+        return
+    if target.dla is None:
+        observer.notice(
+            f"'require' bounds the use of a DLA, and target {placement.target} has none, so it is not checked."
+        )
+        return
+    off = [*placement.on("gpu"), *placement.on("unknown")]
+    if require.max_segments is not None and placement.segments > require.max_segments:
+        missed = f"max_segments is {require.max_segments}, and {count(placement.segments, 'DLA segment')} predicted"
+    elif require.max_segments and not placement.segments:
+        missed = f"max_segments is {require.max_segments}, and no node at all is predicted to run on the DLA"
+    elif require.max_gpu_nodes is not None and len(off) > require.max_gpu_nodes:
+        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and {count(len(off), 'node')} predicted off the DLA"
+    else:
+        return
+    causes = listing((f"{place.name} ({place.reason})" for place in off), 3)
+    raise RequirementError(
+        f"A requirement failed: {missed}.{f' Off the DLA: {causes}.' if off else ''} Nothing was written. "
+        "Change those layers, or the bound in 'require'."
+    )
