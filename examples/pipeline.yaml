@@ -12,7 +12,7 @@ passes:
   - lower-for-dla
   - convert-dtype: {to: fp16}
   - place-layers
-require: {max_segments: 2}  # HardSwish has no DLA layer, so it divides the model in two
+require: {max_segments: 1, max_gpu_nodes: 0}
 
 # With no 'build' section, the run leaves build/digits.build.sh for the board.
 # For a GPU engine on this machine, add: --set build.device=gpu

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 from dataclasses import dataclass
@@ -6,6 +7,7 @@ import onnx
 import pytest
 
 from surgery.cli import main
+from surgery.deploy.engine import find_tensorrt
 from tests.models import conv_bn_relu
 
 
@@ -46,3 +48,10 @@ def files(tmp_path):
     return lambda: {
         path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
     }
+
+
+@pytest.fixture(scope="session")
+def tensorrt():
+    if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
+        pytest.skip("no TensorRT is installed")
+    return find_tensorrt()

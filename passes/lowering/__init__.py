@@ -6,6 +6,7 @@ and lowers again without the rewrites that it regrets.
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
-from surgery.graph.nodes import is_op, label
+from surgery.graph.nodes import is_op, label, values
 from surgery.graph.origins import Origin, mark_origins, origin_of
 from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.base import Context
@@ -57,8 +58,18 @@ def lower_for_dla(model: ir.Model, context: Context) -> None:
         if why := result.declines.get(node):
             context.report.declined(label(node), f"stays on the GPU because {why}")
     if result.report.changes and (_refused(source, dla) or _price(result.model, dla) < _price(source, dla)):
+        _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
+
+
+def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
+    """A weight that was derived twice is numbered after its first form, which is gone."""
+    taken = {value.name for each in (graph, source) for value in values(each)}
+    for name, value in list(graph.initializers.items()):
+        if name not in source.initializers and (stem := re.sub(r"_\d+$", "", name)) not in taken:
+            value.name = stem
+            taken.add(stem)
 
 
 def _refused(model: ir.Model, dla: Dla) -> list[ir.Node]:
@@ -67,9 +78,10 @@ def _refused(model: ir.Model, dla: Dla) -> list[ir.Node]:
     return [node for node in nodes if refusal(node, dla, model.opset_imports) is not None]
 
 
-def _price(model: ir.Model, dla: Dla) -> tuple[int, int, float]:
-    caveats = sum(caveat(node, dla) is not None for node in model.graph)
-    return len(_refused(model, dla)), caveats, round(cost.seconds(model.graph), 13)
+def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
+    caveats = [found for node in model.graph if (found := caveat(node, dla))]
+    seen = sum(each.evidence == "observed" for each in caveats)
+    return len(_refused(model, dla)), seen, len(caveats), round(cost.seconds(model.graph), 13)
 
 
 def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:

@@ -13,9 +13,9 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
-from surgery.graph.constants import Array, derive, tensor_of
+from surgery.graph.constants import Array, as_tensor, derive, read, tensor_of
 from surgery.graph.nodes import VIEWS, is_op
-from surgery.graph.rewrite import Builder, Declined, Replacement, known
+from surgery.graph.rewrite import Builder, Declined, Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
 
 Form = Callable[[], ir.Value | None]  # None, or a decline, where it does not apply
@@ -83,7 +83,12 @@ class Kit(Builder):
 
     def numbers(self, array: Any, like: ir.Value, name: str | None = None) -> ir.Value:
         """A constant of a value's type."""
-        return self.constant(np.asarray(array), name, like.dtype)
+        tensor = as_tensor(array, like.dtype)
+        need(
+            np.isfinite(read(tensor)).all() or not np.isfinite(array).all(),
+            f"its constants would overflow {like.dtype}",
+        )
+        return self.constant(tensor, name)
 
     def derived(self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str) -> ir.Value:
         """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""

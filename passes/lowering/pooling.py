@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,6 +10,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from surgery.dla.caveats import caveat
+from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
 from surgery.graph.constants import Array
 from surgery.graph.indexing import reduced_axes
@@ -171,27 +172,36 @@ def large_maximum_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
     """Tiles, then overlapping windows of up to 8. `ceil_mode` and `auto_pad` become padding; dilation becomes Max."""
     x, windows = operand(node), _explicit(node)
 
-    def on_a_sibling(other: ir.Node) -> ir.Value | None:
-        """SPP's 13 is its 9 and a 5. The copy of the sibling merges with it afterwards."""
-        inner = _explicit(other)
-        if any(each.stride != 1 or each.dilation != 1 for each in (*inner, *windows)):
-            return None
+    large = max(each.kernel for each in windows) > b.dla.max_pool_window
+    route = _through_siblings(b, x, windows, node) if large else None
+    siblings, windows = route or ([], windows)
+    for sibling in siblings:  # each copy merges with its original afterwards
+        x = b.MaxPool(x, **sibling.attributes)
+    return maximum(b, x, windows)
+
+
+def _through_siblings(
+    b: Kit, x: ir.Value, windows: list[Window], own: ir.Node
+) -> tuple[list[ir.Node], list[Window]] | None:
+    """Other MaxPools of x that do part of the work, and the window that is left: SPP's 13 is its 9 and a 5."""
+    for other in x.consumers():
+        if not is_op(other, "MaxPool") or other is own or other.graph is not own.graph or b.pinned(other):
+            continue
+        if refusal(other, b.dla, b.opsets) or caveat(other, b.dla) or len(other.outputs) > 1:
+            continue
+        inner = windows_of(other)
         rest = [
             Window(mine.kernel - its.kernel + 1, 1, mine.before - its.before, mine.after - its.after)
             for mine, its in zip(windows, inner, strict=True)
         ]
-        if set(rest) == {Window()} or not all(min(w.before, w.after) >= 0 and _fits_a_pool(w, b.dla) for w in rest):
-            return None
-        return maximum(b, b.MaxPool(x, **other.attributes), rest)
-
-    siblings = [
-        each for each in x.consumers() if is_op(each, "MaxPool") and each.graph is node.graph and each is not node
-    ]
-    siblings = [each for each in siblings if not b.pinned(each) and len(each.outputs) == 1]
-    large = max(each.kernel for each in windows) > b.dla.max_pool_window
-    return b.first(
-        *(functools.partial(on_a_sibling, each) for each in siblings if large), lambda: maximum(b, x, windows)
-    )
+        dense = all(each.stride == 1 == each.dilation for each in (*inner, *windows))
+        if not dense or not all(0 <= side < each.kernel for each in rest for side in (each.before, each.after)):
+            continue
+        if all(_fits_a_pool(each, b.dla) for each in rest):
+            return [other], rest
+        if further := _through_siblings(b, other.outputs[0], rest, own):
+            return [other, *further[0]], further[1]
+    return None
 
 
 @lowering("AveragePool")

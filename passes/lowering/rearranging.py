@@ -137,7 +137,11 @@ def folded_a_rearrangement_forward(b: Kit, node: ir.Node) -> ir.Value | None:
                 x = on_channels(b, layer, x, order)
             patches = replace(patches, source=x, strides=(1, 1))
         if (folded := _over_patches(b, conv, patches)) is not None:
-            return convolved(b, folded)
+            result = convolved(b, folded)
+            need(
+                not any(is_op(each, *SHUFFLES, "Concat") for each in b.ancestry(result)), "it would be rearranged again"
+            )
+            return result
     return None
 
 

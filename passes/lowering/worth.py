@@ -12,7 +12,7 @@ from surgery.dla import cost
 from surgery.dla.caveats import is_fenced
 from surgery.dla.islands import Island, find_islands, unwanted
 from surgery.dla.placement import io_adapters
-from surgery.dla.support import refusal
+from surgery.dla.support import ONE_BATCH, refusal
 from surgery.graph.constants import FLOATS, array_of, live_inputs
 from surgery.graph.nodes import PRODUCTS, VIEWS, is_op
 from surgery.graph.origins import Origin, origin_of
@@ -64,15 +64,19 @@ def regrets(
         if why is None and not trial.pinned(node) and origin_of(node) not in found
     }
     islands = find_islands(graph, on_dla)
-    for island, reason in unwanted(graph, islands, adapters, dla, wanted):
-        found |= {origin: reason for origin in map(origin_of, island.nodes) if origin is not None and origin in made}
+    rebatched = {origin_of(node) for node, why in refusals.items() if why and why.limit == ONE_BATCH}
     joining = {node for island in islands for node in _joining(island, adapters)}
     for origin, nodes in made.items():
         original = originals[origin]
         refused = refusal(original, dla, opsets) is not None
         brings_work = refused and origin.op_type in PRODUCTS
         if (refused or is_fenced(original)) and not (brings_work or wanted(original)) and joining.isdisjoint(nodes):
-            found.setdefault(origin, "on the DLA it would join nothing")
+            why = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
+            found.setdefault(origin, why)
+    for island, reason in unwanted(graph, islands, adapters, dla, wanted):
+        for origin in map(origin_of, island.nodes):
+            if origin is not None and origin in made:
+                found.setdefault(origin, reason)
     return found
 
 

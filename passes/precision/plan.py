@@ -64,7 +64,11 @@ def ports_of(
     fixed = {name for index, name in inputs.items() if (node.op_type, index) in _POSITIONS}
     inputs = {index: name for index, name in inputs.items() if name not in fixed}
     if not is_op(node, "Cast", "ConstantOfShape"):  # elsewhere an output's type follows an input's, or is set
-        outputs = {index: name for index, name in outputs.items() if name in inputs.values()}
+        given = {
+            formal.type_str for formal, value in zip(schema.inputs, node.inputs, strict=False) if value is not None
+        }
+        left_out = {formal.type_str for formal in schema.inputs} - given  # such a state takes the data's type
+        outputs = {i: name for i, name in outputs.items() if name in inputs.values() or (inputs and name in left_out)}
     return Ports(frozenset(inputs), frozenset(outputs)) if inputs or outputs else None
 
 

@@ -32,7 +32,7 @@ class Refusal:
     limit: str = ""  # the bound that was passed, in words that hold none of this node's sizes
 
 
-STATIC = "static shapes"
+ONE_BATCH = "one batch size"
 Check = Callable[[ir.Node, Dla], Iterator[Refusal]]
 _CHECKS: dict[str, Check] = {}
 _UNCONDITIONAL = frozenset({"Relu", "Sigmoid", "Tanh", "LeakyRelu", "Abs"})
@@ -77,13 +77,13 @@ def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     for value in live:
         yield from misfits(sizes_of(value), dla)
     if len({sizes_of(value)[0] for value in live}) > 1:
-        yield Refusal("it changes the batch size, and a loadable has only one")
+        yield Refusal("it changes the batch size, and a loadable has only one", limit=ONE_BATCH)
 
 
 def _static_floats(live: list[ir.Value]) -> Iterator[Refusal]:
     for value in live:
         if static_shape(value) is None:
-            yield Refusal("its shapes are not static", "observed", STATIC)
+            yield Refusal("its shapes are not static", "observed")
         elif value.dtype not in (ir.DataType.FLOAT16, ir.DataType.FLOAT):
             yield Refusal(f"it works on {value.dtype}, and the DLA computes in FP16 or INT8")
 

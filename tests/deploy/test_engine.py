@@ -8,20 +8,13 @@ from pathlib import Path
 import onnx
 import pytest
 
-from surgery.deploy.engine import configure_dla, find_tensorrt
+from surgery.deploy.engine import configure_dla
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets import TARGETS
 from tests.models import i64, noise, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MAGIC = (b"ftrt", b"ptrt", b"vtrt")  # how a serialized engine begins
-
-
-@pytest.fixture
-def tensorrt():
-    if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
-        pytest.skip("no TensorRT is installed")
-    return find_tensorrt()
 
 
 @pytest.fixture
@@ -58,7 +51,7 @@ def test_build_takes_the_target_from_the_manifest(surgery, tensorrt, precision):
 def test_a_narrowed_slice_is_one_layer_to_tensorrt(surgery, tensorrt, inputs, shape):
     text = f"(float[2,4,8] x) => (float{list(shape)} y) {{ y = Slice(x, {inputs}) }}"
     onnx.save(parse(text, a=i64([1]), b=i64([2**63 - 1]), c=i64([2])), "net.onnx")
-    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "keep").status == 0
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "keep", "--target", "gpu").status == 0
     _builder, network, _parser = tensorrt.backend.network_from_onnx_path("out.onnx", strongly_typed=True)
     assert (len(network), tuple(network.get_output(0).shape)) == (1, shape)
 

@@ -19,7 +19,7 @@ done
 echo "last words"
 exit "${STATUS:-0}"
 """
-PINS = [{"convert-dtype": {"to": "fp16", "keep_fp32": ["b"]}}, {"place-layers": {"gpu": ["c"]}}]
+PINS = [{"convert-dtype": {"to": "fp16", "keep_fp32": ["b"]}}, {"place-layers": {"gpu": ["c"], "dla": ["y"]}}]
 
 
 def chain(batch="1"):
@@ -133,7 +133,7 @@ def test_a_dynamic_model_needs_shapes(convert, board):
 def test_names_stay_text(convert, board, folder):
     model, name = chain(), '-$(touch hit) `touch hit` "; {x} \\n'
     model.graph.node[2].name = f"n{name}"
-    convert(model, output=f"out/{name}'.onnx", passes=[{"place-layers": {"gpu": ["n*"]}}])
+    convert(model, output=f"out/{name}'.onnx", passes=[{"place-layers": {"gpu": ["n*"], "dla": ["y"]}}])
     done = board(f"out/{name}'.build.sh")
     assert done.returncode == 0, done.stderr
     assert {f"--onnx=./{name}'.onnx", f"--layerDeviceTypes=n{name}:GPU"} <= set(done.flags)

@@ -1,6 +1,9 @@
+import itertools
+
+import numpy as np
 import pytest
 
-from surgery import PassManager
+from surgery import PassManager, RequirementError
 from tests.models import f32, i64, noise, parse, transform
 
 FOUR = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
@@ -42,7 +45,7 @@ def test_only_casts_and_reshapes_at_the_edge_are_io():
 
 
 def test_share_counts_multiply_adds():
-    model = parse(f"{FOUR} {{ a = Conv(x, w) y = MatMul(a, m) }}", w=noise(4, 4, 1, 1), m=noise(8, 8))
+    model = parse(f"{FOUR} {{ a = Conv(x, w) y = MatMul(a, x) }}", w=noise(4, 4, 1, 1))
     assert place(model).dla_mac_share == pytest.approx(4 / (4 + 8))
 
 
@@ -81,6 +84,77 @@ def test_the_summary_says_that_it_is_a_prediction():
         "dla_mac_share": 1.0,
         "nodes": [
             {"name": "a", "op": "Relu", "device": "dla"},
-            {"name": "y", "op": "Erf", "device": "gpu", "reason": "the DLA has no Erf layer", "evidence": "documented"},
+            {"name": "y", "op": "Erf", "device": "gpu", "reason": "the DLA has no Erf layer", "evidence": "observed"},
         ],
     }
+
+
+def islands(*filters):
+    """A Conv with each number of filters, with an Erf after each."""
+    weights = {
+        f"w{i}": noise(count, before, 1, 1) for i, (before, count) in enumerate(itertools.pairwise((4, *filters)))
+    }
+    body = " ".join(f"c{i} = Conv(e{i}, w{i}) e{i + 1} = Erf(c{i})" for i in range(len(filters)))
+    return parse(f"(float[1,4,8,8] e0) => (float[1,{filters[-1]},8,8] e{len(filters)}) {{ {body} }}", **weights)
+
+
+def pinned(placement):
+    return [place.name for place in placement.nodes if place.pinned]
+
+
+BETWEEN = parse(f"{FOUR} {{ a = Conv(x, w) b = Erf(a) c = Relu(b) d = Exp(c) y = Conv(d, w) }}", w=noise(4, 4, 1, 1))
+
+
+def test_an_island_with_no_work_goes_to_the_gpu():
+    placement = place(BETWEEN)
+    assert (devices(placement), placement.segments, pinned(placement)) == ("dla gpu gpu gpu dla", 2, ["c"])
+    assert "round trip" in placement.nodes[2].reason
+    assert pinned(place(parse(f"{FOUR} {{ a = Erf(x) b = Relu(a) y = Exp(b) }}"))) == ["b"]
+
+
+def test_a_small_share_of_the_work_stays_if_it_outweighs_the_round_trip():
+    def model(side):
+        text = f"(float[1,256,{side},{side}] x) => (float[1,2048,{side},{side}] y)"
+        weights = {"small": np.zeros((256, 256, 1, 1), np.float32), "large": np.zeros((2048, 256, 4, 4), np.float32)}
+        return parse(f"{text} {{ a = Conv(x, small) b = Erf(a) y = Conv <pads=[1,1,2,2]> (b, large) }}", **weights)
+
+    assert (pinned(place(model(8))), pinned(place(model(48)))) == (["a"], [])
+
+
+def test_the_user_can_keep_an_island():
+    assert place(BETWEEN, {"place-layers": {"dla": "c"}}).segments == 3
+    assert pinned(place(BETWEEN, {"place-layers": {"dla": "*", "gpu": "c"}})) == ["c"]
+    assert transform(BETWEEN, {"place-layers": {"dla": "b"}})[1].notes == ["'dla' names b, which the DLA cannot take."]
+
+
+def test_a_bound_on_gpu_nodes_outranks_the_cost_model():
+    assert (
+        pinned(place(BETWEEN, require={"max_gpu_nodes": 2})),
+        pinned(place(BETWEEN, require={"max_gpu_nodes": 3})),
+    ) == ([], ["c"])
+    with pytest.raises(RequirementError, match="max_gpu_nodes is 1"):
+        place(BETWEEN, require={"max_gpu_nodes": 1})
+
+
+def test_past_16_loadables_those_with_the_most_work_stay():
+    filters = [8] * 20
+    filters[3] = filters[11] = 4  # each halves the work of two layers
+    placement = place(islands(*filters))
+    assert (placement.segments, len(placement.loadables)) == (16, 16)
+    assert pinned(placement) == ["c3", "c4", "c11", "c12"]  # c0 has as little, and comes first
+    assert "c12" not in pinned(place(islands(*filters), {"place-layers": {"dla": "c12"}}))
+
+
+def test_parallel_branches_are_one_segment_but_two_loadables():
+    model = parse(
+        f"{FOUR} {{ a = Erf(x) b = Exp(x) c = Conv(a, w) d = Conv(b, w) y = Div(c, d) }}", w=noise(4, 4, 1, 1)
+    )
+    assert (place(model).segments, place(model).loadables) == (1, (("c",), ("d",)))
+
+
+def test_a_branch_that_is_ready_early_joins_the_loadable_that_reads_it():
+    text = "(float[1,4,8,8] x, float[1,4,8,8] z) => (float[1,4,8,8] y)"
+    model = parse(
+        f"{text} {{ a = Conv(x, w) b = Erf(a) r = Relu(z) c = Add(b, r) y = Conv(c, w) }}", w=noise(4, 4, 1, 1)
+    )
+    assert place(model).loadables == (("a",), ("r", "c", "y"))

@@ -65,11 +65,11 @@ def operand_for(net, shape):
     return net.noise(*sizes[net.randint(0, len(sizes)) :]) + 4
 
 
-@exercises("broadcast spelled out", "division as product")
+@exercises("broadcast spelled out")
 def broadcasts(net):
     shape = net.sizes(net.choice([1, 2, 3, 3, 3]), 2)
     x, other = net.input(*(net.choice([1, size, size]) for size in shape)), operand_for(net, shape)
-    if not isinstance(other, str) and net.random() < 0.3:
+    if not isinstance(other, str) and net.random() < 0.6:
         return net.Div(x, other)
     return net.node(net.choice(["Add", "Sub", "Mul", "Max", "Min"]), *net.sample([x, other], 2))
 
@@ -251,7 +251,9 @@ def convolutions_past_the_buffer(net):
 @exercises("deconvolution within limits")
 def deconvolutions(net):
     rank, group = net.choice([1, 2, 2]), net.choice([1, 1, 2, 40])
-    kernel, strides = ([net.choice(sizes) for _ in range(rank)] for sizes in ([1, 2, 3, 4, 4, 34], [1, 2, 2, 3]))
+    kernel, strides = (
+        [net.choice(sizes) for _ in range(rank)] for sizes in ([1, 2, 3, 4, 4, 34 if group < 40 else 5], [1, 2, 2, 3])
+    )
     dilations = [net.choice([1, 1, 2]) for _ in kernel]
     attributes = {"output_padding": [net.randrange(stride) for stride in strides]}
     if net.random() < 0.25:

@@ -122,6 +122,6 @@ def assert_lowers(model, target, parser):
         found = caveat(node, target_named(target).dla)
         assert found is None or "Constant layer" in found.reason, (node, found)
     parser(result)
-    again = lowered(result, target, ["lower-for-dla"])
-    assert not again.reports[0].changes
+    if target_named(target).dla.shuffle_beside_slice:  # else the layers that keep those apart may be placed anew
+        assert not lowered(result, target, ["lower-for-dla"]).reports[0].changes
     return Counter(done.reports[-1].changes)

@@ -209,5 +209,6 @@ def test_the_example_gives_the_same_bytes_in_every_process(tmp_path):
     assert sha256(tmp_path / "1.onnx") == sha256(tmp_path / "2.onnx")
     original, result = onnx.load(ROOT / "examples" / "digits.onnx"), onnx.load(tmp_path / "1.onnx")
     assert {"BatchNormalization", "HardSwish", "Gemm"} <= set(ops(original))
-    assert not {"BatchNormalization", "GlobalAveragePool", "Gemm"} & set(ops(result))
+    assert not {"HardSwish", "GlobalAveragePool", "Gemm"} & set(ops(result))
+    assert ops(result).count("BatchNormalization") == ops(original).count("HardSwish")  # the Scale in each
     assert [any("model_." in name for name in weights(model)) for model in (original, result)] == [True, False]

@@ -158,3 +158,13 @@ def test_cuda_comes_first_where_it_is_installed(monkeypatch):
     assert verify(conv_bn_relu(), "simplify").provider in session.ort.get_available_providers()
     monkeypatch.setattr(session.ort, "get_available_providers", lambda: [session.CUDA, session.CPU])
     assert session.providers() == [(session.CUDA, {"use_tf32": "0"}), session.CPU]
+
+
+def test_a_sigmoid_of_tiny_scores_does_not_fail_on_the_runtimes_own_steps():
+    text = (
+        "(float[1,4,32,32] x) => (float[1,4,32,32] y) { a = Conv(x, w) b = Mul(a, k) c = Add(b, low) y = Sigmoid(c) }"
+    )
+    model = parse(text, w=noise(4, 4, 1, 1), k=f32(0.13), low=f32(-11))
+    result = PassManager(["simplify"]).run(model)
+    assert result.reports[0].changes
+    assert 0 < result.verification.checks[0].error < 1e-5

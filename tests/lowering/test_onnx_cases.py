@@ -1,0 +1,105 @@
+"""The ONNX package's own node cases, with every input but the first made constant, through the default pipeline."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from surgery import PassManager, SurgeryError, VerificationError
+from surgery.pipeline.settings import default_passes
+from tests.models import run
+
+SHARDS = 8
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some cases overflow on purpose
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+def with_constant_parameters(case):
+    """The model and its one feed, or None if it takes anything but tensors of numbers."""
+    model, (inputs, _) = onnx.ModelProto(), case.data_sets[0]
+    model.CopyFrom(case.model)
+    tensors = all(value.type.HasField("tensor_type") for value in (*model.graph.input, *model.graph.output))
+    if not inputs or not tensors or not all(isinstance(each, (np.ndarray, np.generic)) for each in inputs):
+        return None
+    for value, array in zip(model.graph.input[1:], inputs[1:], strict=True):
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
+    del model.graph.input[1:]
+    model.ir_version = min(max(model.ir_version, 4), 10)
+    return model, {model.graph.input[0].name: np.asarray(inputs[0])}
+
+
+def reference(model, feeds):
+    """ONNX Runtime's answer, if it has one and it is always the same."""
+    if any(
+        node.op_type in ("Bernoulli", "RandomUniformLike", "Dropout") and len(node.input) != 2
+        for node in model.graph.node
+    ):
+        return None
+    try:
+        return run(model, feeds)
+    except Exception:
+        return None
+
+
+def error(want, got):
+    if (want.shape, want.dtype) != (got.shape, got.dtype):
+        return np.inf
+    if want.dtype.kind != "f":
+        return float((want != got).mean()) if want.size else 0
+    want, got = want.astype(float), got.astype(float)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where((want == got) | (np.isnan(want) & np.isnan(got)), 0, np.abs(want - got))
+    return np.nan_to_num(gaps, nan=np.inf).max(initial=0) / (np.abs(want[np.isfinite(want)]).max(initial=0) or 1)
+
+
+def outcome(case, folder):
+    """Raises on a wrong result or a crash. A refusal is neither, but the exact passes may not fail verification."""
+    if (prepared := with_constant_parameters(case)) is None:
+        return "skipped"
+    model, feeds = prepared
+    wanted = reference(model, feeds)
+    try:
+        exact = PassManager(default_passes("keep"), verify=False).run(model)
+    except VerificationError:
+        raise
+    except SurgeryError:
+        return "refused"
+    if wanted is None:
+        return "not runnable"
+    for want, got in zip(wanted, run(ir.to_proto(exact.model), feeds), strict=True):
+        assert error(want, got) <= (1e-2 if want.dtype == np.float16 else 1e-4)
+    (array,) = feeds.values()
+    if array.dtype != np.float32:
+        return "equal"
+    np.save(folder / "x.npy", array)
+    try:
+        half = PassManager(data=folder / "x.npy").run(model)
+    except VerificationError as problem:
+        assert "'convert-dtype'" in str(problem)  # noqa: PT017  (only rounding may fail)
+        return "too coarse in FP16"
+    for want, got in zip(wanted, reference(ir.to_proto(half.model), feeds) or wanted, strict=True):
+        assert error(want, got) <= 0.05
+    return "lowered" if exact.reports[2].changes else "equal"
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_no_wrong_result_and_no_crash(shard, tmp_path):
+    outcomes, faults = [], {}
+    for case in cases()[shard::SHARDS]:
+        try:
+            outcomes.append(outcome(case, tmp_path))
+        except Exception as problem:
+            faults[case.name] = repr(problem)[:400]
+    assert not faults
+    assert outcomes.count("lowered") >= 15
+    assert outcomes.count("refused") + outcomes.count("too coarse in FP16") <= len(outcomes) // 20
