@@ -21,9 +21,11 @@ _SIZE_LISTS = ("Split", "SplitToSequence")  # but these take one size for each o
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    if value is None or value.shape is None or not value.shape.is_static():
+    shape = None if value is None else value.shape
+    if shape is None:
         return None
-    return value.shape.numpy()
+    sizes = tuple(dim for dim in shape.dims if isinstance(dim, int))
+    return sizes if len(sizes) == len(shape) else None
 
 
 def sizes_of(value: ir.Value | None) -> tuple[int, ...]:

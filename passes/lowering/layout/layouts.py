@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -28,7 +29,7 @@ class Layout:
         return next(slot for slot, axes in enumerate(self.slots) if axis in axes)
 
     def physical(self, shape: Shape) -> Shape:
-        return tuple(math.prod(shape[axis] for axis in axes) for axes in self.slots)
+        return _physical(self.slots, shape)
 
     def order(self, rank: int) -> Shape:
         placed = [axis for axes in self.slots for axis in axes]
@@ -40,6 +41,11 @@ class Layout:
     def leaving(self, shape: Shape) -> Step:
         order = self.order(len(shape))
         return Step(tuple(shape[axis] for axis in order), tuple(map(order.index, range(len(shape)))))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _physical(slots: tuple[Shape, ...], shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis] for axis in axes) for axes in slots)
 
 
 NCHW = Layout(((0,), (1,), (2,), (3,)))
