@@ -1,6 +1,8 @@
 """The manual's examples run, and its tables are complete."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -28,6 +30,10 @@ def test_every_key_option_and_target_is_named():
     assert keys <= words("pipeline.md")
     assert {*PASSES, *(key for kind in PASSES.values() for key in kind.model_fields)} <= words("passes.md")
     assert set(TARGETS) <= words("targets.md")
+
+
+def test_the_table_of_rules_is_the_codes():
+    subprocess.run([sys.executable, DOCS.parent / "tools/rule_table.py", "--check"], check=True)
 
 
 def test_the_pipeline_file_is_valid(folder):

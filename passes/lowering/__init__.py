@@ -7,6 +7,7 @@ and lowers again without the rewrites that it regrets.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -52,12 +53,13 @@ def lower_for_dla(model: ir.Model, context: Context) -> None:
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     mark_origins(source.graph)
     result = _lowered(source, dla, context)
-    if context.max_gpu_nodes is not None and len(_refused(result.model, dla)) > context.max_gpu_nodes:
+    if context.max_gpu_nodes is not None and len([*_refused(result.model, dla)]) > context.max_gpu_nodes:
         result = _lowered(source, dla, replace(context, on_dla=("*",)))
     for node in _refused(result.model, dla):
         if why := result.declines.get(node):
             context.report.declined(label(node), f"stays on the GPU because {why}")
-    if result.report.changes and (_refused(source, dla) or _price(result.model, dla) < _price(source, dla)):
+    was_refused = next(_refused(source, dla), None) is not None
+    if result.report.changes and (was_refused or _price(result.model, dla) < _price(source, dla)):
         _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
@@ -72,16 +74,16 @@ def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
             taken.add(stem)
 
 
-def _refused(model: ir.Model, dla: Dla) -> list[ir.Node]:
+def _refused(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
     adapters = io_adapters(model.graph)
     nodes = (node for node in model.graph if node not in adapters and not is_op(node, "Constant"))
-    return [node for node in nodes if refusal(node, dla, model.opset_imports) is not None]
+    return (node for node in nodes if refusal(node, dla, model.opset_imports) is not None)
 
 
 def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
     caveats = [found for node in model.graph if (found := caveat(node, dla))]
     seen = sum(each.evidence == "observed" for each in caveats)
-    return len(_refused(model, dla)), seen, len(caveats), round(cost.seconds(model.graph), 13)
+    return len([*_refused(model, dla)]), seen, len(caveats), round(cost.seconds(model.graph), 13)
 
 
 def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
@@ -91,7 +93,7 @@ def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)
     )
-    masked = set(infinite(source.graph)).intersection(_refused(source, dla))
+    masked = {node for node in infinite(source.graph) if refusal(node, dla, source.opset_imports) is not None}
     left: dict[Origin, str] = {
         origin: "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
         for origin, node in originals.items()

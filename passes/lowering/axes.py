@@ -204,7 +204,7 @@ def filler(b: Kit, x: ir.Value, channels: int, fill: float) -> ir.Value:
     """Channels that hold one number. The DLA joins no constant, so they are made from the first of x's."""
     if not math.isfinite(fill):
         raise Declined("its fill is not finite")
-    finite = b.Sigmoid(b.cropped(x, {CHANNELS: (0, 1)}))  # 0 times an infinity would be NaN
+    finite = b.Tanh(b.cropped(x, {CHANNELS: (0, 1)}))  # 0 times an infinity would be NaN
     weight, bias = np.zeros((channels, 1, 1, 1)), np.full(channels, fill)
     return b.Conv(finite, b.numbers(weight, x), b.numbers(bias, x), kernel_shape=[1, 1])
 

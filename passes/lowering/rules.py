@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from surgery.dla import cost
 from surgery.dla.caveats import caveat
+from surgery.dla.placement import io_adapters
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
 from surgery.graph.constants import live_inputs
@@ -66,22 +67,32 @@ class Lowerer:
     report: PassReport = field(default_factory=lambda: PassReport(""))
     declines: dict[ir.Node, str] = field(default_factory=dict)  # each completes "... because"
 
+    _workable: dict[ir.Node, bool] = field(default_factory=dict)
+    _accepted: set[ir.Node] = field(default_factory=set)
+
     def run(self) -> None:
-        """Rules leave transposes, and a further choice of layouts may cancel those."""
+        """Rules leave shuffles, which a further round may cancel or fold."""
         roomy = replace(self.dla, shuffle_beside_slice=True)  # the last rule sees to that
         self._apply(_PREPARING, roomy)
         for _ in range(_MOST_ROUNDS):
             layouts = choose_layouts(self.model.graph, roomy, self._is_free, self.pinned)
             stages = [in_layouts(layouts)], _TIDYING, _FOLDING, _LEGALIZING, _STACKING, _TIDYING
-            if not sum(self._apply(stage, roomy) for stage in stages):
+            made, adapters = sum(self._apply(stage, roomy) for stage in stages), io_adapters(self.model.graph)
+            if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):
                 break
         if not self.dla.shuffle_beside_slice:
+            self._accepted.clear()
             self._apply(_SPACING, self.dla)
 
     def _is_free(self, node: ir.Node) -> bool:
         return not self.left(node) and self._is_workable(node)
 
     def _is_workable(self, node: ir.Node) -> bool:
+        if node not in self._workable:
+            self._workable[node] = self._has_float_tensors(node)
+        return self._workable[node]
+
+    def _has_float_tensors(self, node: ir.Node) -> bool:
         """Whether it computes on float tensors of known sizes. The DLA runs no subgraph."""
         if node.graph is not self.model.graph or schema_of(node, self.model.opset_imports) is None:
             return False
@@ -91,7 +102,10 @@ class Lowerer:
         typed = is_op(node, "Cast") or all(value.dtype in _FLOATS for value in live)
         return typed and all(0 not in sizes_of(value) for value in (*live, *filter(is_used, node.outputs)))
 
-    def _apply(self, lowerings: Iterable[Lowering], dla: Dla) -> int:
+    def _apply(self, lowerings: Sequence[Lowering], dla: Dla) -> int:
+        present = {node.op_type for node in self.model.graph}
+        if all(present.isdisjoint(each.op_types) for each in lowerings):
+            return 0
         rules = [Rule(each.op_types, functools.partial(self._try, each, dla), each.name) for each in lowerings]
         made = rewrite(self.model, rules, self.report, progress=self.progress)
         if made:
@@ -99,12 +113,15 @@ class Lowerer:
         return made
 
     def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
+        if lowering.when == "refused" and node in self._accepted:
+            return None
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
         if (self.pinned(node) if lowering in _TIDYING else self.left(node)) or not self._is_workable(node):
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
         if lowering.when == "refused" and not (refusal(node, dla, builder.opsets) or caveat(node, dla)):
+            self._accepted.add(node)
             return None
         kit = Kit(builder, dla, pinned=self.pinned, left=self.left)
         try:

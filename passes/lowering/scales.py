@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import Array, is_constant, scalar_of
 from surgery.graph.nodes import input_at, is_op, operand
+from surgery.graph.origins import origin_of
 from surgery.graph.rewrite import Declined, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.affine import Affine, absorb_after, absorb_before, batchnorm_affine
@@ -19,6 +20,12 @@ _MILD = 256  # a gain that moves past other layers changes their range, so it mu
 _FARTHEST = 4  # layers
 
 
+def _is_new_scale(node: ir.Node) -> bool:
+    """The model's own BatchNormalization is for fold-batchnorm, which a pipeline may leave out on purpose."""
+    origin = origin_of(node)
+    return is_op(node, "BatchNormalization") and origin is not None and origin.op_type != node.op_type
+
+
 def _passes_through(node: ir.Node, affine: Affine) -> bool:
     sizes = np.abs(affine.gain)
     mild = not affine.shift.any() and sizes.min() >= 1 / _MILD and sizes.max() <= _MILD
@@ -26,9 +33,9 @@ def _passes_through(node: ir.Node, affine: Affine) -> bool:
 
 
 @lowering("BatchNormalization", when="cheaper")
-def folded_a_scale_backward(b: Kit, node: ir.Node) -> ir.Value:
+def folded_a_scale_backward(b: Kit, node: ir.Node) -> ir.Value | None:
     """A Scale folds into the Conv or Scale before it. A gain also passes back through Relu, Clip, pools and Mul."""
-    return _absorbed(b, operand(node), batchnorm_affine(node), _FARTHEST)
+    return _absorbed(b, operand(node), batchnorm_affine(node), _FARTHEST) if _is_new_scale(node) else None
 
 
 def _absorbed(b: Kit, value: ir.Value, affine: Affine, reach: int) -> ir.Value:
@@ -68,7 +75,7 @@ def folded_a_scale_forward(b: Kit, conv: ir.Node) -> ir.Value | None:
     while node is not None and is_op(node, *_LINEAR, *_HOMOGENEOUS) and len(between) < _FARTHEST:
         between.append(node)
         node = b.sole_feeder(operand(node))
-    if node is None or not is_op(node, "BatchNormalization"):
+    if node is None or not _is_new_scale(node):
         return None
     x, affine = operand(node), batchnorm_affine(node)
     if not all(_passes_through(each, affine) for each in between):

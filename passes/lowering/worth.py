@@ -71,8 +71,8 @@ def regrets(
         refused = refusal(original, dla, opsets) is not None
         brings_work = refused and origin.op_type in PRODUCTS
         if (refused or is_fenced(original)) and not (brings_work or wanted(original)) and joining.isdisjoint(nodes):
-            why = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
-            found.setdefault(origin, why)
+            reason = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
+            found.setdefault(origin, reason)
     for island, reason in unwanted(graph, islands, adapters, dla, wanted):
         for origin in map(origin_of, island.nodes):
             if origin is not None and origin in made:

@@ -25,6 +25,7 @@ from surgery.runtime.session import RunError
 
 _FLOAT = ir.DataType.FLOAT
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": _FLOAT}
+_THRIFT = "that saves casts between FP32 nodes"
 _BF16_OPSET = 22  # the first in which Conv and pooling take it
 
 
@@ -67,13 +68,15 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
             plan.choose(node, ports, _FLOAT)
     if dtype != _FLOAT:
         fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
-        kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), "that saves casts between FP32 nodes")
+        kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _THRIFT)
     plan.apply(report)
     for node, why in kept.items():
         if node.graph is not None and not is_op(node, "Cast"):
             report.declined(label(node), f"stays FP32 because {why}")
     context.fp32_nodes.clear()
-    context.fp32_nodes.update(label(node) for node in kept if node.graph is not None and dtype != _FLOAT)
+    # A model that only moves numbers is spared its casts, but nothing in it needs a build to keep it in FP32.
+    if dtype != _FLOAT and (len(kept) < len(plan.choices) or set(kept.values()) != {_THRIFT}):
+        context.fp32_nodes.update(label(node) for node in kept if node.graph is not None)
 
 
 def _float_types(node: ir.Node) -> set[ir.DataType | None]:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from surgery.dla.targets import Dla
 from surgery.graph.constants import array_of, ints_of, is_constant, scalar_of, tensor_of
-from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import QUANTIZERS, attribute, connected, input_at, is_op, operand, schema_of
 from surgery.graph.shapes import show, sizes_of, static_shape
 from surgery.graph.windows import Window, windows_of
@@ -191,6 +191,8 @@ def _reduce_max(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
     if not dla.reduce_max:
         yield Refusal("this TensorRT release has no Reduce on the DLA")
+    if 0 in (reduced_axes(node) or ()):
+        yield Refusal("it runs along the batch")
 
 
 @_checks("Clip")
@@ -251,6 +253,8 @@ def _resize(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     nearest = mode == "nearest" and (grid, attribute(node, "nearest_mode", "round_prefer_floor")) in _NEAREST
     if not nearest and not (mode == "linear" and grid in ("half_pixel", "pytorch_half_pixel")):
         yield Refusal(f"the DLA has no {mode} resize with this {grid} grid")
+    if attribute(node, "antialias"):
+        yield Refusal("the DLA has no antialiased resize", "derived")
     yield from _over("scale", [int(scales.max())], dla.max_nearest_scale if nearest else dla.max_linear_scale)
 
 

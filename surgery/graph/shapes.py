@@ -21,11 +21,10 @@ _SIZE_LISTS = ("Split", "SplitToSequence")  # but these take one size for each o
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    shape = None if value is None else value.shape
-    if shape is None:
+    if value is None or (shape := value.shape) is None:
         return None
-    sizes = tuple(dim for dim in shape.dims if isinstance(dim, int))
-    return sizes if len(sizes) == len(shape) else None
+    sizes: tuple[Any, ...] = shape.dims
+    return None if ir.SymbolicDim in map(type, sizes) else sizes
 
 
 def sizes_of(value: ir.Value | None) -> tuple[int, ...]:

@@ -201,7 +201,7 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     if types & {ir.DataType.DOUBLE, ir.DataType.BFLOAT16}:
         return None
     context = replace(context, target=untyped)
-    PlaceLayers(gpu=tuple(name for name in pins if name in set(map(label, trial.graph)))).run(trial, context)
+    PlaceLayers(gpu=tuple(set(pins).intersection(map(label, trial.graph)))).run(trial, context)
     return predict(trial, untyped, context.gpu_nodes)
 
 

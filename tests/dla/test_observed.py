@@ -165,7 +165,7 @@ AGREE = {
     "llm-03": (JP7, "gpu", conv("1,5120,1,128", 8, kind="float16")),
     "llm-04": (JP7, "dla", case("1,64,1,128", "Softmax(x)", "float16")),
 }
-# Each has a row in docs/targets.md. The device is the one that was reported.
+# Each has a row in docs/check.md. The device is the one that was reported.
 DISAGREE = {
     "detr-10": (
         JP6,

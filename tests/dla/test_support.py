@@ -60,6 +60,8 @@ RUNS = {
     "softmax": case("Softmax <axis=1> (x)", "1,1024,2,1"),
     "lone softmax axis": case("Softmax <axis=1> (x)", "1,8192,1,1"),
     "transpose": case("Transpose <perm=[0,2,3,1]> (x)"),
+    "dense layer": case("MatMul(x, k)", "2,2048,8192", k=ones(8192, 1)),
+    "slope": case("PRelu(x, k)", k=ones(4, 1, 1)),
     "lrn": case("LRN <size=9> (x)"),
 }
 
@@ -108,7 +110,12 @@ REFUSED = [
     ("scale of 5", resize([1, 1, 5, 5], 'mode="linear"')),
     ("align_corners", resize([1, 1, 2, 2], 'mode="linear", coordinate_transformation_mode="align_corners"')),
     ("cubic", resize([1, 1, 2, 2], 'mode="cubic"')),
+    ("antialiased", resize([1, 1, 2, 2], 'mode="linear", antialias=1')),
     ("step of 1", sliced(2)),
+    ("along the batch", case("ReduceMax(x)")),
+    ("another axis than the channels", case("PRelu(x, k)", k=ones(8))),
+    ("dimension of 8193", case("Gemm(x, k)", "1,8193", k=ones(8193, 1))),
+    ("batch of 4098", case("MatMul(x, k)", "2,2049,4", k=ones(4, 1))),
     ("along the batch", case("Softmax <axis=0> (x)")),
     ("axis of 1025", case("Softmax <axis=1> (x)", "1,1025,2,1")),
     ("opset 13", case("Softmax <axis=1> (x)", opset=12)),

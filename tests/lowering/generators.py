@@ -212,6 +212,9 @@ def resizes(net):
     sizes = [net.batch, shape[0], *(int(size * factor) for size, factor in zip(shape[1:], factors, strict=True))]
     arguments = net.choice([[None, sizes], [[1.0, 1.0, *factors]]])
     attributes = {"mode": mode, "coordinate_transformation_mode": grid, "nearest_mode": rounding}
+    attributes |= (
+        {"antialias": 1} if net.opset >= 18 and mode == "linear" and len(shape) == 3 and net.random() < 0.3 else {}
+    )
     return net.Resize(net.Abs(net.input(*shape)), None, *arguments, **attributes)
 
 

@@ -102,7 +102,7 @@ def test_a_legal_model_is_left_as_it_is():
     assert (ops(result), dict(report.changes)) == (ops(model), {})
 
 
-TAIL = model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", k=noise(4, 4, 1, 1))
+TAIL = model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", "1,4,8,8", k=noise(4, 4, 1, 1))
 MIDDLE = model_of("a = Conv(x, k) b = HardSwish(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))
 
 

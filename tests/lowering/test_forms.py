@@ -52,7 +52,7 @@ def test_the_target_decides_whether_a_maximum_is_lowered():
         (
             "f = Flatten(x)  g = Gemm(f, w)  y = BatchNormalization(g, s, b, m, v)",
             (24, 5),
-            "Conv Reshape",
+            "Conv BatchNormalization Reshape",
         ),
     ],
 )
@@ -198,3 +198,15 @@ def test_a_rewrite_keeps_the_name_of_its_node_and_renames_its_weights():
     result = check_pass(LOWER, parse(text, w=noise(24, 5)), "Conv Relu Reshape")
     assert [node.name for node in result.graph.node][:2] == ["fc", "y"]
     assert result.graph.node[0].input[1] == "w.conv"
+
+
+def test_lowering_keeps_the_models_metadata():
+    model = between_convs("b = HardSwish(a)")
+    model.graph.doc_string, model.graph.output[0].doc_string = "the graph", "the scores"
+    for holder in (model, model.graph, model.graph.node[0], model.graph.input[0]):
+        holder.metadata_props.add(key="author", value="me")
+    result, report = transform(model, LOWER)
+    assert report.changes
+    assert (result.graph.doc_string, result.graph.output[0].doc_string) == ("the graph", "the scores")
+    for holder in (result, result.graph, result.graph.node[0], result.graph.input[0]):
+        assert [(each.key, each.value) for each in holder.metadata_props] == [("author", "me")]

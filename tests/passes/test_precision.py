@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from surgery import SurgeryError
+from surgery import PassManager, SurgeryError
 from tests.models import conv_bn_relu, f32, feeds_for, i64, interface, noise, ops, parse, run, transform, weights
 
 
@@ -210,3 +210,11 @@ def test_classical_ml_ops_keep_their_types():
     model.opset_import.add(domain="ai.onnx.ml", version=3)
     _, report = transform(model, {"convert-dtype": {"to": "fp32"}})
     assert "ai.onnx.ml" in report.declines["y"]
+
+
+@pytest.mark.parametrize(("scale", "device"), [(1, "dla"), (1e6, "gpu")])
+def test_a_model_that_only_moves_numbers_gets_no_cast_and_is_pinned_only_if_they_are_large(tmp_path, scale, device):
+    np.save(tmp_path / "x.npy", noise(1, 4, 2, 2) * scale)
+    model = parse("(float[1,4,2,2] x) => (float[1,8,2,2] y) { y = Concat <axis=1> (x, x) }")
+    placement = PassManager(data=tmp_path / "x.npy").run(model).placement
+    assert [(place.op, place.device) for place in placement.nodes] == [("Concat", device)]

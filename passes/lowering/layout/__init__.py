@@ -10,7 +10,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from surgery.graph.shapes import sizes_of
+from surgery.graph.rewrite import need
+from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.kit import Kit, Lowering, lowering
 from surgery.passes.lowering.layout.layouts import Layout, from_physical
 from surgery.passes.lowering.layout.ops import DESCRIBED, describe
@@ -26,7 +27,11 @@ def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
         if node not in layouts or op.is_in(layouts[node]):
             return None
         layout = layouts[node]
-        results = zip(op.emit(b, layout), node.outputs, op.outputs, strict=False)
+        results = list(zip(op.emit(b, layout), node.outputs, op.outputs, strict=False))
+        need(
+            all(static_shape(new) == layout.physical(shape) for new, _, shape in results),
+            "runtimes disagree on its shape",
+        )
         return [b.reshaped(from_physical(b, new, shape, layout), sizes_of(old)) for new, old, shape in results]
 
     return brought_to_rank_4

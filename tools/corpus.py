@@ -1,0 +1,74 @@
+"""Print a Markdown table of models before and after the default pipeline, and build each result.
+
+Usage: python tools/corpus.py [--target T] MODEL.onnx...
+
+A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": {"shape": [1, 3, 224, 224]}}}.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+
+from surgery import PassManager, Pipeline, VerificationError
+from surgery.dla.cost import elements, multiply_adds
+from surgery.dla.placement import Placement
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.graph.nodes import VIEWS, is_op
+from surgery.pipeline.checking import check_model
+
+COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error", "DLA parts")
+
+
+def shapes_for(path: Path) -> dict[str, list[int]]:
+    index = path.with_name("inputs.json")
+    inputs = json.loads(index.read_text()).get(path.stem, {}) if index.exists() else {}
+    return {name: spec["shape"] for name, spec in inputs.items()}
+
+
+def work_of(model: ir.Model) -> tuple[int, int]:
+    """The multiply-adds, and the elements that nodes other than casts and reshapes write."""
+    written = (value for node in model.graph if not is_op(node, "Cast", *VIEWS) for value in node.outputs)
+    return sum(map(multiply_adds, model.graph)), sum(map(elements, written))
+
+
+def counts(placement: Placement) -> tuple[int, int]:
+    return len(placement.loadables), len(placement.on("gpu"))
+
+
+def row(path: Path, target: str, folder: str) -> list[str]:
+    shapes = shapes_for(path)
+    before = counts(check_model(path, target=target, shapes=shapes).placement)
+    settings = {"input": path.absolute(), "output": "out.onnx", "target": target, "shapes": shapes}
+    try:
+        result = Pipeline.from_dict({**settings, "split": True, "build": {"device": "gpu"}}, folder).run()
+    except VerificationError:
+        return [path.stem, *map(str, before), "", "", "fails verification", ""]
+    assert result.verification is not None
+    plain = PassManager(["simplify", "fold-batchnorm"], target=target, shapes=shapes, verify=False).run(path).model
+    return [
+        path.stem,
+        *(f"{old} → {new}" for old, new in zip(before, counts(result.placement), strict=True)),
+        *(f"{new / max(old, 1):.2f}" for old, new in zip(work_of(plain), work_of(result.model), strict=True)),
+        f"{max(check.error for check in result.verification.checks):.4f}",
+        str(sum(part.device == "dla" for part in result.parts)),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--target", default=DEFAULT_TARGET)
+    arguments = parser.parse_args()
+    print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}")
+    for path in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"| {' | '.join(row(path, arguments.target, folder))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
