@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer, most_conv_padding
 from surgery.dla.targets import Dla
+from surgery.graph.constants import array_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import known, need
@@ -129,9 +130,23 @@ def _total(b: Kit, parts: Sequence[Convolution]) -> ir.Value:
     return b.summed([convolved(b, replace(part, bias=None) if index else part) for index, part in enumerate(parts)])
 
 
+def _stacked(b: Kit, parts: Sequence[Convolution]) -> ir.Value | None:
+    """A sum of convolutions that differ only in their inputs and weights is one over all of those channels."""
+    parts = [_trimmed(b, _trimmed(b, part, HEIGHT), WIDTH) for part in parts]
+    first, channels = parts[0], len(parts) * sizes_of(parts[0].x)[CHANNELS]
+    if first.groups > 1 or channels > b.dla.max_dim or len({(each.windows, sizes_of(each.x)) for each in parts}) > 1:
+        return None
+    weight = b.constant(np.concatenate([known(array_of(each.weight), "") for each in parts], 1), first.weight.name)
+    return convolved(b, replace(first, x=joined(b, [each.x for each in parts], CHANNELS), weight=weight))
+
+
+def _combined(b: Kit, parts: Sequence[Convolution]) -> ir.Value:
+    return b.cheapest(lambda: _total(b, parts), lambda: _stacked(b, parts) if len(parts) > 1 else None)
+
+
 def _by_taps(b: Kit, conv: Convolution, axis: int, groups: Sequence[range]) -> ir.Value:
     live = set(_live_taps(conv.window(axis), sizes_of(conv.x)[axis]))
-    return _total(b, [_only(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
+    return _combined(b, [_only(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
 
 
 def _by_phases(b: Kit, conv: Convolution, axis: int) -> ir.Value:
@@ -148,7 +163,7 @@ def _by_phases(b: Kit, conv: Convolution, axis: int) -> ir.Value:
             new = Window(old.kernel, stride, (old.before + int(index[0])) // step, 0, max(old.dilation // step, 1))
             new = replace(new, after=new.overhang(len(index), conv.outputs(axis)))
             parts.append(replace(part.with_window(axis, new), x=picked(b, conv.x, axis, index)))
-    return _total(b, parts)
+    return _combined(b, parts)
 
 
 def _by_channels(b: Kit, conv: Convolution) -> ir.Value:

@@ -18,7 +18,7 @@ from surgery.passes.lowering.convolution import Convolution, convolved, part_of,
 from surgery.passes.lowering.kit import Kit, lowering
 from surgery.passes.lowering.shuffles import depth_to_space
 
-_MOST_GROUPS = 32  # that get a layer each
+_MOST_GROUPS = 4  # that get a layer each. More would leave most of the DLA's 16 channels at a time idle
 
 
 @lowering("ConvTranspose")

@@ -38,7 +38,7 @@ from surgery.report import PassReport
 _PREPARING = [shuffles.cast_before_a_transpose]
 _TIDYING = [shuffles.shuffles_in_rank_4]
 # Before the moves themselves are lowered, while they can still be recognized.
-_FOLDING = [selection.dropped_an_expand, *rearranging.RULES]
+_FOLDING = [selection.dropped_an_expand, selection.folded_a_pad, *rearranging.RULES]
 _LEGALIZING = [
     *wide.RULES,
     *arithmetic.RULES,

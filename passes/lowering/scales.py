@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -72,13 +74,15 @@ def folded_a_scale_forward(b: Kit, conv: ir.Node) -> ir.Value | None:
     """A Scale folds into the Conv after it, unless it shifts and the Conv pads. A gain also passes Relu and pools."""
     between: list[ir.Node] = []
     node = b.sole_feeder(operand(conv))
-    while node is not None and is_op(node, *_LINEAR, *_HOMOGENEOUS) and len(between) < _FARTHEST:
+    while node is not None and is_op(node, "Transpose", *_LINEAR, *_HOMOGENEOUS) and len(between) < _FARTHEST:
         between.append(node)
         node = b.sole_feeder(operand(node))
     if node is None or not _is_new_scale(node):
         return None
     x, affine = operand(node), batchnorm_affine(node)
-    if not all(_passes_through(each, affine) for each in between):
+    if uniform := not np.ptp(affine.gain) and not np.ptp(affine.shift):  # then it is the same along any axis
+        affine = replace(affine, gain=affine.gain[:1], shift=affine.shift[:1])
+    if not all(uniform if is_op(each, "Transpose") else _passes_through(each, affine) for each in between):
         return None
     for each in reversed(between):
         x = b.node(each.op_type, x, **each.attributes)

@@ -9,10 +9,11 @@ from surgery.dla.support import broadcasts
 from surgery.graph.constants import Array, array_of, is_constant, live_inputs
 from surgery.graph.indexing import pad_sizes, slice_ranges
 from surgery.graph.nodes import attribute, is_op, operand
-from surgery.graph.rewrite import known, need
+from surgery.graph.rewrite import Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, expanded, joined, padded, picked
 from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.simplifying.fusion import fused_a_pad
 
 _VARIABLE = "its parameters are not constant"
 
@@ -59,6 +60,13 @@ def pad_by_slices(b: Kit, node: ir.Node) -> ir.Value:
             need(mode == "edge" or max(before, after) < size + (mode == "wrap"), "its border is wider than its input")
             x = picked(b, x, axis, np.pad(np.arange(size), (before, after), mode))
     return x
+
+
+@lowering("Conv", "AveragePool", "MaxPool", when="cheaper")
+def folded_a_pad(b: Kit, node: ir.Node) -> Replacement:
+    """A constant Pad that its layout has brought next to a Conv or a pool becomes that layer's own padding."""
+    pad = operand(node).producer()
+    return None if pad is None or b.pinned(pad) else fused_a_pad.apply(b, node)
 
 
 @lowering("Tile")

@@ -156,6 +156,13 @@ def pads(net):
     return net.Pad(net.Abs(x), sides[0] + sides[1], *fill, mode=mode)
 
 
+@exercises("folded a pad", "folded a scale forward")
+def channels_last_stems(net):
+    x = net.Mul(net.input(*net.sizes(2, 3), 3), 1 / 255)
+    x = net.Pad(x, [0, *net.sizes(2, 0, 2), 0] * 2) if net.random() < 0.6 else x
+    return net.Relu(net.conv(net.Transpose(x, perm=[0, 3, 1, 2]), 3, 4, (3, 3), strides=[2, 2]))
+
+
 @exercises("slice by whole steps")
 def slices(net):
     shape = [net.choice([2, 5, 8, 40, 70]) for _ in range(net.choice([1, 2, 3, 3, 3]))]

@@ -119,6 +119,8 @@ def test_the_cheapest_form_is_chosen(body, constants, expected):
     [
         ("c = Conv(x, w) y = HardSigmoid(c)", {}, "Conv Clip"),
         ("c = Conv(x, w) r = Relu(c) y = Div(r, k)", {"k": f32(4)}, "Conv Relu"),
+        ("t = Transpose <perm=[0,1,3,2]> (x) n = Neg(t) u = Transpose <perm=[0,1,3,2]> (n) y = Conv(u, w)", {}, "Conv"),
+        ("y = Conv <strides=[1,12]> (x, k)", {"k": noise(512, 8, 1, 12)}, "Conv"),
         ("n = Neg(x) y = Conv(n, w)", {}, "Conv"),
         ("s = ReduceSum(x, axes) y = Conv(s, w)", {"axes": i64([2, 3])}, "AveragePool AveragePool Conv"),
         (f"c = Conv(x, w) a = Relu(c) {SHUFFLED} y = Tanh(b)", SHUFFLE, "Conv Relu Tanh"),
@@ -210,3 +212,13 @@ def test_lowering_keeps_the_models_metadata():
     assert (result.graph.doc_string, result.graph.output[0].doc_string) == ("the graph", "the scores")
     for holder in (result, result.graph, result.graph.node[0], result.graph.input[0]):
         assert [(each.key, each.value) for each in holder.metadata_props] == [("author", "me")]
+
+
+def test_a_patch_embedding_is_one_convolution_over_its_phases():
+    text = "(float[1,3,64,64] x) => (float[1,2048,4,4] y) { y = Conv <strides=[16,16]> (x, w) }"
+    assert lowered_ops(parse(text, w=noise(2048, 3, 16, 16))).count("Conv") == 1
+
+
+def test_a_transpose_does_not_come_between_a_layer_and_its_activation():
+    text = '(float[1,4,8,8] x) => (float[1,4,10,8] y) { a = Conv(x, w) b = Relu(a) y = Pad <mode="edge"> (b, p) }'
+    assert lowered_ops(parse(text, w=noise(4, 4, 1, 1), p=i64([0, 0, 1, 0] * 2))).startswith("Conv Relu")

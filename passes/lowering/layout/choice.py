@@ -14,11 +14,12 @@ import onnx_ir as ir
 from surgery.dla.support import broadcasts, fits_the_buffer
 from surgery.dla.targets import Dla
 from surgery.graph.constants import is_constant, live_inputs
-from surgery.graph.nodes import is_op, operand
+from surgery.graph.nodes import PRODUCTS, is_op, operand
 from surgery.graph.rewrite import Declined
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, candidates
 from surgery.passes.lowering.layout.ops import BROADCASTING, DESCRIBED, REDUCTIONS, Op, describe
 from surgery.passes.lowering.shuffles import chain_to, is_shuffle, steps_of
@@ -39,6 +40,7 @@ class _Edge:
     steps: tuple[Step, ...]
     reader: ir.Node | None
     read: Shape
+    fuses: bool  # an activation after a layer with weights, which a transpose between them would keep apart
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -102,7 +104,7 @@ class _Problem:
         total = sum(_working(self.ops[node], layouts[node], self.dla) for node in nodes)
         for edge in edges if total < _IMPOSSIBLE else ():
             before, after = (None if end is None else layouts[end] for end in (edge.source, edge.reader))
-            total += _moving(edge.made, before, edge.steps, edge.read, after)
+            total += _moving(edge.made, before, edge.steps, edge.read, after) * (5 if edge.fuses else 4) // 4
         return total
 
     def edges_of(self, nodes: Sequence[ir.Node]) -> list[_Edge]:
@@ -171,7 +173,8 @@ def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], pinned: Callable[[ir.Node
         if (source or reader) is not None and not is_constant(start):
             made = sizes_of(start) if source is None else ops[source].outputs[start.index() or 0]
             steps = tuple(step for each in chain for step in steps_of(each))
-            yield _Edge(source, made, steps, reader, sizes_of(value) if shape is None else shape)
+            fuses = is_op(source, *PRODUCTS) and is_op(reader, *POINTWISE)
+            yield _Edge(source, made, steps, reader, sizes_of(value) if shape is None else shape, fuses)
 
 
 def _regions(nodes: Sequence[ir.Node], problem: _Problem) -> list[list[ir.Node]]:
