@@ -43,8 +43,9 @@ def extract(
 def _named(name: str, tensors: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Value:
     if name not in tensors:
         node = next((node for node in graph if node.name == name), None)
+        computed = (each for each, value in tensors.items() if not is_constant(value))
         cure = (
-            f"{suggest(name, tensors)} Earlier passes may rename or remove tensors, so extract is best put first."
+            f"{suggest(name, computed)} Earlier passes may rename or remove tensors, so extract is best put first."
             if node is None
             else f"That is a node: name its output, {listing(repr(value.name) for value in node.outputs)}."
         )

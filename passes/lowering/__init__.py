@@ -18,7 +18,7 @@ from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
-from surgery.graph.nodes import is_op, label, values
+from surgery.graph.nodes import is_op, label, schema_of, values
 from surgery.graph.origins import Origin, mark_origins, origin_of
 from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.base import Context
@@ -29,6 +29,9 @@ from surgery.passes.selection import is_named
 from surgery.report import PassReport
 
 _MOST_TRIALS = 6
+_NEWEST_OPSET = (
+    29  # that the rules were checked against. A later one may give an op an attribute that they would ignore
+)
 
 
 def obstacle(model: ir.Model, target: Target) -> str | None:
@@ -99,6 +102,15 @@ def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
         for origin, node in originals.items()
         if node in masked
     }
+
+    for origin, node in originals.items():
+        if (
+            (schema := schema_of(node, source.opset_imports))
+            and not node.domain
+            and schema.since_version > _NEWEST_OPSET
+        ):
+            pins.add(origin)
+            left[origin] = f"opset {schema.since_version} has changed its op, and the rules are older"
 
     def pinned(node: ir.Node) -> bool:
         return origin_of(node) in pins

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters
-from surgery.dla.support import refusal
+from surgery.dla.support import DLA_TYPES, refusal
 from surgery.dla.targets import Dla
 from surgery.graph.constants import live_inputs
 from surgery.graph.nodes import connected, is_op, is_used, schema_of
@@ -54,7 +54,6 @@ _SPACING = [shuffles.reshape_apart_from_slices]
 RULES = [*_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, *_LEGALIZING, *_STACKING, *_SPACING]
 
 _MOST_ROUNDS = 4
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Lowerer:
         if any(static_shape(value) is None for value in connected(node)) or not live_inputs(node):
             return False
         live = [*live_inputs(node), node.outputs[0]]
-        typed = is_op(node, "Cast") or all(value.dtype in _FLOATS for value in live)
+        typed = is_op(node, "Cast") or all(value.dtype in DLA_TYPES for value in live)
         return typed and all(0 not in sizes_of(value) for value in (*live, *filter(is_used, node.outputs)))
 
     def _apply(self, lowerings: Sequence[Lowering], dla: Dla) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from surgery.dla.support import refusal
+from surgery.dla.support import DLA_TYPES, refusal
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.origins import origin_of
@@ -16,14 +16,13 @@ from surgery.passes.lowering.kit import Kit, lowering
 from surgery.passes.lowering.strides import Shape, Shuffle, Step, in_rank_4, shuffles_of
 
 SHUFFLES = (*sorted(VIEWS), "Transpose", "SpaceToDepth", "DepthToSpace")
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def is_shuffle(node: ir.Node | None) -> bool:
     if node is None or not is_op(node, *SHUFFLES) or is_constant(operand(node)):
         return False
     shapes = [static_shape(value) for value in (operand(node), node.outputs[0])]
-    return node.outputs[0].dtype in _FLOATS and all(shape is not None and 0 not in shape for shape in shapes)
+    return node.outputs[0].dtype in DLA_TYPES and all(shape is not None and 0 not in shape for shape in shapes)
 
 
 def steps_of(node: ir.Node) -> list[Step]:
@@ -33,9 +32,11 @@ def steps_of(node: ir.Node) -> list[Step]:
     if is_op(node, *VIEWS):
         return []
     (batch, channels, height, width), block = shape, attribute(node, "blocksize")
+    depth_first = attribute(node, "mode", "DCR") == "DCR"
     if is_op(node, "SpaceToDepth"):
-        return [Step((batch, channels, height // block, block, width // block, block), (0, 3, 5, 1, 2, 4))]
-    if attribute(node, "mode", "DCR") == "DCR":
+        order = (0, 3, 5, 1, 2, 4) if depth_first else (0, 1, 3, 5, 2, 4)
+        return [Step((batch, channels, height // block, block, width // block, block), order)]
+    if depth_first:
         return [Step((batch, block, block, channels // block**2, height, width), (0, 3, 4, 1, 5, 2))]
     return [_channels_to_space(shape, (block, block))]
 
@@ -120,6 +121,6 @@ def cast_before_a_transpose(b: Kit, node: ir.Node) -> ir.Value | None:
     turn = operand(node).producer()
     if turn is None or not is_op(turn, "Transpose") or b.pinned(turn) or not operand(turn).is_graph_input():
         return None
-    if node.outputs[0].dtype not in _FLOATS or operand(turn).dtype in _FLOATS:
+    if node.outputs[0].dtype not in DLA_TYPES or operand(turn).dtype in DLA_TYPES:
         return None
     return b.Transpose(b.Cast(operand(turn), **node.attributes), **turn.attributes)

@@ -32,6 +32,7 @@ class Refusal:
     limit: str = ""  # the bound that was passed, in words that hold none of this node's sizes
 
 
+DLA_TYPES = (ir.DataType.FLOAT16, ir.DataType.FLOAT)  # a weakly typed build lowers the second to the first
 ONE_BATCH = "one batch size"
 Check = Callable[[ir.Node, Dla], Iterator[Refusal]]
 _CHECKS: dict[str, Check] = {}
@@ -84,7 +85,7 @@ def _static_floats(live: list[ir.Value]) -> Iterator[Refusal]:
     for value in live:
         if static_shape(value) is None:
             yield Refusal("its shapes are not static", "observed")
-        elif value.dtype not in (ir.DataType.FLOAT16, ir.DataType.FLOAT):
+        elif value.dtype not in DLA_TYPES:
             yield Refusal(f"it works on {value.dtype}, and the DLA computes in FP16 or INT8")
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from surgery.dla.caveats import is_fenced
 from surgery.dla.islands import Island, find_islands, live_reads
 from surgery.dla.placement import Place
+from surgery.dla.support import DLA_TYPES
 from surgery.errors import SurgeryError
 from surgery.graph.constants import is_constant
 from surgery.graph.cutting import cut, tensors_by_name
@@ -19,7 +20,6 @@ from surgery.graph.nodes import connected, is_op
 from surgery.graph.shapes import static_shape
 
 Device = Literal["dla", "gpu"]
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _islands(graph: ir.Graph, places: Mapping[ir.Node, Place], max_dim: int) -> 
         live = [value for value in connected(node) if not is_constant(value)]
         shapes = [static_shape(value) or () for value in live]
         in_rank_4 = all(len(shape) == 4 and shape[0] == shapes[0][0] and max(shape) <= max_dim for shape in shapes)
-        return in_rank_4 and all(value.dtype in _FLOATS for value in live) and not is_fenced(node)
+        return in_rank_4 and all(value.dtype in DLA_TYPES for value in live) and not is_fenced(node)
 
     computing = {node for node, place in places.items() if place.device in ("dla", "unknown") and fits(node)}
     adapters = {

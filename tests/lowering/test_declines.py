@@ -91,6 +91,13 @@ def test_declines(reason, model):
     assert any(reason in sentence for sentence in report.declines.values()), report.declines
 
 
+def test_an_op_that_is_newer_than_the_rules_is_left_alone(monkeypatch):
+    monkeypatch.setattr("surgery.passes.lowering._NEWEST_OPSET", 13)
+    result, _ = transform(model_of("a = Neg(x) y = HardSwish(a)"), LOWER, {"place-layers": {"dla": "*"}})
+    assert ops(result) == ["BatchNormalization", "HardSwish"]
+    assert "opset 14 has changed" in transform(model_of("y = HardSwish(x)"), LOWER)[1].declines["y"]
+
+
 def test_integers_are_left_alone():
     model = model_of("f = Flatten(x) y = MatMul(f, w)", "1,2,1,1", "int64", w=i64([[1, 2], [3, 4]]))
     assert ops(transform(model, LOWER)[0]) == ["Flatten", "MatMul"]
