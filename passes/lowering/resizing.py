@@ -120,15 +120,23 @@ def resize_by_whole_scales(b: Kit, node: ir.Node) -> ir.Value:
 
 
 def _smoothed(b: Kit, x: ir.Value, scales: Mapping[int, int]) -> ir.Value:
-    """A linear enlargement by n is a nearest one, averaged over n. An even n falls between rows, so over 2 as well."""
-    for axis, scale in scales.items():
-        x = picked(b, x, axis, np.arange(sizes_of(x)[axis]).repeat(scale))
-    factors = [scales.get(axis, 1) for axis in (HEIGHT, WIDTH)]
-    for windows in ([Window(n, 1, n // 2, n // 2) for n in factors], [Window(2 - n % 2) for n in factors]):
+    """A linear enlargement by n is a nearest one, averaged over n.
+
+    For an even n that gives the values on the borders between rows. An average over 2 brings those to
+    the middles. So does the DLA's linear Resize by an even factor, which then does most of the enlarging.
+    """
+    rests = range(b.dla.max_linear_scale, 1, -2)
+    last = {axis: rest for axis, n in scales.items() if (rest := next((r for r in rests if n % (2 * r) == 0), None))}
+    first = {axis: scales.get(axis, 1) // last.get(axis, 1) for axis in (HEIGHT, WIDTH)}
+    for axis, n in first.items():
+        x = picked(b, x, axis, np.arange(sizes_of(x)[axis]).repeat(n))
+    boxes = [Window(n, 1, n // 2, n // 2) for n in first.values()]
+    for windows in (boxes, [Window(1 if n % 2 or axis in last else 2) for axis, n in first.items()]):
         if set(windows) != {Window()}:
             counts = [window_counts(each, size, 0, 0) for each, size in zip(windows, sizes_of(x)[2:], strict=True)]
             x = average(b, x, windows, counts)
-    return x
+    x = enlarged(b, x, last, "linear") if last else x
+    return b.cropped(x, {axis: (n // 2, sizes_of(x)[axis] - n // 2) for axis, n in last.items()})
 
 
 RULES = [resize_by_whole_scales]

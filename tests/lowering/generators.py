@@ -214,7 +214,9 @@ def resizes(net):
     mode = net.choice(["nearest", "linear", "linear", *["cubic"] * (len(shape) == 3)])
     grid = net.choice(["half_pixel", "half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
     rounding = net.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
-    factors = [net.choice([1, 2, 3, 4, 5, 8, 10, 37, 40, 1.5, *[0.5, 0.25, 0.7] * (size > 3)]) for size in shape[1:]]
+    factors = [
+        net.choice([1, 2, 3, 4, 5, 8, 10, 12, 16, 37, 40, 1.5, *[0.5, 0.25, 0.7] * (size > 3)]) for size in shape[1:]
+    ]
     factors = [factors[0]] * len(factors) if net.random() < 0.5 and factors[0] >= 1 else factors
     sizes = [net.batch, shape[0], *(int(size * factor) for size, factor in zip(shape[1:], factors, strict=True))]
     arguments = net.choice([[None, sizes], [[1.0, 1.0, *factors]]])

@@ -222,3 +222,10 @@ def test_a_patch_embedding_is_one_convolution_over_its_phases():
 def test_a_transpose_does_not_come_between_a_layer_and_its_activation():
     text = '(float[1,4,8,8] x) => (float[1,4,10,8] y) { a = Conv(x, w) b = Relu(a) y = Pad <mode="edge"> (b, p) }'
     assert lowered_ops(parse(text, w=noise(4, 4, 1, 1), p=i64([0, 0, 1, 0] * 2))).startswith("Conv Relu")
+
+
+@pytest.mark.parametrize("factor", [8, 16, 32])
+def test_a_segmenters_last_enlargement_is_cheap_enough_at_any_size(factor):
+    text = '(float[1,21,40,40] x) => (float[?,?,?,?] y) { a = Conv(x, w) y = Resize <mode="linear"> (a, , s) }'
+    model = parse(text, w=noise(2, 21, 1, 1), s=f32([1, 1, factor, factor]))
+    assert lowered_ops(model) == "Conv Resize Resize AveragePool Resize Slice"
