@@ -13,10 +13,12 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
-from surgery.graph.constants import Array, as_tensor, derive, read, tensor_of
+from surgery.graph.constants import Array, as_tensor, constant_value, derive, read, tensor_of
 from surgery.graph.nodes import VIEWS, is_op
 from surgery.graph.rewrite import Builder, Declined, Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
+from surgery.runtime.evaluate import evaluate
+from surgery.runtime.session import RunError
 
 Form = Callable[[], ir.Value | None]  # None, or a decline, where it does not apply
 # refused: a support check or a caveat objects to the node. cheaper: the result costs no more than what it replaces.
@@ -80,6 +82,15 @@ class Kit(Builder):
                 needed.update(node.inputs)
                 nodes.append(node)
         return nodes
+
+    def probed(self, op_type: str, /, *arrays: Array | None, **attributes: Any) -> Array:
+        """What the runtime that verifies makes of an op on these numbers. Nothing is built."""
+        inputs = [None if each is None else constant_value("in", as_tensor(each)) for each in arrays]
+        result = ir.Value(name="out", type=ir.TensorType(ir.DataType.FLOAT))
+        try:
+            return read(known(evaluate(ir.node(op_type, inputs, attributes, outputs=[result]), self.opsets)[0], ""))
+        except RunError:
+            raise Declined("ONNX Runtime cannot compute it") from None
 
     def numbers(self, array: Any, like: ir.Value, name: str | None = None) -> ir.Value:
         """A constant of a value's type."""

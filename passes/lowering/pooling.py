@@ -213,6 +213,12 @@ def large_average_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
         for window, declared, size in zip(windows, windows_of(node), sizes_of(x)[2:], strict=True)
     ]
     need(all(count.all() for count in counts), "one of its windows sees only padding")
+    if counted and attribute(node, "ceil_mode"):  # older releases also count what the last window has past the padding
+        sides = sizes_of(x)[2:]
+        real = np.multiply.outer(*(window_counts(each, size, 0, 0) for each, size in zip(windows, sides, strict=True)))
+        means = b.probed("AveragePool", np.ones((1, 1, *sides), np.float32), **node.attributes)[0, 0]
+        agrees = means.shape == real.shape and np.allclose(means, real / np.multiply.outer(*counts), rtol=1e-5)
+        need(agrees, "this ONNX Runtime departs from ONNX on its last window. A newer one would verify it")
     return average(b, x, windows, counts)
 
 

@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import Array, array_of, as_tensor, constant_value, read
+from surgery.graph.constants import Array, array_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, operand
-from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import HEIGHT, WIDTH, enlarged, mapped, need_room, picked
 from surgery.passes.lowering.kit import Kit, lowering
 from surgery.passes.lowering.pooling import average, window_counts
-from surgery.runtime.evaluate import evaluate
-from surgery.runtime.session import RunError
 
 
 def resize_scales(node: ir.Node) -> dict[int, float] | None:
@@ -53,27 +51,22 @@ def restated(node: ir.Node, sources: Sequence[int | None], shape: Sequence[int])
     return [None, None, np.array(wanted, np.int64)], attributes
 
 
-def _run(node: ir.Node, x: Array, sources: Sequence[int | None], opsets: Mapping[str, int]) -> Array:
+def _run(b: Kit, node: ir.Node, x: Array, sources: Sequence[int | None]) -> Array:
     parameters, attributes = restated(node, sources, x.shape)
-    inputs = [None if each is None else constant_value("in", as_tensor(each)) for each in (x, *parameters)]
-    probe = ir.node("Resize", inputs, attributes, outputs=[ir.Value(name="y", type=ir.TensorType(ir.DataType.FLOAT))])
-    try:
-        return read(known(evaluate(probe, opsets)[0], ""))
-    except RunError:
-        raise Declined("ONNX Runtime cannot compute it") from None
+    return b.probed("Resize", x, *parameters, **attributes)
 
 
-def _matrices(node: ir.Node, opsets: Mapping[str, int]) -> dict[int, Array]:
+def _matrices(b: Kit, node: ir.Node) -> dict[int, Array]:
     scales = known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes")
     before, after, matrices = sizes_of(operand(node)), sizes_of(node.outputs[0]), {}
     for axis in resized_axes(node, scales):
         need_room(max(before[axis], after[axis]), before[axis])
         units = np.eye(before[axis], dtype=np.float32)[np.newaxis, :, :, np.newaxis]
-        matrices[axis] = _run(node, units, [None, None, axis, None], opsets)[0, :, :, 0].T
+        matrices[axis] = _run(b, node, units, [None, None, axis, None])[0, :, :, 0].T
     # The runtime has short cuts for some shapes, so the matrices are tried on the real one.
     shape = [size if axis in matrices else 1 for axis, size in enumerate(before)]
     got = np.random.RandomState(0).standard_normal(shape).astype(np.float32)
-    want = _run(node, got, [axis if axis in matrices else None for axis in range(4)], opsets)
+    want = _run(b, node, got, [axis if axis in matrices else None for axis in range(4)])
     for axis, matrix in matrices.items():
         got = np.moveaxis(np.tensordot(matrix, got, (1, axis)), 0, axis)
     fits = all(len(matrix) == after[axis] for axis, matrix in matrices.items()) and got.shape == want.shape
@@ -98,7 +91,7 @@ def resize_by_whole_scales(b: Kit, node: ir.Node) -> ir.Value:
     """Sizes become scales. A large factor becomes several, or a nearest Resize and pools; a downward one a stride or a
     filter. Any other mode or factor becomes a 1x1 Conv along each axis.
     """
-    x, matrices = operand(node), _matrices(node, b.opsets)
+    x, matrices = operand(node), _matrices(b, node)
 
     def whole(mode: str) -> dict[int, int] | None:
         found = {axis: _whole_factor(matrix, mode) or 0 for axis, matrix in matrices.items()}

@@ -72,7 +72,7 @@ def test_the_parts_run_in_order_by_name_and_give_the_result(split, model, device
             assert {len(each.type.tensor_type.shape.dim) for each in (*part.graph.input, *part.graph.output)} == {4}
             placement = PassManager([], verify=False).run(part).placement
             assert (len(placement.loadables), placement.on("gpu")) == (1, [])
-    for value, want in zip(model.graph.output, run(model, feeds_for(model)), strict=True):
+    for value, want in zip(model.graph.output, run(model, {"x": tensors["x"]}), strict=True):
         np.testing.assert_allclose(tensors[value.name], want, atol=0.03 * np.abs(want).max())
 
 
