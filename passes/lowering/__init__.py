@@ -29,9 +29,8 @@ from surgery.passes.selection import is_named
 from surgery.report import PassReport
 
 _MOST_TRIALS = 6
-_NEWEST_OPSET = (
-    29  # that the rules were checked against. A later one may give an op an attribute that they would ignore
-)
+# The rules were checked against this opset. A later one may give an op an attribute that they would ignore.
+_NEWEST_OPSET = 29
 
 
 def obstacle(model: ir.Model, target: Target) -> str | None:
@@ -96,21 +95,14 @@ def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)
     )
-    masked = {node for node in infinite(source.graph) if refusal(node, dla, source.opset_imports) is not None}
-    left: dict[Origin, str] = {
-        origin: "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
-        for origin, node in originals.items()
-        if node in masked
-    }
-
+    masked, left = set(infinite(source.graph)), dict[Origin, str]()
     for origin, node in originals.items():
-        if (
-            (schema := schema_of(node, source.opset_imports))
-            and not node.domain
-            and schema.since_version > _NEWEST_OPSET
-        ):
+        schema = None if node.domain else schema_of(node, source.opset_imports)
+        if schema is not None and schema.since_version > _NEWEST_OPSET:
             pins.add(origin)
             left[origin] = f"opset {schema.since_version} has changed its op, and the rules are older"
+        elif node in masked and refusal(node, dla, source.opset_imports) is not None:
+            left[origin] = "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
 
     def pinned(node: ir.Node) -> bool:
         return origin_of(node) in pins

@@ -13,7 +13,7 @@ from surgery.graph.constants import array_of, is_constant, scalar_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import known, need
-from surgery.graph.shapes import sizes_of
+from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.affine import variable_operand
 from surgery.passes.lowering.axes import expanded
 from surgery.passes.lowering.kit import Kit, lowering
@@ -107,7 +107,7 @@ def affine_as_scale(b: Kit, node: ir.Node) -> ir.Value | None:
         return None
     first = x is node.inputs[0]
     constant = operand(node, int(first))
-    shape = (1, 1, 1, 1, *sizes_of(constant))[-4:]
+    shape = aligned(sizes_of(constant))
     if math.prod(shape) != shape[1]:
         return None
     numbers: Any = known(array_of(constant), "").astype(np.float64).ravel()
@@ -131,7 +131,7 @@ def broadcast_spelled_out(b: Kit, node: ir.Node) -> ir.Value | None:
 def _broadcastable(b: Kit, *given: ir.Value) -> list[ir.Value]:
     operands, full = list(given), np.broadcast_shapes(*map(sizes_of, given))
     need(all(is_constant(value) or sizes_of(value)[0] == full[0] for value in given), "it broadcasts along the batch")
-    shapes = [(1, 1, 1, 1, *sizes_of(value))[-4:] for value in operands]
+    shapes = [aligned(sizes_of(value)) for value in operands]
     wanted = [shape[1:] if broadcasts(shape, full) else full[1:] for shape in shapes]
     if full[1:] not in wanted:
         wanted[is_constant(operands[1])] = full[1:]
@@ -148,7 +148,7 @@ def _broadcastable(b: Kit, *given: ir.Value) -> list[ir.Value]:
 def slope_of_rank_4(b: Kit, node: ir.Node) -> ir.Value:
     """A slope for each channel gets rank 4. Any other becomes Relu(x) + slope * Min(x, 0)."""
     x, slope = operand(node), operand(node, 1)
-    shape = (1, 1, 1, 1, *sizes_of(slope))[-4:]
+    shape = aligned(sizes_of(slope))
     if is_constant(slope) and math.prod(shape) == shape[1]:
         return b.PRelu(x, b.derived(slope, lambda array: array, shape, ".rank4"))
     return b.Add(b.Relu(x), b.Mul(b.Min(x, _scalar(b, 0, x)), slope))

@@ -51,7 +51,7 @@ class Kit(Builder):
             start = len(self.nodes)
             try:
                 if (value := form()) is not None:
-                    tried.append((self.price(self.ancestry(value, start)), value))
+                    tried.append((self.price(self.ancestry(value, start=start)), value))
             except Declined as why:
                 declines.append(why)
         if not tried:
@@ -63,7 +63,7 @@ class Kit(Builder):
         for form in forms[:-1]:
             start = len(self.nodes)
             try:
-                if (value := form()) is not None and not self.price(self.ancestry(value, start))[0]:
+                if (value := form()) is not None and not self.price(self.ancestry(value, start=start))[0]:
                     return value
             except Declined:
                 continue
@@ -72,16 +72,6 @@ class Kit(Builder):
     def price(self, nodes: Sequence[ir.Node]) -> tuple[int, float]:
         refused = sum(not is_op(node, *VIEWS) and refusal(node, self.dla, self.opsets) is not None for node in nodes)
         return refused, cost.seconds(nodes)
-
-    def ancestry(self, value: ir.Value, start: int = 0) -> list[ir.Node]:
-        """The nodes built since `start` that the value needs."""
-        needed: set[ir.Value | None] = {value}
-        nodes = []
-        for node in reversed(self.nodes[start:]):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                nodes.append(node)
-        return nodes
 
     def probed(self, op_type: str, /, *arrays: Array | None, **attributes: Any) -> Array:
         """What the runtime that verifies makes of an op on these numbers. Nothing is built."""

@@ -9,7 +9,7 @@ from surgery.graph.constants import dims, is_constant, read, tensor_of
 from surgery.graph.indexing import pad_sizes
 from surgery.graph.nodes import attribute, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, Declined, known, need, only_feeder, rule
-from surgery.graph.shapes import disputed_axes, rank_of
+from surgery.graph.shapes import aligned, disputed_axes, rank_of
 from surgery.passes.affine import (
     ARITHMETIC,
     LAYERS,
@@ -85,7 +85,7 @@ def _as_affine(node: ir.Node, axis: int) -> Affine:
     constant, data = operand(node, 0 if first else 1), operand(node, 1 if first else 0)
     tensor, rank = tensor_of(constant), known(rank_of(data), "its rank is not known")
     assert tensor is not None
-    shape = (1,) * (rank - len(tensor.shape)) + dims(tensor)
+    shape = aligned(dims(tensor), rank)
     per_channel = len(shape) == rank > axis and tensor.size == shape[axis] > 0
     need(per_channel, "its constant varies along another axis than the layer's channels")
     assert data.shape is not None

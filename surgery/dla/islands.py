@@ -11,8 +11,8 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.caveats import is_fenced
 from surgery.dla.targets import Dla
-from surgery.graph.constants import is_constant
-from surgery.graph.nodes import VIEWS, is_op, reads
+from surgery.graph.constants import live_reads
+from surgery.graph.nodes import VIEWS, is_op
 
 _NOTABLE_SHARE = 0.01  # of the model's multiply-adds. Such an island stays, or no small model would use the DLA
 
@@ -27,10 +27,6 @@ class Island:
     @property
     def multiply_adds(self) -> int:
         return sum(map(cost.multiply_adds, self.nodes))
-
-
-def live_reads(node: ir.Node) -> list[ir.Value]:
-    return [value for value in reads(node) if not is_constant(value)]
 
 
 def find_islands(graph: ir.Graph, on_dla: Collection[ir.Node]) -> list[Island]:

@@ -14,10 +14,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from surgery.dla.targets import Dla
-from surgery.graph.constants import array_of, ints_of, is_constant, scalar_of, tensor_of
+from surgery.graph.constants import array_of, ints_of, is_constant, live_ports, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters, reduced_axes
-from surgery.graph.nodes import QUANTIZERS, attribute, connected, input_at, is_op, operand, schema_of
-from surgery.graph.shapes import show, sizes_of, static_shape
+from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
+from surgery.graph.shapes import aligned, show, sizes_of, static_shape
 from surgery.graph.windows import Window, windows_of
 
 # observed: in a real build's log. documented: by NVIDIA. derived: inferred from those two.
@@ -73,7 +73,7 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
-    live = [value for value in connected(node) if not is_constant(value)]
+    live = live_ports(node)
     yield from _static_floats(live)
     for value in live:
         yield from misfits(sizes_of(value), dla)
@@ -209,20 +209,20 @@ def _scale(node: ir.Node, _: Dla) -> Iterator[Refusal]:
     yield from _computed_parameters(node)
     if attribute(node, "training_mode"):
         yield Refusal("it uses batch statistics", "derived")
-    if is_op(node, "PRelu") and math.prod(slope := (1, 1, 1, *sizes_of(operand(node, 1)))) != slope[-3]:
+    if is_op(node, "PRelu") and math.prod(slope := aligned(sizes_of(operand(node, 1)))) != slope[1]:
         yield Refusal("its slope varies along another axis than the channels", "derived")
 
 
 def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     """Whether an elementwise layer takes this operand beside one of the full shape."""
-    return (1, 1, 1, *shape)[-3:] in (tuple(full[1:]), (full[1], 1, 1), (1, 1, 1))
+    return aligned(shape)[1:] in (tuple(full[1:]), (full[1], 1, 1), (1, 1, 1))
 
 
 @_checks("Add", "Sub", "Mul", "Max", "Min", "Sum")
 def _elementwise(node: ir.Node, _: Dla) -> Iterator[Refusal]:
     full = sizes_of(node.outputs[0])
     # TensorRT repeats a constant along the batch itself.
-    shapes = [(full[0], *((1, 1, 1, *sizes_of(value))[-3:])) for value in node.inputs]
+    shapes = [(full[0], *aligned(sizes_of(value))[1:]) for value in node.inputs]
     if len(shapes) < 2:
         yield Refusal("with one input it is an Identity, which the DLA lacks", "derived")
     for shape in shapes:

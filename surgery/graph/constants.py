@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from surgery.graph.nodes import connected, reads
+
 Array: TypeAlias = NDArray[Any]
 
 HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
@@ -37,6 +39,16 @@ def is_constant(value: ir.Value | None) -> bool:
 def live_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs that are fed or computed."""
     return [value for value in node.inputs if value is not None and not is_constant(value)]
+
+
+def live_reads(node: ir.Node) -> list[ir.Value]:
+    """As `live_inputs`, with what its subgraphs read."""
+    return [value for value in reads(node) if not is_constant(value)]
+
+
+def live_ports(node: ir.Node) -> list[ir.Value]:
+    """As `live_inputs`, with its outputs."""
+    return [value for value in connected(node) if not is_constant(value)]
 
 
 def array_of(value: ir.Value | None) -> Array | None:

@@ -98,16 +98,22 @@ class Builder:
     def discard(self) -> None:
         self.keep_only([])
 
-    def keep_only(self, results: Iterable[ir.Value | None]) -> None:
-        """Forget the nodes and constants that these values do not need, such as forms that were only tried."""
-        needed, kept = set(results), []
-        for node in reversed(self.nodes):
-            if needed.isdisjoint(node.outputs):
-                for index in range(len(node.inputs)):
-                    node.replace_input_with(index, None)
-            else:
+    def ancestry(self, *results: ir.Value | None, start: int = 0) -> list[ir.Node]:
+        """The nodes built since `start` that these values need, the last first."""
+        needed, nodes = set(results), []
+        for node in reversed(self.nodes[start:]):
+            if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
-                kept.append(node)
+                nodes.append(node)
+        return nodes
+
+    def keep_only(self, results: Sequence[ir.Value | None]) -> None:
+        """Forget the nodes and constants that these values do not need, such as forms that were only tried."""
+        kept = self.ancestry(*results)
+        for node in set(self.nodes).difference(kept):
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+        needed = {*results, *(value for node in kept for value in node.inputs)}
         self.nodes[:] = reversed(kept)
         self.constants[:] = [value for value in self.constants if value in needed]
 
@@ -178,7 +184,7 @@ class _Splicer:
         pairs = [(old, new) for old, new in zip(root.outputs, news, strict=False) if new is not None and is_used(old)]
         graph = root.graph
         assert graph is not None
-        built.keep_only(new for _, new in pairs)
+        built.keep_only([new for _, new in pairs])
         for index, (old, new) in enumerate(pairs):
             if old.is_graph_output() and not _can_become_output(new, graph, built, [n for _, n in pairs[:index]]):
                 if is_op(root, "Identity") and new is root.inputs[0]:

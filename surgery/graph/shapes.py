@@ -34,6 +34,11 @@ def sizes_of(value: ir.Value | None) -> tuple[int, ...]:
     return shape
 
 
+def aligned(shape: Sequence[int], rank: int = 4) -> tuple[int, ...]:
+    """The shape with the leading ones that broadcasting gives it."""
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
 def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 

@@ -10,13 +10,13 @@ from typing import Literal
 import onnx_ir as ir
 
 from surgery.dla.caveats import is_fenced
-from surgery.dla.islands import Island, find_islands, live_reads
+from surgery.dla.islands import Island, find_islands
 from surgery.dla.placement import Place
 from surgery.dla.support import DLA_TYPES
 from surgery.errors import SurgeryError
-from surgery.graph.constants import is_constant
+from surgery.graph.constants import is_constant, live_ports, live_reads
 from surgery.graph.cutting import cut, tensors_by_name
-from surgery.graph.nodes import connected, is_op
+from surgery.graph.nodes import is_op
 from surgery.graph.shapes import static_shape
 
 Device = Literal["dla", "gpu"]
@@ -79,7 +79,7 @@ def _islands(graph: ir.Graph, places: Mapping[ir.Node, Place], max_dim: int) -> 
     """A loadable takes the rank-4 casts and reshapes at the model's edge with it. A Gemm has no rank-4 inputs."""
 
     def fits(node: ir.Node) -> bool:
-        live = [value for value in connected(node) if not is_constant(value)]
+        live = live_ports(node)
         shapes = [static_shape(value) or () for value in live]
         in_rank_4 = all(len(shape) == 4 and shape[0] == shapes[0][0] and max(shape) <= max_dim for shape in shapes)
         return in_rank_4 and all(value.dtype in DLA_TYPES for value in live) and not is_fenced(node)

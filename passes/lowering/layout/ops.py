@@ -17,7 +17,7 @@ from surgery.graph.constants import Array, array_of, is_constant, scalar_of
 from surgery.graph.indexing import has_constant_parameters, pad_sizes, reduced_axes, slice_ranges
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import known, need
-from surgery.graph.shapes import sizes_of
+from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
 from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.kit import Kit
@@ -79,10 +79,6 @@ def _describes(*op_types: str) -> Callable[[Callable[[ir.Node], Op]], Callable[[
     return register
 
 
-def _aligned(value: ir.Value | None, rank: int) -> Shape:
-    return (1,) * (rank - len(sizes_of(value))) + sizes_of(value)
-
-
 def _on_first_input(
     node: ir.Node, make: Callable[[Kit, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
     result: Shape | None = None, **wants: Any,
@@ -90,7 +86,7 @@ def _on_first_input(
     """An op with one data input. `result` is its output's shape with the rank of that input, if it has another."""
     need(has_constant_parameters(node), _VARIABLE)
     outputs = [sizes_of(value) for value in node.outputs if value.name] if result is None else [result]
-    shape = _aligned(operand(node), len(outputs[0]))
+    shape = aligned(sizes_of(operand(node)), len(outputs[0]))
 
     def emit(b: Kit, layout: Layout) -> Sequence[ir.Value]:
         made = make(b, to_physical(b, operand(node), shape, layout), layout)
@@ -109,7 +105,7 @@ def _axis(node: ir.Node, default: int = 0) -> int:
 
 def _changed_axes(node: ir.Node) -> list[int]:
     after = sizes_of(node.outputs[0])
-    return [axis for axis, size in enumerate(_aligned(operand(node), len(after))) if size != after[axis]]
+    return [axis for axis, size in enumerate(aligned(sizes_of(operand(node)), len(after))) if size != after[axis]]
 
 
 @_describes(*POINTWISE)
@@ -131,7 +127,7 @@ def _many_inputs(node: ir.Node) -> Op:
         "the DLA has no FP16 power, and its exponent is not one number",
     )
     full, axes = sizes_of(node.outputs[0]), [_axis(node)] if is_op(node, "Concat") else []
-    shapes = {index: _aligned(value, len(full)) for index, value in enumerate(node.inputs)}
+    shapes = {index: aligned(sizes_of(value), len(full)) for index, value in enumerate(node.inputs)}
 
     def emit(b: Kit, layout: Layout) -> list[ir.Value]:
         ports = {operand(node, index): shape for index, shape in shapes.items()}
