@@ -3,6 +3,7 @@
 from surgery.passes.base import Context, Effect, Pass
 from surgery.passes.catalog import (
     PASSES,
+    Calibrate,
     ConvertDtype,
     Extract,
     FoldBatchnorm,
@@ -10,11 +11,13 @@ from surgery.passes.catalog import (
     PlaceLayers,
     RenameInitializers,
     Simplify,
+    StripQdq,
 )
 from surgery.passes.user import GraphSurgeonPass
 
 __all__ = [
     "PASSES",
+    "Calibrate",
     "Context",
     "ConvertDtype",
     "Effect",
@@ -26,4 +29,5 @@ __all__ = [
     "PlaceLayers",
     "RenameInitializers",
     "Simplify",
+    "StripQdq",
 ]

@@ -30,6 +30,8 @@ class Context:
     off_dla: tuple[str, ...] = ()  # patterns for the nodes that later passes will keep off the DLA
     on_dla: tuple[str, ...] = ()  # and for those that they will keep on it, whatever that costs
     max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
+    fp16_nodes: dict[str, str] = field(default_factory=dict)  # names that must stay out of INT8, and why
+    holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
 
 
 class Pass(Options):

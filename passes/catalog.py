@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from surgery.dla.targets import Target
-from surgery.options import Shape, Texts, Word
+from surgery.options import Number, Shape, Texts, Word
 from surgery.passes.base import Context, Effect, Pass
+from surgery.usercode import find_code
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -128,6 +131,8 @@ class ConvertDtype(Pass):
     @field_validator("to", mode="before")
     @classmethod
     def _other_spellings(cls, word: object) -> object:
+        if str(word).strip().lower() == "int8":
+            raise ValueError("INT8 is not a float type. Add the calibrate pass; 'init --precision int8' shows where")
         return _TYPE_WORDS.get(word.lower(), word) if isinstance(word, str) else word
 
     def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
@@ -160,6 +165,120 @@ class LowerForDla(Pass):
         from surgery.passes.lowering import lower_for_dla
 
         lower_for_dla(model, context)
+
+
+class Calibrate(Pass):
+    """Measure INT8 scales on the data, and choose the layers that stay in FP16.
+
+    A target up to JetPack 6 gets a float model and a calibration cache, and a strongly typed one gets
+    Q/DQ. The result is simulated on samples that were not used to calibrate. If it misses the goal,
+    the cheapest layers that cure that go back to FP16. With no goal given, it is 20 dB at each output.
+    """
+
+    pass_name: ClassVar[str] = "calibrate"
+
+    method: Annotated[Literal["mse", "entropy", "percentile", "minmax"], Word] = "mse"
+    """How a tensor's range is chosen: by least squared error, by least divergence, by a percentile, or its peak."""
+    percentile: Annotated[Number, Field(gt=50, le=100)] = 99.999
+    """For that method: the share, in percent, of the values other than 0 that are not clipped."""
+    equalize: bool = True
+    """Even out each tensor's channels first, by moving gains between convolutions. This is exact."""
+    average_by_conv: bool = True
+    """Write a global average as a depthwise Conv, whose result need not share the scale of its input."""
+    correct_bias: bool = True
+    """Take the mean error of each INT8 convolution's rounded weights out of its bias."""
+    keep_fp16: Texts = ()
+    """Patterns for the names of nodes to keep out of INT8."""
+    holdout: Annotated[Number, Field(ge=0, le=0.9)] = 0.25
+    """The share of the samples that is kept for judging, unless verify.test_data gives others."""
+    min_snr: Number | None = None
+    """A goal: the least signal-to-noise at any output, in decibels."""
+    min_top1: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """A goal: the least share, from 0 to 1, of predicted classes that agree with the original's."""
+    class_axis: int | None = None
+    """The axis of the outputs that holds the classes. An output that is one vector of scores needs none."""
+    metric: Any = None
+    """Your own measure, as FILE.py:NAME: a function of the original's outputs and the simulated ones."""
+    min_metric: Number | None = None
+    """A goal: the least value of that metric."""
+
+    _metric: Any = PrivateAttr(None)
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _other_spellings(cls, word: object) -> object:
+        return re.sub(r"^(min[-_ ]?)?max$", "minmax", word.strip().lower()) if isinstance(word, str) else word
+
+    @field_validator("metric")
+    @classmethod
+    def _is_code(cls, metric: Any) -> Any:
+        if not callable(metric) and not (isinstance(metric, str) and ":" in metric):
+            raise ValueError("it names a function of yours. Write it FILE.py:NAME")
+        return metric
+
+    @model_validator(mode="after")
+    def _options_are_used(self) -> Calibrate:
+        if self.min_metric is not None and self.metric is None:
+            raise ValueError("min_metric bounds a metric of your own. Name one with 'metric'")
+        if self.percentile != Calibrate.model_fields["percentile"].default and self.method != "percentile":
+            raise ValueError(f"{self.method} uses no percentile. Add 'method: percentile'")
+        return self
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The goals that were given."""
+        return {key: value for key, value in self if key.startswith("min_") and value is not None}
+
+    @property
+    def loaded_metric(self) -> Any:
+        return self._metric
+
+    def load_metric(self, folder: Path) -> None:
+        if self._metric is None and self.metric is not None:
+            self._metric = self.metric if callable(self.metric) else find_code(self.metric, folder, "metric")[0]
+
+    def holds_out(self, index: int) -> bool:
+        """Whether this sample is for judging. Those are spread evenly, from the second on."""
+        return math.ceil(index * self.holdout) > math.ceil((index - 1) * self.holdout)
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if target.dla is not None and not target.dla.int8:
+            return f"The DLA of target {target.name} computes in FP16 only. Use fp16."
+        if any(isinstance(each, Calibrate) for each in earlier):
+            return "It is listed twice. Keep one."
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.quantizing.calibration import calibrate
+
+        calibrate(model, context, self)
+
+
+class StripQdq(Pass):
+    """Turn a Q/DQ model into a float one with the same scales.
+
+    Before TensorRT 11, none of a Q/DQ model runs on the DLA. The scales follow their tensors through
+    the later passes, and end in a calibration cache, or in new Q/DQ for a strongly typed target. A
+    layer that the model did not have in 8 bits stays in FP16. An asymmetric range becomes symmetric.
+    """
+
+    pass_name: ClassVar[str] = "strip-qdq"
+    effect: ClassVar[Effect] = "changes"
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if any(isinstance(each, Calibrate) for each in earlier):
+            return "The model's own scales come first. Move it before calibrate."
+        return None
+
+    def unmet(self, model: ir.Model, context: Context) -> str | None:
+        from surgery.passes.quantizing import is_quantized_in_any_way
+
+        return None if is_quantized_in_any_way(model) else "the model has no Q/DQ"
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.quantizing.stripping import strip_qdq
+
+        strip_qdq(model, context)
 
 
 class PlaceLayers(Pass):
@@ -222,8 +341,11 @@ class Extract(Pass):
 
 PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
-    for each in (Extract, Simplify, FoldBatchnorm, RenameInitializers, LowerForDla, ConvertDtype, PlaceLayers)
-}
+    for each in (
+        Extract, StripQdq, Simplify, FoldBatchnorm, RenameInitializers, LowerForDla,
+        Calibrate, ConvertDtype, PlaceLayers,
+    )
+}  # fmt: skip
 
 
 def is_builtin(step: Pass) -> bool:

@@ -9,8 +9,10 @@ from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import array_of
 from surgery.graph.interface import checker_complaint, normalize
 from surgery.graph.nodes import attribute, input_at, is_op, label, schema_of, values, walk
+from surgery.graph.origins import hand_on_origin
 from surgery.graph.outline import Outline
 from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.scales import restore_scales, scales_by_name
 from surgery.graph.shapes import infer_shapes, rank_of
 from surgery.report import PassReport
 
@@ -33,6 +35,10 @@ def convert_opset(model: ir.Model, opset: int, report: PassReport) -> bool:
     ) as why:
         report.note(f"The opset stays {old}, not {opset}, because {brief(why).rpartition('failed: ')[2]}.")
         return False
+    restore_scales(converted.graph, scales_by_name(model.graph))
+    sources = {node.outputs[0].name: node for node in model.graph}
+    for node in converted.graph:
+        hand_on_origin(sources.get(node.outputs[0].name, node), node)
     model.graph = converted.graph
     model.ir_version = converted.ir_version
     report.changed(f"converted opset {old} to {opset}")

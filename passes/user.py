@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import importlib
 import inspect
-import os
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from pydantic import ConfigDict, create_model
 
-from surgery.errors import SurgeryError, brief, suggest
+from surgery.errors import SurgeryError, suggest
 from surgery.options import OptionError
 from surgery.passes.base import Context, Effect, Pass
+from surgery.usercode import find_code
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -40,12 +35,12 @@ class GraphSurgeonPass(Pass):
 
 def find_pass(reference: str, folder: Path) -> type[Pass]:
     """The kind of pass that `file.py:Name` or `module:Name` names. Files are found from `folder`."""
-    thing, name = _find(reference, folder)
+    thing, name = find_code(reference, folder, "pass")
     return type(thing) if isinstance(thing, Pass) else _kind_of(thing, name, None)
 
 
 def load_pass(reference: str, options: Mapping[str, Any], folder: Path) -> Pass:
-    thing, name = _find(reference, folder)
+    thing, name = find_code(reference, folder, "pass")
     return as_pass(thing, options, name)
 
 
@@ -56,15 +51,6 @@ def as_pass(thing: Any, options: Mapping[str, Any], name: str) -> Pass:
         return as_pass(type(thing), {**dict(thing), **options}, name) if options else thing
     options = dict(options)
     return _kind_of(thing, name, options.pop("effect", None)).parse(options, name)
-
-
-def _find(reference: str, folder: Path) -> tuple[Any, str]:
-    where, _, name = reference.rpartition(":")
-    module = _import(where, folder)
-    if not hasattr(module, name):
-        own = [key for key, item in vars(module).items() if getattr(item, "__module__", None) == module.__name__]
-        raise SurgeryError(f"{where} has no '{name}'. {suggest(name, own)}")
-    return getattr(module, name), name
 
 
 def _kind_of(thing: Any, name: str, effect: Any) -> type[Pass]:
@@ -157,61 +143,3 @@ def _check_effect(effect: object, name: str) -> None:
         raise OptionError(
             [(("effect",), f"The effect of {name} cannot be {effect!r}. {suggest(str(effect), get_args(Effect))}")]
         )
-
-
-def _import(where: str, folder: Path) -> ModuleType:
-    path = folder / os.path.expanduser(where)
-    if where.endswith(".py") and not path.is_file():
-        others = [other.name for other in path.parent.glob("*.py")]
-        raise SurgeryError(
-            f"The pass file {path} does not exist. {suggest(path.name, others) if others else 'Check the path.'}"
-        )
-    try:
-        _search_last(path.parent if where.endswith(".py") else folder)
-        return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
-    except (Exception, SystemExit) as problem:
-        cure = (
-            "Install what is missing, or correct the name."
-            if isinstance(problem, ImportError)
-            else "Correct that code."
-        )
-        raise SurgeryError(f"Cannot import {where}: {describe(problem)}. {cure}") from problem
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Import a file under a name of its own, so that a user's `passes.py` or `onnx.py` shadows nothing."""
-    source = path.read_bytes()
-    name = f"_surgery_pass_{hashlib.sha256(os.fsencode(path.resolve()) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))  # noqa: S102
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _search_last(folder: Path) -> None:
-    """For good, since a pass may import its neighbours only when it runs."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
-
-
-def describe(problem: BaseException) -> str:
-    """An exception from a user's code, with the last line of that code that ran."""
-    ours = tuple(
-        str(Path(path).resolve().parent)
-        for path in (__file__, sys.modules["surgery"].__file__ or __file__, os.__file__)
-    )
-    frames = [
-        frame
-        for frame in traceback.extract_tb(problem.__traceback__)
-        if "site-packages" not in frame.filename
-        and not frame.filename.startswith("<")
-        and not os.path.realpath(frame.filename).startswith(tuple(folder + os.sep for folder in ours))
-    ]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(problem).__name__}: {brief(problem)}{place}"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from surgery.errors import SurgeryError, suggest
 
@@ -30,6 +31,24 @@ def sizes_from(given: Any) -> tuple[int, ...]:
 
 
 Shape = Annotated[tuple[int, ...], BeforeValidator(sizes_from)]
+
+
+def path_text(given: Any) -> Any:
+    text = os.fsdecode(given) if isinstance(given, os.PathLike) else given
+    if isinstance(text, str) and (not text.strip() or "\0" in text):
+        raise ValueError(f"{text!r} is not a path. Name a file")
+    return text
+
+
+def _not_a_switch(given: Any) -> Any:
+    if isinstance(given, bool):
+        raise ValueError(f"{str(given).lower()} is not a number. Give one")
+    return given
+
+
+PathText = Annotated[str, BeforeValidator(path_text)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 
 
 def key_of(word: object) -> str:

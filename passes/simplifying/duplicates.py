@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import dims, tensor_of
 from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead
+from surgery.graph.scales import hand_on_scale
 
 _BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today
 
@@ -22,6 +23,8 @@ def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda 
                 continue
             twin = first.setdefault(_signature(node), node)
             if twin is not node and not any(value.is_graph_output() for value in node.outputs):
+                for old, new in zip(node.outputs, twin.outputs, strict=True):
+                    hand_on_scale(old, new)
                 ir.convenience.replace_all_uses_with(node.outputs, twin.outputs)
                 remove_if_dead(node)
                 merged += 1

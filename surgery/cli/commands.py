@@ -13,7 +13,7 @@ import click
 import surgery
 from surgery.cli.printing import Terminal, say, show_files, show_pass, show_result
 from surgery.dla.targets import DEFAULT_TARGET, TARGETS
-from surgery.errors import suggest
+from surgery.errors import SurgeryError, suggest
 
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
@@ -22,23 +22,41 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _target = click.option("--target", metavar="T", help=f"{', '.join(TARGETS)}. The default is {DEFAULT_TARGET}.")
 _shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input. Repeatable.")
-_data = click.option("--data", metavar="PATH", help="Samples: an .npz, an .npy or a folder. The default is noise.")
+_data = click.option(
+    "--data",
+    metavar="PATH",
+    help="Samples: images, .npz, .npy, Polygraphy's .json, a folder of them, or LOADER.py:NAME. The default is noise.",
+)
+_preprocess = click.option(
+    "--preprocess",
+    multiple=True,
+    metavar="PRESET|KEY=VALUE",
+    help="For images: imagenet, yolo, unit or raw, or a key such as mean=0.5, channels=bgr or fit=crop. Repeatable.",
+)
+_min_snr = click.option(
+    "--min-snr", type=float, metavar="DB", help="For int8: the goal at each output. The default is 20."
+)
+_min_top1 = click.option(
+    "--min-top1", type=float, metavar="SHARE", help="For int8: a goal for top-1 agreement, 0 to 1."
+)
 _no_verify = click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
 _split = click.option(
     "--split", is_flag=True, help="Also write each DLA loadable, and the rest, as models of their own."
 )
-_verbose = click.option("-v", "--verbose", is_flag=True, help="List every node that a pass declined.")
+_verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="List every node that a pass declined, and each INT8 layer."
+)
 _precision = click.option(
     "--precision",
-    type=click.Choice(["keep", "fp16", "bf16", "fp32"], case_sensitive=False),
+    type=click.Choice(["keep", "fp16", "bf16", "fp32", "int8"], case_sensitive=False),
     default="fp16",
     show_default=True,
-    help="The float type to compute in.",
+    help="The type to compute in. int8 needs --data, unless the model has Q/DQ.",
 )
 
 
 def _conversion_flags(command: F) -> F:
-    return _target(_shape(_data(_precision(_split(_no_verify(command))))))
+    return _target(_shape(_data(_preprocess(_precision(_min_snr(_min_top1(_split(_no_verify(command)))))))))
 
 
 class _Program(click.Group):
@@ -66,6 +84,7 @@ def program() -> None:
 @_target
 @_shape
 @_data
+@_preprocess
 @_split
 @_no_verify
 @_verbose
@@ -75,6 +94,7 @@ def run(
     target: str | None,
     shape: tuple[str, ...],
     data: str | None,
+    preprocess: tuple[str, ...],
     split: bool,
     no_verify: bool,
     verbose: bool,
@@ -86,7 +106,7 @@ def run(
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
     from surgery.pipeline.definition import Pipeline, read_document
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
 
     path = Path(os.path.expanduser(file))
     document = read_document(path, overrides)
@@ -95,7 +115,9 @@ def run(
     for name, sizes in parse_shapes(shape).items():
         document.put(["shapes", name], sizes, "--shape")
     if data is not None:
-        document.put(["data"], data and os.path.abspath(os.path.expanduser(data)), "--data")
+        document.put(["data", "path"] if document.has_section("data") else ["data"], _absolute(data), "--data")
+    for key, value in parse_preprocessing(preprocess).items():
+        document.put(["data", key], value, "--preprocess")
     if split:
         document.put(["split"], True, "--split")
     if no_verify:
@@ -122,7 +144,7 @@ def init(model: str, output: str | None, **flags: Any) -> None:
     from surgery.pipeline.template import commented_file, default_output
 
     pipeline = _default_pipeline(model, output or default_output(model), **flags)
-    click.echo(commented_file(pipeline, flags["precision"]), nl=False)
+    click.echo(commented_file(pipeline), nl=False)
 
 
 @program.command()
@@ -204,21 +226,33 @@ def _default_pipeline(
     target: str | None,
     shape: tuple[str, ...],
     data: str | None,
+    preprocess: tuple[str, ...],
     precision: str,
+    min_snr: float | None,
+    min_top1: float | None,
     split: bool,
     no_verify: bool,
 ) -> Pipeline:
     from surgery.dla.targets import target_named
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
     from surgery.pipeline.template import default_pipeline
 
     name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
-    return default_pipeline(
-        model, output, target=name, shapes=shapes, data=data, precision=precision, verify=not no_verify, split=split
-    )
+    goal = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
+    if goal and precision != "int8":
+        raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")
+    if preprocess and data is None:
+        raise SurgeryError("--preprocess is for images. Name their folder with --data.")
+    samples = {**parse_preprocessing(preprocess), "path": data} if preprocess else data
+    work: dict[str, Any] = {"precision": precision, "goal": goal, "verify": not no_verify, "split": split}
+    return default_pipeline(model, output, target=name, shapes=shapes, data=samples, **work)
+
+
+def _absolute(path: str) -> str:
+    return path and os.path.abspath(os.path.expanduser(path))
 
 
 def _execute(pipeline: Pipeline, verbose: bool) -> None:
     with Terminal(verbose=verbose) as terminal:
         result = pipeline.run(terminal)
-    show_result(result, pipeline.target)
+    show_result(result, pipeline.target, verbose=verbose)

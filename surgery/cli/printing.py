@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rich.status import Status
 
     from surgery.dla.placement import Placement
+    from surgery.int8.outcome import Quantization
     from surgery.passes.base import Pass
     from surgery.pipeline.manager import Result
 
@@ -88,14 +89,7 @@ class Terminal(Observer):
 
     def _details(self, report: PassReport) -> Iterator[str]:
         yield from (f"{what}: {times}" for what, times in report.changes.items())
-        nodes = defaultdict(list)
-        for name, sentence in report.declines.items():
-            nodes[sentence].append(name)
-        groups = list(nodes.items())
-        for sentence, names in groups if self._verbose else groups[:_MOST_REASONS]:
-            yield f"{listing(names, len(names) if self._verbose else 3)}{': each' if len(names) > 1 else ''} {sentence}"
-        if not self._verbose and (hidden := sum(len(names) for _, names in groups[_MOST_REASONS:])):
-            yield f"and {hidden} more: --verbose and the manifest list them all"
+        yield from _grouped(report.declines, self._verbose)
         yield from report.notes
 
     def _pause(self) -> None:
@@ -110,18 +104,32 @@ class Terminal(Observer):
                     print(f"... {_inert(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
 
 
-def show_result(result: Result, target: Target) -> None:
+def _grouped(declines: Mapping[str, str], verbose: bool) -> Iterator[str]:
+    nodes = defaultdict(list)
+    for name, sentence in declines.items():
+        nodes[sentence].append(name)
+    groups = list(nodes.items())
+    for sentence, names in groups if verbose else groups[:_MOST_REASONS]:
+        yield f"{listing(names, len(names) if verbose else 3)}{': each' if len(names) > 1 else ''} {sentence}"
+    if not verbose and (hidden := sum(len(names) for _, names in groups[_MOST_REASONS:])):
+        yield f"and {hidden} more: --verbose and the manifest list them all"
+
+
+def show_result(result: Result, target: Target, *, verbose: bool = False) -> None:
     verification, placement = result.verification, result.placement
     if verification is None or not verification.verified:
-        say(f"Not verified: {'verification is off' if verification is None else 'there was nothing to compare'}.")
+        if result.int8 is None or result.int8.simulation is None:
+            say(f"Not verified: {'verification is off' if verification is None else 'there was nothing to compare'}.")
     else:
         errors = "; ".join(
             f"error {check.error:.2g} after {check.passes[-1]} (tolerance {check.tolerance:g})"
             for check in verification.checks
             if check.errors
         )
-        partly = "Partly verified" if verification.left_out else "Verified"
+        partly = ("Partly verified" if verification.left_out else "Verified") + " before INT8" * bool(result.int8)
         say(f"{partly} on {count(verification.samples, 'sample')} of {verification.data}: {errors}.")
+    if result.int8 is not None:
+        say("\n".join(_int8_lines(result.int8, verbose)))
     if target.dla is not None:
         say(f"Predicted for {target.name}: {describe_placement(placement)}.")
     show_files(result.files)
@@ -130,13 +138,36 @@ def show_result(result: Result, target: Target) -> None:
         say(f"To build the engine, copy them to the {'board' if target.dla else 'GPU machine'} and run {script.name}.")
 
 
+def _int8_lines(int8: Quantization, verbose: bool) -> Iterator[str]:
+    work = f" ({_percent(int8.mac_share)} of the multiply-adds)" if int8.mac_share else ""
+    form = "as Q/DQ" if int8.explicit else "by calibration cache"
+    yield f"Chosen for INT8: {count(len(int8.int8_nodes), 'node')}{work}, {form}."
+    for line in _grouped({name: f"stays FP16 because {why}" for name, why in int8.reasons.items()}, verbose):
+        yield f"    {line}"
+    if (simulation := int8.simulation) is None:
+        return
+    goal = f" That meets the goal ({bounds})." if (bounds := simulation.goal.describe()) else ""
+    yield f"INT8 simulation on {count(simulation.samples, 'sample')} of {simulation.data}, with no hardware.{goal}"
+    yield from (f"    {line}" for line in simulation.outputs.lines())
+    layers = simulation.layers
+    if verbose:
+        yield from (f"    {snr:6.1f} dB after {name}" for name, snr in layers.items())
+    elif layers:
+        worst = listing((f"{name} ({layers[name]:.1f} dB)" for name in sorted(layers, key=layers.__getitem__)), 3)
+        yield f"    noisiest layers: {worst}; --verbose and the manifest list them all"
+
+
+def _percent(share: float) -> str:
+    return f"{math.floor(share * 1000) / 10:g}%"
+
+
 def describe_placement(placement: Placement) -> str:
     unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
     loadables = f" in {len(placement.loadables)} loadables" if len(placement.loadables) > placement.segments else ""
     return (
         f"{count(placement.segments, 'DLA segment')}{loadables}; "
         f"{count(len(placement.on('dla')), 'node')} on the DLA "
-        f"({math.floor(placement.dla_mac_share * 1000) / 10:g}% of the multiply-adds), "
+        f"({_percent(placement.dla_mac_share)} of the multiply-adds), "
         f"{len(placement.on('gpu'))} on the GPU{unknown}"
     )
 

@@ -15,7 +15,11 @@ from typing import Any
 from surgery.deploy.plan import BuildPlan
 from surgery.errors import SurgeryError, brief, listing
 from surgery.graph.outline import Outline
+from surgery.graph.scales import LEVELS
 from surgery.graph.scratch import scratch_copy
+from surgery.graph.shapes import infer_shapes
+from surgery.int8.explicit import write_qdq
+from surgery.int8.outcome import named_scheme
 
 _RTX_SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
 
@@ -34,6 +38,11 @@ class TensorRT:
     @property
     def is_rtx(self) -> bool:
         return bool(self.trt.__name__ == "tensorrt_rtx")
+
+    def builds_typed(self, *, use_dla: bool) -> bool:
+        """The model's types are followed exactly wherever that is possible. The DLA before 11 needs flags instead."""
+        major = int(self.trt.__version__.partition(".")[0])
+        return self.is_rtx or major >= 11 or (major == 10 and not use_dla)
 
 
 def find_tensorrt() -> TensorRT:
@@ -75,9 +84,12 @@ def build_engine(outline: Outline, plan: BuildPlan, tensorrt: TensorRT) -> bytes
         raise SurgeryError(
             f"An engine needs static shapes. Pin {listing(map(repr, plan.dynamic_inputs))} with --shape or 'shapes'."
         )
-    backend, major = tensorrt.backend, int(tensorrt.trt.__version__.partition(".")[0])
-    # The model's types are followed exactly wherever that is possible. The DLA before TensorRT 11 needs flags instead.
-    typed = tensorrt.is_rtx or major >= 11 or (major == 10 and not plan.use_dla)
+    backend, typed = tensorrt.backend, tensorrt.builds_typed(use_dla=plan.use_dla)
+    if typed and plan.int8 is not None:  # it would ignore the cache, and build the floats
+        model = outline.model()
+        infer_shapes(model)
+        write_qdq(model, named_scheme(model.graph, plan.target, plan.int8.int8_nodes, plan.int8.scales))
+        outline = Outline.of(model)
     with (
         scratch_copy(outline) as path,
         _logged(f"{tensorrt.name} cannot build the model", "Rewrite or remove what it names."),
@@ -86,7 +98,7 @@ def build_engine(outline: Outline, plan: BuildPlan, tensorrt: TensorRT) -> bytes
         flags = {} if typed else {"fp16": plan.fp16, "bf16": plan.bf16, "int8": plan.quantized}
         config = backend.create_config(builder, network, **{name: True for name, on in flags.items() if on})
         if not typed:
-            _keep_fp32(tensorrt.trt, network, config, plan)
+            configure_precision(tensorrt.trt, network, config, plan)
         if plan.use_dla:
             configure_dla(tensorrt.trt, network, config, plan)
             if not any(config.can_run_on_DLA(layer) and not _belongs(layer, plan.gpu_nodes) for layer in network):
@@ -106,11 +118,25 @@ def configure_dla(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
             config.set_device_type(layer, trt.DeviceType.GPU)
 
 
-def _keep_fp32(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
-    for layer in network:
-        if _belongs(layer, plan.fp32_nodes) and layer.num_outputs and layer.get_output(0).dtype == trt.float32:
-            layer.precision = trt.float32
-            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+def configure_precision(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
+    """What trtexec's --layerPrecisions and --calib do, in a weakly typed build."""
+    precisions = plan.precisions
+    for word, dtype, floats in (
+        ("fp32", trt.float32, [trt.float32]),
+        ("fp16", trt.float16, [trt.float32, trt.float16]),
+    ):
+        nodes = tuple(name for name, wanted in precisions.items() if wanted == word)
+        for layer in network:
+            if _belongs(layer, nodes) and layer.num_outputs and layer.get_output(0).dtype in floats:
+                layer.precision = dtype
+                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if plan.int8 is None:
+        return
+    tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    tensors += [layer.get_output(index) for layer in network for index in range(layer.num_outputs)]
+    for tensor in tensors:
+        if (scale := plan.int8.scales.get(tensor.name)) is not None:
+            tensor.dynamic_range = (-LEVELS * scale, LEVELS * scale)
 
 
 def _belongs(layer: Any, nodes: tuple[str, ...]) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import shlex
 from collections.abc import Mapping
 
+from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.plan import BuildPlan
 from surgery.errors import listing
 from surgery.graph.names import addressable
@@ -57,7 +59,7 @@ case $* in
 esac"""
 
 
-def trtexec_flags(plan: BuildPlan) -> list[str]:
+def trtexec_flags(plan: BuildPlan, cache: str = "net" + CACHE_SUFFIX) -> list[str]:
     """The flags for the plan that the target's trtexec has."""
     target, flags = plan.target, []
     if plan.use_dla:
@@ -66,10 +68,12 @@ def trtexec_flags(plan: BuildPlan) -> list[str]:
         flags.append("--stronglyTyped")
     else:
         flags += [flag for flag, on in (("--fp16", plan.fp16), ("--bf16", plan.bf16), ("--int8", plan.quantized)) if on]
-    if plan.fp32_nodes:
+    if plan.int8 is not None:
+        flags.append(f"--calib=./{cache}")
+    if plan.precisions:
         flags += [
             "--precisionConstraints=obey",
-            "--layerPrecisions=" + ",".join(f"{name}:fp32" for name in plan.fp32_nodes),
+            "--layerPrecisions=" + ",".join(f"{name}:{dtype}" for name, dtype in plan.precisions.items()),
         ]
     if plan.gpu_nodes and target.layer_device_flag:
         flags.append("--layerDeviceTypes=" + ",".join(f"{name}:GPU" for name in plan.gpu_nodes))
@@ -84,7 +88,7 @@ def script_limits(plan: BuildPlan) -> list[str]:
             f"trtexec {plan.target.tensorrt} has no --layerDeviceTypes, "
             f"so the build script cannot keep {listing(unpinned)} on the GPU."
         )
-    if unreadable := [name for name in (*plan.fp32_nodes, *plan.gpu_nodes) if name != addressable(name)]:
+    if unreadable := [name for name in (*plan.precisions, *plan.gpu_nodes) if name != addressable(name)]:
         limits.append(
             f"trtexec cannot address {listing(map(repr, unreadable))}. Add the simplify pass, which renames such nodes."
         )
@@ -106,6 +110,9 @@ def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
         return shlex.quote(f"./{name}")
 
     checks = [f"check {here(name)} {digest}" for name, digest in hashes.items()]
+    if plan.int8 is not None:  # without its cache, trtexec calibrates on random numbers and succeeds
+        digest = hashlib.sha256(encode_cache(plan.int8.scales, plan.target)).hexdigest()
+        checks.append(f"check {here(stem + CACHE_SUFFIX)} {digest}")
     if plan.dynamic_inputs:
         checks.append(_NEEDS_SHAPES)
     return _SCRIPT.format(
@@ -114,5 +121,5 @@ def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
         engine=here(f"{stem}.engine"),
         log=here(f"{stem}.build.log"),
         checks="\n".join(checks),
-        flags="\n".join(f"    {shlex.quote(flag)} \\" for flag in trtexec_flags(plan)),
+        flags="\n".join(f"    {shlex.quote(flag)} \\" for flag in trtexec_flags(plan, stem + CACHE_SUFFIX)),
     )

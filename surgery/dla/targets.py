@@ -28,6 +28,7 @@ class Dla:
     max_nearest_scale: int = 32
     max_linear_scale: int = 4
     int64_slices: bool = False  # the parser makes one layer of a Slice with INT64 bounds
+    int8: bool = True  # it computes in INT8, and does not only store it
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Target:
     strongly_typed: bool = False  # the model's types set the precision, not the builder's flags
     layer_device_flag: bool = True  # trtexec has --layerDeviceTypes
     build_only_flag: str = "--skipInference"
+    cache_version: str = ""  # in the first line of a calibration cache; a strongly typed release reads none
 
 
 _ORIN = Dla()
@@ -50,19 +52,23 @@ _ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False, int64_slices=True)
 _XAVIER = replace(_ORIN_8, softmax=False, exclusive_average=False)
 _JP5 = Target(
     "orin-jp5", "Orin, JetPack 5", "8.5", _ORIN_8,
-    max_opset=17, int64=False, bf16=False, layer_device_flag=False, build_only_flag="--buildOnly",
+    max_opset=17, int64=False, bf16=False, layer_device_flag=False, build_only_flag="--buildOnly", cache_version="8502",
 )  # fmt: skip
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("orin-jp6", "Orin, JetPack 6.1 or 6.2", "10.3", _ORIN),
-        Target("orin-jp6.0", "Orin, JetPack 6.0", "8.6", _ORIN_8, max_opset=17, int64=False, bf16=False),
+        Target("orin-jp6", "Orin, JetPack 6.1 or 6.2", "10.3", _ORIN, cache_version="100300"),
+        Target(
+            "orin-jp6.0", "Orin, JetPack 6.0", "8.6", _ORIN_8,
+            max_opset=17, int64=False, bf16=False, cache_version="8602",
+        ),
         _JP5,
         Target("orin-jp7", "AGX Orin, JetPack 7", "11.4.1", _ORIN, max_opset=24, strongly_typed=True),
         replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=_XAVIER),
         Target(
-            "spark", "the Windows-on-ARM DLA", "11.4", Dla(max_batch=1, gpu_fallback=False, ops_known=False),
+            "spark", "the Windows-on-ARM DLA", "11.4",
+            Dla(max_batch=1, gpu_fallback=False, ops_known=False, int8=False),
             max_opset=24, strongly_typed=True,
         ),
         Target("gpu", "a GPU with TensorRT 10 or later, and no DLA", None, None, max_opset=22, strongly_typed=True),

@@ -21,6 +21,7 @@ from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names
 from surgery.graph.nodes import PRODUCTS, VIEWS, is_op, is_used, label, remove_if_dead, values, walk
 from surgery.graph.origins import hand_on_origin
+from surgery.graph.scales import hand_on_scale
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
 from surgery.report import PassReport
 
@@ -213,6 +214,7 @@ class _Splicer:
                 new.metadata_props.update(old.metadata_props)
             if new in names and static_shape(new) is None:
                 new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
+            hand_on_scale(old, new)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         sources = [value for value in root.inputs if value is not None and value.producer() is not None]
         self._name_nodes(root, built.nodes, remove_if_dead(root))

@@ -1,15 +1,53 @@
-"""A throwaway copy of a model on disk, for tools that want a path."""
+"""Throwaway files: a copy of a model for tools that want a path, and results that would fill the memory."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Generic, TypeVar
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
 from surgery.graph.outline import Outline
+
+T = TypeVar("T")
+
+
+class Spool(Generic[T]):
+    """A list that only grows, kept in a temporary file."""
+
+    def __init__(self) -> None:
+        with scratch_errors():
+            self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
+        self._starts = [0]
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def append(self, item: T) -> None:
+        with scratch_errors():
+            self._file.seek(self._starts[-1])
+            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        self._starts.append(self._file.tell())
+
+    def clear(self) -> None:
+        del self._starts[1:]
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> T:
+        self._file.seek(self._starts[index])
+        item: T = pickle.load(self._file)  # noqa: S301  (our own file)
+        return item
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @contextlib.contextmanager

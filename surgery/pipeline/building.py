@@ -14,7 +14,7 @@ from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError
 from surgery.graph.outline import Outline
 from surgery.pipeline.manager import prepare
-from surgery.pipeline.manifest import BuildNeeds, manifest_path, read_build_needs
+from surgery.pipeline.manifest import BuildNeeds, cache_path, manifest_path, read_build_needs, read_quantization
 from surgery.report import Observer
 from surgery.storage.load import load_source
 from surgery.storage.paths import as_path, check_distinct
@@ -34,6 +34,8 @@ def engine_bytes(model: ir.Model, plan: BuildPlan, tensorrt: TensorRT, observer:
     engine = build_engine(Outline.of(model), plan, tensorrt)
     cards = ", for RTX cards: it does not run on a Jetson" if tensorrt.is_rtx else ""
     observer.notice(f"{tensorrt.name} built a {'DLA' if plan.use_dla else 'GPU'} engine{cards}.")
+    if plan.int8 is not None and tensorrt.builds_typed(use_dla=plan.use_dla):
+        observer.notice("It reads no calibration cache, so it was given the same scales and INT8 layers as Q/DQ.")
     return engine
 
 
@@ -53,6 +55,7 @@ def build_model(
     observer.working("Loading the model")
     source = load_source(model)
     read = {file.path: "the model's weights" for file in source.sidecars.values()}
+    read[cache_path(source.path)] = "the calibration cache"
     check_distinct(
         {"the engine": engine}, read | {source.path: "the model", manifest_path(source.path): "the manifest"}
     )
@@ -71,6 +74,7 @@ def build_model(
         dla_core=dla_core,
         gpu_nodes=needs.gpu_nodes,
         fp32_nodes=needs.fp32_nodes,
+        int8=read_quantization(source, needs),
     )
     content = engine_bytes(source.model, plan, tensorrt, observer)
     with transaction(engine) as work:

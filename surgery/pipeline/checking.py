@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -30,8 +30,9 @@ from surgery.passes.simplifying.naming import name_nodes
 from surgery.pipeline.manager import prepare
 from surgery.pipeline.manifest import BuildNeeds, read_build_needs
 from surgery.report import Observer, PassReport
+from surgery.storage.dataset import Dataset
 from surgery.storage.load import load_source
-from surgery.storage.samples import inputs_of, read_samples, sample_files
+from surgery.storage.samples import inputs_of
 
 _MOST_FOLDED = 2**28  # bytes
 _PIN_SHAPES = "--shape"
@@ -111,7 +112,8 @@ def check_model(
     model, platform = source.model, platform or target_named(needs.target)
     prepare(model, shapes or {}, notices)
     if data is not None:
-        sample = next(read_samples(sample_files(Path(os.path.expanduser(data))), inputs_of(model)))
+        with contextlib.closing(Dataset(data)) as dataset:
+            sample = {} if dataset.holds_images else next(dataset.read(inputs_of(model)))  # images have no one size
         prepare(model, {name: array.shape for name, array in sample.items()}, notices)
     inline_functions(model)
     remove_dead(model.graph)

@@ -77,6 +77,10 @@ class Document:
         structured = text.lstrip().startswith(("[", "{", "'", '"'))
         self.put(keys, self._parse(text, tuple(keys), origin) if structured else _plain(text), origin)
 
+    def has_section(self, name: str) -> bool:
+        keys = self.data.items() if isinstance(self.data, dict) else ()
+        return any(key_of(key) == name and isinstance(value, dict) for key, value in keys)
+
     def put(self, keys: Sequence[str | int], value: Any, origin: str) -> None:
         """Set a value, making the sections that lead to it."""
         holder = self.data
@@ -89,6 +93,8 @@ class Document:
             present = holder.get(key) if isinstance(holder, dict) else holder[key]
             if depth == len(keys):
                 holder[key] = value
+            elif isinstance(present, str) and key_of(key) in ("data", "test_data"):
+                holder[key] = {"path": present}
             elif not isinstance(present, list if isinstance(keys[depth], int) else dict):
                 holder[key] = {}
             self._origins.setdefault(_folded(keys[:depth]), origin)

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from surgery.deploy.cache import encode_cache
 from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import build_script, script_limits
+from surgery.passes.catalog import Calibrate, StripQdq
 from surgery.pipeline.building import engine_bytes, ready_tensorrt
 from surgery.pipeline.manager import PassManager, Result
-from surgery.pipeline.manifest import beside, describe_run, earlier_parts, encode, manifest_path, part_path, stem_of
+from surgery.pipeline.manifest import (
+    beside,
+    cache_path,
+    describe_run,
+    earlier_parts,
+    encode,
+    manifest_path,
+    part_path,
+    stem_of,
+)
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
+from surgery.storage.declaration import moved
 from surgery.storage.load import load_source
 from surgery.storage.paths import as_path, check_distinct, same_file
 from surgery.storage.save import Companion, Hashes, check_output, save_with_companions
@@ -24,9 +36,10 @@ if TYPE_CHECKING:
 
 def execute(pipeline: Pipeline, observer: Observer) -> Result:
     settings, target = pipeline.settings, pipeline.target
-    data = None if settings.data is None else pipeline.path(settings.data)
-    work = {key: getattr(settings, key) for key in ("shapes", "verify", "split", "require")}
-    manager = PassManager(pipeline.passes, target=target.name, data=data, **work)
+    data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
+    work = {key: getattr(settings, key) for key in ("shapes", "split", "require")}
+    verify = settings.verify.model_copy(update={"test_data": test})
+    manager = PassManager(pipeline.passes, target=target.name, data=data, verify=verify, **work)
     model, output = as_path(pipeline.path(settings.input)), as_path(pipeline.path(settings.output))
     written = _destinations(pipeline, output)
     read = dict.fromkeys(manager.data_files, "the data") | (
@@ -52,11 +65,12 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
         check_distinct({"a part of the output": path}, taken)
 
     # The script is for the board, whichever device an engine is built for here.
-    needs = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes}
+    needs: dict[str, Any] = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes, "int8": result.int8}
     board = plan_build(result.model, target, use_dla=target.dla is not None, dla_core=build.dla_core, **needs)
     for sentence in (*script_limits(board), *_cautions(board, result)):
         observer.notice(sentence)
     manifest = describe_run(pipeline, output, source, result)
+    cache = [] if board.int8 is None else [Companion(written[_CACHE], encode_cache(board.int8.scales, target))]
     engine = []
     if tensorrt is not None:
         plan = plan_build(result.model, target, use_dla=use_dla, dla_core=build.dla_core, **needs)
@@ -68,12 +82,14 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
         return [
             Companion(written[_MANIFEST], encode(manifest, hashes, zip(result.parts, of_parts, strict=True))),
             Companion(written[_SCRIPT], script, True),
+            *cache,
             *engine,
         ]
 
     def stale() -> list[Path]:
-        """An earlier run's parts would pass for this one's."""
-        return [path for path in earlier_parts(output) if not any(same_file(path, other) for other in taken)]
+        """An earlier run's parts and cache would pass for this one's."""
+        kept = [path for path, role in taken.items() if cache or role != _CACHE]
+        return [path for path in earlier_parts(output) if not any(same_file(path, other) for other in kept)]
 
     observer.working(f"Saving {output.name}")
     files = save_with_companions(
@@ -85,6 +101,11 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
 
 
 _MANIFEST, _SCRIPT, _ENGINE, _SIDECAR = "the manifest", "the build script", "the engine", "the external data"
+_CACHE = "the calibration cache"
+_EXPLICIT = (
+    "NVIDIA has not published where this TensorRT release places Q/DQ. The prediction takes each pair to be fused "
+    "into its layer."
+)
 
 
 def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
@@ -93,6 +114,8 @@ def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
     written = {"the output": output}
     sidecar = check_output(output, pipeline.settings.save.external_data_name)
     written |= {_MANIFEST: manifest_path(output), _SCRIPT: beside(output, ".build.sh")}
+    if pipeline.target.cache_version and any(isinstance(step, (Calibrate, StripQdq)) for step in pipeline.passes):
+        written[_CACHE] = cache_path(output)
     if sidecar is not None:
         written[_SIDECAR] = sidecar
     if build is not None:
@@ -103,6 +126,8 @@ def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
 
 
 def _cautions(plan: BuildPlan, result: Result) -> list[str]:
+    if result.int8 is not None:
+        return [_EXPLICIT] if result.int8.explicit and result.int8.int8_nodes and plan.use_dla else []
     on_dla = {place.name for place in result.placement.on("dla")}
     nodes = (node for node in result.model.graph if node.name in on_dla)
     if plan.use_dla and any(

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import onnx_ir as ir
@@ -21,23 +21,31 @@ from surgery.graph.constants import read_only
 from surgery.graph.interface import Interface, checker_complaint, normalize
 from surgery.graph.nodes import walk
 from surgery.graph.outline import Outline, swap_tensors
+from surgery.graph.scales import restore_scales, scales_by_name
 from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.graph.sparse import densify
+from surgery.int8.outcome import Quantization
 from surgery.passes.base import Context, Pass
-from surgery.passes.catalog import ConvertDtype, Extract, is_builtin, wishes
-from surgery.passes.user import describe
-from surgery.pipeline.cut_samples import samples_past_a_cut
+from surgery.passes.catalog import Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
+from surgery.passes.quantizing import is_quantized_in_any_way
+from surgery.pipeline.quantizing import Int8Run, complete_scales
 from surgery.pipeline.requirements import check_requirements
+from surgery.pipeline.sampling import Sampler
 from surgery.pipeline.settings import Require, Verify, Work
 from surgery.pipeline.splitting import Part, split_model
 from surgery.pipeline.steps import resolve
 from surgery.report import Observer, PassReport
+from surgery.storage.dataset import Dataset, Loader, is_loader
+from surgery.storage.declaration import Data
 from surgery.storage.load import load_onnx_model
-from surgery.storage.samples import Input, inputs_of, noise, read_samples, sample_files
-from surgery.verify.reference import Samples
+from surgery.usercode import describe
 from surgery.verify.verifier import Verification, Verifier
 
 _DECLARE = "If it is meant to change what the model computes, give it the effect 'changes'."
+_NO_DATA = (
+    "INT8 needs real samples: scales measured on noise give a model that builds, runs and is wrong. "
+    "Give some with --data or 'data', such as a few hundred of the images that it will see."
+)
 _NEW_TENSOR = "Weights are shared, so give the value a new tensor: value.const_value = onnx_ir.tensor(array)."
 
 
@@ -51,6 +59,7 @@ class Result:
     files: list[Path] = field(default_factory=list)  # what a pipeline wrote, the model first
     engine: Path | None = None
     parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
+    int8: Quantization | None = None
 
     @property
     def gpu_nodes(self) -> frozenset[str]:
@@ -67,7 +76,7 @@ class PassManager:
         *,
         target: str = DEFAULT_TARGET,
         shapes: Mapping[str, Sequence[int] | str] | None = None,
-        data: str | os.PathLike[str] | None = None,
+        data: str | os.PathLike[str] | Mapping[str, Any] | Data | Loader | None = None,
         verify: bool | Mapping[str, Any] | Verify = True,
         split: bool = False,
         require: Mapping[str, int | None] | Require | None = None,
@@ -76,7 +85,7 @@ class PassManager:
             "passes": passes,
             "target": target,
             "shapes": shapes,
-            "data": data,
+            "data": None if is_loader(data) else data,
             "verify": verify,
             "split": split,
             "require": require,
@@ -84,7 +93,11 @@ class PassManager:
         self._work = Work.parse(given, "PassManager")
         self.target = target_named(self._work.target)
         self.passes = resolve(self._work.passes, self.target, Path.cwd())
-        self.data_files = [] if data is None else sample_files(Path(os.path.expanduser(data)).absolute())
+        source = cast("Loader", data) if is_loader(data) else self._work.data
+        self._data = None if source is None else Dataset(source)
+        test = self._work.verify.test_data
+        self._test = None if test is None else Dataset(test, like=self._work.data)
+        self.data_files = [file for each in (self._data, self._test) if each is not None for file in each.files]
 
     def run(
         self, model: ir.Model | onnx.ModelProto | str | os.PathLike[str], observer: Observer | None = None
@@ -93,7 +106,7 @@ class PassManager:
         observer = observer or Observer()
         observer.working("Inferring shapes")
         model = load_onnx_model(model) if isinstance(model, (str, os.PathLike)) else _copy(model)
-        with contextlib.closing(_Run(self, self._work, model, observer)) as run:
+        with contextlib.closing(_Run(self, self._work, (self._data, self._test), model, observer)) as run:
             for step in self.passes:
                 run.apply(step)
             return run.finish()
@@ -126,24 +139,40 @@ def prepare(model: ir.Model, shapes: Mapping[str, Sequence[int]], observer: Obse
 class _Run:
     """One model on its way through the passes."""
 
-    def __init__(self, manager: PassManager, work: Work, model: ir.Model, observer: Observer) -> None:
-        self._model, self._observer, self._files, self._verify = model, observer, manager.data_files, work.verify
+    def __init__(
+        self, manager: PassManager, work: Work, data: Sequence[Dataset | None], model: ir.Model, observer: Observer
+    ) -> None:
+        self._model, self._observer, self._verify = model, observer, work.verify
+        self._calibrate = next((step for step in manager.passes if isinstance(step, Calibrate)), None)
+        self._data, self._test = (Sampler(each, singly=self._calibrate is not None) for each in data)
+        has_scales = any(isinstance(step, StripQdq) for step in manager.passes) and is_quantized_in_any_way(model)
+        if self._calibrate is not None and not (self._data.is_real or has_scales):
+            raise SurgeryError(_NO_DATA)
+        if self._test.is_real and self._calibrate is None and not has_scales:
+            observer.notice("verify.test_data is for judging INT8, and this run has none, so it is not used.")
+        self._simulates = work.verify.enabled or bool(self._calibrate and self._calibrate.bounds)
+        self._stripped = False
         self._interface = prepare(model, work.shapes, observer)
         self._original = Outline.of(model)
+        self._before_int8 = self._original  # what the simulation is compared with
         self._reports: list[PassReport] = []
         off_dla, on_dla = wishes(manager.passes)
         self._context = Context(
-            manager.target, PassReport(""), real_data=bool(self._files), off_dla=off_dla, on_dla=on_dla
+            manager.target, PassReport(""), real_data=self._data.is_real, off_dla=off_dla, on_dla=on_dla
+        )
+        self._context.holds_out = (
+            bool(self._calibrate and self._simulates and self._data.is_real) and not self._test.is_real
         )
         self._split, self._require = work.split, work.require
         self._context.max_gpu_nodes = work.require.max_gpu_nodes
-        self._cut_samples: Samples | None = None  # the user's samples, carried to the inputs that extract made
         self._verifier = None
         if work.verify.enabled:
-            self._verifier = Verifier(observer, real_data=bool(self._files), tolerance=work.verify.tolerance)
+            self._verifier = Verifier(observer, real_data=self._data.is_real, tolerance=work.verify.tolerance)
         self._has_reference = False
 
     def close(self) -> None:
+        self._data.close()
+        self._test.close()
         if self._verifier is not None:
             self._verifier.close()
 
@@ -159,19 +188,24 @@ class _Run:
             verifier.check()
         if step.effect != "changes":
             self._take_reference()
-        elif isinstance(step, Extract) and step.inputs and self._files:
-            self._cut_samples = samples_past_a_cut(model, self._samples(inputs_of(model)), step.inputs)
+        elif isinstance(step, Extract):
+            self._data.cut(model, step.inputs)
+            self._test.cut(model, step.inputs)
 
         self._observer.working(report.name)
         progress = functools.partial(self._observer.working, report.name)
         started = time.perf_counter()
+        scales = scales_by_name(model.graph)
         self._guarded(step, replace(self._context, report=report, progress=progress))
+        restore_scales(model.graph, scales)
         report.seconds, report.nodes_after = time.perf_counter() - started, sum(1 for _ in walk(model.graph))
         self._observer.finished(report)
 
         if step.effect == "changes":
             self._has_reference, self._context.samples = False, None
-            if verifier is not None and type(step) is not Extract:  # which only takes away
+            self._stripped |= isinstance(step, StripQdq)
+            self._before_int8 = self._before_int8 if isinstance(step, StripQdq) else self._original
+            if verifier is not None and not is_builtin(step):  # extract only takes away, and strip-qdq is simulated
                 verifier.leave_out(f"{report.name} changes the function on purpose, so it was not verified.")
         elif verifier is not None:
             allowed = step.allowed_error if step.effect == "approximate" else 0.0
@@ -183,19 +217,37 @@ class _Run:
         model, context = self._model, self._context
         if self._verifier is not None and self._has_reference:
             self._verifier.check()
+        if in_int8 := self._calibrate is not None or self._stripped:
+            context.samples = context.samples or (self._data.of(model) if self._data.is_real else None)
+            complete_scales(model, context, self._calibrate)
         self._observer.working("Checking the result")
         places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
         placement = placement_of(model.graph, context.target, places)
         self._interface.declare_outputs(model)
-        if (complaint := checker_complaint(Outline.of(model))) and self._original_was_valid():
+        self._check_validity()
+        check_requirements(self._require, placement, context.target, self._observer)
+        int8 = self._choose_int8(places) if in_int8 else None
+        parts = self._parts(places) if self._split else []
+        if int8 is not None:
+            for each in (model, *(part.model for part in parts if part.model is not model)):
+                int8.apply(each, context.target)
+            self._check_validity()
+        verification = None if self._verifier is None else self._verifier.result
+        fp32_nodes = frozenset(context.fp32_nodes)
+        return Result(model, self._reports, verification, placement, fp32_nodes, parts=parts, int8=int8)
+
+    def _check_validity(self) -> None:
+        if (complaint := checker_complaint(Outline.of(self._model))) and self._original_was_valid():
             raise VerificationError(
                 f"The original passes ONNX's checker, and the result does not: {complaint}. Nothing was written. "
                 "Leave passes out to find the one at fault."
             )
-        check_requirements(self._require, placement, context.target, self._observer)
-        parts = self._parts(places) if self._split else []
-        verification = None if self._verifier is None else self._verifier.result
-        return Result(model, self._reports, verification, placement, frozenset(context.fp32_nodes), parts=parts)
+
+    def _choose_int8(self, places: Mapping[ir.Node, Place]) -> Quantization:
+        model, context = self._model, self._context
+        run = Int8Run(model, context, places, self._calibrate or Calibrate(), self._observer, self._stripped)
+        samples = (context.samples or self._data.of(model)) if self._simulates else None
+        return run.choose(self._before_int8, samples, self._test.of(model) if self._test.is_real else None)
 
     def _parts(self, places: Mapping[ir.Node, Place]) -> list[Part]:
         self._observer.working("Splitting")
@@ -216,15 +268,10 @@ class _Run:
         if self._has_reference:
             return
         self._has_reference = True
-        if self._verifier is None and not self._files:
+        if self._verifier is None and not self._data.is_real:
             return
-        samples = self._samples(inputs_of(self._model))
+        samples = self._data.of(self._model)
         self._context.samples = samples if self._verifier is None else self._verifier.start(self._model, samples)
-
-    def _samples(self, inputs: Sequence[Input]) -> Samples:
-        if not self._files:
-            return lambda: noise(inputs)
-        return self._cut_samples or (lambda: read_samples(self._files, inputs))
 
     def _guarded(self, step: Pass, context: Context) -> None:
         """Run a pass. One of the user's is trusted with nothing: the graph is checked and inferred again."""

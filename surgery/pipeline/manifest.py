@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import surgery
+from surgery.deploy.cache import CACHE_SUFFIX, decode_cache, encode_cache
+from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief
+from surgery.int8.outcome import Quantization
 from surgery.passes.base import Pass
 from surgery.passes.catalog import is_builtin
 from surgery.pipeline.manager import Result
@@ -40,16 +44,17 @@ def manifest_path(model: Path) -> Path:
     return beside(model, ".manifest.json")
 
 
+def cache_path(model: Path) -> Path:
+    return beside(model, CACHE_SUFFIX)
+
+
 def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Result) -> dict[str, Any]:
     """The manifest, but for the hashes of the files. It holds no times, and its paths start at its own folder."""
     settings = pipeline.settings.model_dump(mode="json", exclude={"passes"}, exclude_none=True)
-    for holder, key in (
-        (settings, "input"),
-        (settings, "output"),
-        (settings, "data"),
-        (settings.get("build"), "engine"),
-    ):
+    sections = {"input": settings, "output": settings, "data": settings}
+    for key, holder in (sections | {"engine": settings.get("build"), "test_data": settings["verify"]}).items():
         if holder and key in holder:
+            holder, key = (holder[key], "path") if isinstance(holder[key], dict) else (holder, key)
             holder[key] = _relative(pipeline.path(holder[key]), output.parent)
     steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
     return {
@@ -63,8 +68,16 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
         ],
         "verification": {"verified": False} if result.verification is None else result.verification.summary(),
         "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
-        "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)},
-    }
+        "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)}
+        | _cache_needs(result.int8, pipeline.target),
+    } | ({} if result.int8 is None else {"int8": result.int8.summary()})
+
+
+def _cache_needs(int8: Quantization | None, target: Target) -> dict[str, Any]:
+    if int8 is None or int8.explicit:
+        return {}
+    sha256 = hashlib.sha256(encode_cache(int8.scales, target)).hexdigest()
+    return {"int8_nodes": int8.int8_nodes, "fp16_nodes": int8.fp16_nodes, "cache_sha256": sha256}
 
 
 def encode(
@@ -87,16 +100,16 @@ def part_path(model: Path, index: int, device: str) -> Path:
 
 
 def earlier_parts(model: Path) -> list[Path]:
-    """The parts that the manifest beside a model lists, if they are still as they were written."""
+    """The parts and the cache that the manifest beside a model lists, if they are still as they were written."""
     try:
-        listed = json.loads(manifest_path(model).read_bytes())["parts"]
-        hashes = {
+        manifest = json.loads(manifest_path(model).read_bytes())
+        hashes = {cache_path(model): manifest["build"].get("cache_sha256")} | {
             part_path(model, index, part["device"]): part["sha256"]
-            for index, part in enumerate(listed)
+            for index, part in enumerate(manifest.get("parts", ()))
             if part["device"] in ("dla", "gpu")
         }
         return [path for path, sha256 in hashes.items() if path.is_file() and file_sha256(path) == sha256]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return []
 
 
@@ -128,6 +141,9 @@ class BuildNeeds:
     target: str
     gpu_nodes: tuple[str, ...]
     fp32_nodes: tuple[str, ...]
+    int8_nodes: tuple[str, ...] = ()
+    fp16_nodes: tuple[str, ...] = ()
+    cache_sha256: str | None = None
 
 
 def read_build_needs(source: Source) -> BuildNeeds | None:
@@ -142,9 +158,27 @@ def read_build_needs(source: Source) -> BuildNeeds | None:
         if manifest["output"]["sha256"] != source.sha256:
             raise SurgeryError(f"{path} was written for another version of {source.path.name}. {cure}")
         names = (tuple(map(str, manifest["build"][key])) for key in ("gpu_nodes", "fp32_nodes"))
-        return BuildNeeds(str(manifest["placement"]["target"]), *names)
+        needs = BuildNeeds(str(manifest["placement"]["target"]), next(names), next(names))
+        if "cache_sha256" not in (build := manifest["build"]):
+            return needs
+        int8, fp16 = (tuple(map(str, build[key])) for key in ("int8_nodes", "fp16_nodes"))
+        return replace(needs, int8_nodes=int8, fp16_nodes=fp16, cache_sha256=str(build["cache_sha256"]))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as problem:
         why = f"it has no {problem}" if isinstance(problem, KeyError) else brief(problem)
         raise SurgeryError(f"Cannot read the manifest {path}: {why}. {cure}") from None
+
+
+def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:
+    """From the calibration cache beside a model, if its build needs one."""
+    if needs.cache_sha256 is None:
+        return None
+    path, cure = cache_path(source.path), "Copy it along with the model, or convert the model again."
+    try:
+        content = path.read_bytes()
+    except OSError as problem:
+        raise SurgeryError(f"Cannot read the calibration cache {path}: {brief(problem)}. {cure}") from None
+    if hashlib.sha256(content).hexdigest() != needs.cache_sha256:
+        raise SurgeryError(f"{path} is not the calibration cache that was written for {source.path.name}. {cure}")
+    return Quantization(False, decode_cache(content), needs.int8_nodes, needs.fp16_nodes)

@@ -2,47 +2,35 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError
-from surgery.options import Options, Shape, Word, sizes_from
+from surgery.options import Count, Number, Options, PathText, Shape, Word, key_of, sizes_from
+from surgery.storage.declaration import Samples
 
 FORMAT_VERSION = 1
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 
 
-def default_passes(precision: str = "fp16") -> list[Any]:
-    """What `convert` runs."""
-    return ["simplify", "fold-batchnorm", "lower-for-dla", {"convert-dtype": {"to": precision}}, "place-layers"]
-
-
-def _path(given: Any) -> Any:
-    text = os.fsdecode(given) if isinstance(given, os.PathLike) else given
-    if isinstance(text, str) and (not text.strip() or "\0" in text):
-        raise ValueError(f"{text!r} is not a path. Name a file")
-    return text
-
-
-def _not_a_switch(given: Any) -> Any:
-    if isinstance(given, bool):
-        raise ValueError(f"{str(given).lower()} is not a number. Give one")
-    return given
+def default_passes(precision: str = "fp16", target: str = DEFAULT_TARGET, **calibrate: Any) -> list[Any]:
+    """What `convert` runs. `calibrate` are that pass's options, for INT8."""
+    exact = ["simplify", "fold-batchnorm", "lower-for-dla"]
+    if precision != "int8":
+        return [*exact, {"convert-dtype": {"to": precision}}, "place-layers"]
+    # With a calibration cache, TensorRT takes an FP32 model and chooses the types itself.
+    rest = "fp16" if target_named(target).strongly_typed else "keep"
+    return ["strip-qdq", *exact, {"calibrate": calibrate}, {"convert-dtype": {"to": rest}}, "place-layers"]
 
 
 def _switch(given: Any) -> bool | None:
     """True or false, if that is all that a section says."""
     word = str(given).lower() if isinstance(given, (bool, str)) else ""
     return True if word in _YES else False if word in _NO else None
-
-
-PathText = Annotated[str, BeforeValidator(_path)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 
 
 class Require(Options):
@@ -53,7 +41,8 @@ class Require(Options):
 class Verify(Options):
     enabled: bool = True
     each_pass: bool = False
-    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)] | None = None
+    tolerance: Annotated[Number, Field(ge=0)] | None = None
+    test_data: Samples | None = None
 
 
 class Save(Options):
@@ -85,7 +74,7 @@ class Work(Options):
 
     target: str = DEFAULT_TARGET
     shapes: dict[str, Shape] = Field(default_factory=dict)
-    data: PathText | None = None
+    data: Samples | None = None
     passes: list[Any] = Field(default_factory=default_passes)
     verify: Verify = Field(default_factory=Verify)
     split: bool = False
@@ -123,6 +112,12 @@ class Settings(Work):
     @classmethod
     def _build_switch(cls, given: Any) -> Any:
         return given if _switch(given) is None else {} if _switch(given) else None
+
+
+def parse_preprocessing(flags: Iterable[str]) -> dict[str, str]:
+    """Keys of the `data` section from `--preprocess` flags: a preset's name, or `KEY=VALUE`."""
+    pairs = (flag.partition("=") for flag in flags)
+    return {key_of(key) if equals else "preset": value if equals else key for key, equals, value in pairs}
 
 
 def parse_shapes(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:

@@ -10,7 +10,7 @@ from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.options import Location, OptionError, key_of
 from surgery.passes.base import Pass
-from surgery.passes.catalog import PASSES, misordered
+from surgery.passes.catalog import PASSES, Calibrate, misordered
 from surgery.passes.user import as_pass, load_pass
 
 
@@ -30,6 +30,8 @@ def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
             step = _step(entry, folder)
             if why := misordered(step, steps, target):
                 raise SurgeryError(why)
+            if isinstance(step, Calibrate):
+                step.load_metric(folder)
             steps.append(step)
         except OptionError as problem:
             mistakes += problem.under("passes", index, *(entry if isinstance(entry, Mapping) else ())).mistakes

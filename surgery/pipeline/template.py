@@ -10,8 +10,10 @@ from typing import Any
 import yaml
 
 from surgery.dla.targets import TARGETS
+from surgery.passes.catalog import Calibrate, ConvertDtype
 from surgery.pipeline.definition import Pipeline
 from surgery.pipeline.settings import FORMAT_VERSION, default_passes
+from surgery.storage.declaration import Data
 
 _TEMPLATE = """\
 # Run with: surgery run THIS_FILE. Paths are relative to this file.
@@ -25,16 +27,17 @@ target: {target}
 # Sizes for dynamic inputs. The DLA needs them all.
 {shapes}
 
-# Samples for verification and for FP16 ranges: an .npz, an .npy or a folder. Without them, seeded noise.
+# Samples for verification, FP16 ranges and INT8: an .npz, an .npy, Polygraphy's .json, a folder, or loader.py:name.
+# Images need their preprocessing: {{path: photos, preset: imagenet}}. Without samples, seeded noise, and no INT8.
 {data}
 
 # 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
 passes:
-  - simplify
+{strip}  - simplify
   - fold-batchnorm
   # - rename-initializers: {{strip_prefix: model_.}}
   - lower-for-dla
-  - convert-dtype: {{to: {precision}}}
+{calibrate}  - convert-dtype: {{to: {precision}}}
   - place-layers
 
 # Fail, and write nothing, unless the predicted placement is this good.
@@ -50,6 +53,10 @@ split: {split}
 # Where there is no DLA, add 'device: gpu'.
 # build: {{engine: {engine}}}
 """
+_CALIBRATE = """\
+  # Layers go back to FP16 until the goal is met: min_snr (20 dB by default), min_top1, or a metric of your own.
+  - calibrate: {}
+"""
 
 
 def default_pipeline(
@@ -58,10 +65,11 @@ def default_pipeline(
     *,
     target: str,
     shapes: Mapping[str, Sequence[int]],
-    data: str | None,
+    data: str | Mapping[str, Any] | None,
     precision: str,
     verify: bool,
     split: bool = False,
+    goal: Mapping[str, float] | None = None,
 ) -> Pipeline:
     files = {"input": model, "output": output, "data": data}
     return Pipeline.from_dict(
@@ -69,7 +77,7 @@ def default_pipeline(
             **files,
             "target": target,
             "shapes": shapes,
-            "passes": default_passes(precision),
+            "passes": default_passes(precision, target, **(goal or {})),
             "verify": verify,
             "split": split,
         }
@@ -81,7 +89,7 @@ def default_output(model: str) -> str:
     return (output.with_stem(f"{output.stem}.converted") if output.resolve() == source.resolve() else output).as_posix()
 
 
-def commented_file(pipeline: Pipeline, precision: str) -> str:
+def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
     """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
     from surgery.graph.interface import normalize
     from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
@@ -97,6 +105,7 @@ def commented_file(pipeline: Pipeline, precision: str) -> str:
         f"  # declared as {_quoted(show(value.shape))}"
         for value in dynamic_inputs(model)
     ]
+    calibrate = next((step for step in pipeline.passes if isinstance(step, Calibrate)), None)
     return _TEMPLATE.format(
         version=FORMAT_VERSION,
         input=_quoted(settings.input),
@@ -104,12 +113,25 @@ def commented_file(pipeline: Pipeline, precision: str) -> str:
         targets=", ".join(TARGETS),
         target=settings.target,
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
-        data="# data: samples/" if settings.data is None else f"data: {_quoted(settings.data)}",
-        precision=precision,
+        data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
+        strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
+        calibrate=""
+        if calibrate is None
+        else _CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)),
+        precision=next(step.to for step in pipeline.passes if isinstance(step, ConvertDtype)),
         verify="{each_pass: false}" if settings.verify.enabled else "false",
         split=str(settings.split).lower(),
         engine=_quoted(beside(Path(settings.output), ".engine").as_posix()),
     )
+
+
+def _data(data: str | Data) -> str:
+    return _quoted(data) if isinstance(data, str) else _flow(data.model_dump(mode="json", exclude_none=True))
+
+
+def _flow(options: Mapping[str, Any]) -> str:
+    entries = (f"{key}: {_quoted(value) if key == 'path' else value}" for key, value in options.items())
+    return "{" + ", ".join(entries) + "}"
 
 
 def _quoted(text: Any) -> str:

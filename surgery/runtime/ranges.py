@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value
+from surgery.graph.constants import FLOATS, Array
+from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import static_shape
@@ -40,7 +40,7 @@ def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of
                 and value.dtype in _MEASURED
                 and value not in cut.lost
             ):
-                high, low = _extremes(copy.graph, value, names)
+                high, low = extremes(Inserter(copy.graph, names, value), value)
                 wanted |= {f"+{value.name}": high, f"-{value.name}": low}
                 if value.name in smallest_of:
                     wanted[f"={value.name}"] = value
@@ -59,27 +59,11 @@ def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of
     return ranges
 
 
-def _extremes(graph: ir.Graph, value: ir.Value, names: Names) -> tuple[ir.Value, ir.Value]:
-    nodes: list[ir.Node] = []
-
-    def add(op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
-        operands = []
-        for item in inputs:
-            operands.append(
-                item if isinstance(item, ir.Value) else constant_value(names.fresh("@const"), as_tensor(item))
-            )
-            if item is not operands[-1]:
-                graph.register_initializer(operands[-1])
-        result = ir.Value(name=names.fresh("@range"), type=ir.TensorType(ir.DataType.FLOAT))
-        nodes.append(ir.node(op_type, operands, attributes, outputs=[result]))
-        return result
-
-    wide = value if value.dtype == ir.DataType.FLOAT else add("Cast", value, to=int(ir.DataType.FLOAT))
+def extremes(after: Inserter, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Probes for a tensor's maximum and minimum."""
+    wide = after.cast(value)
     if not all(static_shape(value) or [0]):  # it may be empty, and an empty tensor has no maximum
-        wide = add("Concat", add("Reshape", wide, np.array([-1], np.int64)), np.zeros(1, np.float32), axis=0)
-    extremes = add("ReduceMax", wide, keepdims=0), add("ReduceMin", wide, keepdims=0)
-    if (producer := value.producer()) is not None:
-        graph.insert_after(producer, nodes)
-    else:
-        graph.extend(nodes)
-    return extremes
+        wide = after.add(
+            "Concat", after.add("Reshape", wide, np.array([-1], np.int64)), np.zeros(1, np.float32), axis=0
+        )
+    return after.add("ReduceMax", wide, keepdims=0), after.add("ReduceMin", wide, keepdims=0)

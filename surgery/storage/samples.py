@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -15,9 +15,13 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError, brief, listing, suggest
 from surgery.graph.constants import FLOATS, HALVES, Array
 from surgery.graph.shapes import fits, show
+from surgery.storage.arrays import StoredArray, json_samples, open_arrays
 
 Feeds = dict[str, Array]
-_SUFFIXES = (".npz", ".npy")
+_Numbers: TypeAlias = Array | StoredArray
+IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_ARRAYS, _JSON = (".npz", ".npy"), (".json",)
+_KINDS = "an image, an .npz, an .npy or Polygraphy's .json, a folder of those, or a loader as FILE.py:NAME"
 _FREE_SIZE = 64  # for a dynamic dimension other than the batch: strided networks need a multiple of 32
 _MOST_NOISE = 2**28  # elements
 
@@ -72,91 +76,115 @@ def _noise_shape(spec: Input, batch: int) -> tuple[int, ...]:
     return tuple(dim if isinstance(dim, int) else _FREE_SIZE if axis else batch for axis, dim in enumerate(spec.shape))
 
 
-def sample_files(path: Path) -> list[Path]:
-    """The files that `data` names, in a fixed order."""
+def sample_files(path: Path, *, images: bool = False) -> list[Path]:
+    """The files that `data` names, in a fixed order. Of a folder, those of the first kind that it has."""
     if path.is_dir():
-        found = sorted(
+        visible = sorted(
             file
             for file in path.rglob("*")
-            if file.suffix.lower() in _SUFFIXES
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            and not file.is_dir()
+            if not any(part.startswith(".") for part in file.relative_to(path).parts) and not file.is_dir()
         )
-        if not found:
-            raise SurgeryError(f"The folder {path} holds no .npz or .npy files. Save samples with numpy.savez.")
-        return found
+        for suffixes in (IMAGES, _ARRAYS, _JSON) if images else (_ARRAYS, IMAGES, _JSON):
+            if found := [file for file in visible if file.suffix.lower() in suffixes]:
+                return found
+        raise SurgeryError(f"The folder {path} holds no images, and no .npz, .npy or .json files. Put samples in it.")
     if not path.exists():
-        raise SurgeryError(f"The data {path} does not exist. Name an .npz or .npy file, or a folder of them.")
-    if path.suffix.lower() not in _SUFFIXES:
-        raise SurgeryError(f"The data {path} is not an .npz or .npy file. Save samples with numpy.savez.")
+        raise SurgeryError(f"The data {path} does not exist. Name {_KINDS}.")
+    if path.suffix.lower() not in (*_ARRAYS, *IMAGES, *_JSON):
+        raise SurgeryError(f"The data {path} is not any kind of sample file. Name {_KINDS}.")
     return [path]
 
 
-def read_samples(files: Sequence[Path], inputs: Sequence[Input]) -> Iterator[Feeds]:
-    """The samples in the files, read one file at a time."""
+def read_samples(files: Sequence[Path], inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Feeds]:
+    """The samples in NumPy's or Polygraphy's files, read one at a time. `singly` takes a dynamic batch apart."""
     for file in files:
-        arrays = _by_input(file, _arrays(file), inputs)
-        stacks = {spec.name: _stack(file, _cast(file, arrays[spec.name], spec), spec) for spec in inputs}
-        counts = {len(stack) for stack in stacks.values()}
-        if len(counts - {1}) > 1 or 0 in counts:
-            sizes = ", ".join(f"{len(stack)} of '{name}'" for name, stack in stacks.items())
-            raise SurgeryError(f"{file} holds {sizes}. Give every input the same number of samples, at least one.")
-        for index in range(max(counts, default=1)):
-            yield {name: np.array(stack[index % len(stack)], order="C") for name, stack in stacks.items()}
+        if file.suffix.lower() in _JSON:
+            for index, entry in enumerate(json_samples(file)):
+                yield from samples_in(f"Entry {index} of {file}", entry, inputs, singly=singly)
+        else:
+            with open_arrays(file) as arrays:
+                yield from _samples(str(file), arrays, inputs, singly)
 
 
-def _arrays(file: Path) -> Mapping[str, Array]:
+def samples_in(source: str, entry: Any, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Feeds]:
+    """The samples in a mapping of input names to arrays, or in one bare array."""
+    given = entry if isinstance(entry, Mapping) else {"": entry}
     try:
-        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"": loaded}
-        with loaded:
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as problem:
-        why = "it is not a file of plain arrays" if "pickle" in str(problem) else brief(problem)
-        raise SurgeryError(f"Cannot read the data {file}: {why}. Save numeric arrays with numpy.savez.") from None
+        arrays = {str(key): np.asarray(item) for key, item in given.items()}
+    except (TypeError, ValueError, RuntimeError) as problem:
+        raise SurgeryError(f"{source} holds what is not an array: {brief(problem)}. Give NumPy arrays.") from None
+    return _samples(source, arrays, inputs, singly)
 
 
-def _by_input(file: Path, arrays: Mapping[str, Array], inputs: Sequence[Input]) -> Mapping[str, Array]:
+def _samples(source: str, arrays: Mapping[str, _Numbers], inputs: Sequence[Input], singly: bool) -> Iterator[Feeds]:
+    arrays = _by_input(source, arrays, inputs)
+    stacks = {spec.name: _stacked(source, arrays[spec.name].shape, spec) for spec in inputs}
+    if singly and all(_is_batch(stacks[spec.name], spec) for spec in inputs):
+        if len({stack[:2] for stack in stacks.values()}) == 1:
+            stacks = {name: (number * batch, 1, *rest) for name, (number, batch, *rest) in stacks.items()}
+    counts = {stack[0] for stack in stacks.values()}
+    if len(counts - {1}) > 1 or 0 in counts:
+        sizes = ", ".join(f"{stack[0]} of '{name}'" for name, stack in stacks.items())
+        raise SurgeryError(f"{source} holds {sizes}. Give every input the same number of samples, at least one.")
+    pieces = {name: _pieces(arrays[name], stack) for name, stack in stacks.items()}
+    for _ in range(max(counts, default=1)):
+        yield {spec.name: _cast(source, next(pieces[spec.name]), spec) for spec in inputs}
+
+
+def _pieces(array: _Numbers, stack: tuple[int, ...]) -> Iterator[Array]:
+    """The last one repeats, so that a single value serves every sample."""
+    piece = np.empty(0)
+    for piece in array.pieces(stack[1:]) if isinstance(array, StoredArray) else array.reshape(stack):
+        yield piece
+    yield from itertools.repeat(piece)
+
+
+def _is_batch(stack: tuple[int, ...], spec: Input) -> bool:
+    return spec.shape is not None and len(spec.shape) > 1 and not isinstance(spec.shape[0], int) and stack[1] > 0
+
+
+def _by_input(source: str, arrays: Mapping[str, _Numbers], inputs: Sequence[Input]) -> Mapping[str, _Numbers]:
     if len(inputs) == 1 == len(arrays):
         return {inputs[0].name: next(iter(arrays.values()))}
     for spec in inputs:
         if "" in arrays:
             names = listing(spec.name for spec in inputs)
-            raise SurgeryError(f"{file} holds one array, but the model takes {names}. Use an .npz with those keys.")
+            raise SurgeryError(f"{source} holds one array, but the model takes {names}. Give one under each name.")
         if spec.name not in arrays:
             cure = f"It holds {listing(arrays)}. {suggest(spec.name, arrays)}" if arrays else "It is empty."
-            raise SurgeryError(f"{file} has no array for input '{spec.name}'. {cure} Name each array after its input.")
+            raise SurgeryError(
+                f"{source} has no array for input '{spec.name}'. {cure} Name each array after its input."
+            )
     return arrays
 
 
-def _cast(file: Path, array: Array, spec: Input) -> Array:
+def _cast(source: str, array: Array, spec: Input) -> Array:
+    """A copy, as a loader may fill the same buffer again."""
     if array.dtype == spec.feed_type or spec.dtype == ir.DataType.STRING:
-        return array
+        return np.array(array, order="C")
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
-            cast = array.astype(spec.feed_type)
+            cast = np.array(array, spec.feed_type, order="C")
         if spec.dtype in FLOATS or np.array_equal(cast, array):
             return cast
     raise SurgeryError(
-        f"{file} holds {array.dtype} values that input '{spec.name}' ({spec.dtype}) cannot take. Convert them."
+        f"{source} holds {array.dtype} values that input '{spec.name}' ({spec.dtype}) cannot take. Convert them."
     )
 
 
-def _stack(file: Path, array: Array, spec: Input) -> Array:
-    """The array with a new first axis that counts samples."""
-    if fits(spec.shape, array.shape):
-        return array[np.newaxis]
+def _stacked(source: str, shape: tuple[int, ...], spec: Input) -> tuple[int, ...]:
+    """An array's shape with a new first axis that counts samples."""
+    if fits(spec.shape, shape):
+        return 1, *shape
     assert spec.shape is not None
-    if fits(spec.shape, (1, *array.shape)):  # no batch axis
-        return array[np.newaxis, np.newaxis]
-    if array.ndim and fits(spec.shape, array.shape[1:]):
-        return array
+    if fits(spec.shape, (1, *shape)):  # no batch axis
+        return 1, 1, *shape
+    if shape and fits(spec.shape, shape[1:]):
+        return shape
     batch = spec.shape[0] if len(spec.shape) else None
-    if array.ndim and isinstance(batch, int) and batch and fits(spec.shape, (batch, *array.shape[1:])):
-        if len(array) % batch == 0:
-            return array.reshape(-1, batch, *array.shape[1:])
+    if shape and isinstance(batch, int) and batch and fits(spec.shape, (batch, *shape[1:])) and shape[0] % batch == 0:
+        return shape[0] // batch, batch, *shape[1:]
     raise SurgeryError(
-        f"{file} holds a {show(array.shape)} array, but input '{spec.name}' is {show(spec.shape)}. "
+        f"{source} holds a {show(shape)} array, but input '{spec.name}' is {show(spec.shape)}. "
         "Give samples of that shape, or several joined along the first axis."
     )

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
-from surgery.graph.scratch import scratch_errors
+from surgery.graph.scratch import Spool
 from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.runtime.runner import open_runner, runnable
 from surgery.runtime.session import RunError
@@ -49,8 +47,7 @@ class Reference:
         self._all_samples, self._real_data, self._progress = samples, real_data, progress
         self._accepted: list[int] = []
         self.notes: list[str] = []
-        with scratch_errors():
-            self._answers: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
+        self._answers = Spool[dict[str, Any]]()
         try:
             self._start()
         except BaseException:
@@ -58,8 +55,7 @@ class Reference:
             raise
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._answers.close()
+        self._answers.close()
 
     def __len__(self) -> int:
         return len(self._accepted)
@@ -90,7 +86,7 @@ class Reference:
 
     def _record(self) -> None:
         self._accepted, refused = [], None
-        self._answers.seek(0)
+        self._answers.clear()
         with open_runner(self.outline, self.stand_ins) as runner:
             for index, feeds in enumerate(self._all_samples()):
                 self._progress(index, None)
@@ -101,9 +97,7 @@ class Reference:
                         raise RunError(f"on sample {index}: {problem}") from None
                     refused = problem  # noise may be no valid input, and a "dynamic" batch may only work at 1
                     continue
-                with scratch_errors():
-                    pickle.dump(answer, self._answers)
-                    self._answers.flush()
+                self._answers.append(answer)
                 self._accepted.append(index)
         if refused is not None and not self._accepted:
             raise refused
@@ -130,7 +124,6 @@ class Reference:
         """Compare one model, or several of which each reads the outputs of those before it by name."""
         found = Comparison()
         differences: dict[str, Difference] = defaultdict(Difference)
-        self._answers.seek(0)
         try:
             with contextlib.ExitStack() as stack:
                 runners = [stack.enter_context(open_runner(outline, self.stand_ins)) for outline in chain]
@@ -139,7 +132,7 @@ class Reference:
                 left_out = {key for runner in runners for key in runner.left_out}
                 for index, feeds in enumerate(self.samples()):
                     self._progress(index, len(self))
-                    expected, actual = pickle.load(self._answers), dict[str, Any]()  # noqa: S301  (our own file)
+                    expected, actual = self._answers[index], dict[str, Any]()
                     for runner, outline in zip(runners, chain, strict=True):
                         given = {**feeds, **actual}
                         if len(chain) == 1 or all(value.name in given for value in outline.proto.graph.input):

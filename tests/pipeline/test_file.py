@@ -48,7 +48,7 @@ def test_every_key(read, tmp_path):
         "shapes": {"images": (1, 3, 640, 640)},
         "data": "samples/",
         "require": {"max_segments": 1, "max_gpu_nodes": None},
-        "verify": {"enabled": True, "each_pass": False, "tolerance": None},
+        "verify": {"enabled": True, "each_pass": False, "tolerance": None, "test_data": None},
         "split": False,
         "save": {"external_data": None, "external_data_name": None},
         "build": {"engine": "build/net.engine", "device": None, "dla_core": 0},

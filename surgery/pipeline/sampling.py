@@ -1,4 +1,4 @@
-"""Samples for a model that `extract` has cut, from those of the whole model."""
+"""The samples of one run: the user's or noise, and carried past the cut where `extract` has made one."""
 
 from __future__ import annotations
 
@@ -13,9 +13,36 @@ from surgery.graph.outline import Outline
 from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
 from surgery.runtime.standins import StandIns
+from surgery.storage.dataset import Dataset
+from surgery.storage.samples import inputs_of, noise
 from surgery.verify.reference import Samples
 
 _CURE = "Give samples of the new inputs instead, under their names."
+
+
+class Sampler:
+    def __init__(self, dataset: Dataset | None, *, singly: bool) -> None:
+        self._dataset, self._singly = dataset, singly
+        self._past_a_cut: Samples | None = None
+
+    @property
+    def is_real(self) -> bool:
+        return self._dataset is not None
+
+    def close(self) -> None:
+        if self._dataset is not None:
+            self._dataset.close()
+
+    def of(self, model: ir.Model) -> Samples:
+        dataset, inputs = self._dataset, inputs_of(model)
+        if dataset is None:
+            return lambda: noise(inputs)
+        return self._past_a_cut or (lambda: dataset.read(inputs, singly=self._singly))
+
+    def cut(self, model: ir.Model, names: Sequence[str]) -> None:
+        """These tensors of the model are about to become its inputs."""
+        if self.is_real and names:
+            self._past_a_cut = samples_past_a_cut(model, self.of(model), names)
 
 
 def samples_past_a_cut(model: ir.Model, samples: Samples, names: Sequence[str]) -> Samples | None:

@@ -1,0 +1,44 @@
+"""Giving a global average a scale of its own.
+
+On the DLA a pool's result shares the scale of its input. An average over a whole image is many times smaller
+than the image's peaks, so it would keep only a few levels. A convolution has no such tie.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla.support import refusal
+from surgery.dla.targets import Dla
+from surgery.graph.nodes import operand
+from surgery.graph.rewrite import Builder, Declined, rewrite, rule
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import windows_of
+from surgery.report import PassReport
+
+_LEAST_WINDOW = 9  # numbers; the average of fewer is not much smaller than they are
+
+
+def free_averages(model: ir.Model, dla: Dla, report: PassReport) -> None:
+    @rule("AveragePool")
+    def global_average_as_conv(b: Builder, pool: ir.Node) -> ir.Value | None:
+        """AveragePool(x) over all of x -> a depthwise Conv whose weights are all 1 / n, which INT8 holds exactly."""
+        x = operand(pool)
+        if pool.graph is not model.graph or x.dtype != ir.DataType.FLOAT or refusal(pool, dla, b.opsets) is not None:
+            return None
+        _, channels, *sizes = sizes_of(x)
+        whole = all(
+            (w.kernel, w.before, w.after) == (size, 0, 0) for w, size in zip(windows_of(pool), sizes, strict=True)
+        )
+        if not whole or math.prod(sizes) < _LEAST_WINDOW:
+            return None
+        weights = np.full((channels, 1, *sizes), 1 / math.prod(sizes), np.float32)
+        result = b.Conv(x, weights, kernel_shape=sizes, group=channels)
+        if found := refusal(b.nodes[-1], dla, b.opsets):
+            raise Declined(f"as a Conv, {found.reason}")
+        return result
+
+    rewrite(model, [global_average_as_conv], report, declined="shares the scale of its input")

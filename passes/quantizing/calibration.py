@@ -1,0 +1,97 @@
+"""The calibrate pass: a scale for every float tensor, measured on the user's samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError, count
+from surgery.graph.constants import HALVES
+from surgery.graph.interface import inline_functions
+from surgery.graph.nodes import is_op, label, operand
+from surgery.graph.scales import LEVELS, Scale, reaches_an_output, scale_of, set_scale
+from surgery.int8.layers import fused_chains
+from surgery.int8.measuring import Feeds, activations, measure_tensors
+from surgery.int8.spreading import spread_scales
+from surgery.int8.weights import channel_axis, note_input_means
+from surgery.passes.base import Context
+from surgery.passes.precision.hazards import divisors, fp16_hazards
+from surgery.passes.quantizing import is_quantized_in_any_way, prepare_for_int8
+from surgery.passes.quantizing.averages import free_averages
+from surgery.passes.quantizing.equalization import equalize
+from surgery.passes.selection import select
+from surgery.runtime.ranges import Ranges
+
+if TYPE_CHECKING:
+    from surgery.passes.catalog import Calibrate
+
+_FEW_SAMPLES = 16
+
+
+def calibrate(model: ir.Model, context: Context, options: Calibrate) -> None:
+    report, ranges = context.report, Ranges()
+    if is_quantized_in_any_way(model):
+        raise SurgeryError("The model is quantized already, and calibrate needs floats. Put strip-qdq before it.")
+    inline_functions(model)
+    prepare_for_int8(model, context)
+    kept = select(model.graph, options.keep_fp16, report)
+    context.fp16_nodes.update({label(node): f"the pattern '{pattern}' keeps it" for node, pattern in kept.items()})
+    if options.average_by_conv and context.target.dla is not None:
+        free_averages(model, context.target.dla, report)
+    if context.real_data:
+        if options.equalize and not any(map(scale_of, activations(model.graph))):  # it would outdate them
+            equalize(model, _samples(context, options), report)
+        ranges = measure_scales(model, context, options)
+    # A weakly typed build runs every layer of an FP32 model in FP16 or INT8, unless it is told otherwise.
+    if not context.target.strongly_typed and not any(value.dtype in HALVES for value in activations(model.graph)):
+        for node, why in fp16_hazards(model.graph, ranges, trusted=context.real_data).items():
+            context.fp32_nodes.add(label(node))
+            report.declined(label(node), f"stays FP32 because {why}")
+
+
+def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ranges:
+    """Give a scale to each tensor that has none. Returns the ranges of all."""
+    graph = model.graph
+    spread_scales(graph)
+    wanted = {value.name or "": value for value in activations(graph) if scale_of(value) is None}
+    # A tensor inside a fused layer is never rounded, and an output must never be clipped: both get their whole range.
+    inner = {node.outputs[0] for chain in fused_chains(graph, lambda _: True) for node in chain[:-1]}
+    clipped = {name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)}
+    convs = [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
+    found = measure_tensors(
+        model,
+        _samples(context, options)(),
+        histograms_of=() if options.method == "minmax" else clipped,
+        means_of={operand(conv).name or "" for conv in convs},
+        smallest_of=divisors(graph),
+    )
+    for name, value in wanted.items():
+        size = found.histograms[name].range(options.method, options.percentile) if name in found.histograms else 0
+        step = float(np.float32(size / LEVELS))
+        set_scale(value, Scale(step if np.finfo(np.float32).tiny < step < math.inf else None))
+    for conv in convs:
+        if (means := found.means.get(operand(conv).name or "")) is not None and np.isfinite(means).all():
+            note_input_means(conv, means)
+    if wanted:
+        context.report.changed("measured a tensor", len(wanted))
+        few = " They may miss part of a range: a few hundred is usual." if found.samples < _FEW_SAMPLES else ""
+        context.report.note(f"Calibrated by {options.method} on {count(found.samples, 'sample')}.{few}")
+    return Ranges({name: each.peak for name, each in found.histograms.items()}, found.smallest)
+
+
+def _samples(context: Context, options: Calibrate) -> Callable[[], Iterator[Feeds]]:
+    def calibrating() -> Iterator[Feeds]:
+        assert context.samples is not None
+        for index, feeds in enumerate(context.samples()):
+            context.progress(index, None)
+            for name, array in feeds.items():
+                if array.dtype.kind == "f" and np.isnan(array).any():
+                    raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
+            if not (context.holds_out and options.holds_out(index)):
+                yield feeds
+
+    return calibrating

@@ -1,0 +1,85 @@
+"""Reading QuantizeLinear and DequantizeLinear nodes, and computing them on constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array, array_of, derive, dims
+from surgery.graph.nodes import attribute, input_at, is_op, operand
+from surgery.graph.rewrite import known, need
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The numbers that a quantized tensor can stand for: (q - zero) * scale."""
+
+    scale: Array
+    zero: Array
+    storage: ir.DataType
+    axis: int
+    block: int
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Grid:
+        scale, zero = known(array_of(node.inputs[1]), "its scale is computed"), input_at(node, 2)
+        storage = operand(node).dtype
+        if is_op(node, "QuantizeLinear"):
+            storage = ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8)
+        offset = np.zeros_like(scale) if zero is None else known(array_of(zero), "its zero point is computed")
+        need(np.isfinite(scale).all() and (scale > 0).all(), "its scale is not a positive number")
+        return cls(
+            scale.astype(np.float32), offset.astype(np.float32).reshape(scale.shape),
+            known(storage if zero is None else zero.dtype, "its type is not known"),
+            attribute(node, "axis", 1), attribute(node, "block_size", 0),
+        )  # fmt: skip
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.storage in (ir.DataType.INT8, ir.DataType.UINT8)
+
+    @property
+    def is_symmetric(self) -> bool:
+        """UINT8 around 128 is INT8 around 0."""
+        unsigned = self.storage.is_integer() and self.storage.min == 0
+        return bool((self.zero == (2 ** (self.storage.bitwidth - 1) if unsigned else 0)).all())
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the largest number, over all channels."""
+        low, high = ((float(end) - self.zero) * self.scale for end in (self.storage.min, self.storage.max))
+        return float(low.min()), float(high.max())
+
+    def matches(self, other: Grid) -> bool:
+        """Whether both give each whole number the same meaning."""
+        alike = self.scale.size == 1 or (self.axis, self.block) == (other.axis, other.block)
+        pairs = (self.scale, other.scale), (self.zero, other.zero)
+        return alike and all(np.array_equal(mine.ravel(), theirs.ravel()) for mine, theirs in pairs)
+
+    def laid_over(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The scale and the zero point, such that they broadcast to a tensor."""
+        if self.scale.size == 1:
+            return self.scale.reshape(()), self.zero.reshape(())
+        need(-len(shape) <= self.axis < len(shape), "its axis is not one of its tensor's")
+        if self.block:
+            blocks = np.arange(shape[self.axis]) // self.block
+            return self.scale.take(blocks, self.axis), self.zero.take(blocks, self.axis)
+        need(self.scale.size == shape[self.axis], "it has not one scale for each channel")
+        column = -1, *[1] * (len(shape) - 1 - self.axis % len(shape))
+        return self.scale.reshape(column), self.zero.reshape(column)
+
+    def quantized(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        (scale, zero), storage = self.laid_over(dims(tensor)), self.storage
+
+        def compute(array: Array) -> Array:
+            steps = array.astype(np.float32) / scale
+            whole = (np.rint(steps) if storage.is_integer() else steps) + zero
+            return np.clip(whole, float(storage.min), float(storage.max))
+
+        return derive(tensor, compute, dtype=storage)
+
+    def dequantized(self, tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
+        scale, zero = self.laid_over(dims(tensor))
+        return derive(tensor, lambda array: (array.astype(np.float32) - zero) * scale, dtype=dtype)

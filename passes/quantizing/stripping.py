@@ -1,0 +1,199 @@
+"""The strip-qdq pass: a Q/DQ model as a float one whose tensors carry the scales."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError, count, listing
+from surgery.graph.constants import scalar_of, tensor_of
+from surgery.graph.interface import inline_functions
+from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, walk
+from surgery.graph.rewrite import Builder, Rule, known, need, rewrite, rule
+from surgery.graph.scales import LEVELS, Scale, scale_of, set_scale
+from surgery.graph.shapes import infer_shapes, static_shape
+from surgery.int8.spreading import spread_scales
+from surgery.int8.weights import channel_axis, quantized, weights_of
+from surgery.passes.base import Context
+from surgery.passes.quantizing import RUNTIME_DOMAIN, computes_on_integers, is_quantizer, prepare_for_int8
+from surgery.passes.quantizing.quantizers import Grid
+from surgery.passes.simplifying import folding
+from surgery.passes.simplifying.duplicates import merge_duplicates
+from surgery.passes.simplifying.identities import removed_an_identity
+from surgery.report import PassReport
+
+_MOVES = (*VIEWS, "Transpose", "MaxPool", "Slice", "Gather", "DepthToSpace", "SpaceToDepth")
+_NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
+_KEEPS_THE_SIGN = (*_MOVES, "Split", "Concat", "Add", "Mul", "AveragePool", "GlobalAveragePool", "ReduceMean")
+_FARTHEST = 6  # nodes to look back for a sign
+_ASYMMETRIC, _WIDE, _PER_CHANNEL = "made a range symmetric", "dropped a pair that is not 8-bit", "merged channel scales"
+_NOTES = {
+    _ASYMMETRIC: "The DLA has no zero point, so {} took the symmetric range that covers its own. That costs up to one "
+    "bit. Where a range starts at 0, the Relu or Clip that it may stand for is put back.",
+    _WIDE: "The DLA has only INT8 and FP16, so the layers beside {} of another type stay in FP16.",
+    _PER_CHANNEL: "The DLA has one scale for an activation, so {} with one for each channel took the largest.",
+}
+
+
+def strip_qdq(model: ir.Model, context: Context) -> None:
+    report, graph = context.report, model.graph
+    inline_functions(model)
+    _refuse_integer_layers(graph)
+    for node in filter(is_quantizer, walk(graph)):
+        node.domain = ""
+    rewrite(model, [removed_an_identity, *folding.rules(model, 0), quantized_a_constant], PassReport(""))
+    narrow = {node.outputs[0].name for node in graph if is_op(node, *PRODUCTS) and _has_8_bit_weights(node)}
+    rewrite(model, [dequantized_a_constant, _pairs(report)], report, declined="cannot be stripped")
+    rewrite(model, [spelled_out_a_lone_quantizer], report, declined="cannot be stripped")
+    if left := next(filter(is_quantizer, walk(graph)), None):
+        why = report.declines.get(label(left), "cannot be stripped")
+        raise SurgeryError(
+            f"{left.op_type} '{label(left)}' {why}. Start from the float model, or use --precision keep."
+        )
+    report.declines.clear()
+    if not any(node.domain == RUNTIME_DOMAIN for node in walk(graph)):
+        model.opset_imports.pop(RUNTIME_DOMAIN, None)
+    infer_shapes(model)
+    rewrite(model, folding.rules(model, 0), PassReport(""))  # what stood between a weight and its layer
+    merge_duplicates(model, lambda node: is_op(node, "Relu", "Clip"))
+    prepare_for_int8(model, context)
+    spread_scales(model.graph)
+    for change, note in _NOTES.items():
+        if report.changes[change]:
+            report.note(note.format(count(report.changes[change], "tensor")))
+    _note_weights(model.graph, narrow, context)
+
+
+def _refuse_integer_layers(graph: ir.Graph) -> None:
+    if found := [node for node in walk(graph) if computes_on_integers(node)]:
+        raise SurgeryError(
+            f"The model computes on integers itself ({listing(sorted({node.op_type for node in found}))}), which "
+            "TensorRT cannot. Start from the float model, or quantize it statically in the QDQ format."
+        )
+
+
+def _has_8_bit_weights(layer: ir.Node) -> bool:
+    source = operand(layer, 1).producer()
+    while source is not None and is_op(source, "Cast", *_MOVES):
+        source = operand(source).producer()
+    stored = operand(source).dtype if source is not None and is_op(source, "DequantizeLinear") else None
+    return stored is not None and stored.is_integer() and stored.bitwidth <= 8
+
+
+def _note_weights(graph: ir.Graph, narrow: set[str | None], context: Context) -> None:
+    again = []
+    for node in (node for node in graph if channel_axis(node) is not None):
+        if node.outputs[0].name not in narrow:
+            context.fp16_nodes[label(node)] = "the Q/DQ model did not have its weights in 8 bits"
+            continue
+        whole, steps = quantized(node)
+        if (np.abs(weights_of(node) / steps - whole) > 0.1).any():
+            again.append(label(node))
+    if again:
+        context.report.note(
+            f"TensorRT gives weights max |w| / 127 for each output channel. Those of {listing(again, 3)} had other "
+            "scales, so they are rounded a second time."
+        )
+
+
+@rule("QuantizeLinear")
+def quantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Q(W) -> whole numbers, as a model with folded weights has them."""
+    tensor = tensor_of(operand(node))
+    return None if tensor is None else b.constant(Grid.of(node).quantized(tensor), f"{operand(node).name}.quantized")
+
+
+@rule("DequantizeLinear")
+def dequantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
+    """DQ(W) -> floats. They lie on the model's grid, so TensorRT's own rounding finds the same whole numbers."""
+    if (tensor := tensor_of(operand(node))) is None:
+        return None
+    return b.constant(Grid.of(node).dequantized(tensor, _float_type(node)), f"{operand(node).name}.dequantized")
+
+
+def _float_type(dequantizer: ir.Node) -> ir.DataType:
+    return ir.DataType(attribute(dequantizer, "output_dtype") or operand(dequantizer, 1).dtype or ir.DataType.FLOAT)
+
+
+def _pairs(report: PassReport) -> Rule:
+    @rule("DequantizeLinear")
+    def stripped_a_pair(b: Builder, node: ir.Node) -> ir.Value | None:
+        """DQ(Q(x)) -> x, with the scale. Moves between the two are made on the floats."""
+        moves, source = list[ir.Node](), operand(node).producer()
+        while source is not None and is_op(source, *_MOVES) and operand(moves[-1] if moves else node).index() == 0:
+            moves.append(source)
+            source = operand(source).producer()
+        if (
+            source is None
+            or not is_op(source, "QuantizeLinear")
+            or not (grid := Grid.of(source)).matches(Grid.of(node))
+        ):
+            return None
+        if (moves and grid.scale.size > 1) or operand(source).dtype not in (None, _float_type(node)):
+            return None
+        x = _bounded(b, operand(source), grid, _float_type(node))
+        _mark(x, grid, report)
+        for move in reversed(moves):
+            x = b.node(move.op_type, x, *move.inputs[1:], **move.attributes)
+        set_scale(node.outputs[0], scale_of(x) or Scale(_step(grid), given=True))
+        return x
+
+    return stripped_a_pair
+
+
+def _bounded(b: Builder, x: ir.Value, grid: Grid, dtype: ir.DataType) -> ir.Value:
+    """A quantizer whose range starts at 0 is also a Relu or a Clip, and quantizing tools drop the real one."""
+    low, high = grid.bounds
+    if low != 0 or _is_never_negative(x, _FARTHEST):
+        return x
+    if not 1 <= high <= LEVELS or b.opsets[""] < 11:  # the DLA's own Clip has no other bound
+        return b.Relu(x)
+    return b.Clip(x, b.constant(0, dtype=dtype), b.constant(high, dtype=dtype))
+
+
+def _is_never_negative(value: ir.Value, reach: int) -> bool:
+    node = value.producer()
+    if node is None or not reach:
+        return False
+    if is_op(node, "Clip"):
+        return (low := scalar_of(input_at(node, 1))) is not None and low >= 0
+    operands = node.inputs if is_op(node, "Concat", "Add", "Mul") else node.inputs[:1]
+    passed_on = is_op(node, *_KEEPS_THE_SIGN) and all(v and _is_never_negative(v, reach - 1) for v in operands)
+    return passed_on or is_op(node, *_NEVER_NEGATIVE)
+
+
+def _step(grid: Grid) -> float | None:
+    if not grid.is_8_bit:
+        return None
+    return float(grid.scale.max() if grid.is_symmetric else np.float32(max(map(abs, grid.bounds)) / LEVELS))
+
+
+def _mark(value: ir.Value, grid: Grid, report: PassReport) -> None:
+    """A tensor that is quantized twice takes the wider of the two."""
+    step, earlier = _step(grid), scale_of(value)
+    if earlier is not None:
+        step = None if step is None or earlier.step is None else max(step, earlier.step)
+    else:
+        report.changed(_WIDE, not grid.is_8_bit)
+        report.changed(_ASYMMETRIC, grid.is_8_bit and not grid.is_symmetric)
+        report.changed(_PER_CHANNEL, grid.is_8_bit and grid.scale.size > 1)
+    set_scale(value, Scale(step, given=True))
+
+
+@rule(*QUANTIZERS)
+def spelled_out_a_lone_quantizer(b: Builder, node: ir.Node) -> ir.Value:
+    """One with no partner, as at an INT8 input or output, becomes the same arithmetic in ordinary ops."""
+    grid, x = Grid.of(node), operand(node)
+    need(grid.storage.is_integer() and grid.storage.bitwidth >= 8, f"it has no partner, and stores {grid.storage}")
+    need(b.opsets[""] >= 11, "it has no partner, and the opset is too old to spell it out")
+    shape = () if grid.scale.size == 1 else known(static_shape(x), "it has no partner, and its shape is not known")
+    dtype = _float_type(node)
+    scale, zero, low, high = (
+        b.constant(np.asarray(each), dtype=dtype)
+        for each in (*grid.laid_over(shape), grid.storage.min, grid.storage.max)
+    )
+    if is_op(node, "QuantizeLinear"):
+        return b.Cast(b.Clip(b.Add(b.Round(b.Div(x, scale)), zero), low, high), to=int(grid.storage))
+    wide = b.Cast(x, to=int(dtype))
+    set_scale(node.outputs[0], Scale(_step(grid), given=True))
+    return b.Mul(b.Sub(wide, zero) if grid.zero.any() else wide, scale)

@@ -1,0 +1,42 @@
+"""Adding nodes right after a tensor, outside the rewrite driver: probes, and rounding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.graph.constants import as_tensor, constant_value
+from surgery.graph.names import Names, addressable
+
+
+class Inserter:
+    """Each node goes after the one before it, and the first after the tensor's own."""
+
+    def __init__(self, graph: ir.Graph, names: Names, after: ir.Value | None, stem: str | None = None) -> None:
+        self._graph, self._names = graph, names
+        self._last = None if after is None else after.producer()
+        self._stem = stem or (after and after.name) or "value"
+
+    def constant(self, data: Any, role: str = "const") -> ir.Value:
+        tensor = data if isinstance(data, ir.TensorProtocol) else as_tensor(data)
+        self._graph.register_initializer(value := constant_value(self._names.fresh(f"{self._stem}.{role}"), tensor))
+        return value
+
+    def add(self, op_type: str, *inputs: Any, dtype: ir.DataType = ir.DataType.FLOAT, **attributes: Any) -> ir.Value:
+        """A node with one output of this type. An input that is not a value becomes a constant."""
+        operands = [item if isinstance(item, ir.Value) else self.constant(item) for item in inputs]
+        result = ir.Value(name=self._names.fresh(f"{self._stem}.{op_type}"), type=ir.TensorType(dtype))
+        name = self._names.fresh(addressable(f"{self._stem}/{op_type}"))
+        node = ir.node(op_type, operands, attributes, outputs=[result], name=name)
+        if self._last is not None:
+            self._graph.insert_after(self._last, node)
+        elif len(self._graph):
+            self._graph.insert_before(self._graph[0], node)
+        else:
+            self._graph.append(node)
+        self._last = node
+        return result
+
+    def cast(self, value: ir.Value, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        return value if value.dtype == dtype else self.add("Cast", value, dtype=dtype, to=int(dtype))

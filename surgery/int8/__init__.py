@@ -1,0 +1,1 @@
+"""INT8: measuring scales, choosing the layers, simulating the result, and writing it as Q/DQ."""

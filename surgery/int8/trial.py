@@ -1,0 +1,86 @@
+"""Judging schemes in simulation, on samples whose right answers are kept on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from surgery.graph.outline import Outline
+from surgery.graph.scratch import Spool
+from surgery.int8.fidelity import Case, Fidelity, Noise, compare
+from surgery.int8.layers import Layer
+from surgery.int8.measuring import Feeds
+from surgery.int8.scheme import Scheme
+from surgery.int8.simulator import LAYER, Run, Simulator, only_outputs
+from surgery.runtime.runner import open_runner
+from surgery.runtime.standins import StandIns
+
+_RANKED_ON = 2**18  # input numbers; or as many samples as the next line says, if that is less
+_MOST_SAMPLES = 16
+_ALL_FP16 = Scheme.of(())
+
+
+@contextlib.contextmanager
+def answered(original: Outline, stand_ins: StandIns, samples: Iterable[tuple[int, Feeds]]) -> Iterator[Spool[Case]]:
+    with contextlib.closing(Spool[Case]()) as cases:
+        with open_runner(original, stand_ins) as runner:
+            for index, feeds in samples:
+                cases.append(Case(index, feeds, runner.run(feeds)))
+        yield cases
+
+
+@dataclass(frozen=True)
+class Judge:
+    cases: Spool[Case]
+    class_axis: int | None
+    metric: Any
+
+    def fidelity(self, run: Run, progress: Callable[[int, int], None]) -> Fidelity:
+        def results() -> Iterator[tuple[Case, dict[str, Any]]]:
+            for done, case in enumerate(self.cases):
+                progress(done, len(self.cases))
+                yield case, only_outputs(run(case.inputs))
+
+        return compare(results(), self.class_axis, self.metric)
+
+
+def layer_noise(simulator: Simulator, scheme: Scheme, samples: Iterable[Feeds]) -> dict[str, float]:
+    """Signal-to-noise at each layer's result, with all that has built up before it, against FP16."""
+    plain, rounded = simulator.under(_ALL_FP16), simulator.under(scheme)
+    noises: dict[str, Noise] = defaultdict(Noise)
+    for feeds in _a_few(samples):
+        expected, actual = plain(feeds), rounded(feeds)
+        for key in (key for key in expected if key.startswith(LAYER)):
+            noises[key.removeprefix(LAYER)].add(expected[key], actual[key])
+    return {name: noise.decibels for name, noise in noises.items()}
+
+
+def harm_of_each(
+    simulator: Simulator, layers: Sequence[Layer], samples: Iterable[Feeds], progress: Callable[[int, int], None]
+) -> dict[Layer, float]:
+    """The noise that the outputs get when only that layer is in INT8, as a share of their power."""
+    plain, harm = simulator.under(_ALL_FP16), {}
+    cases = [Case(0, feeds, plain(feeds)) for feeds in _a_few(samples)]
+    # Integer outputs say too little on a few samples, so the last layer's result stands in where there are no others.
+    keys = [key for key, value in only_outputs(cases[0].expected).items() if getattr(value, "dtype", "") == "float32"]
+    keys = keys or [key for key in cases[0].expected if key.startswith(LAYER)][-1:]
+    cases = [Case(0, case.inputs, {key: case.expected[key] for key in keys}) for case in cases]
+    for done, layer in enumerate(layers):
+        progress(done, len(layers))
+        alone = simulator.under(Scheme.of([layer]))
+        found = compare((case, alone(case.inputs)) for case in cases)
+        harm[layer] = sum(10 ** (-decibels / 10) for decibels in found.snr.values())
+    return harm
+
+
+def _a_few(samples: Iterable[Feeds]) -> Iterator[Feeds]:
+    numbers = 0
+    for taken, feeds in enumerate(itertools.islice(samples, _MOST_SAMPLES)):
+        if taken >= 2 and numbers >= _RANKED_ON:
+            return
+        numbers += sum(array.size for array in feeds.values())
+        yield feeds

@@ -1,0 +1,199 @@
+"""After the last pass of an INT8 run: choosing the layers, and holding the choice to a goal in simulation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.int8 import ALWAYS_FP16
+from surgery.dla.placement import Place
+from surgery.errors import SurgeryError, VerificationError, listing
+from surgery.graph.constants import FLOATS, HALVES, live_ports
+from surgery.graph.nodes import is_op, label
+from surgery.graph.origins import origin_of
+from surgery.graph.outline import Outline
+from surgery.graph.scales import scale_of
+from surgery.graph.shapes import dynamic_inputs
+from surgery.int8.eligibility import eligible_layers, fits_a_cache
+from surgery.int8.fidelity import Fidelity, Goal
+from surgery.int8.layers import Layer
+from surgery.int8.measuring import Feeds, activations
+from surgery.int8.outcome import Quantization, Simulation
+from surgery.int8.scheme import Scheme
+from surgery.int8.search import cheapest_set
+from surgery.int8.simulator import Simulator
+from surgery.int8.spreading import spread_scales
+from surgery.int8.trial import Judge, answered, harm_of_each, layer_noise
+from surgery.passes.base import Context
+from surgery.passes.catalog import Calibrate
+from surgery.passes.quantizing.calibration import measure_scales
+from surgery.passes.simplifying.naming import name_nodes
+from surgery.report import Observer, PassReport
+from surgery.runtime.runner import open_runner, runnable
+from surgery.runtime.session import RunError
+from surgery.runtime.standins import StandIns
+from surgery.verify.reference import Samples
+
+_USUAL_SNR, _USUAL_TOP1 = 20.0, 0.9  # with no goal from the user; the second where no output is a float
+_OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # decibels: what a second rounding may add to a Q/DQ model's own, and a floor
+_FOR_THE_GOAL = "the accuracy goal needs it"
+
+
+@dataclass(frozen=True)
+class Int8Run:
+    model: ir.Model
+    context: Context
+    places: Mapping[ir.Node, Place]
+    options: Calibrate
+    observer: Observer
+    stripped: bool  # some scales are a Q/DQ model's own
+
+    def choose(self, original: Outline, samples: Samples | None, test: Samples | None) -> Quantization:
+        """Simulates unless there are no `samples`."""
+        layers, reasons = eligible_layers(self.model.graph, self.context.target, self.places, self._kept)
+        if not layers:
+            self._complain_of_no_layers(reasons)
+        scheme, simulation = Scheme.of(layers), None
+        if samples is not None:
+            try:
+                scheme, simulation = self._simulate(original, scheme, samples, test)
+            except RunError as problem:
+                raise SurgeryError(
+                    f"INT8 cannot be simulated: {problem}. Give samples that the model accepts, or use --no-verify."
+                ) from None
+        moved = [layer.name for layer in layers if layer.nodes[0] not in scheme.nodes]
+        reasons = dict.fromkeys(moved, _FOR_THE_GOAL) | reasons
+        return replace(self._named(scheme), reasons=reasons, simulation=simulation)
+
+    def _kept(self, node: ir.Node) -> str | None:
+        wishes, origin = self.context.fp16_nodes, origin_of(node)
+        return wishes.get(label(node)) or (None if origin is None else wishes.get(origin.name))
+
+    def _complain_of_no_layers(self, reasons: Mapping[str, str]) -> None:
+        off = {place.name: place.reason for place in self.places.values() if place.device == "gpu"}
+        causes = listing((f"{name} ({why})" for name, why in (reasons or off).items()), 3)
+        sentence = f"No layer can run in INT8{f': {causes}' if causes and self.context.target.dla else ''}."
+        if self.stripped:
+            self.observer.notice(sentence)
+        elif self.context.target.dla is not None and (dynamic := dynamic_inputs(self.model)):
+            raise SurgeryError(f"{sentence} Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'.")
+        else:
+            raise SurgeryError(f"{sentence} Change those layers or their passes, or use --precision fp16.")
+
+    def _named(self, scheme: Scheme) -> Quantization:
+        graph, explicit = self.model.graph, not self.context.target.cache_version
+        # No other tensor gets a scale, as TensorRT would then be free to round it. A Q/DQ model has rounded its own.
+        given = {value: scale.step for value in activations(graph) if (scale := scale_of(value)) and scale.given}
+        steps = {**({} if explicit else given), **scheme.steps}
+        scales = {v.name or "": step for v in activations(graph) if (step := steps.get(v)) and fits_a_cache(v.name)}
+        pins = [
+            place.name
+            for node, place in self.places.items()
+            if not (explicit or node in scheme.nodes or place.name in self.context.fp32_nodes)
+            and (place.device == "dla" or (place.device == "gpu" and any(v.name in scales for v in live_ports(node))))
+            and node.outputs[0].dtype in FLOATS
+            and not is_op(node, *ALWAYS_FP16)
+        ]
+        share = sum(map(cost.multiply_adds, scheme.nodes)) / max(sum(map(cost.multiply_adds, graph)), 1)
+        in_int8 = tuple(label(node) for node in graph if node in scheme.nodes)
+        return Quantization(explicit, scales, in_int8, tuple(pins), mac_share=share)
+
+    def _simulate(
+        self, original: Outline, widest: Scheme, samples: Samples, test: Samples | None
+    ) -> tuple[Scheme, Simulation]:
+        goal = Goal(**self.options.bounds) if self.options.bounds else None
+        stand_ins = StandIns.of(runnable(original), noise=False)
+        kind, judged = self._judged(samples, test)
+        if goal is not None and kind in ("noise", "calibration data"):
+            raise SurgeryError(
+                "An accuracy goal is judged on real samples that were not used to calibrate, and there are none. "
+                "Give more samples, a holdout above 0, or verify.test_data."
+            )
+        typed = self.context.target.strongly_typed or any(v.dtype in HALVES for v in activations(self.model.graph))
+        self.observer.working("Simulating INT8")
+        with (
+            answered(original, stand_ins, judged()) as cases,
+            Simulator(self.model, widest, None if typed else self.context.fp32_nodes).open(stand_ins) as simulator,
+        ):
+            judge = Judge(cases, self.options.class_axis, self.options.loaded_metric)
+
+            @functools.cache
+            def fidelity(in_fp16: frozenset[Layer]) -> Fidelity:
+                task = f"Simulating with {len(in_fp16)} layers in FP16" if in_fp16 else "Simulating INT8"
+                scheme, progress = _without(widest, in_fp16), functools.partial(self.observer.working, task)
+                if not (named := self._named(scheme)).explicit:
+                    return judge.fidelity(simulator.under(scheme), progress)
+                named.apply(copy := self.model.clone(), self.context.target)
+                with open_runner(Outline.of(copy), stand_ins) as runner:
+                    return judge.fidelity(runner.run, progress)
+
+            moved = frozenset[Layer]()
+            if goal is not None:
+                goal.check_measurable(fidelity(moved))
+            goal = goal or self._usual_goal(fidelity, widest, kind)
+            if not goal.is_met(fidelity(moved)):
+                moved = self._search(simulator, widest.layers, goal, fidelity, samples)
+            scheme = _without(widest, moved)
+            layers = layer_noise(simulator, scheme, (case.inputs for case in cases))
+            return scheme, Simulation(kind, len(cases), goal, fidelity(moved), layers)
+
+    def _judged(self, samples: Samples, test: Samples | None) -> tuple[str, Callable[[], Iterator[tuple[int, Feeds]]]]:
+        def held_out() -> Iterator[tuple[int, Feeds]]:
+            return ((index, feeds) for index, feeds in enumerate(samples()) if self.options.holds_out(index))
+
+        if test is not None:
+            return "test data", lambda: enumerate(test())
+        if not self.context.holds_out:
+            return "data" if self.context.real_data else "noise", lambda: enumerate(samples())
+        if self.options.holdout and next(held_out(), None):
+            return "held-out data", held_out
+        return "calibration data", lambda: enumerate(samples())
+
+    def _usual_goal(self, fidelity: Callable[[frozenset[Layer]], Fidelity], widest: Scheme, kind: str) -> Goal:
+        found = fidelity(frozenset())
+        if kind == "noise":
+            self.observer.notice("INT8 was simulated on noise, which says little of its accuracy. Give --data.")
+            return Goal()
+        if not found.snr:
+            return Goal(min_top1=_USUAL_TOP1) if found.top1 else Goal()
+        if not self.stripped or min(found.snr.values()) >= _USUAL_SNR:
+            return Goal(min_snr=_USUAL_SNR)
+        # The original has rounding noise of its own, which even FP16 does not reproduce.
+        ceiling = min(fidelity(frozenset(widest.layers)).snr.values())
+        return Goal(min_snr=round(min(max(ceiling - _OWN_NOISE, _LEAST_SNR), _USUAL_SNR), 1))
+
+    def _search(
+        self, simulator: Simulator, layers: Sequence[Layer], goal: Goal,
+        fidelity: Callable[[frozenset[Layer]], Fidelity], samples: Samples,
+    ) -> frozenset[Layer]:  # fmt: skip
+        every = frozenset(layers)
+        if goal.is_met(fidelity(every)):
+            calibrating = (feeds for index, feeds in enumerate(samples()) if not self.options.holds_out(index))
+            progress = functools.partial(self.observer.working, "Measuring each layer's harm")
+            harm = harm_of_each(simulator, layers, calibrating, progress)
+            prices = {layer: cost.seconds(layer.nodes) for layer in layers}
+            if (moved := frozenset(cheapest_set(harm, prices, lambda some: goal.is_met(fidelity(some))))) != every:
+                return moved
+        raise VerificationError(
+            f"The accuracy goal ({goal.describe()}) cannot be met with any layer in INT8.\n"
+            f"Simulated in INT8: {fidelity(frozenset()).describe()}.\n"
+            f"Simulated in FP16: {fidelity(every).describe()}.\n"
+            "Nothing was written. Check the samples and their preprocessing, set another goal with --min-snr, "
+            "--min-top1 or a metric, or use --precision fp16."
+        )
+
+
+def _without(scheme: Scheme, layers: frozenset[Layer]) -> Scheme:
+    return Scheme.of(layer for layer in scheme.layers if layer not in layers)
+
+
+def complete_scales(model: ir.Model, context: Context, calibrated: Calibrate | None) -> None:
+    """For the tensors that passes have made since the scales were set."""
+    name_nodes(model)
+    spread_scales(model.graph)
+    if calibrated is not None and context.real_data and not all(map(scale_of, activations(model.graph))):
+        measure_scales(model, replace(context, report=PassReport("")), calibrated)

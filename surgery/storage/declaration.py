@@ -1,0 +1,123 @@
+"""The `data` section: where the samples are, and how images become a model's input. It imports no numpy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from surgery.options import Count, Number, Options, PathText, Shape, Word, path_text
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "imagenet": {"fit": "crop", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+    "yolo": {"fit": "letterbox"},
+    "unit": {},
+    "raw": {"range": 255},
+}
+_IMAGENET_MARGIN = 256 / 224
+
+
+def _listed(given: Any) -> Any:
+    if isinstance(given, str):
+        return given.strip(" []()").replace(",", " ").split()
+    return [given] if isinstance(given, (int, float)) else given
+
+
+Positive = Annotated[Count, Field(gt=0)]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_listed)]
+
+
+class Data(Options):
+    """Every key after `limit` is for images. One that is not given comes from the preset, or else from the model."""
+
+    path: PathText
+    limit: Positive | None = None
+    preset: Annotated[Literal["imagenet", "yolo", "unit", "raw"], Word] | None = None
+    size: Shape | None = None
+    fit: Annotated[Literal["stretch", "crop", "letterbox"], Word] | None = None
+    resize: Annotated[Positive, Field(le=2**14)] | None = None
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], Word] | None = None
+    fill: Annotated[Count, Field(le=255)] | None = None
+    channels: Annotated[Literal["rgb", "bgr", "gray"], Word] | None = None
+    layout: Annotated[Literal["nchw", "nhwc"], Word] | None = None
+    range: Annotated[Number, Field(gt=0)] | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+
+    @field_validator("size")
+    @classmethod
+    def _two_sides(cls, size: tuple[int, ...]) -> tuple[int, ...]:
+        if len(size) not in (1, 2):
+            raise ValueError("it is a height and a width. Write it like [480, 640], or 224 for a square")
+        return size[0], size[-1]
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _not_a_fit(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.strip().lower() in ("stretch", "crop", "letterbox"):
+            raise ValueError(f"it is the shorter side before a crop, in pixels. Write 'fit: {given}'")
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Data:
+        white, mean, std = self.value("range", 1), self.value("mean", (0,)), self.value("std", (1,))
+        if len(mean) not in (1, 3) or len(std) not in (1, 3):
+            raise ValueError("'mean' and 'std' each take one number or three. Write decimals with a point")
+        if min(std) <= 0:
+            raise ValueError("pixels are divided by 'std'. Give numbers above 0")
+        if max(*mean, *std) > white:
+            raise ValueError(
+                f"pixels run from 0 to {white:g}, and 'mean' or 'std' is larger. If they are for 0 to 255, add "
+                "'range: 255'"
+            )
+        if self.preset == "imagenet" and white != 1 and (self.mean is None or self.std is None):
+            raise ValueError("the imagenet preset's mean and std are for a range of 1. Remove 'range', or give both")
+        if self.resize is not None and self.value("fit", "crop") != "crop":
+            raise ValueError("'resize' is the shorter side before a crop. Remove it, or write 'fit: crop'")
+        return self
+
+    def value(self, key: str, default: Any) -> Any:
+        """A key as it was given, or else as the preset has it."""
+        given = getattr(self, key)
+        found = PRESETS.get(self.preset or "", {}).get(key, default)
+        # A preset's numbers are in RGB order, and the user's in the model's.
+        return (
+            given if given is not None else found[::-1] if key in ("mean", "std") and self.channels == "bgr" else found
+        )
+
+    @property
+    def crop_margin(self) -> float:
+        """With no `resize`: how much larger than the crop an image is made."""
+        return _IMAGENET_MARGIN if self.preset == "imagenet" else 1
+
+    @property
+    def image_keys(self) -> list[str]:
+        return [key for key, value in self if value is not None and key not in ("path", "limit")]
+
+    @property
+    def scales_pixels(self) -> bool:
+        """Whether it says what numbers the model expects."""
+        return not {"preset", "range", "mean", "std"}.isdisjoint(self.image_keys)
+
+
+def _path_or_declaration(given: Any) -> str | Data:
+    """`data` as a pipeline keeps it: a bare path stays text."""
+    if isinstance(given, (Mapping, Data)):
+        return Data.model_validate(given)
+    if isinstance(given, bool) or not isinstance(given, (str, int, float, os.PathLike)):
+        raise ValueError("it must be one path, or a mapping such as {path: photos, preset: imagenet}")
+    return str(path_text(given))
+
+
+Samples = Annotated[str | Data, BeforeValidator(_path_or_declaration)]
+
+
+def moved(data: str | Data, change: Callable[[str], str]) -> str | Data:
+    """The same data, with its path changed."""
+    return change(data) if isinstance(data, str) else data.model_copy(update={"path": change(data.path)})
+
+
+def declared(data: str | Data) -> Data:
+    return data if isinstance(data, Data) else Data(path=data)
