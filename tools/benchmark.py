@@ -44,7 +44,8 @@ _POLYGRAPHY = "import sys; from polygraphy.tools import main; sys.exit(main())"
 
 
 def measure(arguments: Sequence[str], folder: Path) -> tuple[float, float]:
-    """The seconds and the peak MiB of Python with these arguments, in a new folder."""
+    """The seconds and the peak MiB of Python with these arguments, in a folder that is emptied first."""
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL) as process:
@@ -52,7 +53,6 @@ def measure(arguments: Sequence[str], folder: Path) -> tuple[float, float]:
     seconds = time.perf_counter() - started
     if status or not (folder / "out.onnx").exists():
         raise SystemExit(f"This wrote no model: python {' '.join(arguments)}")
-    shutil.rmtree(folder)
     return seconds, usage.ru_maxrss / 1024
 
 

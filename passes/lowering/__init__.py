@@ -41,7 +41,9 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
     if dynamic and len(dynamic) == len(model.graph.inputs):
         return f"the DLA needs static shapes. Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'"
     if is_quantized(model) and not target.strongly_typed:
-        return f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA"
+        return (
+            f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA. --precision int8 or strip-qdq cures that"
+        )
     return None
 
 

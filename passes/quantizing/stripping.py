@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,7 +11,7 @@ from surgery.errors import SurgeryError, count, listing
 from surgery.graph.constants import scalar_of, tensor_of
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, walk
-from surgery.graph.rewrite import Builder, Rule, known, need, rewrite, rule
+from surgery.graph.rewrite import Builder, Replacement, Rule, known, need, rewrite, rule
 from surgery.graph.scales import LEVELS, Scale, scale_of, set_scale
 from surgery.graph.shapes import infer_shapes, static_shape
 from surgery.int8.spreading import spread_scales
@@ -62,6 +64,20 @@ def strip_qdq(model: ir.Model, context: Context) -> None:
         if report.changes[change]:
             report.note(note.format(count(report.changes[change], "tensor")))
     _note_weights(model.graph, narrow, context)
+
+
+def fuse_qdq(model: ir.Model) -> None:
+    """Take out the pairs that a strongly typed TensorRT makes part of their layers. It takes only symmetric INT8."""
+
+    def if_symmetric(inner: Rule) -> Rule:
+        def apply(b: Builder, node: ir.Node) -> Replacement:
+            grid = Grid.of(node)
+            return inner.apply(b, node) if grid.storage == ir.DataType.INT8 and grid.is_symmetric else None
+
+        return replace(inner, apply=apply)
+
+    unheard = PassReport("")
+    rewrite(model, map(if_symmetric, (quantized_a_constant, dequantized_a_constant, _pairs(unheard))), unheard)
 
 
 def _refuse_integer_layers(graph: ir.Graph) -> None:

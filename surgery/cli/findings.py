@@ -50,7 +50,8 @@ def _remarks(findings: Findings, hidden: int) -> Iterator[str]:
     if placement.on("gpu") and not dla.gpu_fallback:
         yield f"Target {placement.target} has no GPU fallback, so a node that is off the DLA fails the build."
     if after is not None and any(each.help for each in findings.nodes):
-        yield f"Predicted after 'surgery convert', if no node has to stay FP32: {describe_placement(after)}."
+        flags = " --precision int8" if any(each.help == "strip-qdq" for each in findings.nodes) else ""
+        yield f"Predicted after 'surgery convert{flags}', if no node has to stay FP32: {describe_placement(after)}."
 
 
 def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:

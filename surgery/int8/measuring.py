@@ -121,7 +121,7 @@ def _probed(
         }
 
     try:
-        with open_runner(Outline.of(model), StandIns(), probe) as runner:
+        with open_runner(Outline.of(model), StandIns(), probe, busy=True) as runner:
             for feeds in samples:
                 results: dict[str, dict[str, Array]] = defaultdict(dict)
                 for key, array in runner.run(feeds).items():

@@ -43,7 +43,7 @@ class Simulator:
 
     @contextlib.contextmanager
     def open(self, stand_ins: StandIns) -> Iterator[Simulator]:
-        with open_runner(Outline.of(self._model), stand_ins, self._instrument) as self._runner:
+        with open_runner(Outline.of(self._model), stand_ins, self._instrument, busy=True) as self._runner:
             yield self
 
     def under(self, scheme: Scheme) -> Run:

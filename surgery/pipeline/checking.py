@@ -12,8 +12,18 @@ from typing import Any
 import onnx_ir as ir
 
 from surgery.dla.caveats import caveat
+from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.islands import find_islands, past_the_limit
-from surgery.dla.placement import IN_FP32, Place, Placement, full_precision_nodes, place_nodes, placement_of, predict
+from surgery.dla.placement import (
+    IN_FP32,
+    Place,
+    Placement,
+    full_precision_nodes,
+    is_quantized,
+    place_nodes,
+    placement_of,
+    predict,
+)
 from surgery.dla.support import Refusal
 from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
 from surgery.errors import SurgeryError
@@ -24,7 +34,8 @@ from surgery.graph.origins import origin_of
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.base import Context
-from surgery.passes.catalog import ConvertDtype, FoldBatchnorm, LowerForDla, PlaceLayers, Simplify
+from surgery.passes.catalog import ConvertDtype, FoldBatchnorm, LowerForDla, PlaceLayers, Simplify, StripQdq
+from surgery.passes.quantizing.stripping import fuse_qdq
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.pipeline.manager import prepare
@@ -121,6 +132,9 @@ def check_model(
     observer.working("Predicting")
     names = {node: label(node) for node in model.graph if not is_op(node, "Constant")}
     readers = {node: next((each for value in node.outputs for each in value.consumers()), None) for node in names}
+    if platform.strongly_typed and platform.dla is not None and platform.dla.int8 and is_quantized(model):
+        fuse_qdq(model)
+        notices.notice(QDQ_PLACEMENT)
     rewrite(model, [_passed_a_weight_on, *folding.rules(model, _MOST_FOLDED)], PassReport(""))
     name_nodes(model)  # names may repeat, and the trial follows nodes by theirs
     pinned = {label(node): "the manifest pins it there" for node, name in names.items() if name in needs.gpu_nodes}
@@ -192,7 +206,8 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     trial, untyped = model.clone(), replace(target, strongly_typed=False) if not types & HALVES else target
     pins = tuple(label(node) for node, each in found.items() if each.place.pinned and each.place.reason != IN_FP32)
     context = Context(target, PassReport(""), off_dla=(*pins, *kept))
-    for step in (Simplify(), FoldBatchnorm(), LowerForDla()):
+    strips = [StripQdq()] if is_quantized(model) and not target.strongly_typed else []
+    for step in (*strips, Simplify(), FoldBatchnorm(), LowerForDla()):
         context = replace(context, report=PassReport(step.pass_name))
         if step.unmet(trial, context) is None:
             step.run(trial, context)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from surgery.deploy.cache import encode_cache
 from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import build_script, script_limits
+from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.passes.catalog import Calibrate, StripQdq
 from surgery.pipeline.building import engine_bytes, ready_tensorrt
 from surgery.pipeline.manager import PassManager, Result
@@ -102,10 +103,6 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
 
 _MANIFEST, _SCRIPT, _ENGINE, _SIDECAR = "the manifest", "the build script", "the engine", "the external data"
 _CACHE = "the calibration cache"
-_EXPLICIT = (
-    "NVIDIA has not published where this TensorRT release places Q/DQ. The prediction takes each pair to be fused "
-    "into its layer."
-)
 
 
 def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
@@ -127,7 +124,7 @@ def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
 
 def _cautions(plan: BuildPlan, result: Result) -> list[str]:
     if result.int8 is not None:
-        return [_EXPLICIT] if result.int8.explicit and result.int8.int8_nodes and plan.use_dla else []
+        return [QDQ_PLACEMENT] if result.int8.explicit and result.int8.int8_nodes and plan.use_dla else []
     on_dla = {place.name for place in result.placement.on("dla")}
     nodes = (node for node in result.model.graph if node.name in on_dla)
     if plan.use_dla and any(

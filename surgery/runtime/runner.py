@@ -53,20 +53,27 @@ class Runner:
 
 
 @contextlib.contextmanager
-def open_runner(outline: Outline, stand_ins: StandIns, probe: Probe = outputs) -> Iterator[Runner]:
+def open_runner(
+    outline: Outline, stand_ins: StandIns, probe: Probe = outputs, *, busy: bool = False
+) -> Iterator[Runner]:
     with contextlib.ExitStack() as stack:
         try:
-            runner = _start(stack, outline, stand_ins, probe, HALVES)
+            runner = _start(stack, outline, stand_ins, probe, HALVES, busy)
         except RunError as problem:
             if "NOT_IMPLEMENTED" not in str(problem):
                 raise
             # ONNX Runtime has no DOUBLE kernel for Conv and many others.
-            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE})
+            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE}, busy)
         yield runner
 
 
 def _start(
-    stack: contextlib.ExitStack, outline: Outline, stand_ins: StandIns, probe: Probe, widen: frozenset[ir.DataType]
+    stack: contextlib.ExitStack,
+    outline: Outline,
+    stand_ins: StandIns,
+    probe: Probe,
+    widen: frozenset[ir.DataType],
+    busy: bool,
 ) -> Runner:
     model = runnable(outline)
     graph, cut = model.graph, stand_ins.apply(model)
@@ -97,5 +104,5 @@ def _start(
     if any(map(subgraphs, graph)):  # it would refuse a branch that the pinned sizes neither fit nor take
         for value in graph.inputs:
             keep_rank_only(value)
-    session = stack.enter_context(open_session(Outline.of(model))) if read else None
+    session = stack.enter_context(open_session(Outline.of(model), busy=busy)) if read else None
     return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys)

@@ -31,21 +31,21 @@ def providers() -> list[Any]:
     return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in ort.get_available_providers() else [CPU]
 
 
-def _options(*, tiny: bool) -> ort.SessionOptions:
+def _options(*, tiny: bool, busy: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1 if tiny else 0
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # file order, so that probes free tensors early
-    options.enable_cpu_mem_arena = False
+    options.enable_cpu_mem_arena = busy
     options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(busy)))
     return options
 
 
 class Session:
-    def __init__(self, model: bytes | Path, *, tiny: bool = False) -> None:
+    def __init__(self, model: bytes | Path, *, tiny: bool = False, busy: bool = False) -> None:
         with _translated():
-            self._session = ort.InferenceSession(model, _options(tiny=tiny), [CPU] if tiny else providers())
+            self._session = ort.InferenceSession(model, _options(tiny=tiny, busy=busy), [CPU] if tiny else providers())
         self.provider: str = self._session.get_providers()[0]
         self._inputs = {item.name: _FLOATS.get(item.type) for item in self._session.get_inputs()}
         self._outputs = [item.name for item in self._session.get_outputs()]
@@ -59,15 +59,18 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(outline: Outline, *, tiny: bool = False) -> Iterator[Session]:
-    """Start a session, which takes over the outline's message. A `tiny` one uses one CPU thread."""
+def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False) -> Iterator[Session]:
+    """Start a session, which takes over the outline's message.
+
+    A `tiny` one uses one CPU thread. A `busy` one, for many runs, keeps its memory and its threads ready.
+    """
     outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
     if sum(tensor.nbytes for tensor in outline.tensors) <= _IN_MEMORY:
         pieces = wire.inline(outline) if outline.tensors else [outline.proto.SerializeToString()]
-        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny)
+        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny, busy=busy)
         return
     with scratch_copy(outline) as path:
-        yield Session(path, tiny=tiny)
+        yield Session(path, tiny=tiny, busy=busy)
 
 
 @contextlib.contextmanager
