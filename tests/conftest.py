@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -9,6 +10,15 @@ import pytest
 from surgery.cli import main
 from surgery.deploy.engine import find_tensorrt
 from tests.models import conv_bn_relu
+
+TRTEXEC = """#!/bin/sh
+printf '%s\\n' "$@" >"$ARGUMENTS"
+for argument; do
+    case $argument in --saveEngine=*) printf '%s' "${ENGINE-new}" >"${argument#*=}" ;; esac
+done
+echo "last words"
+exit "${STATUS:-0}"
+"""
 
 
 @dataclass
@@ -48,6 +58,23 @@ def files(tmp_path):
     return lambda: {
         path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
     }
+
+
+@pytest.fixture
+def board(folder):
+    """Runs a script from another folder. Gives the process, with the arguments that trtexec got."""
+    (folder / "board").mkdir()
+    trtexec, arguments = folder / "board/trtexec", folder / "board/arguments"
+    trtexec.write_text(TRTEXEC)
+    trtexec.chmod(0o755)
+
+    def run(script, *extra, **variables):
+        environment = {**os.environ, "TRTEXEC": str(trtexec), "ARGUMENTS": str(arguments), **variables}
+        done = subprocess.run([folder / script, *extra], cwd="board", env=environment, capture_output=True, text=True)
+        done.flags = arguments.read_text().splitlines() if arguments.exists() else None
+        return done
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import onnx
@@ -11,14 +10,6 @@ import yaml
 
 from tests.models import noise, parse
 
-TRTEXEC = """#!/bin/sh
-printf '%s\\n' "$@" >"$ARGUMENTS"
-for argument; do
-    case $argument in --saveEngine=*) printf '%s' "${ENGINE-new}" >"${argument#*=}" ;; esac
-done
-echo "last words"
-exit "${STATUS:-0}"
-"""
 PINS = [{"convert-dtype": {"to": "fp16", "keep_fp32": ["b"]}}, {"place-layers": {"gpu": ["c"], "dla": ["y"]}}]
 
 
@@ -26,23 +17,6 @@ def chain(batch="1"):
     shape = f"float[{batch},4,8,8]"
     body = "a = Conv(x, w) b = Tanh(a) c = Conv(b, w) y = Relu(c)"
     return parse(f"({shape} x) => ({shape} y) {{ {body} }}", w=noise(4, 4, 1, 1))
-
-
-@pytest.fixture
-def board(folder):
-    """Runs a script from another folder. Gives the process, with the arguments that trtexec got."""
-    (folder / "board").mkdir()
-    trtexec, arguments = folder / "board/trtexec", folder / "board/arguments"
-    trtexec.write_text(TRTEXEC)
-    trtexec.chmod(0o755)
-
-    def run(script, *extra, **variables):
-        environment = {**os.environ, "TRTEXEC": str(trtexec), "ARGUMENTS": str(arguments), **variables}
-        done = subprocess.run([folder / script, *extra], cwd="board", env=environment, capture_output=True, text=True)
-        done.flags = arguments.read_text().splitlines() if arguments.exists() else None
-        return done
-
-    return run
 
 
 @pytest.fixture
