@@ -43,9 +43,8 @@ def as_qdq(path: Path) -> onnx.ModelProto:
 
     def pair(source: str, result: str, scale: float) -> list[onnx.NodeProto]:
         grid = [f"{result}/scale", f"{result}/zero"]
-        graph.initializer.extend(
-            map(numpy_helper.from_array, (np.array(scale, np.float32), np.array(0, np.int8)), grid)
-        )
+        graph.initializer.append(numpy_helper.from_array(np.array(scale, np.float32), grid[0]))
+        graph.initializer.append(numpy_helper.from_array(np.array(0, np.int8), grid[1]))
         return [
             helper.make_node("QuantizeLinear", [source, *grid], [f"{result}/whole"]),
             helper.make_node("DequantizeLinear", [f"{result}/whole", *grid], [result]),

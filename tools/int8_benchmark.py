@@ -29,7 +29,7 @@ _PHOTOGRAPHS = (
     "grass.png", "gravel.png", "hubble_deep_field.jpg", "motorcycle_left.png", "rocket.jpg",
 )  # fmt: skip
 _SIDE, _MEAN, _STD = 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_VARIANTS = {
+_VARIANTS: dict[str, dict[str, Any]] = {
     "method: percentile": {"method": "percentile"},
     "method: entropy": {"method": "entropy"},
     "method: minmax": {"method": "minmax"},
@@ -86,9 +86,10 @@ def quantize_with_onnxruntime(model: str, folder: str, name: str, method: str) -
 
     logging.disable(logging.WARNING)
     feeds = ({name: image} for image in images(Path(folder)))
+    symmetric = {"ActivationSymmetric": True, "WeightSymmetric": True}
     quantize_static(
         model, "out.onnx", SimpleNamespace(get_next=lambda: next(feeds, None)), QuantFormat.QDQ, per_channel=True,
-        calibrate_method=CalibrationMethod[method], extra_options={"ActivationSymmetric": True, "WeightSymmetric": True},
+        calibrate_method=CalibrationMethod[method], extra_options=symmetric,
     )  # fmt: skip
 
 
@@ -122,7 +123,8 @@ def ours(model: Path, data: Path | None, *, verify: bool, **options: Any) -> lis
     """Python's arguments for what `convert --precision int8` runs."""
     code = (
         "import json, sys; from surgery import Pipeline; from surgery.pipeline.settings import default_passes; "
-        "Pipeline.from_dict(json.loads(sys.argv[1]) | {'passes': default_passes('int8', **json.loads(sys.argv[2]))}).run()"
+        "settings, options = map(json.loads, sys.argv[1:]); "
+        "Pipeline.from_dict(settings | {'passes': default_passes('int8', **options)}).run()"
     )
     samples = data and {"path": str(data), "mean": _MEAN, "std": _STD}
     settings = {"input": str(model), "output": "out.onnx", "data": samples, "verify": verify}
@@ -156,8 +158,8 @@ def compare(model: Path, folder: Path, rounds: int, variants: bool) -> None:
     manifest = json.loads((place / "out.manifest.json").read_text())
     off = sum(node["device"] == "gpu" for node in manifest["placement"]["nodes"])
     print(
-        f"\nstrip-qdq of the last: {scored(place)}. Predicted: {manifest['placement']['loadables']} loadable, {off} GPU "
-        f"nodes, {manifest['int8']['mac_share']:.1%} of the multiply-adds in INT8.\n"
+        f"\nstrip-qdq of the last: {scored(place)}. Predicted: {manifest['placement']['loadables']} loadable, "
+        f"{off} GPU nodes, {manifest['int8']['mac_share']:.1%} of the multiply-adds in INT8.\n"
     )
     for title, options in _VARIANTS.items() if variants else ():
         measure(ours(model, calibration, verify=False, **options), place)

@@ -22,6 +22,7 @@ from surgery.passes.quantizing.quantizers import Grid
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.passes.simplifying.identities import removed_an_identity
+from surgery.passes.simplifying.naming import name_nodes
 from surgery.report import PassReport
 
 _MOVES = (*VIEWS, "Transpose", "MaxPool", "Slice", "Gather", "DepthToSpace", "SpaceToDepth")
@@ -44,7 +45,8 @@ def strip_qdq(model: ir.Model, context: Context) -> None:
     for node in filter(is_quantizer, walk(graph)):
         node.domain = ""
     rewrite(model, [removed_an_identity, *folding.rules(model, 0), quantized_a_constant], PassReport(""))
-    narrow = {node.outputs[0].name for node in graph if is_op(node, *PRODUCTS) and _has_8_bit_weights(node)}
+    report.changed("named a node", name_nodes(model))  # a layer's result may be renamed below, and the layer is not
+    narrow = {label(node) for node in graph if is_op(node, *PRODUCTS) and _has_8_bit_weights(node)}
     rewrite(model, [dequantized_a_constant, _pairs(report)], report, declined="cannot be stripped")
     rewrite(model, [spelled_out_a_lone_quantizer], report, declined="cannot be stripped")
     if left := next(filter(is_quantizer, walk(graph)), None):
@@ -96,10 +98,10 @@ def _has_8_bit_weights(layer: ir.Node) -> bool:
     return stored is not None and stored.is_integer() and stored.bitwidth <= 8
 
 
-def _note_weights(graph: ir.Graph, narrow: set[str | None], context: Context) -> None:
+def _note_weights(graph: ir.Graph, narrow: set[str], context: Context) -> None:
     again = []
     for node in (node for node in graph if channel_axis(node) is not None):
-        if node.outputs[0].name not in narrow:
+        if label(node) not in narrow:
             context.fp16_nodes[label(node)] = "the Q/DQ model did not have its weights in 8 bits"
             continue
         whole, steps = quantized(node)

@@ -8,7 +8,9 @@ from surgery.dla.targets import Target
 from surgery.graph.constants import is_constant, live_inputs, live_ports
 from surgery.graph.nodes import attribute, is_op
 
-QDQ_PLACEMENT = "It is not known where this TensorRT release places Q/DQ. The prediction takes each pair to be fused into its layer."
+QDQ_PLACEMENT = (
+    "It is not known where this TensorRT release places Q/DQ. The prediction takes each pair as part of its layer."
+)
 ALWAYS_FP16 = ("Sigmoid", "Tanh", "Softmax", "LRN")  # the DLA promotes these by itself
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
 _ONE_SCALE = ("MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax", "Concat", "Reshape", "Flatten", "Transpose")

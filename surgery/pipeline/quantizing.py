@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.dla import cost
 from surgery.dla.int8 import ALWAYS_FP16
-from surgery.dla.placement import Place
+from surgery.dla.placement import IN_FP32, Place
 from surgery.errors import SurgeryError, VerificationError, listing
 from surgery.graph.constants import FLOATS, HALVES, live_ports
 from surgery.graph.nodes import is_op, label
@@ -77,6 +77,10 @@ class Int8Run:
         off = {place.name: place.reason for place in self.places.values() if place.device == "gpu"}
         causes = listing((f"{name} ({why})" for name, why in (reasons or off).items()), 3)
         sentence = f"No layer can run in INT8{f': {causes}' if causes and self.context.target.dla else ''}."
+        if IN_FP32 in off.values() and self.context.target.strongly_typed and not reasons:
+            raise SurgeryError(
+                f"{sentence} This DLA takes no FP32, so add 'convert-dtype: {{to: fp16}}' to the passes."
+            )
         if self.stripped:
             self.observer.notice(sentence)
         elif self.context.target.dla is not None and (dynamic := dynamic_inputs(self.model)):

@@ -72,7 +72,7 @@ def test_with_no_goal_a_ruined_model_is_still_not_written():
 def test_a_goal_out_of_reach_fails_and_writes_nothing(surgery, files):
     quantize(classifier())
     before = files()
-    done = surgery(*"convert in.onnx -o out.onnx --precision int8 --data data.npy --min-snr 150".split())
+    done = surgery("convert", "in.onnx", "-o", "out.onnx", "--precision=int8", "--data=data.npy", "--min-snr=150")
     assert (done.status, files()) == (1, before)
     assert "cannot be met" in done.err
 

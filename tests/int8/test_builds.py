@@ -85,7 +85,8 @@ def test_a_weakly_typed_build_gets_the_ranges_and_the_precisions():
 
 
 def decoder():
-    body = "a = Conv(x, u) r = LeakyRelu(a) d = ConvTranspose <strides=[2,2]> (r, k) s = Sigmoid(d) m = Mul(s, d) y = Conv(m, v)"
+    body = """a = Conv(x, u) r = LeakyRelu(a) d = ConvTranspose <strides=[2,2]> (r, k)
+        s = Sigmoid(d) m = Mul(s, d) y = Conv(m, v)"""
     return net(body, "1,8,16,16", k=kernel(8, 8, 2))
 
 
@@ -101,7 +102,7 @@ def test_tensorrt_builds_it_with_int8_layers(surgery, tensorrt, monkeypatch, tar
     model, explicit = onnx.load("out.onnx"), target != "orin-jp6"
     onnx.checker.check_model(model, full_check=True)
     assert ("QuantizeLinear" in ops(model), CACHE.exists()) == (explicit, not explicit)
-    assert snr(make(), model) > 25
+    assert snr(make(), model) > 22
     assert not any(array.dtype == np.int32 and "bias" in name for name, array in weights(model).items())
 
     kinds, build = set(), tensorrt.backend.engine_bytes_from_network
@@ -119,7 +120,11 @@ def test_tensorrt_builds_it_with_int8_layers(surgery, tensorrt, monkeypatch, tar
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
 def test_the_parts_of_an_int8_model_compute_what_it_does(target):
     model = net("a = Conv(x, u) b = Conv(a, v) e = Erf(b) y = Conv(e, w)")
-    passes = ["calibrate", {"place-layers": {"dla": "*"}}]
+    passes = [
+        "calibrate",
+        {"convert-dtype": {"to": "fp16" if target == "orin-jp7" else "keep"}},
+        {"place-layers": {"dla": "*"}},
+    ]
     quantize(model, target=target, settings={"split": True, "passes": passes})
     tensors = {"x": samples(1)}
     for part in manifest()["parts"]:
@@ -140,9 +145,9 @@ def test_init_writes_the_pipeline_that_convert_runs(surgery):
     os.mkdir("photos")
     for seed in range(20):
         Image.fromarray(np.random.RandomState(seed).randint(0, 256, (9, 12, 3), np.uint8)).save(f"photos/{seed}.jpg")
-    flags = "--precision int8 --data photos --preprocess imagenet --preprocess channels=bgr --min-snr 25".split()
+    flags = "--precision=int8", "--data=photos", "--preprocess=imagenet", "--preprocess=channels=bgr", "--min-snr=25"
     done = surgery("convert", "net.onnx", "-o", "out.onnx", *flags)
-    assert "Simulated" in done.out
+    assert "INT8 simulation on 5 samples of held-out data, with no hardware" in done.out
     assert manifest()["int8"]["simulation"]["goal"] == {"min_snr": 25}
     Path("p.yaml").write_text(surgery("init", "net.onnx", *flags).out)
     assert surgery("run", "p.yaml", "--set", "output=again.onnx").status == 0

@@ -28,8 +28,8 @@ def by_onnxruntime(model, per_channel=True, **options):
     return onnx.load("qdq.onnx")
 
 
-def pair(source, result, scale, zero="zero"):
-    return f" {result}_q = QuantizeLinear({source}, {scale}, {zero}) {result} = DequantizeLinear({result}_q, {scale}, {zero}) "
+def pair(source, result, scale):
+    return f"{result}q = QuantizeLinear({source}, {scale}, zero) {result} = DequantizeLinear({result}q, {scale}, zero)"
 
 
 def by_training(middle="r = Relu(a)", **more):
@@ -67,7 +67,7 @@ def notes(result):
 )
 def test_onnxruntimes_model_becomes_one_loadable_in_int8(options, note):
     result = strip(by_onnxruntime(classifier(), **options))
-    assert (result.placement.loadables, result.placement.on("gpu"), result.int8.mac_share) == (1, [], 1)
+    assert (len(result.placement.loadables), result.placement.on("gpu"), result.int8.mac_share) == (1, [], 1)
     assert note in notes(result)
     assert snr(classifier(), onnx.load(OUT)) > 30  # the floats: no Relu that a range stood for is lost
     assert snr(classifier(), as_built()) > 20
@@ -126,15 +126,26 @@ def test_a_gain_that_is_folded_does_not_keep_the_old_scale():
 
 @pytest.mark.parametrize("target", ["orin-jp7", "gpu"])
 def test_a_strongly_typed_target_gets_symmetric_pairs_again(target):
-    strip(by_onnxruntime(classifier(), activation_type=QuantType.QUInt8), target=target, passes=["strip-qdq"])
+    strip(
+        by_onnxruntime(classifier(), activation_type=QuantType.QUInt8),
+        target=target,
+        passes=["strip-qdq", "convert-dtype"],
+    )
     result = onnx.load(OUT)
     zeros = [weights(result)[node.input[2]] for node in result.graph.node if "QuantizeLinear" in node.op_type]
     assert {(zero.dtype.name, zero.any()) for zero in zeros} == {("int8", False)}
     assert snr(classifier(), result) > 22
 
 
+def test_the_pairs_are_not_dropped_for_want_of_fp16():
+    with pytest.raises(SurgeryError, match="add 'convert-dtype"):
+        strip(by_training(), target="orin-jp7", passes=["strip-qdq"])
+
+
 def test_integer_inputs_and_outputs_keep_their_meaning():
-    text = "(uint8[1,256] x) => (int8[1,256] y) { d = DequantizeLinear(x, s, z) r = Neg(d) y = QuantizeLinear(r, t, zero) }"
+    text = """(uint8[1,256] x) => (int8[1,256] y) {
+        d = DequantizeLinear(x, s, z) r = Neg(d) y = QuantizeLinear(r, t, zero)
+    }"""
     model = parse(text, s=f32(0.25), z=np.array(100, np.uint8), t=f32(0.2), zero=ZERO)
     result, _ = transform(model, "strip-qdq")
     feeds = {"x": np.arange(256, dtype=np.uint8)[np.newaxis]}
