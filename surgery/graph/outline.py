@@ -80,6 +80,10 @@ class Outline:
         swap_tensors(model, lambda t: self.tensors[t.offset or 0] if isinstance(t, ir.ExternalTensor) else t)
         return model
 
+    def is_same(self, other: Outline) -> bool:
+        """Whether it is the same graph on the very same weights."""
+        return list(map(id, self.tensors)) == list(map(id, other.tensors)) and self.proto == other.proto
+
     def held(self, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
         """The weight that a tensor in the message refers to, if it is a reference."""
         entries = {entry.key: entry.value for entry in tensor.external_data}

@@ -77,6 +77,7 @@ class Verifier:
         self._reference: Reference | None = None
         self._steps: list[_Step] = []
         self._checked = 0
+        self._found = Comparison()  # at the latest check
         self._tolerance = EXACT
         self._task = ""
 
@@ -111,7 +112,8 @@ class Verifier:
         last = self._steps[-1]
         self._task = f"Verifying after {last.name}"
         self._observer.working(self._task)
-        found = reference.compare(last.outline)
+        unchanged = self._checked and last.outline.is_same(self._steps[self._checked - 1].outline)
+        found = self._found = self._found if unchanged else reference.compare(last.outline)
         if found.error > last.tolerance:
             raise self._blame(reference, found)
         self._checked = len(self._steps)
