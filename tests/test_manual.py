@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import yaml
 
@@ -12,7 +13,8 @@ from surgery import Pipeline
 from surgery.dla.targets import TARGETS
 from surgery.passes import PASSES
 from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
-from tests.models import ops, parse
+from surgery.storage.declaration import PRESETS, Data
+from tests.models import noise, ops, parse
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -29,6 +31,7 @@ def test_every_key_option_and_target_is_named():
     keys = {key for section in (Settings, Require, Verify, Save, Build) for key in section.model_fields}
     assert keys <= words("pipeline.md")
     assert {*PASSES, *(key for kind in PASSES.values() for key in kind.model_fields)} <= words("passes.md")
+    assert {*Data.model_fields, *PRESETS} <= words("data.md")
     assert set(TARGETS) <= words("targets.md")
 
 
@@ -51,3 +54,14 @@ def test_the_python_examples_run(folder):
     exec(usage, {})  # noqa: S102
     assert ops(onnx.load("out.onnx")) == ["LeakyRelu"]
     assert ops(onnx.load("net.fp16.onnx")) == ["Cast", "Relu", "Cast"]
+
+
+def test_the_loader_and_the_metric_run(folder):
+    Path("frames").mkdir()
+    for seed in range(100):
+        np.save(f"frames/{seed}.npy", noise(1, 3, 6, 6, seed=seed))
+    Path("loader.py").write_text(blocks("data.md", "python")[1])
+    Path("metrics.py").write_text(blocks("int8.md", "python")[0])
+    settings = {"input": "net.onnx", "output": "out.onnx", "data": "loader.py"}
+    result = Pipeline.from_dict(settings | {"passes": yaml.safe_load(blocks("int8.md", "yaml")[1])}).run()
+    assert 0.95 < result.int8.simulation.outputs.metric < 1
