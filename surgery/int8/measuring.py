@@ -122,9 +122,9 @@ def _probed(
 
     try:
         with open_runner(Outline.of(model), StandIns(), probe, busy=True) as runner:
-            for feeds in samples:
+            for found in runner.run_each(samples):
                 results: dict[str, dict[str, Array]] = defaultdict(dict)
-                for key, array in runner.run(feeds).items():
+                for key, array in found.items():
                     results[key[1:]][key[0]] = array
                 yield results
     except RunError as problem:

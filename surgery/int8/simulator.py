@@ -7,7 +7,7 @@ One session serves every scheme: the scales, the weights, and whether each reade
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from surgery.int8.scheme import Scheme, readers_of
 from surgery.runtime.runner import Runner, open_runner, outputs
 from surgery.runtime.standins import Cut, StandIns
 
-Run = Callable[[Feeds], dict[str, Any]]
+Run = Callable[[Iterable[Feeds]], Iterator[dict[str, Any]]]
 LAYER = "layer\n"  # begins the key of a draw from a layer's result
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _AWAY = 1 - 2.0**-20  # QuantizeLinear rounds a tie to even. Against a scale this much smaller, it goes away from 0
@@ -47,10 +47,10 @@ class Simulator:
             yield self
 
     def under(self, scheme: Scheme) -> Run:
-        """A function from a sample to the outputs, and to a draw from each layer's result."""
+        """A function that gives, for each sample, the outputs and a draw from each layer's result."""
         runner, settings = self._runner, {name: setting(scheme) for name, setting in self._inputs.items()}
         assert runner is not None
-        return lambda feeds: runner.run({**feeds, **settings})
+        return lambda samples: runner.run_each({**feeds, **settings} for feeds in samples)
 
     def _instrument(self, copy: ir.Model, cut: Cut, names: Names) -> dict[str, ir.Value]:
         self._inputs.clear()

@@ -27,9 +27,10 @@ _ALL_FP16 = Scheme.of(())
 @contextlib.contextmanager
 def answered(original: Outline, stand_ins: StandIns, samples: Iterable[tuple[int, Feeds]]) -> Iterator[Spool[Case]]:
     with contextlib.closing(Spool[Case]()) as cases:
-        with open_runner(original, stand_ins) as runner:
-            for index, feeds in samples:
-                cases.append(Case(index, feeds, runner.run(feeds)))
+        with open_runner(original, stand_ins, busy=True) as runner:
+            numbered, ahead = itertools.tee(samples)
+            for (index, feeds), answer in zip(numbered, runner.run_each(feeds for _, feeds in ahead), strict=True):
+                cases.append(Case(index, feeds, answer))
         yield cases
 
 
@@ -41,9 +42,9 @@ class Judge:
 
     def fidelity(self, run: Run, progress: Callable[[int, int], None]) -> Fidelity:
         def results() -> Iterator[tuple[Case, dict[str, Any]]]:
-            for done, case in enumerate(self.cases):
+            for done, found in enumerate(run(case.inputs for case in self.cases)):
                 progress(done, len(self.cases))
-                yield case, only_outputs(run(case.inputs))
+                yield self.cases[done], only_outputs(found)
 
         return compare(results(), self.class_axis, self.metric)
 
@@ -52,8 +53,8 @@ def layer_noise(simulator: Simulator, scheme: Scheme, samples: Iterable[Feeds]) 
     """Signal-to-noise at each layer's result, with all that has built up before it, against FP16."""
     plain, rounded = simulator.under(_ALL_FP16), simulator.under(scheme)
     noises: dict[str, Noise] = defaultdict(Noise)
-    for feeds in _a_few(samples):
-        expected, actual = plain(feeds), rounded(feeds)
+    few = list(_a_few(samples))
+    for expected, actual in zip(list(plain(few)), rounded(few), strict=True):
         for key in (key for key in expected if key.startswith(LAYER)):
             noises[key.removeprefix(LAYER)].add(expected[key], actual[key])
     return {name: noise.decibels for name, noise in noises.items()}
@@ -63,8 +64,8 @@ def harm_of_each(
     simulator: Simulator, layers: Sequence[Layer], samples: Iterable[Feeds], progress: Callable[[int, int], None]
 ) -> dict[Layer, float]:
     """The noise that the outputs get when only that layer is in INT8, as a share of their power."""
-    plain, harm = simulator.under(_ALL_FP16), {}
-    cases = [Case(0, feeds, plain(feeds)) for feeds in _a_few(samples)]
+    few, harm = list(_a_few(samples)), {}
+    cases = [Case(0, *pair) for pair in zip(few, simulator.under(_ALL_FP16)(few), strict=True)]
     # Integer outputs say too little on a few samples, so the last layer's result stands in where there are no others.
     keys = [key for key, value in only_outputs(cases[0].expected).items() if getattr(value, "dtype", "") == "float32"]
     keys = keys or [key for key in cases[0].expected if key.startswith(LAYER)][-1:]
@@ -72,7 +73,7 @@ def harm_of_each(
     for done, layer in enumerate(layers):
         progress(done, len(layers))
         alone = simulator.under(Scheme.of([layer]))
-        found = compare((case, alone(case.inputs)) for case in cases)
+        found = compare(zip(cases, alone(few), strict=True))
         harm[layer] = sum(10 ** (-decibels / 10) for decibels in found.snr.values())
     return harm
 

@@ -132,8 +132,8 @@ class Int8Run:
                 if not (named := self._named(scheme)).explicit:
                     return judge.fidelity(simulator.under(scheme), progress)
                 named.apply(copy := self.model.clone(), self.context.target)
-                with open_runner(Outline.of(copy), stand_ins) as runner:
-                    return judge.fidelity(runner.run, progress)
+                with open_runner(Outline.of(copy), stand_ins, busy=True) as runner:
+                    return judge.fidelity(runner.run_each, progress)
 
             moved = frozenset[Layer]()
             if goal is not None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,7 @@ from surgery.graph.nodes import remove_dead, subgraphs, walk
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import keep_rank_only
 from surgery.runtime.rounding import cast, force_rounding, sharpen_sigmoids
-from surgery.runtime.session import RunError, Session, open_session
+from surgery.runtime.session import AT_ONCE, RunError, Session, open_session
 from surgery.runtime.standins import Cut, StandIns
 
 # Chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
@@ -50,6 +52,17 @@ class Runner:
         """The probed tensors by key. Half-precision ones come back as FP32."""
         results = {} if self._session is None else self._session.run(feeds)
         return {key: results[name] for key, name in self._keys.items()}
+
+    def run_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
+        """As `run`, in order, with a few under way at once. Random ops draw in turn, so their models run singly."""
+        with ThreadPoolExecutor(1 if self.cut.random else AT_ONCE) as pool:
+            pending = deque[Future[dict[str, Any]]]()
+            for feeds in samples:
+                pending.append(pool.submit(self.run, feeds))
+                if len(pending) > AT_ONCE:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
 
 @contextlib.contextmanager

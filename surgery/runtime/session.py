@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_copy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+AT_ONCE = 2  # runs of a busy session. One alone leaves cores idle in small layers, and while its results are read
 _IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
 _FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 _SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
@@ -31,14 +33,19 @@ def providers() -> list[Any]:
     return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in ort.get_available_providers() else [CPU]
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _options(*, tiny: bool, busy: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1 if tiny else 0
+    options.intra_op_num_threads = 1 if tiny else max(_cores() - AT_ONCE + 1, 1) if busy else 0  # callers work too
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # file order, so that probes free tensors early
     options.enable_cpu_mem_arena = busy
+    options.enable_mem_pattern = not busy  # each run would take a block of its own, beside the arena
     options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(busy)))
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
 
 
@@ -62,7 +69,7 @@ class Session:
 def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False) -> Iterator[Session]:
     """Start a session, which takes over the outline's message.
 
-    A `tiny` one uses one CPU thread. A `busy` one, for many runs, keeps its memory and its threads ready.
+    A `tiny` one uses one CPU thread. A `busy` one keeps its memory ready, and its threads are for AT_ONCE runs.
     """
     outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
     if sum(tensor.nbytes for tensor in outline.tensors) <= _IN_MEMORY:

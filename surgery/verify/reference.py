@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
 from surgery.graph.scratch import Spool
 from surgery.graph.shapes import infer_shapes, pin_shapes
-from surgery.runtime.runner import open_runner, runnable
+from surgery.runtime.runner import Runner, open_runner, runnable
 from surgery.runtime.session import RunError
 from surgery.runtime.standins import StandIns, plugin_nodes
 from surgery.verify.metric import Difference
@@ -85,22 +86,13 @@ class Reference:
         )
 
     def _record(self) -> None:
-        self._accepted, refused = [], None
+        self._accepted.clear()
         self._answers.clear()
-        with open_runner(self.outline, self.stand_ins) as runner:
-            for index, feeds in enumerate(self._all_samples()):
+        with open_runner(self.outline, self.stand_ins, busy=self._real_data) as runner:
+            for index, answer in (self._on_data if self._real_data else self._on_noise)(runner):
                 self._progress(index, None)
-                try:
-                    answer = runner.run(feeds)
-                except RunError as problem:
-                    if self._real_data:
-                        raise RunError(f"on sample {index}: {problem}") from None
-                    refused = problem  # noise may be no valid input, and a "dynamic" batch may only work at 1
-                    continue
                 self._answers.append(answer)
                 self._accepted.append(index)
-        if refused is not None and not self._accepted:
-            raise refused
         self.provider = runner.provider
         if runner.cut.plugins:
             after = (
@@ -120,31 +112,53 @@ class Reference:
         if runner.doubles_narrowed:
             self.notes.append("ONNX Runtime lacks DOUBLE kernels for this model, so it was verified in FP32.")
 
+    def _on_data(self, runner: Runner) -> Iterator[tuple[int, dict[str, Any]]]:
+        try:
+            yield from enumerate(runner.run_each(self._all_samples()))
+        except RunError as problem:
+            raise RunError(f"on sample {len(self)}: {problem}") from None
+
+    def _on_noise(self, runner: Runner) -> Iterator[tuple[int, dict[str, Any]]]:
+        refused = None
+        for index, feeds in enumerate(self._all_samples()):
+            try:
+                yield index, runner.run(feeds)
+            except RunError as problem:
+                refused = problem  # noise may be no valid input, and a "dynamic" batch may only work at 1
+        if refused is not None and not self._accepted:
+            raise refused
+
     def compare(self, *chain: Outline) -> Comparison:
         """Compare one model, or several of which each reads the outputs of those before it by name."""
         found = Comparison()
         differences: dict[str, Difference] = defaultdict(Difference)
         try:
             with contextlib.ExitStack() as stack:
-                runners = [stack.enter_context(open_runner(outline, self.stand_ins)) for outline in chain]
+                busy = self._real_data and len(chain) == 1
+                runners = [stack.enter_context(open_runner(outline, self.stand_ins, busy=busy)) for outline in chain]
                 if altered := [name for name in runners[0].cut.altered if all(name in r.cut.altered for r in runners)]:
                     return Comparison(broken=f"the plugin node {listing(altered)} is changed or gone")
                 left_out = {key for runner in runners for key in runner.left_out}
-                for index, feeds in enumerate(self.samples()):
+                run = runners[0].run if len(chain) == 1 else functools.partial(_run_chain, runners, chain)
+                results = runners[0].run_each(self.samples()) if busy else map(run, self.samples())
+                for index, actual in enumerate(results):
                     self._progress(index, len(self))
-                    expected, actual = self._answers[index], dict[str, Any]()
-                    for runner, outline in zip(runners, chain, strict=True):
-                        given = {**feeds, **actual}
-                        if len(chain) == 1 or all(value.name in given for value in outline.proto.graph.input):
-                            actual |= runner.run(given)
-                    if len(chain) > 1:
-                        actual = {key: value for key, value in {**feeds, **actual}.items() if key in expected}
+                    expected = self._answers[index]
                     for key in expected.keys() & actual.keys():
                         differences[key].add(expected[key], actual[key])
-                    left_out |= expected.keys() ^ actual.keys()
+                    left_out |= expected.keys() ^ actual.keys() if len(chain) == 1 else expected.keys() - actual.keys()
         except RunError as problem:
             return Comparison(broken=f"ONNX Runtime cannot run the result: {problem}")
         if left_out and len(chain) > 1 and not self.stand_ins.plugins:
             return Comparison(broken=f"no part can compute {listing(map(repr, sorted(left_out)))}")
         found.differences, found.left_out = dict(sorted(differences.items())), sorted(left_out)
         return found
+
+
+def _run_chain(runners: Sequence[Runner], chain: Sequence[Outline], feeds: Mapping[str, Array]) -> dict[str, Any]:
+    """The sample, with the outputs of every part whose inputs are there."""
+    known = dict[str, Any](feeds)
+    for runner, outline in zip(runners, chain, strict=True):
+        if all(value.name in known for value in outline.proto.graph.input):
+            known |= runner.run(known)
+    return known

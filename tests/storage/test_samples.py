@@ -56,11 +56,11 @@ def test_samples_that_do_not_fit(tmp_path, arrays, reason):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("absent", "does not exist"), ("empty", "holds no"), ("a.jpg", "is not an"), ("a.npz", "Cannot read")],
+    [("absent", "does not exist"), ("empty", "holds no"), ("a.txt", "is not an"), ("a.npz", "Cannot read")],
 )
 def test_paths_that_hold_no_samples(tmp_path, name, reason):
     (tmp_path / "empty").mkdir()
-    (tmp_path / "a.jpg").touch()
+    (tmp_path / "a.txt").touch()
     (tmp_path / "a.npz").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(SurgeryError, match=reason):
         read(tmp_path / name, IMAGE)

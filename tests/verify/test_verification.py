@@ -8,6 +8,7 @@ from surgery.runtime import session
 from surgery.runtime.runner import open_runner
 from surgery.runtime.standins import StandIns
 from surgery.verify.metric import Difference
+from surgery.verify.reference import Reference
 from tests.models import conv_bn_relu, f32, i64, noise, parse
 
 
@@ -70,6 +71,19 @@ def test_only_each_pass_sees_faults_that_cancel():
     assert verify(two_layers(), *passes).verified
     with pytest.raises(VerificationError):
         verify(two_layers(), *passes, verify={"each_pass": True})
+
+
+def test_a_model_that_no_pass_changed_is_not_run_again(monkeypatch):
+    compared, compare = [], Reference.compare
+    monkeypatch.setattr(Reference, "compare", lambda *arguments: compared.append(1) or compare(*arguments))
+    found = verify(two_layers(), "simplify", {"convert-dtype": {"to": "keep"}}, "place-layers")
+    assert (len(found.checks), len(compared)) == (2, 1)
+
+
+def test_a_sample_that_the_model_refuses_is_named():
+    model = parse("(int64[1] i) => (float[1] y) { y = Gather(table, i) }", table=noise(4))
+    with pytest.raises(SurgeryError, match="on sample 5"):
+        verify(model, "simplify", data=[i64([each]) for each in (0, 1, 2, 3, 0, 9, 9, 1)])
 
 
 def test_the_tolerance_can_be_set():
