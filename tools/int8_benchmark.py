@@ -29,6 +29,7 @@ _PHOTOGRAPHS = (
     "grass.png", "gravel.png", "hubble_deep_field.jpg", "motorcycle_left.png", "rocket.jpg",
 )  # fmt: skip
 _SIDE, _MEAN, _STD = 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_HISTOGRAMS = ("Entropy", "Percentile")  # run once: they keep every activation, and take minutes
 _VARIANTS: dict[str, dict[str, Any]] = {
     "method: percentile": {"method": "percentile"},
     "method: entropy": {"method": "entropy"},
@@ -137,11 +138,15 @@ def compare(model: Path, folder: Path, rounds: int, variants: bool) -> None:
     contenders = {
         "dla-surgery, `--no-verify`": ours(model, calibration, verify=False),
         "dla-surgery, verified and simulated": ours(model, calibration, verify=True),
-        **{f"ONNX Runtime, {method}": [*peer, method] for method in ("MinMax", "Entropy", "Percentile")},
+        **{f"ONNX Runtime, {method}": [*peer, method] for method in ("MinMax", *_HISTOGRAMS)},
     }
     places = {title: folder / f"run{index}" for index, title in enumerate(contenders)}
-    runs = [{title: measure(each, places[title]) for title, each in contenders.items()} for _ in range(rounds)]
-    medians = {title: [statistics.median(run[title][index] for run in runs) for index in (0, 1)] for title in places}
+    runs: dict[str, list[tuple[float, float]]] = {title: [] for title in contenders}
+    for number in range(rounds):
+        for title, arguments in contenders.items():
+            if not (number and arguments[-1] in _HISTOGRAMS):
+                runs[title].append(measure(arguments, places[title]))
+    medians = {title: list(map(statistics.median, zip(*each, strict=True))) for title, each in runs.items()}
     expected = aside(logits, model, test)
 
     def scored(place: Path) -> str:
@@ -171,9 +176,9 @@ def main() -> None:
         return quantize_with_onnxruntime(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, help="ImageNet classifiers that take 1x3x224x224")
-    parser.add_argument("--calibration", type=int, default=64, help="crops to calibrate on")
+    parser.add_argument("--calibration", type=int, default=128, help="crops to calibrate on")
     parser.add_argument("--test", type=int, default=400, help="crops to score on")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--variants", action="store_true", help="also score calibrate's other options")
     given = parser.parse_args()
     if missing := [

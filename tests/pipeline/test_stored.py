@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from surgery import SurgeryError
-from surgery.pipeline.manifest import BuildNeeds, read_build_needs
+from surgery import Pipeline, SurgeryError
+from surgery.pipeline.manifest import BuildNeeds, read_build_needs, read_quantization
 from surgery.storage.load import load_source
 
 
@@ -50,3 +50,11 @@ def test_a_manifest_for_another_model_is_refused(v1):
     shutil.copy(v1 / "in.onnx", v1 / "net.onnx")
     with pytest.raises(SurgeryError, match="another version of net"):
         read_build_needs(load_source(v1 / "net.onnx"))
+
+
+def test_a_version_1_int8_run_gives_a_build_its_scales_and_runs_again(surgery):
+    shutil.copytree(Path(__file__).parent / "stored/v1-int8", "v1")
+    source = load_source("v1/net.onnx")
+    stored = read_quantization(source, read_build_needs(source))
+    assert (stored.int8_nodes, stored.fp16_nodes, list(stored.scales)) == (("a", "y"), ("b",), list("xaby"))
+    assert Pipeline.from_yaml("v1/pipeline.yaml").run().int8.scales == pytest.approx(stored.scales, rel=0.02)
