@@ -30,6 +30,7 @@ _PHOTOGRAPHS = (
 )  # fmt: skip
 _SIDE, _MEAN, _STD = 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _HISTOGRAMS = ("Entropy", "Percentile")  # run once: they keep every activation, and take minutes
+_METHODS = ("MinMax", *_HISTOGRAMS)
 _VARIANTS: dict[str, dict[str, Any]] = {
     "method: percentile": {"method": "percentile"},
     "method: entropy": {"method": "entropy"},
@@ -132,13 +133,13 @@ def ours(model: Path, data: Path | None, *, verify: bool, **options: Any) -> lis
     return ["-c", code, json.dumps(settings), json.dumps(options)]
 
 
-def compare(model: Path, folder: Path, rounds: int, variants: bool) -> None:
+def compare(model: Path, folder: Path, peers: Sequence[str], rounds: int, variants: bool) -> None:
     calibration, test, name = folder / "calibration", folder / "test", aside(input_name, model)
     peer = [str(Path(__file__).resolve()), "--peer", str(model), str(calibration), name]
     contenders = {
         "dla-surgery, `--no-verify`": ours(model, calibration, verify=False),
         "dla-surgery, verified and simulated": ours(model, calibration, verify=True),
-        **{f"ONNX Runtime, {method}": [*peer, method] for method in ("MinMax", *_HISTOGRAMS)},
+        **{f"ONNX Runtime, {method}": [*peer, method] for method in peers},
     }
     places = {title: folder / f"run{index}" for index, title in enumerate(contenders)}
     runs: dict[str, list[tuple[float, float]]] = {title: [] for title in contenders}
@@ -159,7 +160,7 @@ def compare(model: Path, folder: Path, rounds: int, variants: bool) -> None:
         costs = f"{seconds:.1f} | {seconds / base_seconds:.2f} | {peak:.0f} | {peak / base_peak:.2f}"
         print(f"| {title} | {scored(places[title])} | {costs} |", flush=True)
 
-    measure(ours(places["ONNX Runtime, Percentile"] / "out.onnx", None, verify=True), place := folder / "other")
+    measure(ours(places[f"ONNX Runtime, {peers[-1]}"] / "out.onnx", None, verify=True), place := folder / "other")
     manifest = json.loads((place / "out.manifest.json").read_text())
     off = sum(node["device"] == "gpu" for node in manifest["placement"]["nodes"])
     print(
@@ -179,6 +180,7 @@ def main() -> None:
     parser.add_argument("--calibration", type=int, default=128, help="crops to calibrate on")
     parser.add_argument("--test", type=int, default=400, help="crops to score on")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", nargs="+", choices=_METHODS, default=_METHODS, help="ONNX Runtime's methods")
     parser.add_argument("--variants", action="store_true", help="also score calibrate's other options")
     given = parser.parse_args()
     if missing := [
@@ -193,7 +195,7 @@ def main() -> None:
         aside(write_crops, folder / "calibration", given.calibration, 0)
         aside(write_crops, folder / "test", given.test, 1)
         for model in models:
-            compare(model, folder, max(given.rounds, 1), given.variants)
+            compare(model, folder, given.peers, max(given.rounds, 1), given.variants)
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,7 +44,7 @@ def calibrate(model: ir.Model, context: Context, options: Calibrate) -> None:
         free_averages(model, context.target.dla, report)
     if context.real_data:
         if options.equalize and not any(map(scale_of, activations(model.graph))):  # it would outdate them
-            equalize(model, _samples(context, options), report)
+            equalize(model, lambda: _calibrating(context, options), report)
         ranges = measure_scales(model, context, options)
     # A weakly typed build runs every layer of an FP32 model in FP16 or INT8, unless it is told otherwise.
     if not context.target.strongly_typed and not any(value.dtype in HALVES for value in activations(model.graph)):
@@ -64,7 +64,7 @@ def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ran
     convs = [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
     found = measure_tensors(
         model,
-        _samples(context, options)(),
+        _calibrating(context, options, checked=True),
         histograms_of=() if options.method == "minmax" else clipped,
         means_of={operand(conv).name or "" for conv in convs},
         smallest_of=divisors(graph),
@@ -83,15 +83,12 @@ def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ran
     return Ranges({name: each.peak for name, each in found.histograms.items()}, found.smallest)
 
 
-def _samples(context: Context, options: Calibrate) -> Callable[[], Iterator[Feeds]]:
-    def calibrating() -> Iterator[Feeds]:
-        assert context.samples is not None
-        for index, feeds in enumerate(context.samples()):
-            context.progress(index, None)
-            for name, array in feeds.items():
-                if array.dtype.kind == "f" and np.isnan(array).any():
-                    raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
-            if not (context.holds_out and options.holds_out(index)):
-                yield feeds
-
-    return calibrating
+def _calibrating(context: Context, options: Calibrate, *, checked: bool = False) -> Iterator[Feeds]:
+    assert context.samples is not None
+    for index, feeds in enumerate(context.samples()):
+        context.progress(index, None)
+        for name, array in feeds.items() if checked else ():
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
+        if not (context.holds_out and options.holds_out(index)):
+            yield feeds

@@ -2,11 +2,15 @@
 
 A channel's gain goes into the weights that make it, where it is free, as each output channel has a scale of
 its own. The weights that read it are divided by it, so the gain is a compromise between the two.
+
+A tensor that is multiplied by a gate from 0 to 1 shares the gate's scale on the DLA, so its range is brought to 1.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,11 +18,12 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
-from surgery.graph.constants import Array, is_constant, live_inputs
+from surgery.graph.constants import Array, derive, is_constant, live_inputs, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.names import Names
-from surgery.graph.nodes import attribute, is_op, is_used, operand
+from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, rewrite, rule
+from surgery.graph.shapes import rank_of
 from surgery.int8.layers import fused_chains
 from surgery.int8.measuring import Feeds, channel_peaks
 from surgery.int8.weights import channel_axis, weights_of
@@ -27,7 +32,8 @@ from surgery.report import PassReport
 
 # op(g * x) = g * op(x), for a positive gain g in each channel.
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-_STRIDE = 8
+_STRIDE, _FEWEST = 16, 8  # of the samples that gains are measured on
+_SMALL = 2**12  # numbers in a sample
 _JOINING = ("Add", "Sub", "Max", "Min")
 _FAINTEST = 1 / 32  # of the strongest channel. One that the samples hardly stir may yet be strong on other inputs
 
@@ -39,6 +45,7 @@ class _Group:
     tensors: list[ir.Value]
     makers: list[ir.Node] = field(default_factory=list)
     readers: list[ir.Node] = field(default_factory=list)
+    gated: list[ir.Value] = field(default_factory=list)
 
 
 def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: PassReport) -> None:
@@ -48,22 +55,24 @@ def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: Pa
     inner = {node.outputs[0] for chain in fused_chains(graph, lambda _: True) for node in chain[:-1]}
     rounded = [[value.name or "" for value in group.tensors if value not in inner] for group in groups]
     peaks = channel_peaks(model, _spread(samples), {name for names in rounded for name in names})
-    before: dict[str | None, Array] = {}  # by the name of a Conv's result
+    before: dict[str | None, Array] = {}  # by the name of a layer's result
     after: dict[str | None, Array] = {}
     changed: set[str | None] = set()
     for group, names in zip(groups, rounded, strict=True):
-        if all(name in peaks and 0 < peaks[name].max() < np.inf for name in names):
+        if names and all(name in peaks and 0 < peaks[name].max() < np.inf for name in names):
             gains = _gains([peaks[name] for name in names], group.readers)
-            after |= {conv.outputs[0].name: gains for conv in group.makers}
-            before |= {conv.outputs[0].name: 1 / gains for conv in group.readers}
+            if group.gated:
+                gains /= statistics.geometric_mean((gains * peaks[value.name or ""]).max() for value in group.gated)
+            after |= {layer.outputs[0].name: gains for layer in group.makers}
+            before |= {layer.outputs[0].name: 1 / gains for layer in group.readers}
             changed.update(value.name for value in group.tensors)
 
-    @rule("Conv")
-    def took_gains(b: Builder, conv: ir.Node) -> ir.Value | None:
-        if (gain := before.pop(conv.outputs[0].name, None)) is not None:
-            return absorb_before(b, conv, operand(conv), Affine(gain, np.zeros(1), ""))
-        gain = after.pop(conv.outputs[0].name, None)
-        return None if gain is None else absorb_after(b, conv, Affine(gain, np.zeros(1), ""))
+    @rule("Conv", "BatchNormalization")
+    def took_gains(b: Builder, layer: ir.Node) -> ir.Value | None:
+        if (gain := before.pop(layer.outputs[0].name, None)) is not None:
+            return _after_a_gain(b, layer, gain)
+        gain = after.pop(layer.outputs[0].name, None)
+        return None if gain is None else absorb_after(b, layer, Affine(gain, np.zeros(1), ""))
 
     if (wanted := len(before) + len(after)) != rewrite(model, [took_gains], PassReport("")):
         raise SurgeryError(f"Not all of {wanted} gains fit their weights. Give calibrate 'equalize: false'.")
@@ -73,18 +82,35 @@ def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: Pa
     report.changed("equalized a tensor's channels", len(changed))
 
 
+def _after_a_gain(b: Builder, layer: ir.Node, gain: Array) -> ir.Value:
+    """layer(x * gain), as one layer."""
+    if is_op(layer, "Conv"):
+        return absorb_before(b, layer, operand(layer), Affine(gain, np.zeros(1), ""))
+
+    def times(index: int, factor: Array) -> ir.Value:
+        tensor = tensor_of(old := operand(layer, index))
+        assert tensor is not None
+        return b.constant(derive(tensor, lambda array: array * factor), f"{old.name}.equalized")
+
+    x, _, shift, _, variance = layer.inputs
+    return b.BatchNormalization(x, times(1, gain), shift, times(3, 1 / gain), variance, **layer.attributes)
+
+
 def _spread(samples: Callable[[], Iterable[Feeds]]) -> Iterator[Feeds]:
-    """Every eighth sample, and at least eight. Gains need not be the best, as the scales are measured after them."""
-    taken = 0
-    for taken, feeds in enumerate(itertools.islice(samples(), 0, None, _STRIDE), start=1):  # noqa: B007
+    """Of large samples only some. Gains need not be the best, as the scales are measured after them."""
+    size = sum(array.size for feeds in itertools.islice(samples(), 1) for array in feeds.values())
+    stride, taken = min(math.ceil(size / _SMALL), _STRIDE) or 1, 0
+    for feeds in itertools.islice(samples(), 0, None, stride):
+        taken += 1
         yield feeds
-    others = (feeds for index, feeds in enumerate(samples()) if index % _STRIDE)
-    yield from itertools.islice(others, max(_STRIDE - taken, 0))
+    others = (feeds for index, feeds in enumerate(samples()) if index % stride)
+    yield from itertools.islice(others, max(_FEWEST - taken, 0))
 
 
 def _gains(peaks: list[Array], readers: list[ir.Node]) -> Array:
     strength = np.max([each / each.max() for each in peaks], axis=0)
-    weight = np.max([_column_peaks(conv) for conv in readers], axis=0)
+    columns = [_column_peaks(conv) for conv in readers if is_op(conv, "Conv")]
+    weight = np.max(columns, axis=0) if columns else 1
     gains: Array = np.sqrt(np.maximum(weight, _FAINTEST) / np.maximum(strength, _FAINTEST), dtype=float)
     gains /= (gains * strength).max()  # the range stays about what it was
     return gains
@@ -100,7 +126,7 @@ def _column_peaks(conv: ir.Node) -> Array:
 
 
 def _groups(graph: ir.Graph) -> Iterator[_Group]:
-    """Those that only convolutions make and read."""
+    """Those that only convolutions and scales make and read."""
     seen: set[ir.Value] = set()
     for start in (node.outputs[0] for node in graph if _takes_gains(node)):
         if start in seen:
@@ -113,9 +139,9 @@ def _groups(graph: ir.Graph) -> Iterator[_Group]:
                 if node is not None and node.graph is graph and _takes_gains(node):
                     side.append(node)
                 elif node is not None and node.graph is graph and _passes_gains(node):
-                    group.tensors += (
-                        new := [v for v in dict.fromkeys((*live_inputs(node), node.outputs[0])) if v not in seen]
-                    )
+                    group.gated += (gated := _gated(node))
+                    passing = dict.fromkeys((*(gated or live_inputs(node)), node.outputs[0]))
+                    group.tensors += (new := [each for each in passing if each not in seen])
                     seen.update(new)
                 else:
                     closed = False
@@ -125,11 +151,31 @@ def _groups(graph: ir.Graph) -> Iterator[_Group]:
 
 def _takes_gains(node: ir.Node) -> bool:
     """FP16 weights would be rounded a second time."""
-    is_conv = is_op(node, "Conv") and channel_axis(node) is not None and has_constant_parameters(node)
-    return is_conv and node.outputs[0].dtype == ir.DataType.FLOAT
+    if is_op(node, "BatchNormalization"):
+        fits = len(node.outputs) == 1 and not attribute(node, "training_mode") and (rank_of(operand(node)) or 0) > 2
+    else:
+        fits = is_op(node, "Conv") and channel_axis(node) is not None
+    floats = all(value is None or value.dtype == ir.DataType.FLOAT for value in node.inputs)
+    return fits and floats and has_constant_parameters(node)
+
+
+def _gated(node: ir.Node) -> list[ir.Value]:
+    """The operand that a Mul multiplies by a gate from 0 to 1, if that is what it does."""
+    others = [value for value in live_inputs(node) if not _is_gate(value.producer())] if is_op(node, "Mul") else []
+    if len(others) != 1 or len(live_inputs(node)) != 2:
+        return []
+    return others if others[0].shape is not None and others[0].shape == node.outputs[0].shape else []
+
+
+def _is_gate(node: ir.Node | None) -> bool:
+    if node is not None and is_op(node, "Clip"):
+        return [scalar_of(input_at(node, index)) for index in (1, 2)] == [0, 1]
+    return is_op(node, "Sigmoid", "HardSigmoid")
 
 
 def _passes_gains(node: ir.Node) -> bool:
+    if is_op(node, "Mul"):
+        return bool(_gated(node))
     if is_op(node, *_JOINING):
         shapes = [None if value is None or is_constant(value) else value.shape for value in node.inputs]
         return all(shape is not None and shape == node.outputs[0].shape for shape in shapes)

@@ -15,6 +15,7 @@ from surgery.graph.constants import FLOATS, Array, is_constant
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
+from surgery.graph.nodes import is_op
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import static_shape
 from surgery.int8.histogram import Histogram
@@ -68,7 +69,7 @@ def measure_tensors(
     shapes = {value.name or "": static_shape(value) for value in activations(model.graph)}
 
     def probes(after: Inserter, name: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
-        yield from zip("+-", extremes(after, value), strict=True)
+        yield from zip("+" if is_op(value.producer(), "Relu") else "+-", extremes(after, value), strict=False)
         if name in histograms_of:
             yield "~", drawn(after, value, shapes[name])
         if name in means_of:
@@ -82,7 +83,7 @@ def measure_tensors(
         for name, parts in results.items():
             some = parts.get("~", np.zeros(0, np.float32))
             size = math.prod(shapes[name] or some.shape)
-            peak = float(np.abs([parts["+"], parts["-"]]).max())
+            peak = float(np.abs([parts["+"], parts.get("-", parts["+"])]).max())
             found.histograms[name].add(peak, some[:: stride_for(size)] if shapes[name] is None else some, size)
             if "m" in parts:
                 mean = found.means.get(name, 0)

@@ -30,7 +30,7 @@ def answered(original: Outline, stand_ins: StandIns, samples: Iterable[tuple[int
         with open_runner(original, stand_ins, busy=True) as runner:
             numbered, ahead = itertools.tee(samples)
             for (index, feeds), answer in zip(numbered, runner.run_each(feeds for _, feeds in ahead), strict=True):
-                cases.append(Case(index, feeds, answer))
+                cases.append(Case(index, dict(feeds), answer))
         yield cases
 
 

@@ -59,6 +59,7 @@ class Session:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         """Float samples take the inputs' types, which a conversion may have changed."""
+        feeds = dict(feeds)  # a sample may be read only now, and its faults are not the runtime's
         with _translated():
             typed = {name: np.asarray(feeds[name], dtype) for name, dtype in self._inputs.items()}
             results = self._session.run(self._outputs, typed)

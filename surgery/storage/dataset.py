@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from surgery.errors import SurgeryError, listing
+from surgery.graph.constants import Array
 from surgery.graph.scratch import Spool
 from surgery.storage.declaration import Data, declared
 from surgery.storage.samples import IMAGES, Feeds, Input, read_samples, sample_files, samples_in
@@ -58,7 +59,7 @@ class Dataset:
             self._loaded.close()
         self._loaded = None
 
-    def read(self, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Feeds]:
+    def read(self, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Mapping[str, Array]]:
         """The same samples each time. `singly` takes a dynamic batch apart."""
         limit = self._data.limit
         if self._loader is not None:

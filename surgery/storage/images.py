@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +36,29 @@ class _Frame:
     channels_last: bool
 
 
-def read_images(files: Sequence[Path], data: Data, inputs: Sequence[Input]) -> Iterator[Feeds]:
+class _Sample(Mapping[str, Array]):
+    """Decoded when it is first looked at, so that skipping one costs nothing."""
+
+    def __init__(self, files: Sequence[Path], data: Data, frame: _Frame, spec: Input) -> None:
+        self._files, self._data, self._frame, self._spec = files, data, frame, spec
+        self._decoded: Feeds = {}
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[str]:
+        yield self._spec.name
+
+    def __getitem__(self, name: str) -> Array:
+        if not self._decoded:
+            data, frame, spec = self._data, self._frame, self._spec
+            batch = _normalized(np.stack([_pixels(file, data, frame) for file in self._files]), data, spec)
+            batch = batch if frame.channels_last else batch.transpose(0, 3, 1, 2)
+            self._decoded[spec.name] = np.ascontiguousarray(batch[0] if len(spec.shape or batch.shape) == 3 else batch)
+        return self._decoded[name]
+
+
+def read_images(files: Sequence[Path], data: Data, inputs: Sequence[Input]) -> Iterator[Mapping[str, Array]]:
     """One batch at a time. The last is filled up with the first images."""
     if len(inputs) != 1:
         raise SurgeryError(f"Images fill one input, and the model takes {listing(s.name for s in inputs)}. {_LOADER}")
@@ -45,10 +67,7 @@ def read_images(files: Sequence[Path], data: Data, inputs: Sequence[Input]) -> I
         raise SurgeryError(_UNDECLARED)
     frame, endless = _frame(spec, data), itertools.cycle(files)
     for _ in range(0, len(files), frame.batch):
-        batch = np.stack([_pixels(file, data, frame) for file in itertools.islice(endless, frame.batch)])
-        batch = _normalized(batch, data, spec)
-        batch = batch if frame.channels_last else batch.transpose(0, 3, 1, 2)
-        yield {spec.name: np.ascontiguousarray(batch[0] if len(spec.shape or batch.shape) == 3 else batch)}
+        yield _Sample(list(itertools.islice(endless, frame.batch)), data, frame, spec)
 
 
 def _frame(spec: Input, data: Data) -> _Frame:

@@ -11,7 +11,7 @@ from surgery.deploy.cache import encode_cache
 from surgery.dla.targets import TARGETS
 from surgery.int8.histogram import Histogram
 from tests.int8.nets import answers, as_built, classifier, kernel, net, quantize, samples, snr
-from tests.models import f32, noise, ops, transform
+from tests.models import batchnorm, f32, noise, ops, transform
 from tools.cache_as_qdq import precisions_of, scales_of
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -137,10 +137,36 @@ def test_equalization_helps_uneven_channels():
     assert found[1] > found[0] + 10
 
 
-@pytest.mark.parametrize("activation", ["Relu(a)", "LeakyRelu(a)", "Clip(a, , six)", "Tanh(a)", "Mul(a, a)"])
+@pytest.mark.parametrize(
+    "activation", ["Relu(a)", "LeakyRelu(a)", "Clip(a, , six)", "Tanh(a)", "Mul(a, a)", "HardSwish(a)"]
+)
 def test_equalization_never_changes_the_floats(activation):
     quantize(uneven(activation), **PLAIN | {"equalize": True})
     assert snr(uneven(activation), onnx.load(OUT)) > 100
+
+
+GATED = {
+    "hard swish": "r = HardSwish(a)",
+    "excitation": "p = GlobalAveragePool(a) e = Conv(p, faint) g = Sigmoid(e) r = Mul(g, a)",
+    "swish": "g = Sigmoid(a) r = Mul(a, g)",
+    "two gates": "g = Sigmoid(a) h = HardSigmoid(a) r = Mul(h, g)",
+    "a gate that spreads it": "p = GlobalAveragePool(a) e = Conv(x, u) g = Sigmoid(e) r = Mul(p, g)",
+    "a gate that is also added": "e = Conv(x, u) g = Sigmoid(e) m = Mul(a, g) r = Add(m, g)",
+    "a batch norm": "n = Relu(a) k = BatchNormalization(n, s, b, m, var) r = Add(k, n)",
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_a_gate_is_not_starved_by_the_tensor_that_it_is_tied_to(name):
+    weights = {"loud": kernel(8, 4) * 8, "faint": kernel(8, 8) / 8, **batchnorm(8)}
+    weights["var"] = weights.pop("v")
+    body, found = f"a = Conv(x, loud) {GATED[name]} y = Conv(r, w)", []
+    model = net(body, **{key: array for key, array in weights.items() if f", {key}" in body})
+    for equalize in (False, True):
+        quantize(model, **PLAIN | {"equalize": equalize})
+        found.append(snr(model, as_built()))
+        assert snr(model, onnx.load(OUT)) > 100
+    assert (found[1] > found[0] + 5) == (name in ("hard swish", "excitation"))
 
 
 def test_bias_correction_takes_out_the_mean_error():

@@ -101,6 +101,14 @@ def test_images_that_do_not_fit_the_model(red, inputs, keys, reason):
         read(red, inputs, **keys)
 
 
+@pytest.mark.parametrize("flags", [(), ("--precision=int8",), ("--precision=int8", "--no-verify"), ("--no-verify",)])
+def test_a_torn_image_is_blamed_and_not_the_model(surgery, red, flags):
+    Path("torn.png").write_bytes(Path(red).read_bytes()[:50])
+    done = surgery("convert", "net.onnx", "-o", "out.onnx", "--data=.", "--preprocess=unit", *flags)
+    assert done.status == 2
+    assert done.err.startswith("Error: Cannot read the image")
+
+
 def test_images_that_cannot_be_read(folder):
     Path("torn.jpg").write_bytes(b"\xff\xd8\xff cut short")
     Image.fromarray(np.full((2, 2), 4000, np.uint16)).save("deep.png")
