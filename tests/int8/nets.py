@@ -54,7 +54,18 @@ def as_built(path="out.onnx"):
     return as_qdq(Path(path)) if Path(path).with_suffix(".calib.cache").exists() else onnx.load(path)
 
 
+def quantizing_in_fp32(model):
+    """On FP16, the QuantizeLinear of ONNX Runtime 1.23 truncates."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for place, node in reversed(list(enumerate(copy.graph.node))):
+        for index, name in enumerate(node.input[:2] if node.op_type == "QuantizeLinear" else ()):
+            node.input[index] = f"{node.output[0]}/{index}"
+            copy.graph.node.insert(place, onnx.helper.make_node("Cast", [name], [node.input[index]], to=1))
+    return copy
+
+
 def answers(model, data):
+    model = quantizing_in_fp32(model)
     return np.concatenate([run(model, {"x": each[np.newaxis]})[0] for each in data]).astype(float)
 
 

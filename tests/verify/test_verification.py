@@ -38,11 +38,13 @@ def two_layers():
         ("float16", "s = Mul(x, x)  y = Div(s, x)", 300, np.inf),
         ("float16", "s = Mul(x, x)  y = Div(s, x)", 1e-4, 0),
         ("float16", "y = Identity(x)", 2049, 2048),
+        ("float16", "q = QuantizeLinear(x, one)  y = DequantizeLinear(q, one)", 1.75, 2),
         ("bfloat16", "s = Mul(x, x)  y = Add(s, x)", 17, 304),  # 289 rounds to 288, and 305 to 304
     ],
 )
 def test_half_rounding_really_happens(dtype, body, x, expected):
-    model = PassManager([], verify=False).run(parse(f"({dtype}[1] x) => ({dtype}[1] y) {{ {body} }}")).model
+    source = parse(f"({dtype}[1] x) => ({dtype}[1] y) {{ {body} }}", opset=19, one=np.array(1, np.float16))
+    model = PassManager([], verify=False).run(source).model
     with open_runner(Outline.of(model), StandIns()) as runner:
         assert runner.run({"x": f32([x])})["y"].tolist() == [expected]
 
