@@ -14,7 +14,7 @@ from surgery.graph.constants import HALVES
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import is_op, label, operand
 from surgery.graph.scales import LEVELS, Scale, reaches_an_output, scale_of, set_scale
-from surgery.int8.layers import fused_chains
+from surgery.int8.layers import inner_tensors
 from surgery.int8.measuring import Feeds, activations, measure_tensors
 from surgery.int8.spreading import spread_scales
 from surgery.int8.weights import channel_axis, note_input_means
@@ -59,7 +59,7 @@ def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ran
     spread_scales(graph)
     wanted = {value.name or "": value for value in activations(graph) if scale_of(value) is None}
     # A tensor inside a fused layer is never rounded, and an output must never be clipped: both get their whole range.
-    inner = {node.outputs[0] for chain in fused_chains(graph, lambda _: True) for node in chain[:-1]}
+    inner = inner_tensors(graph)
     clipped = {name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)}
     convs = [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
     found = measure_tensors(

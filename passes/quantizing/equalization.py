@@ -24,7 +24,7 @@ from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.graph.shapes import rank_of
-from surgery.int8.layers import fused_chains
+from surgery.int8.layers import inner_tensors
 from surgery.int8.measuring import Feeds, channel_peaks
 from surgery.int8.weights import channel_axis, weights_of
 from surgery.passes.affine import Affine, absorb_after, absorb_before
@@ -52,7 +52,7 @@ def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: Pa
     graph = model.graph
     if not (groups := list(_groups(graph))):
         return
-    inner = {node.outputs[0] for chain in fused_chains(graph, lambda _: True) for node in chain[:-1]}
+    inner = inner_tensors(graph)
     rounded = [[value.name or "" for value in group.tensors if value not in inner] for group in groups]
     peaks = channel_peaks(model, _spread(samples), {name for names in rounded for name in names})
     before: dict[str | None, Array] = {}  # by the name of a layer's result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections.abc import Mapping
 
@@ -14,6 +15,10 @@ def encode_cache(scales: Mapping[str, float], target: Target) -> bytes:
     """The DLA takes only this calibrator's header, whichever method chose the scales."""
     lines = [f"{name}: {struct.pack('>f', scale).hex()}\n" for name, scale in scales.items()]
     return "".join([f"TRT-{target.cache_version}-EntropyCalibration2\n", *lines]).encode()
+
+
+def cache_sha256(scales: Mapping[str, float], target: Target) -> str:
+    return hashlib.sha256(encode_cache(scales, target)).hexdigest()
 
 
 def decode_cache(content: bytes) -> dict[str, float]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import shlex
 from collections.abc import Mapping
 
-from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
+from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256
 from surgery.deploy.plan import BuildPlan
 from surgery.errors import listing
 from surgery.graph.names import addressable
@@ -111,7 +110,7 @@ def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
 
     checks = [f"check {here(name)} {digest}" for name, digest in hashes.items()]
     if plan.int8 is not None:  # without its cache, trtexec calibrates on random numbers and succeeds
-        digest = hashlib.sha256(encode_cache(plan.int8.scales, plan.target)).hexdigest()
+        digest = cache_sha256(plan.int8.scales, plan.target)
         checks.append(f"check {here(stem + CACHE_SUFFIX)} {digest}")
     if plan.dynamic_inputs:
         checks.append(_NEEDS_SHAPES)

@@ -58,6 +58,11 @@ def fused_chains(graph: ir.Graph, offered: Callable[[ir.Node], bool]) -> Iterato
             yield tuple(chain)
 
 
+def inner_tensors(graph: ir.Graph) -> set[ir.Value]:
+    """Those that no layer rounds if every node is in INT8."""
+    return {node.outputs[0] for chain in fused_chains(graph, lambda _: True) for node in chain[:-1]}
+
+
 def _on_the_gpu(graph: ir.Graph, offered: Callable[[ir.Node], bool]) -> Iterator[Layer]:
     """A GPU kernel writes any type, so only inputs are rounded: those of weighted layers, and a residual."""
     for node in filter(offered, graph):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import surgery
-from surgery.deploy.cache import CACHE_SUFFIX, decode_cache, encode_cache
+from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, decode_cache
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief
 from surgery.int8.outcome import Quantization
@@ -76,7 +76,7 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
 def _cache_needs(int8: Quantization | None, target: Target) -> dict[str, Any]:
     if int8 is None or int8.explicit:
         return {}
-    sha256 = hashlib.sha256(encode_cache(int8.scales, target)).hexdigest()
+    sha256 = cache_sha256(int8.scales, target)
     return {"int8_nodes": int8.int8_nodes, "fp16_nodes": int8.fp16_nodes, "cache_sha256": sha256}
 
 

@@ -90,7 +90,10 @@ def default_output(model: str) -> str:
 
 
 def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
-    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
+    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs.
+
+    `precision` is accepted for earlier callers. The pipeline's own passes say what it is.
+    """
     from surgery.graph.interface import normalize
     from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
     from surgery.pipeline.manifest import beside

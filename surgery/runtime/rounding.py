@@ -35,11 +35,8 @@ def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType]
         if any(value.dtype in types for value in ports) and tensors_only and not subgraphs(node):
             if node.domain == "" and not is_op(node, *_TYPED_BY_ATTRIBUTE):
                 _widen(node, names, types)
-            elif is_op(node, "QuantizeLinear"):  # on FP16, ONNX Runtime 1.23 truncates where it should round
-                for index, value in enumerate(node.inputs):
-                    if value is not None and value.dtype in HALVES:
-                        node.prepend(wide := cast(value, _FLOAT, names))
-                        node.replace_input_with(index, wide.outputs[0])
+            elif is_op(node, "QuantizeLinear"):
+                _quantize_in_fp32(node, names)
     for index, value in enumerate(model.graph.inputs):
         if isinstance(value.type, ir.TensorType) and value.dtype in HALVES:
             fed = ir.Value(name=value.name, type=ir.TensorType(_FLOAT), shape=value.shape)
@@ -50,6 +47,14 @@ def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType]
                 model.graph.insert_before(model.graph[0], rounding)
             else:
                 model.graph.append(rounding)
+
+
+def _quantize_in_fp32(node: ir.Node, names: Names) -> None:
+    """On FP16, ONNX Runtime 1.23 truncates where it should round."""
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in HALVES:
+            node.prepend(wide := cast(value, _FLOAT, names))
+            node.replace_input_with(index, wide.outputs[0])
 
 
 def sharpen_sigmoids(model: ir.Model, names: Names) -> None:

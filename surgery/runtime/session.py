@@ -33,13 +33,18 @@ def providers() -> list[Any]:
     return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in ort.get_available_providers() else [CPU]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _threads(*, tiny: bool, busy: bool) -> int:
+    if tiny:
+        return 1
+    if not busy:
+        return 0  # ONNX Runtime's own choice
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores - AT_ONCE + 1, 1)  # each caller works too
 
 
 def _options(*, tiny: bool, busy: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1 if tiny else max(_cores() - AT_ONCE + 1, 1) if busy else 0  # callers work too
+    options.intra_op_num_threads = _threads(tiny=tiny, busy=busy)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # file order, so that probes free tensors early
     options.enable_cpu_mem_arena = busy

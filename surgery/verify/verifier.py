@@ -112,8 +112,9 @@ class Verifier:
         last = self._steps[-1]
         self._task = f"Verifying after {last.name}"
         self._observer.working(self._task)
-        unchanged = self._checked and last.outline.is_same(self._steps[self._checked - 1].outline)
-        found = self._found = self._found if unchanged else reference.compare(last.outline)
+        if not (self._checked and last.outline.is_same(self._steps[self._checked - 1].outline)):
+            self._found = reference.compare(last.outline)
+        found = self._found
         if found.error > last.tolerance:
             raise self._blame(reference, found)
         self._checked = len(self._steps)
