@@ -9,21 +9,23 @@ from surgery.passes.catalog import (
     FoldBatchnorm,
     LowerForDla,
     PlaceLayers,
-    RenameInitializers,
     Simplify,
     StripQdq,
 )
 from surgery.passes.user import GraphSurgeonPass
+from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 
 __all__ = [
     "PASSES",
     "Calibrate",
     "Context",
     "ConvertDtype",
+    "DedupeInitializers",
     "Effect",
     "Extract",
     "FoldBatchnorm",
     "GraphSurgeonPass",
+    "LoadWeights",
     "LowerForDla",
     "Pass",
     "PlaceLayers",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +36,8 @@ class Affine:
     gain: Array
     shift: Array
     source: str  # the constant after which a new bias is named
+    gain_of: tuple[ir.Value | None, ...] = ()  # the constants that each is computed from
+    shift_of: tuple[ir.Value | None, ...] = ()
 
     def spread(self, channels: int) -> tuple[Array, Array]:
         need(self.gain.size in (1, channels) and self.shift.size in (1, channels), "its channels are not the layer's")
@@ -52,7 +54,8 @@ def batchnorm_affine(bn: ir.Node) -> Affine:
     )
     with np.errstate(all="ignore"):
         gain = scale / np.sqrt(variance + attribute(bn, "epsilon", 1e-5))
-        return Affine(gain, bias - mean * gain, operand(bn, 2).name or "bias")
+        shift = bias - mean * gain
+    return Affine(gain, shift, operand(bn, 2).name or "bias", (bn.inputs[1], bn.inputs[4]), tuple(bn.inputs[1:5]))
 
 
 def variable_operand(node: ir.Node | None) -> ir.Value | None:
@@ -78,7 +81,7 @@ def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
     if is_op(layer, "BatchNormalization"):
         batchnorm_affine(layer)
         gain, shift = affine.spread(_weight(layer).size)
-        scale = _scaled(b, layer, lambda w: w * gain)
+        scale = _scaled(b, layer, lambda w: w * gain, affine)
         return b.BatchNormalization(x, scale, _bias(b, layer, gain, shift, affine), *layer.inputs[3:], **attributes)
 
     shape = dims(_weight(layer))
@@ -94,7 +97,7 @@ def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
         transposed = attribute(layer, "transB", 0)
         gain, shift = affine.spread(shape[0 if transposed else -1])
         factor = gain[:, np.newaxis] if transposed else gain
-    weight = operand(layer, 1) if (gain == 1).all() else _scaled(b, layer, _times(factor))
+    weight = operand(layer, 1) if (gain == 1).all() else _scaled(b, layer, _times(factor), affine)
     if is_op(layer, "MatMul"):
         if not shift.any():
             return b.MatMul(x, weight)
@@ -114,11 +117,11 @@ def absorb_before(b: Builder, conv: ir.Node, x: ir.Value, affine: Affine) -> ir.
     need(np.abs(gain).max() >= 1e-3, "its scale is so small that the weights would vanish in FP16")
 
     factor, offset = (_along_second_axis(vector, shape, groups) for vector in (gain, shift))
-    weight = operand(conv, 1) if (gain == 1).all() else _scaled(b, conv, _times(factor))
+    weight = operand(conv, 1) if (gain == 1).all() else _scaled(b, conv, _times(factor), affine)
     bias = input_at(conv, 2)
     if shift.any():
         moved = (read(_weight(conv)).astype(np.float64) * offset).reshape(shape[0], -1).sum(axis=1)
-        bias = _bias(b, conv, np.ones(shape[0]), moved, affine)
+        bias = _bias(b, conv, np.ones(shape[0]), moved, replace(affine, gain_of=(conv.inputs[1],)))
     return b.Conv(x, weight, bias, **conv.attributes)
 
 
@@ -138,11 +141,11 @@ def _times(factor: Array) -> Callable[[Array], Array]:
     return lambda weight: weight * factor.astype(np.float64 if weight.dtype == np.float64 else np.float32)
 
 
-def _scaled(b: Builder, layer: ir.Node, how: Callable[[Array], Array]) -> ir.Value:
+def _scaled(b: Builder, layer: ir.Node, how: Callable[[Array], Array], affine: Affine) -> ir.Value:
     weight = derive(_weight(layer), how)
     if weight.dtype in HALVES:
         _need_finite(weight)
-    return b.constant(weight, _folded(operand(layer, 1).name))
+    return b.constant(weight, _folded(operand(layer, 1).name), of=(layer.inputs[1], *affine.gain_of))
 
 
 def _bias(b: Builder, layer: ir.Node, gain: Array, shift: Array, affine: Affine) -> ir.Value:
@@ -150,7 +153,8 @@ def _bias(b: Builder, layer: ir.Node, gain: Array, shift: Array, affine: Affine)
     bias = np.zeros(()) if old is None else known(array_of(old), f"the bias of the {layer.op_type} is not constant")
     new = as_tensor(bias.astype(np.float64) * attribute(layer, "beta", 1.0) * gain + shift, _weight(layer).dtype)
     _need_finite(new)
-    return b.constant(new, _folded(affine.source if old is None else old.name))
+    name = _folded(affine.source if old is None else old.name)
+    return b.constant(new, name, of=(old, *affine.shift_of, *affine.gain_of))
 
 
 def _need_finite(tensor: ir.TensorProtocol) -> None:

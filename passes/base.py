@@ -13,6 +13,8 @@ from surgery.report import PassReport
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from surgery.weights.freezing import Freezer
+
 Effect = Literal["exact", "approximate", "changes"]
 
 
@@ -32,6 +34,8 @@ class Context:
     max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
     fp16_nodes: dict[str, str] = field(default_factory=dict)  # names that must stay out of INT8, and why
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
+    history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
+    freezer: Freezer | None = None
 
 
 class Pass(Options):

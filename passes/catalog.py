@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from surgery.dla.targets import Target
 from surgery.options import Number, Shape, Texts, Word
 from surgery.passes.base import Context, Effect, Pass
+from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 from surgery.usercode import find_code
 
 if TYPE_CHECKING:
@@ -60,53 +61,6 @@ class FoldBatchnorm(Pass):
         from surgery.passes.batchnorm import fold_batchnorm
 
         fold_batchnorm(model, context)
-
-
-class RenameInitializers(Pass):
-    """Rename weights.
-
-    A name listed in `map` takes that new name. Any other loses its prefixes and then goes through
-    each regular expression. Two tensors ending up with one name is an error.
-    """
-
-    pass_name: ClassVar[str] = "rename-initializers"
-
-    strip_prefix: Texts = ()
-    """One prefix or several, each stripped however often it repeats."""
-    map: dict[str, str] = Field(default_factory=dict)
-    """Old names and their new ones."""
-    regex: dict[str, str] = Field(default_factory=dict)
-    r"""Regular expressions and their replacements, applied in order; \1 is the first group."""
-
-    @field_validator("strip_prefix")
-    @classmethod
-    def _not_empty(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
-        if "" in prefixes:
-            raise ValueError("a prefix cannot be empty")
-        return prefixes
-
-    @field_validator("regex")
-    @classmethod
-    def _compiles(cls, rules: dict[str, str]) -> dict[str, str]:
-        for pattern, replacement in rules.items():
-            try:
-                re.sub(pattern, replacement, "")
-            except (re.error, IndexError) as problem:
-                raise ValueError(
-                    f"'{pattern}': '{replacement}' is not valid ({problem}). Correct the expression"
-                ) from None
-        return rules
-
-    @model_validator(mode="after")
-    def _has_a_rule(self) -> RenameInitializers:
-        if not (self.strip_prefix or self.map or self.regex):
-            raise ValueError("there is no rule. Give strip_prefix, map or regex")
-        return self
-
-    def run(self, model: ir.Model, context: Context) -> None:
-        from surgery.passes.rename import rename_initializers
-
-        rename_initializers(model, context.report, self.strip_prefix, self.map, self.regex)
 
 
 class ConvertDtype(Pass):
@@ -342,10 +296,13 @@ class Extract(Pass):
 PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
     for each in (
-        Extract, StripQdq, Simplify, FoldBatchnorm, RenameInitializers, LowerForDla,
+        LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, Simplify, FoldBatchnorm, LowerForDla,
         Calibrate, ConvertDtype, PlaceLayers,
     )
 }  # fmt: skip
+
+
+_KEEP_THE_NODES = (RenameInitializers, LoadWeights)  # the second has an objection of its own
 
 
 def is_builtin(step: Pass) -> bool:
@@ -366,7 +323,7 @@ def wishes(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
     """Why a pass cannot stand where it does, if it cannot."""
-    if any(isinstance(each, PlaceLayers) for each in earlier) and not isinstance(step, RenameInitializers):
+    if any(isinstance(each, PlaceLayers) for each in earlier) and not isinstance(step, _KEEP_THE_NODES):
         return (
             f"{step.title()} comes after place-layers, whose placement it would outdate. Move place-layers to the end."
         )

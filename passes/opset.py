@@ -8,6 +8,7 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import array_of
 from surgery.graph.interface import checker_complaint, normalize
+from surgery.graph.lineage import hand_on_lineage
 from surgery.graph.nodes import attribute, input_at, is_op, label, schema_of, values, walk
 from surgery.graph.origins import hand_on_origin
 from surgery.graph.outline import Outline
@@ -92,6 +93,7 @@ def _restore_annotations(model: ir.Model, result: ir.Model) -> None:
     for value in values(result.graph):
         if (old := originals.get(value.name)) is None:
             continue
+        hand_on_lineage(old, value)
         value.doc_string = old.doc_string
         value.metadata_props.update(old.metadata_props)
         producer, old_producer = value.producer(), old.producer()

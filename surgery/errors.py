@@ -32,6 +32,14 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f"Choose from: {listing(choices.values(), 12)}." if choices else "There are none to choose from."
 
 
+def nearest(word: str, names: Iterable[str]) -> str:
+    """A sentence that offers the few names most like a word, among many long ones."""
+    choices = sorted(names)
+    holding = [name for name in choices if word and word.lower() in name.lower()]
+    near = holding[:3] or difflib.get_close_matches(word, choices, n=3, cutoff=0)
+    return f"The nearest: {', '.join(map(repr, near))}." if near else "There are none."
+
+
 def listing(names: Iterable[object], most: int = 4) -> str:
     """The first few names, and how many more there are."""
     names = list(names)

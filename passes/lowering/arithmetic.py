@@ -114,9 +114,10 @@ def affine_as_scale(b: Kit, node: ir.Node) -> ir.Value | None:
     # convert-dtype must still see a guard such as 1e-12, or a mask such as -1e9, for what it is.
     if not FP16_TINY <= np.abs(numbers).max() <= FP16_MAX / 64:
         return None
-    if is_op(node, "Sub"):
-        return b.scaled(x, 1 if first else -1, -numbers if first else numbers, constant.name)
-    return b.scaled(x, numbers, 0, constant.name) if is_op(node, "Mul") else b.scaled(x, 1, numbers, constant.name)
+    if is_op(node, "Mul"):
+        return b.scaled(x, numbers, 0, constant.name, gain_of=constant)
+    gain, shift = (1, numbers) if is_op(node, "Add") else (1, -numbers) if first else (-1, numbers)
+    return b.scaled(x, gain, shift, constant.name, shift_of=constant)
 
 
 @lowering("Add", "Sub", "Mul", "Max", "Min")

@@ -136,7 +136,8 @@ def _stacked(b: Kit, parts: Sequence[Convolution]) -> ir.Value | None:
     first, channels = parts[0], len(parts) * sizes_of(parts[0].x)[CHANNELS]
     if first.groups > 1 or channels > b.dla.max_dim or len({(each.windows, sizes_of(each.x)) for each in parts}) > 1:
         return None
-    weight = b.constant(np.concatenate([known(array_of(each.weight), "") for each in parts], 1), first.weight.name)
+    weights = [each.weight for each in parts]
+    weight = b.constant(np.concatenate([known(array_of(each), "") for each in weights], 1), weights[0].name, of=weights)
     return convolved(b, replace(first, x=joined(b, [each.x for each in parts], CHANNELS), weight=weight))
 
 

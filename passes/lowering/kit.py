@@ -82,20 +82,21 @@ class Kit(Builder):
         except RunError:
             raise Declined("ONNX Runtime cannot compute it") from None
 
-    def numbers(self, array: Any, like: ir.Value, name: str | None = None) -> ir.Value:
+    def numbers(self, array: Any, like: ir.Value, name: str | None = None, of: Sequence[ir.Value] = ()) -> ir.Value:
         """A constant of a value's type."""
         tensor = as_tensor(array, like.dtype)
         need(
             np.isfinite(read(tensor)).all() or not np.isfinite(array).all(),
             f"its constants would overflow {like.dtype}",
         )
-        return self.constant(tensor, name)
+        return self.constant(tensor, name, of=of)
 
     def derived(self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str) -> ir.Value:
         """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""
         tensor = known(tensor_of(source), "its weights are not constant")
         name = source.name or "weight"
-        return self.constant(derive(tensor, how, shape=tuple(shape)), name if suffix in name else name + suffix)
+        name += "" if suffix in name else suffix
+        return self.constant(derive(tensor, how, shape=tuple(shape)), name, of=[source])
 
     def reshaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         return x if tuple(shape) == sizes_of(x) else self.node("Reshape", x, np.array(shape, np.int64))
@@ -132,11 +133,17 @@ class Kit(Builder):
             return self.node(op_type, x, np.array(axes, np.int64))
         return self.node(op_type, x, axes=list(axes))
 
-    def scaled(self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None) -> ir.Value:
-        """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer."""
+    def scaled(
+        self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None, **sources: ir.Value
+    ) -> ir.Value:
+        """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer.
+
+        `gain_of` or `shift_of` is the constant that gave those numbers.
+        """
         zeros, stem = np.zeros(sizes_of(x)[1]), name or self.root.outputs[0].name
         parts = {"gain": zeros + gain, "shift": zeros + shift, "mean": zeros, "variance": zeros + 1}
-        parameters = (self.numbers(part, x, f"{stem}.{word}") for word, part in parts.items())
+        of = {word.removesuffix("_of"): [value] for word, value in sources.items()}
+        parameters = (self.numbers(part, x, f"{stem}.{word}", of.get(word, ())) for word, part in parts.items())
         return self.node("BatchNormalization", x, *parameters, epsilon=0.0)
 
 

@@ -14,7 +14,7 @@ from surgery.dla.placement import io_adapters
 from surgery.dla.support import DLA_TYPES, refusal
 from surgery.dla.targets import Dla
 from surgery.graph.constants import live_inputs
-from surgery.graph.nodes import connected, is_op, is_used, schema_of
+from surgery.graph.nodes import connected, dying_with, is_op, is_used, schema_of
 from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering import (
@@ -132,6 +132,8 @@ class Lowerer:
                     need(_pays(kit, node), "it would cost more")
                 elif lowering.when == "refused" and not is_op(node, "Reshape"):
                     _need_progress(kit, node)
+            if replacement is not None:
+                kit.absorbed(replacement)  # here, so that the user hears why
         except Declined as why:
             if lowering.when != "cheaper":
                 self.declines.setdefault(node, str(why))
@@ -149,17 +151,5 @@ def _need_progress(kit: Kit, root: ir.Node) -> None:
 def _pays(kit: Kit, root: ir.Node) -> bool:
     """Whether the new nodes are all accepted, and cost no more than those that would go."""
     refused, seconds = kit.price(kit.nodes)
-    return not refused and seconds <= cost.seconds(_dying(root)) * (1 + 1e-9)
-
-
-def _dying(root: ir.Node) -> Sequence[ir.Node]:
-    dying, pending = {root: None}, [root]
-    while pending:
-        for value in live_inputs(pending.pop()):
-            source = value.producer()
-            if source is None or source in dying or any(each.is_graph_output() for each in source.outputs):
-                continue
-            if all(reader in dying for each in source.outputs for reader in each.consumers()):
-                dying[source] = None
-                pending.append(source)
-    return list(dying)
+    dying = [node for node in dying_with(root) if not is_op(node, "Constant")]
+    return not refused and seconds <= cost.seconds(dying) * (1 + 1e-9)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS
+from surgery.graph.lineage import frozen_among
 from surgery.graph.nodes import QUANTIZERS, connected, is_op, is_random, label, schema_of, subgraphs, walk
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
@@ -58,6 +59,8 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
         ports = ports_of(node, model.opset_imports, FLOATS, dtype)
         if dtype != _FLOAT and (pattern := wanted_fp32.get(node.outputs[0].name)):
             kept[node] = f"the pattern '{pattern}' keeps it"
+        elif dtype != _FLOAT and ports is not None and (frozen := frozen_among(_floats(node, {_FLOAT}))):
+            kept[node] = f"it reads {frozen}"
         elif ports is None and not is_op(node, "Cast", "Shape", "Size"):
             kept[node] = f"{node.op_type} takes no {to.upper()} in opset {model.opset_imports['']}"
         elif ports is not None and node in hazards:
@@ -83,6 +86,10 @@ def _float_types(node: ir.Node) -> set[ir.DataType | None]:
     return {value.dtype for value in (*node.inputs, *node.outputs) if value is not None and value.dtype in FLOATS}
 
 
+def _floats(node: ir.Node, types: Collection[ir.DataType]) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.dtype in types]
+
+
 def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
     """Why a node's types cannot change, if they cannot."""
     ports = connected(node)
@@ -93,6 +100,8 @@ def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
         return f"the ops of {node.domain} hold their numbers in attributes"
     if subgraphs(node):
         return "it holds a subgraph, whose ranges cannot be measured"
+    if not is_op(node, "Cast", "Shape", "Size") and (frozen := frozen_among(_floats(node, FLOATS - {_FLOAT}))):
+        return f"it reads {frozen}"
     if is_random(node):
         return "it draws random numbers"
     if any(value.type is None for value in ports):

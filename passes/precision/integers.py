@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import array_of, is_constant
+from surgery.graph.lineage import frozen_among, is_frozen
 from surgery.graph.nodes import input_at, is_op, label, walk
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.passes.base import Context
@@ -58,7 +59,10 @@ def narrow_integers(model: ir.Model, context: Context, ranges: Ranges) -> None:
     for node in walk(model.graph):
         if is_op(node, "Shape", "Size") or any(value in sizes for value in node.inputs):
             sizes.update(value for value in node.outputs if value.dtype == _INT64)
-        if is_op(node, *_INDEXED):
+        if any(is_frozen(value) for value in node.inputs if value is not None and value.dtype == _INT64):
+            if is_op(node, *_INDEXED) or (is_op(node, *_ARITHMETIC) and not context.target.int64):
+                context.report.declined(label(node), f"stays INT64 because it reads {frozen_among(node.inputs)}")
+        elif is_op(node, *_INDEXED):
             places = [i for i in _INDEXED[node.op_type] if i < len(node.inputs) and node.inputs[i] is not None]
             ports = Ports(frozenset(places), frozenset())
             indices = ports.values(node)

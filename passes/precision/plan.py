@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value, derive, tensor_of
+from surgery.graph.lineage import descend, touch
 from surgery.graph.names import Names, addressable
 from surgery.graph.nodes import is_op, schema_of, values
 from surgery.graph.rewrite import rewrite
@@ -170,8 +171,11 @@ def _convert_constant(
             tensor.metadata_props.update(source.metadata_props)
         if order == 0:
             value.const_value, value.type = tensor, ir.TensorType(dtype)
+            if tensor is not source:
+                touch(value)
         else:
             graph.initializers.add(copy := constant_value(names.fresh(f"{value.name}.{_name(dtype)}"), tensor))
+            descend(copy, [value])
             for node, index in readers:
                 node.replace_input_with(index, copy)
 

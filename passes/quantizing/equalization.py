@@ -20,6 +20,7 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array, derive, is_constant, live_inputs, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.lineage import is_frozen
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, rewrite, rule
@@ -90,7 +91,7 @@ def _after_a_gain(b: Builder, layer: ir.Node, gain: Array) -> ir.Value:
     def times(index: int, factor: Array) -> ir.Value:
         tensor = tensor_of(old := operand(layer, index))
         assert tensor is not None
-        return b.constant(derive(tensor, lambda array: array * factor), f"{old.name}.equalized")
+        return b.constant(derive(tensor, lambda array: array * factor), f"{old.name}.equalized", of=[old])
 
     x, _, shift, _, variance = layer.inputs
     return b.BatchNormalization(x, times(1, gain), shift, times(3, 1 / gain), variance, **layer.attributes)
@@ -156,7 +157,7 @@ def _takes_gains(node: ir.Node) -> bool:
     else:
         fits = is_op(node, "Conv") and channel_axis(node) is not None
     floats = all(value is None or value.dtype == ir.DataType.FLOAT for value in node.inputs)
-    return fits and floats and has_constant_parameters(node)
+    return fits and floats and has_constant_parameters(node) and not any(map(is_frozen, node.inputs))
 
 
 def _gated(node: ir.Node) -> list[ir.Value]:

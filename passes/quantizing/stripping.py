@@ -118,7 +118,8 @@ def _note_weights(graph: ir.Graph, narrow: set[str], context: Context) -> None:
 def quantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
     """Q(W) -> whole numbers, as a model with folded weights has them."""
     tensor = tensor_of(operand(node))
-    return None if tensor is None else b.constant(Grid.of(node).quantized(tensor), f"{operand(node).name}.quantized")
+    name = f"{operand(node).name}.quantized"
+    return None if tensor is None else b.constant(Grid.of(node).quantized(tensor), name, of=node.inputs)
 
 
 @rule("DequantizeLinear")
@@ -126,7 +127,8 @@ def dequantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
     """DQ(W) -> floats. They lie on the model's grid, so TensorRT's own rounding finds the same whole numbers."""
     if (tensor := tensor_of(operand(node))) is None:
         return None
-    return b.constant(Grid.of(node).dequantized(tensor, _float_type(node)), f"{operand(node).name}.dequantized")
+    floats = Grid.of(node).dequantized(tensor, _float_type(node))
+    return b.constant(floats, f"{operand(node).name}.dequantized", of=node.inputs)
 
 
 def _float_type(dequantizer: ir.Node) -> ir.DataType:

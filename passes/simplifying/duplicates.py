@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 import onnx_ir as ir
 
 from surgery.graph.constants import dims, tensor_of
+from surgery.graph.lineage import is_frozen
 from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead
 from surgery.graph.scales import hand_on_scale
 
@@ -32,13 +33,15 @@ def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda 
 
 
 def _signature(node: ir.Node) -> Hashable:
+    if is_frozen(node.outputs[0]):
+        return node
     attributes = tuple((name, _attribute(attr)) for name, attr in sorted(node.attributes.items()))
     return node.op_type, tuple(map(_input, node.inputs)), attributes, tuple(bool(value.name) for value in node.outputs)
 
 
 def _input(value: ir.Value | None) -> Hashable:
     tensor = tensor_of(value)
-    return value if tensor is None or tensor.size > _BY_VALUE else _tensor(tensor)
+    return value if tensor is None or tensor.size > _BY_VALUE or is_frozen(value) else _tensor(tensor)
 
 
 def _attribute(attr: ir.Attr) -> Hashable:

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
+from surgery.graph.constants import FLOATS, array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.lineage import lineage_of
 from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, values
-from surgery.graph.rewrite import Builder, Declined, Rule, need, rule
+from surgery.graph.rewrite import Builder, Declined, Rule, need, need_thawed, rule
 from surgery.graph.shapes import static_shape
+from surgery.graph.weights import is_made_up
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
 
 _FREE = 256  # bytes; a result this small costs less than the node that made it
 _SHARE_OF_WEIGHTS = 0.05
+_SUFFIXES = {"Transpose": ".transposed", "Slice": ".part", "Split": ".part"}
 
 
 def rules(model: ir.Model, max_growth: int) -> list[Rule]:
@@ -39,6 +42,7 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         )
         if not numeric or is_op(node, "Identity", "DynamicQuantizeLinear", *QUANTIZERS):
             return None
+        need_thawed(node.inputs)
         freed = sum(
             _bytes(tensor_of(value)) for value in inputs if len(value.consumers()) == 1 and not value.is_graph_output()
         )
@@ -51,9 +55,24 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         growth(sum(_expected_bytes(value) for value in node.outputs if value.name))
         results = _compute(node, b)
         allowance -= growth(sum(map(_bytes, results)))
-        return [None if tensor is None else b.constant(tensor) for tensor in results]
+        parents = [value for value in node.inputs if value is not None and value.dtype in FLOATS] or node.inputs
+        name = _folded_name(node, parents)
+        return [None if tensor is None else b.constant(tensor, name, of=parents) for tensor in results]
 
     return [hoisted_a_constant, gave_a_range_scalars, folded_a_shape, folded_part_of_a_shape, folded_a_constant]
+
+
+def _folded_name(node: ir.Node, parents: Sequence[ir.Value | None]) -> str | None:
+    """After the weight that it is made of, unless someone chose the name that it has."""
+    by_dynamo = any(key.startswith("pkg.torch") for key in node.metadata_props)  # which names a result after its op
+    if not (by_dynamo or is_made_up(node.outputs[0].name or "")):
+        return None
+    for value in parents:
+        if value is not None and value.dtype in FLOATS and (lineage := lineage_of(value)) and lineage.sources:
+            if not is_made_up(name := value.name or ""):
+                suffix = _SUFFIXES.get(node.op_type, ".reshaped" if node.op_type in VIEWS else ".folded")
+                return name if name.endswith(suffix) else name + suffix
+    return None
 
 
 def _bytes(tensor: ir.TensorProtocol | None) -> int:

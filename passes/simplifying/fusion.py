@@ -98,7 +98,8 @@ def _as_affine(node: ir.Node, axis: int) -> Affine:
             "Mul": (numbers, zero),
             "Div": (1 / numbers, zero),
         }[node.op_type]
-    return Affine(gain, shift, constant.name or "bias")
+    scales = is_op(node, "Mul", "Div")
+    return Affine(gain, shift, constant.name or "bias", (constant,) * scales, (constant,) * (not scales))
 
 
 @rule(*ARITHMETIC)

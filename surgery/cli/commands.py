@@ -12,6 +12,7 @@ import click
 
 import surgery
 from surgery.cli.printing import Terminal, say, show_files, show_pass, show_result
+from surgery.cli.weights import list_, load
 from surgery.dla.targets import DEFAULT_TARGET, TARGETS
 from surgery.errors import SurgeryError, suggest
 
@@ -199,6 +200,11 @@ def build(
             model, output, target=target, device=device, dla_core=dla_core, shapes=shapes, observer=terminal
         )
     show_files([engine])
+
+
+@program.group(cls=_Program, commands=[list_, load])
+def weights() -> None:
+    """List a model's weights, or put a new checkpoint into an exported model."""
 
 
 @program.command()

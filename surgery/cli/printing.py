@@ -130,6 +130,8 @@ def show_result(result: Result, target: Target, *, verbose: bool = False) -> Non
         say(f"{partly} on {count(verification.samples, 'sample')} of {verification.data}: {errors}.")
     if result.int8 is not None:
         say("\n".join(_int8_lines(result.int8, verbose)))
+    if result.frozen is not None:
+        say(result.frozen.describe())
     if target.dla is not None:
         say(f"Predicted for {target.name}: {describe_placement(placement)}.")
     show_files(result.files)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -87,6 +88,19 @@ def read_only(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
     return tuple(tensor.shape.numpy())
+
+
+def digest(tensor: ir.TensorProtocol) -> str:
+    """The SHA-256 of a tensor's bytes."""
+    content = repr(tensor.numpy().tolist()).encode() if tensor.dtype == ir.DataType.STRING else tensor.tobytes()
+    return hashlib.sha256(content).hexdigest()
+
+
+def same_numbers(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
+    """Byte for byte, in one type and shape."""
+    if first is second:
+        return True
+    return (first.dtype, dims(first)) == (second.dtype, dims(second)) and digest(first) == digest(second)
 
 
 def as_tensor(array: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -121,6 +121,20 @@ def is_random(node: ir.Node) -> bool:
 def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     """Whether the outputs depend on the listed inputs and nothing else."""
     return node.domain == "" and schema_of(node, opsets) is not None and not is_random(node) and not subgraphs(node)
+
+
+def dying_with(root: ir.Node, kept: Container[ir.Value | None] = ()) -> list[ir.Node]:
+    """The node, and those that only it needs. What makes a `kept` value stays."""
+    dying, pending = {root: None}, [root]
+    while pending:
+        for value in pending.pop().inputs:
+            source = None if value is None else value.producer()
+            if source is None or source in dying or any(v.is_graph_output() or v in kept for v in source.outputs):
+                continue
+            if all(use.node in dying for each in source.outputs for use in each.uses()):
+                dying[source] = None
+                pending.append(source)
+    return list(dying)
 
 
 def remove_if_dead(start: ir.Node) -> list[ir.Node]:

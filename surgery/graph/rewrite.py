@@ -17,9 +17,10 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
-from surgery.graph.constants import as_tensor, constant_value
+from surgery.graph.constants import FLOATS, as_tensor, constant_value
+from surgery.graph.lineage import descend, frozen_among, hand_on_lineage, lineage_of
 from surgery.graph.names import Names
-from surgery.graph.nodes import PRODUCTS, VIEWS, is_op, is_used, label, remove_if_dead, values, walk
+from surgery.graph.nodes import PRODUCTS, VIEWS, dying_with, is_op, is_used, label, remove_if_dead, values, walk
 from surgery.graph.origins import hand_on_origin
 from surgery.graph.scales import hand_on_scale
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
@@ -28,6 +29,7 @@ from surgery.report import PassReport
 T = TypeVar("T")
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 _REWRITES_PER_NODE = 50
+_READ = {"Shape": 0, "Size": 0, "CastLike": 1}  # how many inputs these read the numbers of
 
 
 class Declined(Exception):  # noqa: N818  (an answer, not an error)
@@ -44,6 +46,11 @@ def known(value: T | None, otherwise: str) -> T:
     if value is None:
         raise Declined(otherwise)
     return value
+
+
+def need_thawed(weights: Iterable[ir.Value | None]) -> None:
+    if frozen := frozen_among(weights):
+        raise Declined(f"that would replace {frozen}")
 
 
 @dataclass(frozen=True)
@@ -66,12 +73,17 @@ class Builder:
         self.root = root
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
+        self.parents: set[ir.Value | None] = set()  # the constants that those say they are computed from
 
-    def constant(self, data: Any, name: str | None = None, dtype: ir.DataType | None = None) -> ir.Value:
-        """A new initializer from a tensor, an array or a list of numbers."""
+    def constant(
+        self, data: Any, name: str | None = None, dtype: ir.DataType | None = None, of: Sequence[ir.Value | None] = ()
+    ) -> ir.Value:
+        """A new initializer from a tensor, an array or a list of numbers. `of` are those that it is computed from."""
+        need_thawed(of)
         tensor = as_tensor(data, dtype) if isinstance(data, (np.ndarray, np.generic, list, int, float)) else data
         self.constants.append(constant_value(name or f"{self.root.outputs[0].name}.const", tensor))
-        return self.constants[-1]
+        self.parents.update(of)
+        return descend(self.constants[-1], of) if of else self.constants[-1]
 
     def node(self, op_type: str, /, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.several(op_type, 1, *inputs, **attributes)[0]
@@ -118,6 +130,20 @@ class Builder:
         self.nodes[:] = reversed(kept)
         self.constants[:] = [value for value in self.constants if value in needed]
 
+    def absorbed(self, replacement: Replacement) -> list[ir.Value]:
+        """The weights that the replaced nodes read and their replacement does not. Declines if one is frozen."""
+        results = _listed(replacement)
+        self.keep_only(results)
+        kept = {*results, *(value for node in self.nodes for value in node.inputs)}
+        read = (value for node in dying_with(self.root, kept) for value in node.inputs[: _READ.get(node.op_type)])
+        lost = [value for value in dict.fromkeys(read) if value and value not in kept and lineage_of(value)]
+        need_thawed(lost)
+        return lost
+
+
+def _listed(replacement: Replacement) -> list[ir.Value | None]:
+    return [replacement] if isinstance(replacement, ir.Value) else list(replacement or ())
+
 
 def rewrite(
     model: ir.Model,
@@ -152,6 +178,8 @@ def rewrite(
             builder = Builder(model, node)
             try:
                 replacement = each.apply(builder, node)
+                if replacement is not None:
+                    _trace(builder, replacement)
             except Declined as why:
                 declines.setdefault(node, f"{declined} because {why}")
                 replacement = None
@@ -173,6 +201,16 @@ def rewrite(
     return made
 
 
+def _trace(built: Builder, replacement: Replacement) -> None:
+    """A weight that vanishes into no constant that says so is a source of each that names none."""
+    unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
+    for value in (value for value in built.constants if lineage_of(value) is None):
+        if is_op(built.root, "Constant"):
+            hand_on_lineage(built.root.outputs[0], value)
+        elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
+            descend(value, parents)
+
+
 class _Splicer:
     def __init__(self, model: ir.Model) -> None:
         self._value_names = Names(value.name for value in values(model.graph))
@@ -180,7 +218,7 @@ class _Splicer:
 
     def splice(self, root: ir.Node, built: Builder, replacement: Replacement) -> list[ir.Node] | None:
         """Put a replacement in. Returns the nodes to look at again, or None if it would change nothing."""
-        news = [replacement] if isinstance(replacement, ir.Value) else list(replacement or ())
+        news = _listed(replacement)
         assert not any(map(is_used, root.outputs[len(news) :])), f"a rule dropped an output of {label(root)}"
         pairs = [(old, new) for old, new in zip(root.outputs, news, strict=False) if new is not None and is_used(old)]
         graph = root.graph

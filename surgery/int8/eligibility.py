@@ -9,6 +9,8 @@ import onnx_ir as ir
 from surgery.dla.int8 import not_in_int8
 from surgery.dla.placement import Place
 from surgery.dla.targets import Target
+from surgery.graph.constants import FLOATS
+from surgery.graph.lineage import frozen_among
 from surgery.graph.nodes import PRODUCTS, is_op, label
 from surgery.graph.scales import reaches_an_output, scale_of
 from surgery.int8.layers import Layer, find_layers
@@ -42,6 +44,10 @@ def fits_a_cache(name: str | None) -> bool:
 
 
 def _obstacle(layer: Layer) -> str | None:
+    if frozen := frozen_among(
+        value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS
+    ):
+        return f"it reads {frozen}"
     if is_op(layer.nodes[0], *PRODUCTS) and channel_axis(layer.nodes[0]) is None:
         return "its weights cannot have a scale for each output channel"
     if len(layer.tied) > 1 and any(map(reaches_an_output, layer.tied)):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError
 from surgery.graph.constants import HALVES, as_tensor, derive, tensor_of
 from surgery.graph.inserting import Inserter
+from surgery.graph.lineage import descend
 from surgery.graph.names import Names
 from surgery.graph.nodes import operand, remove_dead
 from surgery.int8.scheme import Scheme, readers_of
@@ -56,8 +57,8 @@ def _dequantized(graph: ir.Graph, names: Names, node: ir.Node, axis: int) -> ir.
     assert tensor is not None
     whole = derive(tensor, lambda array: np.clip(np.rint(array.astype(np.float32) / steps), -127, 127), dtype=_INT8)
     constants = (
-        after.constant(whole, "int8"),
-        after.constant(as_tensor(steps.ravel(), tensor.dtype), "scale"),
+        descend(after.constant(whole, "int8"), [weights]),
+        descend(after.constant(as_tensor(steps.ravel(), tensor.dtype), "scale"), [weights]),
         after.constant(np.zeros(steps.size, np.int8), "zero"),
     )
     result = after.add("DequantizeLinear", *constants, dtype=tensor.dtype, axis=axis)

@@ -11,11 +11,13 @@ from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import build_script, script_limits
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.passes.catalog import Calibrate, StripQdq
+from surgery.passes.weight_passes import LoadWeights
 from surgery.pipeline.building import engine_bytes, ready_tensorrt
 from surgery.pipeline.manager import PassManager, Result
 from surgery.pipeline.manifest import (
     beside,
     cache_path,
+    checkpoints_of,
     describe_run,
     earlier_parts,
     encode,
@@ -23,6 +25,7 @@ from surgery.pipeline.manifest import (
     part_path,
     stem_of,
 )
+from surgery.pipeline.retraining import refuse_if_transformed
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
 from surgery.storage.declaration import moved
@@ -35,10 +38,11 @@ if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
 
 
-def execute(pipeline: Pipeline, observer: Observer) -> Result:
+def execute(pipeline: Pipeline, observer: Observer, *, to_build: bool = True) -> Result:
+    """A model that is not meant `to_build` from, but to convert, gets no script."""
     settings, target = pipeline.settings, pipeline.target
     data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
-    work = {key: getattr(settings, key) for key in ("shapes", "split", "require")}
+    work = {key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen")}
     verify = settings.verify.model_copy(update={"test_data": test})
     manager = PassManager(pipeline.passes, target=target.name, data=data, verify=verify, **work)
     model, output = as_path(pipeline.path(settings.input)), as_path(pipeline.path(settings.output))
@@ -46,6 +50,7 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
     read = dict.fromkeys(manager.data_files, "the data") | (
         {pipeline.file: "the pipeline file"} if pipeline.file else {}
     )
+    read |= dict.fromkeys(checkpoints_of(pipeline), "a checkpoint")
     in_place = same_file(model, output)
     check_distinct(written, read | ({} if in_place else {model: "the input model"}))
     build = settings.build or Build()
@@ -58,6 +63,8 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
     source = load_source(model)
     sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
     check_distinct({role: path for role, path in written.items() if not (in_place and role == _SIDECAR)}, sidecars)
+    if any(isinstance(step, LoadWeights) for step in pipeline.passes):
+        refuse_if_transformed(source)
     result = manager.run(source.model, observer)
     parts = {part_path(output, index, part.device): part.model for index, part in enumerate(result.parts)}
     taken = read | sidecars | {model: "the input model"} | {path: role for role, path in written.items()}
@@ -68,7 +75,7 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
     # The script is for the board, whichever device an engine is built for here.
     needs: dict[str, Any] = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes, "int8": result.int8}
     board = plan_build(result.model, target, use_dla=target.dla is not None, dla_core=build.dla_core, **needs)
-    for sentence in (*script_limits(board), *_cautions(board, result)):
+    for sentence in (*script_limits(board), *_cautions(board, result)) if to_build else ():
         observer.notice(sentence)
     manifest = describe_run(pipeline, output, source, result)
     cache = [] if board.int8 is None else [Companion(written[_CACHE], encode_cache(board.int8.scales, target))]
@@ -82,7 +89,7 @@ def execute(pipeline: Pipeline, observer: Observer) -> Result:
         script = build_script(board, hashes, stem_of(output)).encode(errors="surrogateescape")
         return [
             Companion(written[_MANIFEST], encode(manifest, hashes, zip(result.parts, of_parts, strict=True))),
-            Companion(written[_SCRIPT], script, True),
+            *([Companion(written[_SCRIPT], script, True)] if to_build else []),
             *cache,
             *engine,
         ]

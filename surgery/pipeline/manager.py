@@ -28,6 +28,7 @@ from surgery.int8.outcome import Quantization
 from surgery.passes.base import Context, Pass
 from surgery.passes.catalog import Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
 from surgery.passes.quantizing import is_quantized_in_any_way
+from surgery.pipeline.custody import Custody
 from surgery.pipeline.quantizing import Int8Run, complete_scales
 from surgery.pipeline.requirements import check_requirements
 from surgery.pipeline.sampling import Sampler
@@ -40,6 +41,7 @@ from surgery.storage.declaration import Data
 from surgery.storage.load import load_onnx_model
 from surgery.usercode import describe
 from surgery.verify.verifier import Verification, Verifier
+from surgery.weights.freezing import Freezing
 
 _DECLARE = "If it is meant to change what the model computes, give it the effect 'changes'."
 _NO_DATA = (
@@ -60,6 +62,7 @@ class Result:
     engine: Path | None = None
     parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
     int8: Quantization | None = None
+    frozen: Freezing | None = None  # if the run had such patterns
 
     @property
     def gpu_nodes(self) -> frozenset[str]:
@@ -80,6 +83,7 @@ class PassManager:
         verify: bool | Mapping[str, Any] | Verify = True,
         split: bool = False,
         require: Mapping[str, int | None] | Require | None = None,
+        frozen: str | Sequence[str] = (),
     ) -> None:
         given = {
             "passes": passes,
@@ -89,6 +93,7 @@ class PassManager:
             "verify": verify,
             "split": split,
             "require": require,
+            "frozen": frozen,
         }
         self._work = Work.parse(given, "PassManager")
         self.target = target_named(self._work.target)
@@ -163,6 +168,8 @@ class _Run:
         self._context.holds_out = (
             bool(self._calibrate and self._simulates and self._data.is_real) and not self._test.is_real
         )
+        self._custody = Custody(model, manager.passes, work.frozen, self._context)
+        self._context.history, self._context.freezer = self._custody.ledger.passes, self._custody.freezer
         self._split, self._require = work.split, work.require
         self._context.max_gpu_nodes = work.require.max_gpu_nodes
         self._verifier = None
@@ -196,7 +203,9 @@ class _Run:
         progress = functools.partial(self._observer.working, report.name)
         started = time.perf_counter()
         scales = scales_by_name(model.graph)
+        self._custody.before(step)
         self._guarded(step, replace(self._context, report=report, progress=progress))
+        self._custody.after(step)
         restore_scales(model.graph, scales)
         report.seconds, report.nodes_after = time.perf_counter() - started, sum(1 for _ in walk(model.graph))
         self._observer.finished(report)
@@ -205,7 +214,7 @@ class _Run:
             self._has_reference, self._context.samples = False, None
             self._stripped |= isinstance(step, StripQdq)
             self._before_int8 = self._before_int8 if isinstance(step, StripQdq) else self._original
-            if verifier is not None and not is_builtin(step):  # extract only takes away, and strip-qdq is simulated
+            if verifier is not None and not is_builtin(step):  # each makes a reference, and strip-qdq is simulated
                 verifier.leave_out(f"{report.name} changes the function on purpose, so it was not verified.")
         elif verifier is not None:
             allowed = step.allowed_error if step.effect == "approximate" else 0.0
@@ -231,10 +240,13 @@ class _Run:
         if int8 is not None:
             for each in (model, *(part.model for part in parts if part.model is not model)):
                 int8.apply(each, context.target)
+                self._custody.ledger.close(each, (self._calibrate or StripQdq()).title())
             self._check_validity()
+        frozen = self._custody.finish(self._reports, {} if int8 is None else int8.reasons, places, self._observer)
+        self._custody.ledger.write([model, *(part.model for part in parts)])
         verification = None if self._verifier is None else self._verifier.result
         fp32_nodes = frozenset(context.fp32_nodes)
-        return Result(model, self._reports, verification, placement, fp32_nodes, parts=parts, int8=int8)
+        return Result(model, self._reports, verification, placement, fp32_nodes, parts=parts, int8=int8, frozen=frozen)
 
     def _check_validity(self) -> None:
         if (complaint := checker_complaint(Outline.of(self._model))) and self._original_was_valid():

@@ -8,7 +8,7 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +19,13 @@ from surgery.errors import SurgeryError, brief
 from surgery.int8.outcome import Quantization
 from surgery.passes.base import Pass
 from surgery.passes.catalog import is_builtin
+from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.manager import Result
 from surgery.pipeline.splitting import Part
+from surgery.storage.checkpoint import find_checkpoint
 from surgery.storage.load import Source
 from surgery.storage.transaction import file_sha256
+from surgery.weights.listing import list_weights
 
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
@@ -57,10 +60,15 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
             holder, key = (holder[key], "path") if isinstance(holder[key], dict) else (holder, key)
             holder[key] = _relative(pipeline.path(holder[key]), output.parent)
     steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
+    further = {
+        "int8": result.int8 and result.int8.summary(),
+        "frozen": result.frozen and asdict(result.frozen),
+        "checkpoints": {_relative(str(path), output.parent): file_sha256(path) for path in checkpoints_of(pipeline)},
+    }
     return {
         "format_version": FORMAT_VERSION,
         "source": {"path": settings["input"], "sha256": source.sha256, "external_data": source.sidecar_hashes()},
-        "pipeline": settings | {"passes": [_entry(entry, step) for entry, step in steps]},
+        "pipeline": settings | {"passes": [_entry(entry, step, output.parent) for entry, step in steps]},
         "tools": {"dla-surgery": surgery.__version__} | _library_versions(),
         "passes": [
             {"name": report.name, "changes": dict(report.changes), "declines": report.declines, "notes": report.notes}
@@ -70,7 +78,13 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
         "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
         "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)}
         | _cache_needs(result.int8, pipeline.target),
-    } | ({} if result.int8 is None else {"int8": result.int8.summary()})
+        "weights": [weight.summary() for weight in list_weights(result.model)],
+    } | {key: section for key, section in further.items() if section}
+
+
+def checkpoints_of(pipeline: Pipeline) -> list[Path]:
+    steps = (step for step in pipeline.passes if isinstance(step, NamingPass))
+    return [find_checkpoint(path) for step in steps for path in step.files.values()]
 
 
 def _cache_needs(int8: Quantization | None, target: Target) -> dict[str, Any]:
@@ -113,9 +127,11 @@ def earlier_parts(model: Path) -> list[Path]:
         return []
 
 
-def _entry(written: Any, step: Pass) -> dict[str, Any]:
+def _entry(written: Any, step: Pass, folder: Path) -> dict[str, Any]:
     name = next(iter(written)) if isinstance(written, Mapping) else written
     options = dict(step) if is_builtin(step) else {**dict(step), "effect": step.effect}
+    if isinstance(step, NamingPass):
+        options |= {option: _relative(path, folder) for option, path in step.files.items()}
     return {name if isinstance(name, str) and ":" in name else step.title(): options}
 
 

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError
-from surgery.options import Count, Number, Options, PathText, Shape, Word, key_of, sizes_from
+from surgery.options import Count, Number, Options, PathText, Shape, Texts, Word, key_of, sizes_from
 from surgery.storage.declaration import Samples
 
 FORMAT_VERSION = 1
@@ -75,6 +75,7 @@ class Work(Options):
     target: str = DEFAULT_TARGET
     shapes: dict[str, Shape] = Field(default_factory=dict)
     data: Samples | None = None
+    frozen: Texts = ()
     passes: list[Any] = Field(default_factory=default_passes)
     verify: Verify = Field(default_factory=Verify)
     split: bool = False

@@ -12,6 +12,7 @@ from surgery.options import Location, OptionError, key_of
 from surgery.passes.base import Pass
 from surgery.passes.catalog import PASSES, Calibrate, misordered
 from surgery.passes.user import as_pass, load_pass
+from surgery.passes.weight_passes import NamingPass
 
 
 def builtin_pass(name: str) -> type[Pass]:
@@ -32,7 +33,7 @@ def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
                 raise SurgeryError(why)
             if isinstance(step, Calibrate):
                 step.load_metric(folder)
-            steps.append(step)
+            steps.append(step.found_from(folder) if isinstance(step, NamingPass) else step)
         except OptionError as problem:
             mistakes += problem.under("passes", index, *(entry if isinstance(entry, Mapping) else ())).mistakes
         except SurgeryError as problem:

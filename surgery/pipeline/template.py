@@ -31,8 +31,12 @@ target: {target}
 # Images need their preprocessing: {{path: photos, preset: imagenet}}. Without samples, seeded noise, and no INT8.
 {data}
 
+# Weights whose bytes nothing may change. 'surgery weights list' shows their names.
+# frozen: ["stem.*"]
+
 # 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
 passes:
+  # - load-weights: {{checkpoint: new.pt, base: exported.pt}}
 {strip}  - simplify
   - fold-batchnorm
   # - rename-initializers: {{strip_prefix: model_.}}
@@ -102,17 +106,17 @@ def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
     settings, model = pipeline.settings, load_onnx_model(pipeline.path(pipeline.settings.input))
     normalize(model)
     pin_shapes(model, settings.shapes)
-    pinned = [f"  {_quoted(name)}: {list(sizes)}" for name, sizes in settings.shapes.items()]
+    pinned = [f"  {quoted(name)}: {list(sizes)}" for name, sizes in settings.shapes.items()]
     free = [
-        f"  # {_quoted(value.name)}: {[dim if isinstance(dim, int) else 1 for dim in value.shape or ()]}"
-        f"  # declared as {_quoted(show(value.shape))}"
+        f"  # {quoted(value.name)}: {[dim if isinstance(dim, int) else 1 for dim in value.shape or ()]}"
+        f"  # declared as {quoted(show(value.shape))}"
         for value in dynamic_inputs(model)
     ]
     calibrate = next((step for step in pipeline.passes if isinstance(step, Calibrate)), None)
     return _TEMPLATE.format(
         version=FORMAT_VERSION,
-        input=_quoted(settings.input),
-        output=_quoted(settings.output),
+        input=quoted(settings.input),
+        output=quoted(settings.output),
         targets=", ".join(TARGETS),
         target=settings.target,
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
@@ -124,19 +128,19 @@ def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
         precision=next(step.to for step in pipeline.passes if isinstance(step, ConvertDtype)),
         verify="{each_pass: false}" if settings.verify.enabled else "false",
         split=str(settings.split).lower(),
-        engine=_quoted(beside(Path(settings.output), ".engine").as_posix()),
+        engine=quoted(beside(Path(settings.output), ".engine").as_posix()),
     )
 
 
 def _data(data: str | Data) -> str:
-    return _quoted(data) if isinstance(data, str) else _flow(data.model_dump(mode="json", exclude_none=True))
+    return quoted(data) if isinstance(data, str) else _flow(data.model_dump(mode="json", exclude_none=True))
 
 
 def _flow(options: Mapping[str, Any]) -> str:
-    entries = (f"{key}: {_quoted(value) if key == 'path' else value}" for key, value in options.items())
+    entries = (f"{key}: {quoted(value) if key == 'path' else value}" for key, value in options.items())
     return "{" + ", ".join(entries) + "}"
 
 
-def _quoted(text: Any) -> str:
+def quoted(text: Any) -> str:
     """Any text as one line of ASCII that YAML reads back as the same text."""
     return yaml.safe_dump(str(text), default_style='"', width=math.inf).strip()

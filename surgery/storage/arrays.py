@@ -49,7 +49,7 @@ class StoredArray:
 
 
 @contextlib.contextmanager
-def open_arrays(file: Path) -> Iterator[Mapping[str, StoredArray]]:
+def open_arrays(file: Path, role: str = "data") -> Iterator[Mapping[str, StoredArray]]:
     """The arrays of an .npz by name, or that of an .npy under no name."""
     try:
         with contextlib.ExitStack() as stack:
@@ -62,7 +62,7 @@ def open_arrays(file: Path) -> Iterator[Mapping[str, StoredArray]]:
             yield {name[:-4]: _stored(stack.enter_context(archive.open(name))) for name in members}
     except (OSError, ValueError, EOFError, MemoryError, OverflowError, zipfile.BadZipFile, zlib.error) as problem:
         why = "it is not a file of plain arrays" if "magic string" in str(problem) else brief(problem)
-        raise SurgeryError(f"Cannot read the data {file}: {why}. Save numeric arrays with numpy.savez.") from None
+        raise SurgeryError(f"Cannot read the {role} {file}: {why}. Save numeric arrays with numpy.savez.") from None
 
 
 def _stored(stream: IO[bytes]) -> StoredArray:

@@ -177,9 +177,7 @@ def test_a_models_names_cannot_control_the_terminal(surgery):
 def test_passes_describes_every_option(surgery, name):
     assert name in surgery("passes").out
     out = surgery("passes", name).out
-    assert all(
-        f"{key} (default" in out and field.description in out for key, field in PASSES[name].model_fields.items()
-    )
+    assert all(f"{key} (" in out and field.description in out for key, field in PASSES[name].model_fields.items())
 
 
 def test_an_unknown_command_gets_the_nearest(surgery):

@@ -50,6 +50,7 @@ def test_every_key(read, tmp_path):
         "require": {"max_segments": 1, "max_gpu_nodes": None},
         "verify": {"enabled": True, "each_pass": False, "tolerance": None, "test_data": None},
         "split": False,
+        "frozen": (),
         "save": {"external_data": None, "external_data_name": None},
         "build": {"engine": "build/net.engine", "device": None, "dla_core": 0},
     }

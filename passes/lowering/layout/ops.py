@@ -16,7 +16,7 @@ import onnx_ir as ir
 from surgery.graph.constants import Array, array_of, is_constant, scalar_of
 from surgery.graph.indexing import has_constant_parameters, pad_sizes, reduced_axes, slice_ranges
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
-from surgery.graph.rewrite import known, need
+from surgery.graph.rewrite import known, need, need_thawed
 from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
 from surgery.passes.lowering.channelwise import POINTWISE
@@ -277,6 +277,7 @@ def _dense(node: ir.Node) -> Op:
     left = is_constant(node.inputs[0]) and is_op(node, "MatMul")
     x, weight = operand(node, int(left)), operand(node, int(not left))
     need(is_constant(weight), "its weights are not constant")
+    need_thawed([weight])
     need(not attribute(node, "transA"), "its input is transposed")
     need(set(sizes_of(weight)[:-2]) <= {1}, "it has a matrix of weights for each sample")
     shape, by_rows = sizes_of(x), left or attribute(node, "transB", 0)
@@ -290,7 +291,9 @@ def _dense(node: ir.Node) -> Op:
 
     def emit(b: Kit, layout: Layout) -> list[ir.Value]:
         kernel = b.derived(weight, by_filter, (filters, shape[axis], 1, 1), ".conv")
-        offset = input_at(node, 2) if bias is None else b.numbers(bias, x, f"{operand(node, 2).name}.conv")
+        offset = input_at(node, 2)
+        if bias is not None and offset is not None:
+            offset = b.numbers(bias, x, f"{offset.name}.conv", [offset])
         return [b.Conv(to_physical(b, x, shape, layout), kernel, offset, kernel_shape=[1, 1])]
 
     return Op(

@@ -1,0 +1,82 @@
+"""The dedupe-initializers pass."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+import onnx_ir as ir
+
+from surgery.graph.constants import digest, dims, read
+from surgery.graph.lineage import frozen_among, is_frozen, touch
+from surgery.graph.nodes import QUANTIZERS, is_used
+from surgery.graph.weights import is_made_up, stood_for, stored, weights
+from surgery.report import PassReport
+from surgery.weights.aliases import merge
+from surgery.weights.clues import is_distinctive, is_learnt
+
+_COPY = re.compile(r"([._]+(\d+|copy\d*|dup\d*|clone))+$")
+
+
+def dedupe_initializers(model: ir.Model, report: PassReport) -> None:
+    saved = 0
+    for value in list(weights(model.graph)):
+        if (source := stood_for(value)) is not None:
+            _merge(source, value, report)
+    for group in _equal(value for value in weights(model.graph) if _is_mergeable(value)):
+        keepers: list[ir.Value] = []
+        distinctive = is_distinctive(read(stored(group[0]))) and stored(group[0]).size > 1
+        for value in sorted(group, key=lambda each: _preference(each, model.graph)):
+            seen = [keeper for keeper in keepers if keeper.graph in (value.graph, model.graph)]
+            keeper = next((each for each in seen if distinctive or _is_copy(value, each)), None)
+            if keeper is not None and _merge(keeper, value, report):
+                saved += stored(keeper).nbytes
+                continue
+            keepers.append(value)
+            if seen and keeper is None:
+                report.declined(value.name or "", "stays apart because one number throughout is equal only by chance")
+    if saved:
+        report.note(f"That saves {saved:,} bytes.")
+
+
+def _merge(keeper: ir.Value, copy: ir.Value, report: PassReport) -> bool:
+    if frozen := frozen_among((copy, keeper)):
+        report.declined(copy.name or "", f"stays apart because merging would tie it to or replace {frozen}")
+        return False
+    merge(keeper, copy)
+    touch(keeper)
+    report.changed("merged a copy")
+    return True
+
+
+def _is_mergeable(value: ir.Value) -> bool:
+    """Each Q/DQ has its own scale and zero point, by which tools tell the pairs."""
+    quantizes = any(node.op_type in QUANTIZERS and index for node, index in value.uses())
+    return (
+        value.is_initializer()
+        and is_used(value)
+        and not (value.is_graph_output() or value.is_graph_input() or quantizes)
+    )
+
+
+def _equal(values: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:
+    """The groups of two or more with the same bytes. A weight alone in its shape is not read."""
+    alike: dict[Hashable, list[ir.Value]] = defaultdict(list)
+    for value in values:
+        alike[stored(value).dtype, dims(stored(value))].append(value)
+    for candidates in (each for each in alike.values() if len(each) > 1):
+        groups = defaultdict(list)
+        for value in candidates:
+            groups[digest(stored(value))].append(value)
+        yield from (group for group in groups.values() if len(group) > 1)
+
+
+def _preference(value: ir.Value, main: ir.Graph) -> tuple[bool, ...]:
+    name = value.name or ""
+    return is_frozen(value), value.graph is not main, is_made_up(name), _COPY.search(name) is not None
+
+
+def _is_copy(value: ir.Value, keeper: ir.Value) -> bool:
+    """Where the numbers say nothing: it is named as one, or both are mere constants of the graph."""
+    return _COPY.sub("", value.name or "") == keeper.name or not (is_learnt(value) or is_learnt(keeper))

@@ -1,0 +1,81 @@
+"""Where a weight's numbers came from and whether they may change, as a mark on its value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+_KEY = "surgery.lineage"
+_NAMED = "the frozen weight"
+
+Reader = tuple[str, int]  # the name of a node's first output, and which of its inputs is meant
+Form = Literal["folded", "pieced"] | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Lineage:
+    sources: tuple[str, ...] = ()  # tensors of the exported model, or of a checkpoint. None if a pass made it up
+    passes: tuple[str, ...] = ()
+    exported_as: str | None = None  # None if a pass made this weight
+    form: Form | None = None  # as a checkpoint proved it. A tuple is the order of the source's axes
+    aliases: Mapping[str, Lineage] = field(default_factory=dict)  # the weights merged into it
+    readers: tuple[Reader, ...] = ()  # for one of those: where it was read
+    frozen: int = 0  # if it is, a number that tells it from the others under any name
+    fresh: bool = False  # the running pass made it, and is not in `passes` yet
+
+    @classmethod
+    def exported(cls, name: str) -> Lineage:
+        return cls((name,), exported_as=name)
+
+
+def lineage_of(value: ir.Value | None) -> Lineage | None:
+    lineage: Lineage | None = None if value is None else value.meta.get(_KEY)
+    return lineage
+
+
+def lineage_or_own(value: ir.Value) -> Lineage:
+    """A weight that nothing has marked is its own source."""
+    return lineage_of(value) or Lineage.exported(value.name or "")
+
+
+def set_lineage(value: ir.Value, lineage: Lineage) -> None:
+    value.meta[_KEY] = lineage
+
+
+def hand_on_lineage(old: ir.Value, new: ir.Value) -> None:
+    """For the same weight in another value."""
+    if (lineage := lineage_of(old)) is not None:
+        set_lineage(new, lineage)
+
+
+def descendant(parents: Iterable[Lineage | None]) -> Lineage:
+    known = [parent for parent in parents if parent is not None]
+    sources = dict.fromkeys(name for parent in known for name in parent.sources)
+    return Lineage(tuple(sources), tuple(dict.fromkeys(name for each in known for name in each.passes)), fresh=True)
+
+
+def descend(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
+    """Mark a constant as computed from these."""
+    set_lineage(new, descendant(map(lineage_of, parents)))
+    return new
+
+
+def touch(value: ir.Value) -> None:
+    """Mark a weight as changed by the running pass."""
+    set_lineage(value, replace(lineage_or_own(value), fresh=True))
+
+
+def is_frozen(value: ir.Value | None) -> bool:
+    return (lineage := lineage_of(value)) is not None and lineage.frozen > 0
+
+
+def frozen_among(values: Iterable[ir.Value | None]) -> str | None:
+    """Words for the first frozen one, if there is one. A decline that holds them counts as a cost of freezing."""
+    return next((f"{_NAMED} '{value.name}'" for value in values if value is not None and is_frozen(value)), None)
+
+
+def blames_freezing(sentence: str) -> bool:
+    return f"{_NAMED} '" in sentence

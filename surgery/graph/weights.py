@@ -1,0 +1,100 @@
+"""Which of a graph's values are weights, in each of the ways that exporters store them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, constant_value, tensor_of
+from surgery.graph.lineage import hand_on_lineage
+from surgery.graph.nodes import graphs, is_op, operand, remove_if_dead
+
+# By op, the inputs that hold what a layer has learnt.
+_PARAMETERS = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "GroupNormalization"), (1, 2)),
+    **dict.fromkeys(("PRelu", "RMSNormalization"), (1,)),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3)),
+    "BatchNormalization": (1, 2, 3, 4),
+    "MatMul": (0, 1),
+}
+_MADE_UP = re.compile(r"^(onnx::|/|val_\d+$|\d+$|_v_\d+$|const_fold)|_output_\d+$")
+_PARAMETER_NAME = re.compile(r"(weight|bias|kernel|gamma|beta|running_mean|running_var)s?(:0)?$", re.IGNORECASE)
+
+
+def weights(graph: ir.Graph) -> Iterator[ir.Value]:
+    """In subgraphs too: initializers, the Constant nodes that layers read as parameters, and stand-ins."""
+    for scope in graphs(graph):
+        yield from (value for value in scope.initializers.values() if value.const_value is not None)
+        for node in scope:
+            if is_op(node, "Constant", "Identity") and (_is_constant_weight(node) or stood_for(node.outputs[0])):
+                yield node.outputs[0]
+
+
+def _is_constant_weight(node: ir.Node) -> bool:
+    value = node.outputs[0]
+    if not is_op(node, "Constant") or not (is_read_as_parameter(value) or is_parameter_name(value.name or "")):
+        return False
+    return (tensor := tensor_of(value)) is not None and tensor.dtype in FLOATS
+
+
+def stood_for(value: ir.Value) -> ir.Value | None:
+    """PyTorch stores equal parameters once, and gives each other one as an Identity of that. This is the stored one."""
+    node = value.producer()
+    if node is None or not is_op(node, "Identity") or value.is_graph_output():
+        return None
+    source, name = operand(node), value.name or ""
+    named = name.startswith("onnx::") or is_parameter_name(name) or re.fullmatch(r"Identity_\d+", node.name or "")
+    return source if named and source.is_initializer() else None
+
+
+def stored(weight: ir.Value) -> ir.TensorProtocol:
+    source = stood_for(weight) or weight
+    tensor = source.const_value if source.is_initializer() else tensor_of(source)
+    assert tensor is not None, f"{weight.name} is not a weight"
+    return tensor
+
+
+def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+    """Give a weight these numbers. A stand-in becomes an initializer of its own, which is returned."""
+    node, graph = weight.producer(), weight.graph
+    if node is None:
+        weight.const_value = tensor
+    elif is_op(node, "Constant"):
+        node.attributes.clear()
+        node.attributes.add(ir.AttrTensor("value", tensor))
+        weight.const_value = None
+    else:
+        assert graph is not None
+        own = constant_value(weight.name or "", tensor)
+        hand_on_lineage(weight, own)
+        weight.replace_all_uses_with(own)
+        node.replace_input_with(0, None)  # so that what it stood for stays, read or not
+        remove_if_dead(node)
+        graph.register_initializer(own)
+        return own
+    return weight
+
+
+def own_uses(weight: ir.Value) -> list[tuple[ir.Node, int]]:
+    """Its readers, apart from the stand-ins of other weights."""
+    return [(node, index) for node, index in weight.uses() if not (node.outputs and stood_for(node.outputs[0]))]
+
+
+def is_read_as_parameter(value: ir.Value) -> bool:
+    return any(node.domain == "" and index in _PARAMETERS.get(node.op_type, ()) for node, index in value.uses())
+
+
+def is_made_up(name: str) -> bool:
+    """Whether an exporter invented the name, as it does for whatever it computes itself."""
+    return _MADE_UP.search(name) is not None
+
+
+def is_parameter_name(name: str) -> bool:
+    return not is_made_up(name) and _PARAMETER_NAME.search(name) is not None
+
+
+def path_of(name: str) -> str:
+    return "/".join(filter(None, re.split(r"[./]", name))) or name

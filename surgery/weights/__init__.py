@@ -1,0 +1,1 @@
+"""Weights over time: their origins, freezing them, and finding them again in a checkpoint."""

@@ -1,0 +1,120 @@
+"""What a model shows of a weight besides its numbers: its role, its module, and what the exporter did to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, Array, dims, read
+from surgery.graph.lineage import lineage_or_own
+from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op
+from surgery.graph.weights import is_made_up, is_parameter_name, is_read_as_parameter, own_uses, stored
+from surgery.weights.naming import squashed
+from surgery.weights.recipes import Filters
+
+LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_SETTINGS = ("Resize", "Upsample", "Clip", "Pad", "Range", "Dropout", "OneHot", "NonMaxSuppression", "Pow")
+_SCOPES, _RULES = "pkg.torch.onnx.name_scopes", "pkg.onnxscript.rewriter.rule_name"
+
+
+def is_distinctive(array: Array) -> bool:
+    """Whether finding these numbers twice proves anything. Zeros, ones and round numbers are everywhere."""
+    if array.dtype.kind in "OSU" or not array.size:
+        return False
+    first = array.flat[0]
+    if array.size > 1:
+        return bool((array != first).any())
+    return bool(np.isfinite(float(first)) and array.dtype.type(float(f"{float(first):.4g}")) != first)
+
+
+def is_learnt(weight: ir.Value) -> bool:
+    """Whether a checkpoint must account for it. Shapes, bounds and an exporter's fills are part of the graph."""
+    tensor, name = stored(weight), lineage_or_own(weight).exported_as or weight.name or ""
+    uses = list(weight.uses())
+    if tensor.dtype == ir.DataType.STRING or not tensor.size or not (uses or weight.is_graph_output()):
+        return False
+    if is_parameter_name(name) or any(node.op_type in QUANTIZERS and index < 2 for node, index in uses):
+        return True
+    if tensor.dtype not in FLOATS or (uses and all(is_op(node, *_SETTINGS) and index for node, index in uses)):
+        return False
+    if name.startswith("onnx::"):  # what the TorchScript exporter computes from parameters
+        return True
+    if is_made_up(name):
+        return tensor.size > 1 and is_distinctive(read(tensor))
+    return tensor.size > 1 or "." in name or is_read_as_parameter(weight)
+
+
+def layers_of(weight: ir.Value) -> list[ir.Node]:
+    """Its readers, if it is the kernel of each and they agree on its channels. Only such a weight is ever folded."""
+    uses = list(weight.uses())
+    if all(is_op(node, *LAYERS) and index == 1 for node, index in uses) and len(dims(stored(weight))) > 1:
+        if len({filters_of(node, weight) for node, _ in uses}) == 1:
+            return [node for node, _ in uses]
+    return []
+
+
+def filters_of(layer: ir.Node, weight: ir.Value) -> Filters:
+    shape = dims(stored(weight))
+    if is_op(layer, "ConvTranspose"):
+        return Filters(shape, 1, attribute(layer, "group", 1))
+    return Filters(shape, 0 if is_op(layer, "Conv") or attribute(layer, "transB") else len(shape) - 1)
+
+
+def is_multiplied_from_the_right(weight: ir.Value) -> bool:
+    """As in x @ W, for which PyTorch's [out, in] must be transposed."""
+    return any(
+        index == 1 and (is_op(node, "MatMul") or (is_op(node, "Gemm") and not attribute(node, "transB")))
+        for node, index in weight.uses()
+    )
+
+
+def shows_a_fold(layer: ir.Node) -> bool:
+    """The dynamo exporter keeps the parameter's name for a folded weight, and leaves these traces."""
+    props, bias, kernel = layer.metadata_props, input_at(layer, 2), input_at(layer, 1)
+    if "FuseBatchNorm" in props.get(_RULES, "") or "batch_norm" in props.get(_SCOPES, "").rpartition(",")[2]:
+        return True
+    return bias is not None and kernel is not None and bias.name == f"{kernel.name}_bias"
+
+
+def modules_of(weight: ir.Value) -> set[str]:
+    """The PyTorch modules that its readers came from, squashed, as far as the export tells."""
+    return {squashed(module) for node, _ in own_uses(weight) if (module := module_of(node))}
+
+
+def module_of(node: ir.Node) -> str:
+    if scopes := re.findall(r"'([^']*)'", node.metadata_props.get(_SCOPES, "")):
+        return scopes[-2] if len(scopes) > 1 else ""
+    parts: list[str] = []
+    for part in (node.name or "").split("/")[1:-1] if (node.name or "").startswith("/") else ():
+        if parts and part.startswith(f"{parts[-1]}."):  # /layer1/layer1.0/conv1/Conv
+            parts.pop()
+        parts.append(part)
+    return ".".join(parts)
+
+
+def closest(modules: Collection[str], scopes: Collection[str]) -> set[str]:
+    """For each scope, those of a checkpoint's modules that are it, behind the shortest wrapper on either side."""
+    found = set()
+    for scope in scopes:
+        gaps = {
+            module: abs(len(own) - len(scope))
+            for module in modules
+            if (own := squashed(module)) and (f"_{own}".endswith(f"_{scope}") or f"_{scope}".endswith(f"_{own}"))
+        }
+        found |= {module for module, gap in gaps.items() if gap == min(gaps.values())}
+    return found
+
+
+def owner_of(tensor: str) -> str:
+    return re.sub(r"[./]?[^./]*$", "", tensor, count=1)
+
+
+def is_read_only_by_its_module(weight: ir.Value, tensor: str) -> bool:
+    uses = own_uses(weight)
+    scopes = {squashed(module_of(node)) for node, _ in uses}
+    return (
+        len(scopes) == 1 and len({node for node, _ in uses}) == len(uses) and bool(closest([owner_of(tensor)], scopes))
+    )

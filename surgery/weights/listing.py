@@ -1,0 +1,70 @@
+"""A model's weights as a table, for the manifest and for `weights list`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.graph.constants import dims
+from surgery.graph.lineage import Lineage, lineage_or_own
+from surgery.graph.names import matches
+from surgery.graph.nodes import label
+from surgery.graph.weights import is_made_up, path_of, stood_for, stored, weights
+from surgery.weights.naming import in_numeric_order
+from surgery.weights.record import summary
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int  # 0 for a stand-in
+    lineage: Lineage
+    readers: tuple[str, ...]
+    stands_for: str | None = None
+
+    @property
+    def path(self) -> str:
+        return path_of(self.name)
+
+    def matches(self, pattern: str) -> bool:
+        """Its name or path, or a source's or an alias's. Text with no wildcard may stand anywhere in one."""
+        names = {self.name, *self.lineage.sources, *self.lineage.aliases, self.lineage.exported_as or self.name}
+        return any(pattern in each or matches(each, pattern) for name in names for each in (name, path_of(name)))
+
+    def origin(self) -> str:
+        lineage = self.lineage
+        aliases = f"; also {', '.join(lineage.aliases)}" if lineage.aliases else ""
+        if not lineage.passes:
+            exported = "named by the exporter" if is_made_up(self.name) else "as exported"
+            return f"stored as {self.stands_for}" if self.stands_for else exported
+        turned = isinstance(lineage.form, tuple) and list(lineage.form) != sorted(lineage.form)
+        form = " transposed" if turned else f" {lineage.form}" if isinstance(lineage.form, str) else ""
+        return f"{', '.join(lineage.sources) or 'made up'}{form}, by {', '.join(lineage.passes)}{aliases}"
+
+    def summary(self) -> dict[str, Any]:
+        origin = summary(self.lineage) | ({"stands_for": self.stands_for} if self.stands_for else {})
+        about = {"name": self.name, "path": self.path, "shape": list(self.shape), "dtype": self.dtype}
+        return about | {"bytes": self.nbytes, "origin": origin}
+
+
+def list_weights(model: ir.Model) -> list[Weight]:
+    """By path, in numeric order. No weight is read."""
+    return sorted(map(_weight, weights(model.graph)), key=lambda each: (in_numeric_order(each.name), each.name))
+
+
+def _weight(value: ir.Value) -> Weight:
+    tensor, source = stored(value), stood_for(value)
+    text = tensor.dtype == ir.DataType.STRING
+    return Weight(
+        value.name or "",
+        dims(tensor),
+        "string" if text else tensor.dtype.numpy().name,
+        0 if source else sum(map(len, tensor.numpy().flat)) if text else tensor.nbytes,
+        lineage_or_own(value),
+        tuple(map(label, value.consumers())),
+        None if source is None else source.name,
+    )

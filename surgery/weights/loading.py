@@ -1,0 +1,211 @@
+"""Deciding what each weight becomes under a new checkpoint. Nothing changes until every tensor is accounted for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import listing
+from surgery.graph.constants import dims, read
+from surgery.graph.lineage import is_frozen, lineage_or_own
+from surgery.graph.nodes import input_at
+from surgery.graph.weights import is_parameter_name, own_uses, stood_for, stored, weights
+from surgery.report import PassReport
+from surgery.weights.accounts import BASE, EPSILON, EXPORT, FROZEN, RULES, SAME_BASE, TRAINED, Problems, shapes
+from surgery.weights.changes import Changes
+from surgery.weights.checkpoints import Checkpoints
+from surgery.weights.clues import filters_of, is_distinctive, is_learnt, is_read_only_by_its_module, layers_of
+from surgery.weights.doubts import doubts, raw_recipe
+from surgery.weights.freezing import Freezer
+from surgery.weights.matching import Match, is_counter, match_weights, pair_weights
+from surgery.weights.recipes import Arranged, Folded, Recipe, all_sources, choices, folding_ulps
+from surgery.weights.search import bias_beside
+
+_SAME_ULPS = 2**10  # in FP32, about 1e-4: two folds that differ by less are the same to verification
+_KEPT = "kept a frozen or ignored weight"
+_PARTLY_KEPT = "These are made of several tensors, of which only some are frozen or ignored"
+_UNIFORM = "These hold one number throughout, which proves nothing of their source"
+_AMBIGUOUS = "The base cannot tell where these came from, and the new checkpoint makes it matter"
+_SHARED = "These hold one number throughout and have several readers, so the exporter may have merged others into them"
+_MERGED = "In the base these equal another tensor, so the exporter may have merged them"
+
+
+class Load:
+    def __init__(
+        self, model: ir.Model, checkpoints: Checkpoints, problems: Problems, freezer: Freezer, report: PassReport
+    ) -> None:
+        self._model, self._checkpoints, self._problems = model, checkpoints, problems
+        self._freezer, self._report = freezer, report
+        self._weights, self._changes = list(weights(model.graph)), Changes(checkpoints, problems)
+        self._named, pairing = pair_weights(self._weights, checkpoints.wanted)
+        checkpoints.note_prefixes(pairing, "the model", checkpoints.reference.path.name)
+        self._left_out: Collection[ir.Value] = ()  # those whose tensors are ignored
+        self._used: set[str] = set()
+        self._freezing: list[ir.Value] = []  # those whose tensors a frozen pattern names
+
+    def by_name(self, verbatim: Collection[str]) -> dict[ir.Value, Match]:
+        """`verbatim` are the checkpoint's names that no rule has changed."""
+        new, matches = self._checkpoints.new, dict.fromkeys(self._weights, Match())
+        others = [value for value in self._weights if value not in self._named]
+        self._left_out = pair_weights(others, self._checkpoints.ignored)[0]
+        matches |= {value: Match([raw_recipe(value, name, new)], named=True) for value, name in self._named.items()}
+        from_pytorch = (self._model.producer_name or "").startswith("pytorch")
+        for value, heading in doubts(self._named, new, verbatim, from_pytorch=from_pytorch):
+            if not (self._is_kept(value) or self._freezer.covers([self._named[value]])):
+                self._problems.add(heading, value.name, "", BASE, EXPORT)
+                self._used.add(self._named[value])
+                del matches[value]
+        return matches
+
+    def by_proof(self, epsilons: Sequence[float], progress: Callable[[int, int], None]) -> dict[ir.Value, Match]:
+        base, ignored = self._checkpoints.reference, self._checkpoints.ignored
+        named = pair_weights([value for value in self._weights if value not in self._named], ignored)[0] | self._named
+        return match_weights(self._weights, base, named, unwanted=ignored, epsilons=epsilons, progress=progress)
+
+    def run(self, matches: dict[ir.Value, Match]) -> None:
+        for value, match in matches.items():
+            (self._settle if match.is_proved else self._settle_unproved)(value, match)
+        if self._checkpoints.base is not None:
+            self._restore_biases()
+        self._account()
+        self._checkpoints.note_idle_patterns(value.name or "" for value in self._weights)
+        self._problems.refuse(f"{self._checkpoints.new.path.name} cannot be loaded. Nothing was written.")
+        for value in self._freezing:
+            self._freezer.freeze(value)
+        self._changes.write(self._model, self._report)
+        self._report.notes += self._problems.notes
+
+    def _is_kept(self, value: ir.Value) -> bool:
+        ignored = self._checkpoints.ignores(value.name, lineage_or_own(value).exported_as)
+        return ignored or value in self._left_out or is_frozen(value)
+
+    def _settle(self, value: ir.Value, match: Match) -> None:
+        """A folded layer's kernel and bias are settled as one: a mix of old and new is neither checkpoint's layer."""
+        recipe, sources = match.recipes[0], {name for each in match.recipes for name in all_sources(each)}
+        self._used |= sources
+        layers = layers_of(value) if isinstance(recipe, Folded) else []
+        parts = list(dict.fromkeys([value, *filter(None, (input_at(layer, 2) for layer in layers))]))
+        frozen = [name for name in all_sources(recipe) if self._freezer.covers([name])]
+        kept = [part for part in parts if self._is_kept(part) or len(frozen) == len(all_sources(recipe))]
+        whole = len(kept) == len(parts)
+        if not whole and not self._checkpoints.are_loadable(sources):
+            return
+        unchanged = whole or self._checkpoints.are_unchanged(sources)
+        if unchanged and (kept or frozen):
+            self._freezing += parts if frozen else []
+            self._report.changed(_KEPT, len(parts))
+        elif kept or frozen:
+            names = listing([*(part.name for part in kept), *frozen])
+            self._problems.add(_PARTLY_KEPT, value.name, f"({names})", FROZEN)
+        elif unchanged:
+            self._changes.keep(value, recipe)
+        elif self._agree(value, match.recipes):
+            self._doubt_sharing(value, recipe)
+            self._changes.derive(value, recipe)
+
+    def _settle_unproved(self, value: ir.Value, match: Match) -> None:
+        name, shape, add = self._named.get(value), dims(stored(value)), self._problems.add
+        still = [recipe for recipe in match.recipes if self._checkpoints.are_unchanged(recipe.sources)]
+        self._used.update(filter(None, [name]), *(recipe.sources for recipe in still))
+        frozen = name is not None and self._freezer.covers([name])
+        if frozen or self._is_kept(value):
+            self._freezing += [value] if frozen else []
+            self._report.changed(_KEPT, int(is_learnt(value)))
+        elif name is not None:
+            detail = shapes(shape, self._checkpoints.reference.shape(name))
+            add(
+                "The base has these names, but no derivation from it gives their numbers",
+                value.name,
+                detail,
+                SAME_BASE,
+                EXPORT,
+            )
+        elif stood_for(value) and not is_parameter_name(value.name or "") and is_distinctive(read(stored(value))):
+            self._changes.copies.add(value)
+        elif not is_learnt(value) or (still and len(still) == len(match.recipes)):
+            self._report.changed("kept a constant of the graph")
+        elif match.recipes:
+            add(_UNIFORM, value.name, f"(perhaps {choices(match.recipes)})", TRAINED)
+        elif self._checkpoints.base is None:
+            add("In the model and not in the checkpoint", value.name, shapes(shape), BASE, RULES)
+        else:
+            add(
+                "In the model, and no derivation from the base gives them",
+                value.name,
+                shapes(shape),
+                SAME_BASE,
+                RULES,
+                EXPORT,
+            )
+
+    def _agree(self, value: ir.Value, recipes: Sequence[Recipe]) -> bool:
+        """Recipes that the base cannot tell apart must give the same from the new checkpoint too."""
+        (first, *others), dtype, new = recipes, stored(value).dtype, self._checkpoints.read
+
+        def same(one: Recipe, other: Recipe) -> bool:
+            if "folded" not in (one.form, other.form):
+                return other.gives(one.compute(new), dtype, new)
+            if isinstance(one, Folded) and isinstance(other, Folded):
+                if not same(one.shift, other.shift):
+                    return False
+            elif isinstance(one, Folded) or isinstance(other, Folded):  # only one of them would change the bias
+                if not self._checkpoints.are_unchanged({*all_sources(one)} ^ {*all_sources(other)}):
+                    return False
+            return other.gives(
+                one.compute(new), dtype, new, _SAME_ULPS if dtype == ir.DataType.FLOAT else folding_ulps(dtype)
+            )
+
+        if all(same(first, other) for other in others):
+            return True
+        only_epsilon = first.form == "folded" and len(set(map(all_sources, recipes))) == 1
+        cures = (EPSILON, EXPORT) if only_epsilon else (TRAINED,)
+        self._problems.add(_AMBIGUOUS, value.name, f"(from {choices(recipes)})", *cures)
+        return False
+
+    def _doubt_sharing(self, value: ir.Value, recipe: Recipe) -> None:
+        """Exporters store equal constants once and leave no trace, so a reader of ones or zeros may mean another."""
+        if len(own_uses(value)) > 1 and self._model.producer_name and not is_distinctive(old := read(stored(value))):
+            changes = not recipe.gives(old, stored(value).dtype, self._checkpoints.read)
+            if changes and not is_read_only_by_its_module(value, recipe.sources[0]):
+                self._problems.add(_SHARED, value.name, "", TRAINED)
+
+    def _restore_biases(self) -> None:
+        """The dynamo exporter leaves out a bias of zeros, which training then gives numbers."""
+        base = self._checkpoints.reference
+        for value, change in self._changes.weights.items():
+            layers = layers_of(value)
+            if layers and isinstance(change.recipe, Arranged) and all(input_at(each, 2) is None for each in layers):
+                name = bias_beside(change.recipe.source, base, filters_of(layers[0], value).count)
+                if name is None or name in self._named.values() or base.read(name).any():
+                    continue
+                self._used.add(name)
+                if not self._freezer.covers([name]) and self._checkpoints.are_loadable([name]):
+                    for layer in layers:
+                        self._changes.derive_bias(layer, value, Arranged(name, (0,)))
+
+    def _account(self) -> None:
+        """For the tensors of the new checkpoint that no weight took."""
+        checkpoints, base = self._checkpoints, self._checkpoints.base
+        in_base = {name: old for old, name in checkpoints.in_new.items()}
+        taken = defaultdict(list)
+        for name in sorted(self._used & checkpoints.in_new.keys()):
+            taken[checkpoints.reference.shape(name)].append(name)
+        for name in checkpoints.wanted_new:
+            if (old := in_base.get(name)) in self._used or is_counter(name):
+                continue
+            array = checkpoints.new.read(name)
+            twins = [] if old is None else taken[array.shape]
+            if base is not None and old is not None:
+                before = base.read(old)
+                twins = [twin for twin in twins if np.array_equal(before, base.read(twin))]
+            if is_distinctive(array) and any(np.array_equal(array, checkpoints.read(twin)) for twin in twins):
+                self._report.changed("found a tied tensor")
+            elif base is not None and twins:
+                self._problems.add(_MERGED, name, f"(like {twins[0]})", RULES, TRAINED)
+            else:
+                cures = (BASE, RULES) if base is None else (RULES,)
+                self._problems.add("In the checkpoint and not in the model", name, shapes(array.shape), *cures)
+        self._report.changed("ignored a tensor", len(checkpoints.new.tensors) - len(checkpoints.wanted_new))
