@@ -40,7 +40,11 @@ def load_weights(model: ir.Model, context: Context, options: LoadWeights) -> Non
     rules, problems = Rules(options.strip_prefix, options.map, options.regex), Problems()
     with contextlib.ExitStack() as stack:
         given = stack.enter_context(open_checkpoint(options.checkpoint, options.key))
-        base = None if options.base is None else stack.enter_context(open_checkpoint(options.base, options.key))
+        base = (
+            None
+            if options.base is None
+            else stack.enter_context(open_checkpoint(options.base, options.key, lenient=True))
+        )
         new, base = given.renamed(rules.apply), base and base.renamed(rules.apply)
         problems.notes += given.notes
         problems.notes += [

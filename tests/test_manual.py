@@ -15,6 +15,7 @@ from surgery.passes import PASSES
 from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
 from surgery.storage.declaration import PRESETS, Data
 from tests.models import noise, ops, parse
+from tests.weights.nets import error, export, saved, state
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -65,3 +66,15 @@ def test_the_loader_and_the_metric_run(folder):
     settings = {"input": "net.onnx", "output": "out.onnx", "data": "loader.py"}
     result = Pipeline.from_dict(settings | {"passes": yaml.safe_load(blocks("int8.md", "yaml")[1])}).run()
     assert 0.95 < result.int8.simulation.outputs.metric < 1
+
+
+def test_the_retraining_examples_run(surgery):
+    old, new = state(1), state(2)
+    onnx.save(export(old, "dynamo"), "net.onnx")
+    for name, tensors in (("exported", old), ("new", new)):
+        Path(saved(name, tensors)).rename(f"{name}.pt")
+    Path("p.yaml").write_text(blocks("retraining.md", "yaml")[0])
+    for commands in (blocks("retraining.md", "sh")[0].splitlines(), ["surgery run p.yaml"]):
+        assert all(surgery(*command.split()[1:]).status == 0 for command in commands)
+        assert error(onnx.load("build/net.onnx"), export(new)) < 5e-3
+        Path("build/net.onnx").unlink()

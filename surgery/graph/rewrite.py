@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS, as_tensor, constant_value
-from surgery.graph.lineage import descend, frozen_among, hand_on_lineage, lineage_of
+from surgery.graph.lineage import descend, frozen_among, lineage_of, lineage_or_own, set_lineage
 from surgery.graph.names import Names
 from surgery.graph.nodes import PRODUCTS, VIEWS, dying_with, is_op, is_used, label, remove_if_dead, values, walk
 from surgery.graph.origins import hand_on_origin
@@ -206,7 +206,7 @@ def _trace(built: Builder, replacement: Replacement) -> None:
     unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
     for value in (value for value in built.constants if lineage_of(value) is None):
         if is_op(built.root, "Constant"):
-            hand_on_lineage(built.root.outputs[0], value)
+            set_lineage(value, lineage_or_own(built.root.outputs[0]))
         elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
             descend(value, parents)
 

@@ -65,12 +65,14 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: str | os.PathLike[str], key: str | None = None) -> Iterator[Checkpoint]:
-    """The format is told by the content. `key` picks one of several sets of weights."""
+def open_checkpoint(
+    path: str | os.PathLike[str], key: str | None = None, *, lenient: bool = False
+) -> Iterator[Checkpoint]:
+    """The format is told by the content. `key` picks one of several sets of weights; if `lenient`, it may lack it."""
     path = find_checkpoint(path)
     with contextlib.ExitStack() as stack:
         with _reading(path):
-            tensors, notes = _weights_in(_content(path, stack), key, path)
+            tensors, notes = _weights_in(_content(path, stack), key, path, lenient=lenient)
         if not tensors:
             raise SurgeryError(f"The checkpoint {path} holds no tensor. {_FORMATS}")
         yield Checkpoint(path, tensors, notes)
@@ -132,21 +134,25 @@ def _zipped(path: Path, file: IO[bytes], stack: contextlib.ExitStack) -> Any:
         return {name: Stored(array.shape, functools.partial(read, name)) for name, array in arrays.items()}
 
 
-def _weights_in(content: Any, key: str | None, path: Path) -> tuple[dict[str, Stored], tuple[str, ...]]:
+def _weights_in(
+    content: Any, key: str | None, path: Path, *, lenient: bool
+) -> tuple[dict[str, Stored], tuple[str, ...]]:
     """Without what training keeps beside the weights, and without the names of the dictionaries around them."""
     found = dict(_leaves(content, (), itertools.count()))
     if key is not None:
         joined, prefix = _joined(found), key.removesuffix(".") + "."
         if chosen := {name.removeprefix(prefix): each for name, each in joined.items() if name.startswith(prefix)}:
             return chosen, ()
-        raise SurgeryError(f"{path} has no key '{key}'. {suggest(key, {name.split('.')[0] for name in joined})}")
+        if not lenient:
+            raise SurgeryError(f"{path} has no key '{key}'. {suggest(key, {name.split('.')[0] for name in joined})}")
     aside: dict[str, None] = {}
     while True:
         nested = {keys[0] for keys in found if len(keys) > 1}
         training = {name for name in nested if name.lower().startswith(_TRAINING)}
         if not nested - training:
             break
-        beside = {keys[0] for keys, each in found.items() if len(keys) == 1 and _is_bookkeeping(keys[0], each)}
+        lone = {keys[0] for keys, each in found.items() if len(keys) == 1 and _is_bookkeeping(keys[0], each)}
+        beside = lone if nested & _WRAPPERS else set()
         aside |= dict.fromkeys(sorted(training | beside))
         found = {keys: each for keys, each in found.items() if keys[0] not in training | beside}
         (first, *others) = {keys[0] for keys in found}

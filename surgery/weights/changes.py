@@ -32,6 +32,7 @@ class Changes:
     weights: dict[ir.Value, Change] = field(default_factory=dict)
     biases: dict[ir.Node, Change] = field(default_factory=dict)  # by layer, as an exporter may share or omit one
     copies: set[ir.Value] = field(default_factory=set)  # stand-ins that follow what they stand for
+    unsure: set[ir.Value] = field(default_factory=set)  # several forms gave the same, so a later load may trust none
 
     def keep(self, weight: ir.Value, recipe: Recipe) -> None:
         """Its tensors have not changed, so neither do its bytes."""
@@ -49,7 +50,7 @@ class Changes:
                 self.derive_bias(layer, weight, recipe.shift)
 
     def derive_bias(self, layer: ir.Node, kernel: ir.Value, recipe: Recipe) -> None:
-        bias, channels = input_at(layer, 2), filters_of(layer, kernel).count
+        bias, channels = input_at(layer, 2), filters_of(layer, dims(stored(kernel))).count
         old = as_tensor(np.zeros(channels), stored(kernel).dtype) if bias is None else stored(bias)
         change = self._computed(f"the bias of {kernel.name}" if bias is None else bias.name, old, recipe)
         if change is not None and (bias is not None or read(change.tensor).any()):
@@ -95,6 +96,7 @@ class Changes:
             lineage = lineage_or_own(value)
             sources = tuple(self.checkpoints.in_new.get(name, name) for name in change.recipe.sources)
             form = lineage.form if self.checkpoints.base is None else change.recipe.form
+            form = None if value in self.unsure else form
             set_lineage(value, replace(lineage, sources=sources, form=form, fresh=True))
             report.changed(_kind(change.recipe))
         for value, tensor in final.items():

@@ -28,9 +28,8 @@ class Checkpoints:
         if base is not None:
             pairing = pair_up(self.wanted, self.wanted_new)
             self.note_prefixes(pairing, base.path.name, new.path.name)
-            (ours, theirs), self.in_new = pairing.prefixes, pairing.pairs
-            left_out = (ours + name.removeprefix(theirs) for name in set(new.tensors).difference(self.wanted_new))
-            self.ignored.update(name for name in left_out if name in base.tensors and name not in self.in_new)
+            self.in_new, left_out = pairing.pairs, set(new.tensors).difference(self.wanted_new)
+            self.ignored.update(pair_up(set(self.wanted).difference(self.in_new), left_out, pairing.prefixes).pairs)
         self.read = functools.lru_cache(maxsize=8)(self._read)
 
     def _read(self, name: str) -> Array:

@@ -27,7 +27,9 @@ def is_distinctive(array: Array) -> bool:
     first = array.flat[0]
     if array.size > 1:
         return bool((array != first).any())
-    return bool(np.isfinite(float(first)) and array.dtype.type(float(f"{float(first):.4g}")) != first)
+    with np.errstate(over="ignore"):
+        rounded = np.array(float(f"{float(first):.4g}")).astype(array.dtype)
+    return bool(np.isfinite(rounded) and rounded != first)
 
 
 def is_learnt(weight: ir.Value) -> bool:
@@ -51,13 +53,12 @@ def layers_of(weight: ir.Value) -> list[ir.Node]:
     """Its readers, if it is the kernel of each and they agree on its channels. Only such a weight is ever folded."""
     uses = list(weight.uses())
     if all(is_op(node, *LAYERS) and index == 1 for node, index in uses) and len(dims(stored(weight))) > 1:
-        if len({filters_of(node, weight) for node, _ in uses}) == 1:
+        if len({filters_of(node, dims(stored(weight))) for node, _ in uses}) == 1:
             return [node for node, _ in uses]
     return []
 
 
-def filters_of(layer: ir.Node, weight: ir.Value) -> Filters:
-    shape = dims(stored(weight))
+def filters_of(layer: ir.Node, shape: tuple[int, ...]) -> Filters:
     if is_op(layer, "ConvTranspose"):
         return Filters(shape, 1, attribute(layer, "group", 1))
     return Filters(shape, 0 if is_op(layer, "Conv") or attribute(layer, "transB") else len(shape) - 1)

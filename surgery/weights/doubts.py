@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from surgery.graph.constants import Array, dims, read
 from surgery.graph.lineage import lineage_or_own
-from surgery.graph.nodes import PRODUCTS, is_op
+from surgery.graph.nodes import PRODUCTS, input_at, is_op
+from surgery.graph.shapes import static_shape
 from surgery.graph.weights import is_made_up, stored
 from surgery.storage.checkpoint import Checkpoint
 from surgery.weights.clues import filters_of, is_multiplied_from_the_right, shows_a_fold
@@ -36,20 +37,31 @@ def doubts(
     """Each weight that must not be loaded by name, with a heading. No rule made the `verbatim` names."""
     absent = _absent_norms(checkpoint, set(named.values()))
     for weight, name in named.items():
-        lineage, layers = lineage_or_own(weight), [n for n, i in weight.uses() if i == 1 and is_op(n, *PRODUCTS)]
-        exported, recipe = lineage.exported_as or "", raw_recipe(weight, name, checkpoint)
+        lineage, recipe = lineage_or_own(weight), raw_recipe(weight, name, checkpoint)
+        layers = [node for node, index in weight.uses() if index and is_op(node, *PRODUCTS)]  # of a kernel or a bias
+        exported = lineage.exported_as or ""
         if lineage.form == recipe.order:
             continue
         as_stored = name in verbatim and is_made_up(name)  # someone took this checkpoint from an export
-        has_its_bias = f"{name}_bias" in verbatim
-        if lineage.form == "folded" or (any(map(shows_a_fold, layers)) and not has_its_bias):
+        if lineage.form == "folded" or any(shows_a_fold(each) and not _is_stored(each, named) for each in layers):
             yield weight, _FOLDED
-        elif any(_may_hold(layer, weight, norm, checkpoint) for layer in layers for norm in absent):
+        elif any(checkpoint.shape(norm.variance) == _channels(layer) for layer in layers for norm in absent):
             yield weight, _PERHAPS_FOLDED
         elif lineage.form is not None or (from_pytorch and is_made_up(exported) and not as_stored):
             yield weight, _COMPUTED
         elif not as_stored and _may_be_transposed(weight, exported, checkpoint.read(name), from_pytorch=from_pytorch):
             yield weight, _TRANSPOSED
+
+
+def _is_stored(layer: ir.Node, named: Mapping[ir.Value, str]) -> bool:
+    """Whether the checkpoint has the bias that only the dynamo exporter makes, so that it is folded itself."""
+    bias = input_at(layer, 2)
+    return bias is not None and named.get(bias, "").endswith("weight_bias")
+
+
+def _channels(layer: ir.Node) -> tuple[int] | None:
+    shape = static_shape(layer.inputs[1])
+    return (filters_of(layer, shape).count,) if shape and len(shape) > 1 else None
 
 
 def _absent_norms(checkpoint: Checkpoint, used: Collection[str]) -> list[Norm]:
@@ -64,11 +76,6 @@ def _absent_norms(checkpoint: Checkpoint, used: Collection[str]) -> list[Norm]:
         )
         found += [] if norm.variance in used or left_out else [norm]
     return found
-
-
-def _may_hold(layer: ir.Node, weight: ir.Value, norm: Norm, checkpoint: Checkpoint) -> bool:
-    shape = dims(stored(weight))
-    return len(shape) > 1 and checkpoint.shape(norm.variance) == (filters_of(layer, weight).count,)
 
 
 def _may_be_transposed(weight: ir.Value, exported: str, new: Array, *, from_pytorch: bool) -> bool:

@@ -42,15 +42,14 @@ class Load:
         self._weights, self._changes = list(weights(model.graph)), Changes(checkpoints, problems)
         self._named, pairing = pair_weights(self._weights, checkpoints.wanted)
         checkpoints.note_prefixes(pairing, "the model", checkpoints.reference.path.name)
-        self._left_out: Collection[ir.Value] = ()  # those whose tensors are ignored
+        others = [value for value in self._weights if value not in self._named]
+        self._left_out = pair_weights(others, checkpoints.ignored, pairing.prefixes if self._named else None)[0]
         self._used: set[str] = set()
         self._freezing: list[ir.Value] = []  # those whose tensors a frozen pattern names
 
     def by_name(self, verbatim: Collection[str]) -> dict[ir.Value, Match]:
         """`verbatim` are the checkpoint's names that no rule has changed."""
         new, matches = self._checkpoints.new, dict.fromkeys(self._weights, Match())
-        others = [value for value in self._weights if value not in self._named]
-        self._left_out = pair_weights(others, self._checkpoints.ignored)[0]
         matches |= {value: Match([raw_recipe(value, name, new)], named=True) for value, name in self._named.items()}
         from_pytorch = (self._model.producer_name or "").startswith("pytorch")
         for value, heading in doubts(self._named, new, verbatim, from_pytorch=from_pytorch):
@@ -62,7 +61,7 @@ class Load:
 
     def by_proof(self, epsilons: Sequence[float], progress: Callable[[int, int], None]) -> dict[ir.Value, Match]:
         base, ignored = self._checkpoints.reference, self._checkpoints.ignored
-        named = pair_weights([value for value in self._weights if value not in self._named], ignored)[0] | self._named
+        named = self._left_out | self._named
         return match_weights(self._weights, base, named, unwanted=ignored, epsilons=epsilons, progress=progress)
 
     def run(self, matches: dict[ir.Value, Match]) -> None:
@@ -80,12 +79,14 @@ class Load:
 
     def _is_kept(self, value: ir.Value) -> bool:
         ignored = self._checkpoints.ignores(value.name, lineage_or_own(value).exported_as)
-        return ignored or value in self._left_out or is_frozen(value)
+        return ignored or is_frozen(value) or (self._checkpoints.base is None and value in self._left_out)
 
     def _settle(self, value: ir.Value, match: Match) -> None:
         """A folded layer's kernel and bias are settled as one: a mix of old and new is neither checkpoint's layer."""
         recipe, sources = match.recipes[0], {name for each in match.recipes for name in all_sources(each)}
         self._used |= sources
+        if any(each.form != recipe.form for each in match.recipes):
+            self._changes.unsure.add(value)
         layers = layers_of(value) if isinstance(recipe, Folded) else []
         parts = list(dict.fromkeys([value, *filter(None, (input_at(layer, 2) for layer in layers))]))
         frozen = [name for name in all_sources(recipe) if self._freezer.covers([name])]
@@ -178,7 +179,7 @@ class Load:
         for value, change in self._changes.weights.items():
             layers = layers_of(value)
             if layers and isinstance(change.recipe, Arranged) and all(input_at(each, 2) is None for each in layers):
-                name = bias_beside(change.recipe.source, base, filters_of(layers[0], value).count)
+                name = bias_beside(change.recipe.source, base, filters_of(layers[0], dims(change.tensor)).count)
                 if name is None or name in self._named.values() or base.read(name).any():
                     continue
                 self._used.add(name)

@@ -46,13 +46,15 @@ def is_counter(name: str) -> bool:
     return name.endswith("num_batches_tracked")
 
 
-def pair_weights(weights: Sequence[ir.Value], names: Collection[str]) -> tuple[dict[ir.Value, str], Pairing]:
+def pair_weights(
+    weights: Sequence[ir.Value], names: Collection[str], prefixes: tuple[str, str] | None = None
+) -> tuple[dict[ir.Value, str], Pairing]:
     """By the present names, those of the export or those that a checkpoint proved, whichever fit best."""
     namings: list[Callable[[Lineage], str | None]] = [lambda _: None, lambda each: each.exported_as, _proved_name]
     tried = []
     for naming in namings:
         known = {naming(lineage_or_own(value)) or value.name or "": value for value in weights}
-        pairing = pair_up(known, names)
+        pairing = pair_up(known, names, prefixes)
         tried.append(({known[left]: right for left, right in pairing.pairs.items()}, pairing))
     best, pairing = max(tried, key=lambda each: len(each[0]))
     for other, _ in tried:
@@ -103,7 +105,7 @@ def _candidates(
     if dtype not in FLOATS:
         return found
     if norms and (layers := layers_of(value)):
-        filters = filters_of(layers[0], value)
+        filters = filters_of(layers[0], array.shape)
         if (bias := _bias_of(layers, filters.count, known)) is not None:
             found += finder.folded(array, dtype, filters, bias, norms, is_raw=bool(found))
     if not found and is_distinctive(array):

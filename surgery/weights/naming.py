@@ -73,31 +73,30 @@ class Pairing:
     prefixes: tuple[str, str] = ("", "")  # what each side has in front of them
 
 
-def pair_up(left: Collection[str], right: Collection[str]) -> Pairing:
-    """Under the one pair of prefixes that matches the most. Refuses if two are as good and disagree."""
-    sides = [
-        {prefix: _by_rest(names, prefix) for prefix in _prefixes(names)}
-        for names in ([name for name in left if not is_made_up(name)], [name for name in right if not is_made_up(name)])
-    ]
-    same = {name: name for name in left if name in right}
-    found = []
+def pair_up(left: Collection[str], right: Collection[str], prefixes: tuple[str, str] | None = None) -> Pairing:
+    """Under these prefixes, or else the pair that matches the most. Refuses if two are as good and disagree."""
+    sides = []
+    for index, names in enumerate([name for name in each if not is_made_up(name)] for each in (left, right)):
+        sides.append(
+            {each: _by_rest(names, each) for each in (_prefixes(names) if prefixes is None else [prefixes[index]])}
+        )
+    same, found = [name for name in left if name in right], []
     for (ours, mine), (theirs, yours) in itertools.product(*(side.items() for side in sides)):
-        shared = [rest for rest in mine if rest in yours]
-        # conv.weight is not fc.weight behind another wrapper.
-        if ours and theirs and not any(_has_a_module(unwrapped(mine[rest]).removeprefix(ours)) for rest in shared):
-            continue
-        pairs = {mine[rest]: yours[rest] for rest in shared}
+        pairs = {mine[rest]: yours[rest] for rest in mine if rest in yours}
+        if ours and theirs and prefixes is None:
+            # head.0.weight is not aux.0.weight behind another wrapper, nor is conv.weight fc.weight.
+            wraps = 2 * len(mine) > len(sides[0][""])
+            if not (wraps and any(_has_a_module(unwrapped(name).removeprefix(ours)) for name in pairs)):
+                continue
         taken = set(pairs.values())
         found.append(Pairing({name: name for name in same if name not in taken} | pairs, (ours, theirs)))
     best, *others = sorted(found, key=lambda each: (-len(each.pairs), sum(map(len, each.prefixes))))
-    rivals = [each for each in others if len(each.pairs) == len(best.pairs) and each.pairs != best.pairs]
-    if rivals and any(best.prefixes):
-        name = next(name for name in best.pairs if best.pairs[name] != rivals[0].pairs.get(name))
-        choice = f"'{name}' fits '{best.pairs[name]}'"
-        side = int(best.prefixes[1] != rivals[0].prefixes[1])
+    rival = next((each for each in others if len(each.pairs) == len(best.pairs) and each.pairs != best.pairs), None)
+    if rival is not None and any(best.prefixes):
+        side = int(best.prefixes[1] != rival.prefixes[1])
         raise SurgeryError(
-            f"The names match equally well behind '{best.prefixes[side]}' and behind '{rivals[0].prefixes[side]}' "
-            f"({choice}, for one). Choose the checkpoint's weights with 'key' (--key), or ignore the others."
+            f"The names match equally well behind '{best.prefixes[side]}' and behind '{rival.prefixes[side]}'. "
+            "Choose the checkpoint's weights with 'key' (--key), or ignore the others."
         )
     return best
 

@@ -86,7 +86,7 @@ class Finder:
         self._gain = functools.cache(lambda norm: norm.gain(self._kept))
         self._runs: dict[int, list[_Run]] = defaultdict(list)
         ends: dict[int, list[tuple[float, float]]] = defaultdict(list)
-        self._firsts: dict[str, float] = {}
+        self._wholes: dict[str, tuple[int, float, float]] = {}  # each tensor's size and ends
         for name in names:
             flat = checkpoint.read(name).ravel()
             for parts in (parts for parts in range(1, _MOST_PARTS + 1) if flat.size and not flat.size % parts):
@@ -94,7 +94,7 @@ class Finder:
                 for start in range(0, flat.size, size):
                     self._runs[size].append(_Run(name, start, start + size, parts == 1))
                     ends[size].append((float(flat[start]), float(flat[start + size - 1])))
-                self._firsts[name] = float(flat[0])
+                self._wholes[name] = flat.size, float(flat[0]), float(flat[-1])
         self._ends = {size: np.array(pairs) for size, pairs in ends.items()}
 
     def _runs_like(self, array: Array, dtype: ir.DataType) -> list[_Run]:
@@ -125,19 +125,22 @@ class Finder:
         views = [(array.ravel(), 0), *([(array.T.ravel(), len(array))] if array.ndim == 2 else [])]
         for pieces, (flat, columns) in itertools.product(range(1, _MOST_PIECES + 1), views):
             if flat.size % pieces == 0 and flat.size > pieces:
-                blocks = (self._places(block, dtype, leading=pieces == 1) for block in np.split(flat, pieces))
+                blocks = (self._places(block, dtype, alone=pieces == 1) for block in np.split(flat, pieces))
                 if len(places := list(itertools.takewhile(bool, blocks))) == pieces:
                     choices = range(max(map(len, places)))  # every place of every piece is in some recipe
                     return [Pieced(tuple(each[i % len(each)] for each in places), columns) for i in choices]
         return []
 
-    def _places(self, block: Array, dtype: ir.DataType, *, leading: bool) -> list[tuple[str, int, int]]:
+    def _places(self, block: Array, dtype: ir.DataType, *, alone: bool) -> list[tuple[str, int, int]]:
         if not is_distinctive(block):
             return []
         places = {(run.name, run.start, run.stop): None for run in self._runs_like(block, dtype)}
-        if leading:  # the first rows of a table of positions
-            starting = is_near(block[:1], np.array(list(self._firsts.values())), dtype)
-            places |= {(name, 0, block.size): None for name in itertools.compress(self._firsts, starting)}
+        if alone:  # the first or last rows of a table of positions
+            for name, (size, *ends) in self._wholes.items():
+                if size > block.size:
+                    first, last = is_near(block[[0, -1]], np.array(ends), dtype)
+                    places |= dict.fromkeys([(name, 0, block.size)] * int(first))
+                    places |= dict.fromkeys([(name, size - block.size, size)] * int(last))
         return [place for place in places if Pieced((place,)).gives(block, dtype, self.read)]
 
     def folded(

@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError
 from surgery.pipeline.manifest import BuildNeeds, read_build_needs, read_quantization
 from surgery.storage.load import load_source
+from tests.models import noise, run, weights
 
 
 @pytest.fixture
@@ -58,3 +61,22 @@ def test_a_version_1_int8_run_gives_a_build_its_scales_and_runs_again(surgery):
     stored = read_quantization(source, read_build_needs(source))
     assert (stored.int8_nodes, stored.fp16_nodes, list(stored.scales)) == (("a", "y"), ("b",), list("xaby"))
     assert Pipeline.from_yaml("v1/pipeline.yaml").run().int8.scales == pytest.approx(stored.scales, rel=0.02)
+
+
+def test_a_version_1_record_parts_aliases_and_repeats_a_transposition(surgery):
+    shutil.copytree(Path(__file__).parent / "stored/v1-weights", "v1")
+    stored = json.loads(Path("v1/net.manifest.json").read_text())["weights"]
+    assert json.loads(surgery("weights", "list", "v1/net.onnx", "--json").out)["weights"] == stored
+    new = {"fc.weight": noise(4, 4)} | dict(zip(("fc.bias", "gain.weight", "out.bias"), noise(3, 4), strict=True))
+    np.savez("new.npz", **new)
+    assert surgery("weights", "load", "v1/net.onnx", "new.npz", "-o", "out.onnx").status == 0
+    x = noise(2, 4)
+    wanted = (x @ new["fc.weight"].T + new["fc.bias"]) * new["gain.weight"] - new["out.bias"]
+    np.testing.assert_allclose(run(onnx.load("out.onnx"), {"x": x})[0], wanted, rtol=1e-5)
+    assert surgery("run", "v1/pipeline.yaml").status == 0
+
+
+def test_a_model_from_before_the_record_is_known_as_transformed_by_its_manifest(surgery, v1):
+    np.savez("new.npz", **weights(onnx.load(v1 / "net.onnx")))
+    done = surgery("weights", "load", v1 / "net.onnx", "new.npz", "-o", "out.onnx")
+    assert (done.status, "its source, v1/in.onnx" in done.err) == (2, True)
