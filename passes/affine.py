@@ -23,6 +23,7 @@ from surgery.graph.constants import (
 from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import Builder, known, need
 from surgery.graph.shapes import rank_of
+from surgery.graph.weights import Filters
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -91,7 +92,7 @@ def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
     elif is_op(layer, "ConvTranspose"):  # its weights are [in, out / groups, ...]
         groups = attribute(layer, "group", 1)
         gain, shift = affine.spread(shape[1] * groups)
-        factor = _along_second_axis(gain, shape, groups)
+        factor = Filters(shape, 1, groups).spread(gain)
     else:
         need(len(shape) >= 2, "the MatMul before it multiplies by a vector")
         transposed = attribute(layer, "transB", 0)
@@ -116,19 +117,13 @@ def absorb_before(b: Builder, conv: ir.Node, x: ir.Value, affine: Affine) -> ir.
     need(not (padded and shift.any()), "the Conv after it pads with zeros, which the shift must not reach")
     need(np.abs(gain).max() >= 1e-3, "its scale is so small that the weights would vanish in FP16")
 
-    factor, offset = (_along_second_axis(vector, shape, groups) for vector in (gain, shift))
+    factor, offset = map(Filters(shape, 1, groups).spread, (gain, shift))
     weight = operand(conv, 1) if (gain == 1).all() else _scaled(b, conv, _times(factor), affine)
     bias = input_at(conv, 2)
     if shift.any():
         moved = (read(_weight(conv)).astype(np.float64) * offset).reshape(shape[0], -1).sum(axis=1)
         bias = _bias(b, conv, np.ones(shape[0]), moved, replace(affine, gain_of=(conv.inputs[1],)))
     return b.Conv(x, weight, bias, **conv.attributes)
-
-
-def _along_second_axis(vector: Array, shape: tuple[int, ...], groups: int) -> Array:
-    """A number for each channel, laid out for grouped weights whose second axis holds one group's channels."""
-    rows = np.repeat(vector.reshape(groups, -1), shape[0] // groups, axis=0)
-    return rows.reshape(*shape[:2], *[1] * (len(shape) - 2))
 
 
 def _weight(layer: ir.Node) -> ir.TensorProtocol:

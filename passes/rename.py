@@ -88,10 +88,10 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
                     proved[bias] = recipe.shift
         elif match.recipes and (match.is_proved or is_learnt(value)):
             why = "it is ambiguous" if match.is_proved else "one number throughout is ambiguous"
-            report.declined(value.name or "", f"keeps its name because {why}: it may be {choices(match.recipes)}")
+            report.declined(value.name or "", f"is not restored because {why}: it may be {choices(match.recipes)}")
         elif is_learnt(value):
             report.declined(
-                value.name or "", f"keeps its name because nothing in {checkpoint.path.name} gives its numbers"
+                value.name or "", f"is not restored because nothing in {checkpoint.path.name} gives its numbers"
             )
 
     names: dict[str, ir.Value] = {}
@@ -105,7 +105,9 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
         name = recipe.sources[0] + ("" if isinstance(recipe, Arranged) else f".{recipe.form}")
         name += ".transposed" if name in names and _is_turned(recipe) else ""
         if names.setdefault(name, value) is not value:
-            report.declined(value.name or "", f"keeps its name because '{names[name].name}' is made of the same tensor")
+            report.declined(
+                value.name or "", f"is not restored because '{names[name].name}' is made of the same tensor"
+            )
     report.changed("found in the checkpoint", len(proved))
     if not proved:
         report.note(f"No weight has the numbers of a tensor in {checkpoint.path.name}. Give the one that was exported.")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import FLOATS, constant_value, tensor_of
+from surgery.graph.constants import FLOATS, Array, constant_value, tensor_of
 from surgery.graph.lineage import hand_on_lineage
 from surgery.graph.nodes import graphs, is_op, operand, remove_if_dead
 
@@ -22,6 +24,25 @@ _PARAMETERS = {
 }
 _MADE_UP = re.compile(r"^(onnx::|/|val_\d+$|\d+$|_v_\d+$|const_fold)|_output_\d+$")
 _PARAMETER_NAME = re.compile(r"(weight|bias|kernel|gamma|beta|running_mean|running_var)s?(:0)?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Where a layer's weights have one side's channels."""
+
+    shape: tuple[int, ...]
+    axis: int
+    groups: int = 1  # if the axis holds one group's channels, so that the first tells the group
+
+    @property
+    def count(self) -> int:
+        return self.shape[self.axis] * self.groups
+
+    def spread(self, per_channel: Array) -> Array:
+        if self.groups == 1:
+            return per_channel.reshape([-1 if axis == self.axis else 1 for axis in range(len(self.shape))])
+        rows = np.repeat(per_channel.reshape(self.groups, -1), self.shape[0] // self.groups, axis=0)
+        return rows.reshape(*self.shape[:2], *[1] * (len(self.shape) - 2))
 
 
 def weights(graph: ir.Graph) -> Iterator[ir.Value]:

@@ -59,7 +59,9 @@ def parted(model: ir.Model) -> Iterator[None]:
     pairs = part_all(model)
     yield
     for keeper, copy in pairs:
-        if not (is_frozen(keeper) or is_frozen(copy)) and same_numbers(stored(keeper), stored(copy)):
+        if all(each.is_initializer() and not is_frozen(each) for each in (keeper, copy)) and same_numbers(
+            stored(keeper), stored(copy)
+        ):
             merge(keeper, copy)
 
 

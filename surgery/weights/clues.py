@@ -11,9 +11,8 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, Array, dims, read
 from surgery.graph.lineage import lineage_or_own
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op
-from surgery.graph.weights import is_made_up, is_parameter_name, is_read_as_parameter, own_uses, stored
+from surgery.graph.weights import Filters, is_made_up, is_parameter_name, is_read_as_parameter, own_uses, stored
 from surgery.weights.naming import squashed
-from surgery.weights.recipes import Filters
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _SETTINGS = ("Resize", "Upsample", "Clip", "Pad", "Range", "Dropout", "OneHot", "NonMaxSuppression", "Pow")

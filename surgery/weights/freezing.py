@@ -22,7 +22,7 @@ class Freezing:
     """What `frozen` did in a run."""
 
     weights: dict[str, str]  # the SHA-256 of each one's bytes, by its name in the result
-    cost: dict[str, dict[str, str]]  # by pass, then by node: what was declined for their sake
+    cost: dict[str, dict[str, str]]  # by pass, then by node or weight: what was declined for their sake
     gpu_nodes: tuple[str, ...] = ()  # those of these nodes that are predicted off the DLA
     mac_share: float = 0.0  # their share of the multiply-adds
 
@@ -30,13 +30,13 @@ class Freezing:
         kept = f"Frozen: {count(len(self.weights), 'weight')}, checked byte for byte."
         if not self.cost:
             return f"{kept} That cost nothing."
-        declined = ", ".join(f"{name} left {count(len(nodes), 'node')}" for name, nodes in self.cost.items())
+        declined = ", ".join(f"{len(nodes)} in {name}" for name, nodes in self.cost.items())
         off = (
             f" Predicted on the GPU: {listing(self.gpu_nodes, 3)} ({self.mac_share:.1%} of the multiply-adds)."
             if self.gpu_nodes
             else ""
         )
-        return f"{kept} The cost: {declined}.{off}"
+        return f"{kept} The cost, in declined changes: {declined}.{off}"
 
 
 @dataclass

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from surgery.errors import listing
 from surgery.graph.constants import dims, read
-from surgery.graph.lineage import is_frozen, lineage_or_own
+from surgery.graph.lineage import frozen_among, is_frozen, lineage_or_own
 from surgery.graph.nodes import input_at
-from surgery.graph.weights import is_parameter_name, own_uses, stood_for, stored, weights
+from surgery.graph.weights import is_made_up, is_parameter_name, own_uses, stood_for, stored, weights
 from surgery.report import PassReport
 from surgery.weights.accounts import BASE, EPSILON, EXPORT, FROZEN, RULES, SAME_BASE, TRAINED, Problems, shapes
 from surgery.weights.changes import Changes
@@ -25,8 +25,9 @@ from surgery.weights.recipes import Arranged, Folded, Recipe, all_sources, choic
 from surgery.weights.search import bias_beside
 
 _SAME_ULPS = 2**10  # in FP32, about 1e-4: two folds that differ by less are the same to verification
-_KEPT = "kept a frozen or ignored weight"
 _PARTLY_KEPT = "These are made of several tensors, of which only some are frozen or ignored"
+_OTHER_NUMBERS = "The base has these names, but no derivation from it gives their numbers"
+_UNEXPLAINED = "In the model, and no derivation from the base gives them"
 _UNIFORM = "These hold one number throughout, which proves nothing of their source"
 _AMBIGUOUS = "The base cannot tell where these came from, and the new checkpoint makes it matter"
 _SHARED = "These hold one number throughout and have several readers, so the exporter may have merged others into them"
@@ -45,6 +46,8 @@ class Load:
         others = [value for value in self._weights if value not in self._named]
         self._left_out = pair_weights(others, checkpoints.ignored, pairing.prefixes if self._named else None)[0]
         self._used: set[str] = set()
+        self._kept: list[ir.Value] = []
+        self._constants: list[ir.Value] = []  # of the graph, which need no tensor
         self._freezing: list[ir.Value] = []  # those whose tensors a frozen pattern names
 
     def by_name(self, verbatim: Collection[str]) -> dict[ir.Value, Match]:
@@ -72,10 +75,16 @@ class Load:
         self._account()
         self._checkpoints.note_idle_patterns(value.name or "" for value in self._weights)
         self._problems.refuse(f"{self._checkpoints.new.path.name} cannot be loaded. Nothing was written.")
-        for value in self._freezing:
-            self._freezer.freeze(value)
+        frozen = {value: self._freezer.freeze(value) for value in self._freezing}
+        for value in self._kept:
+            if words := frozen_among([frozen.get(value, value)]):
+                self._report.declined(value.name or "", f"is not loaded because that would replace {words}")
+            else:
+                self._report.changed("kept an ignored weight")
         self._changes.write(self._model, self._report)
         self._report.notes += self._problems.notes
+        if constants := sorted((value.name or "" for value in self._constants), key=is_made_up):
+            self._report.note(f"Kept as constants of the graph: {listing(constants)}.")
 
     def _is_kept(self, value: ir.Value) -> bool:
         ignored = self._checkpoints.ignores(value.name, lineage_or_own(value).exported_as)
@@ -97,7 +106,7 @@ class Load:
         unchanged = whole or self._checkpoints.are_unchanged(sources)
         if unchanged and (kept or frozen):
             self._freezing += parts if frozen else []
-            self._report.changed(_KEPT, len(parts))
+            self._kept += parts
         elif kept or frozen:
             names = listing([*(part.name for part in kept), *frozen])
             self._problems.add(_PARTLY_KEPT, value.name, f"({names})", FROZEN)
@@ -114,33 +123,20 @@ class Load:
         frozen = name is not None and self._freezer.covers([name])
         if frozen or self._is_kept(value):
             self._freezing += [value] if frozen else []
-            self._report.changed(_KEPT, int(is_learnt(value)))
+            self._kept += [value] if is_learnt(value) else []
         elif name is not None:
             detail = shapes(shape, self._checkpoints.reference.shape(name))
-            add(
-                "The base has these names, but no derivation from it gives their numbers",
-                value.name,
-                detail,
-                SAME_BASE,
-                EXPORT,
-            )
+            add(_OTHER_NUMBERS, value.name, detail, SAME_BASE, EXPORT)
         elif stood_for(value) and not is_parameter_name(value.name or "") and is_distinctive(read(stored(value))):
             self._changes.copies.add(value)
         elif not is_learnt(value) or (still and len(still) == len(match.recipes)):
-            self._report.changed("kept a constant of the graph")
+            self._constants.append(value)
         elif match.recipes:
             add(_UNIFORM, value.name, f"(perhaps {choices(match.recipes)})", TRAINED)
         elif self._checkpoints.base is None:
             add("In the model and not in the checkpoint", value.name, shapes(shape), BASE, RULES)
         else:
-            add(
-                "In the model, and no derivation from the base gives them",
-                value.name,
-                shapes(shape),
-                SAME_BASE,
-                RULES,
-                EXPORT,
-            )
+            add(_UNEXPLAINED, value.name, shapes(shape), SAME_BASE, RULES, EXPORT)
 
     def _agree(self, value: ir.Value, recipes: Sequence[Recipe]) -> bool:
         """Recipes that the base cannot tell apart must give the same from the new checkpoint too."""

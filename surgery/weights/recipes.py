@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import Array
 from surgery.graph.lineage import Form
+from surgery.graph.weights import Filters
 
 Read = Callable[[str], Array]
 Shape = tuple[int, ...]
@@ -186,25 +187,6 @@ class Shift(Recipe):
 
     def describe(self) -> str:
         return f"the shift of {self.norm.describe()}"
-
-
-@dataclass(frozen=True)
-class Filters:
-    """Where a layer's weights have their output channels."""
-
-    shape: Shape
-    axis: int
-    groups: int = 1  # of a ConvTranspose, whose first axis then also tells the channel
-
-    @property
-    def count(self) -> int:
-        return self.shape[self.axis] * self.groups
-
-    def spread(self, per_channel: Array) -> Array:
-        if self.groups == 1:
-            return per_channel.reshape([-1 if axis == self.axis else 1 for axis in range(len(self.shape))])
-        rows = np.repeat(per_channel.reshape(self.groups, -1), self.shape[0] // self.groups, axis=0)
-        return rows.reshape(*self.shape[:2], *[1] * (len(self.shape) - 2))
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array
+from surgery.graph.weights import Filters
 from surgery.storage.checkpoint import Checkpoint
 from surgery.weights.clues import is_distinctive
 from surgery.weights.recipes import (
     Arranged,
-    Filters,
     Folded,
     Gain,
     Norm,

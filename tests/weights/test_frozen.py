@@ -10,7 +10,7 @@ from surgery import Observer, PassManager, SurgeryError, VerificationError
 from surgery.graph import rewrite
 from surgery.pipeline.settings import default_passes
 from tests.models import f32, i64, noise, ops, parse, weights
-from tests.weights.nets import chain, error, export, load, named, state, through
+from tests.weights.nets import chain, error, export, load, named, saved, state, through
 
 OLD, NEW = state(1), state(2)
 
@@ -94,6 +94,14 @@ def test_no_load_replaces_it(base):
     assert error(load(export(OLD), lacking, base, frozen="bn1.*"), export(NEW | kept)) == 0
 
 
+def test_weights_load_says_what_it_left(surgery):
+    onnx.save(export(OLD), "net.onnx")
+    done = surgery("weights", "load", "net.onnx", saved("new", NEW), "-o", "out.onnx", "--frozen", "fc/*")
+    assert "fc.bias is not loaded because" in done.out
+    assert "declined changes: 2 in load-weights" in done.out
+    assert same_bytes(onnx.load("out.onnx"), export(OLD), "fc.weight", "fc.bias")
+
+
 def test_a_folded_layer_is_frozen_whole_by_its_tensors_names():
     model, kept = (
         export(OLD, "torchscript"),
@@ -174,7 +182,7 @@ def test_the_run_reports_the_cost_and_a_pattern_that_matches_nothing(surgery):
     done = surgery("run", "p.yaml")
     assert "'cnov2.*' matches no weight, so it protects nothing. The nearest: 'conv2." in done.out
     assert (
-        "Frozen: 1 weight, checked byte for byte. The cost: fold-batchnorm left 1 node, convert-dtype left 1"
+        "Frozen: 1 weight, checked byte for byte. The cost, in declined changes: 1 in fold-batchnorm, 1 in convert"
         in done.out
     )
     frozen = json.loads(Path("out.manifest.json").read_text())["frozen"]
