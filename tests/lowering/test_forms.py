@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from surgery import PassManager
+from surgery.weights import record
 from tests.models import batchnorm, check_pass, f32, feeds_for, i64, noise, ops, parse, run, transform, weights
 
 LOWER = "lower-for-dla"
@@ -211,7 +212,8 @@ def test_lowering_keeps_the_models_metadata():
     assert report.changes
     assert (result.graph.doc_string, result.graph.output[0].doc_string) == ("the graph", "the scores")
     for holder in (result, result.graph, result.graph.node[0], result.graph.input[0]):
-        assert [(each.key, each.value) for each in holder.metadata_props] == [("author", "me")]
+        theirs = [(each.key, each.value) for each in holder.metadata_props if each.key != record.KEY]
+        assert theirs == [("author", "me")]
 
 
 def test_a_patch_embedding_is_one_convolution_over_its_phases():
