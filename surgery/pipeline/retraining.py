@@ -26,9 +26,10 @@ def refuse_if_transformed(source: Source) -> None:
         where = "a new export, as it has replaced its source" if same_file(origin, source.path) else None
         cure = (
             f"Load the checkpoint into {where or f'its source, {_shown(origin)}'}, and run its pipeline again, "
-            f"which {manifest_path(source.path).name} records. In a pipeline file, make load-weights the first pass."
+            f"which {_shown(manifest_path(source.path))} records. "
+            "In a pipeline file, make load-weights the first pass."
         )
-    raise SurgeryError(f"{transformed(source.path.name, done)} {cure}")
+    raise SurgeryError(f"{transformed(_shown(source.path), done)} {cure}")
 
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:

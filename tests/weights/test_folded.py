@@ -301,7 +301,7 @@ def test_a_transformed_model_takes_no_checkpoint(surgery, files, precision):
     flags = [saved("new", NEW), "--base", saved("old", OLD), "--ignore", "*", "-o", "out.onnx"]
     done = surgery("weights", "load", "b/net.onnx", *flags)
     assert done.status == 2
-    assert all(word in done.err for word in ("transformed", "its source, source.onnx", "net.manifest.json"))
+    assert all(word in done.err for word in ("transformed b/net.onnx", "source, source.onnx", "b/net.manifest.json"))
     for model in Path("b").glob("*.onnx"):  # parted from its manifest, and the parts too
         onnx.save(onnx.load(model), "copy.onnx")
         assert "has transformed copy.onnx" in surgery("weights", "load", "copy.onnx", *flags).err
