@@ -12,7 +12,7 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.lineage import lineage_or_own, set_lineage, touch
 from surgery.graph.nodes import graphs, input_at, values
-from surgery.graph.weights import own_uses, weights
+from surgery.graph.weights import own_uses, parts_of, weights
 from surgery.report import PassReport
 from surgery.storage.checkpoint import Checkpoint, open_checkpoint
 from surgery.weights.aliases import parted
@@ -37,7 +37,7 @@ def rename_initializers(
         for value, old in old_names.items():
             new = mapped.apply(old) if old in exact else rules.apply(restored.get(value, old))
             if separator is not None and old not in exact:
-                new = separator.join(filter(None, re.split(r"[./]", new)))
+                new = separator.join(parts_of(new))
             if not new:
                 raise SurgeryError(f"rename-initializers would leave '{old}' with no name. Narrow the rule.")
             if new != old and (value.is_graph_output() or value.is_graph_input()):

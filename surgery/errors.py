@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class SurgeryError(Exception):
@@ -38,6 +39,11 @@ def nearest(word: str, names: Iterable[str]) -> str:
     holding = [name for name in choices if word and word.lower() in name.lower()]
     near = holding[:3] or difflib.get_close_matches(word, choices, n=3, cutoff=0)
     return f"The nearest: {', '.join(map(repr, near))}." if near else "There are none."
+
+
+def shown(path: Path) -> Path:
+    """From the working folder, if it lies inside that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def listing(names: Iterable[object], most: int = 4) -> str:

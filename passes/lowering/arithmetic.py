@@ -115,9 +115,9 @@ def affine_as_scale(b: Kit, node: ir.Node) -> ir.Value | None:
     if not FP16_TINY <= np.abs(numbers).max() <= FP16_MAX / 64:
         return None
     if is_op(node, "Mul"):
-        return b.scaled(x, numbers, 0, constant.name, gain_of=constant)
+        return b.scaled(x, numbers, 0, constant.name, gain_of=[constant])
     gain, shift = (1, numbers) if is_op(node, "Add") else (1, -numbers) if first else (-1, numbers)
-    return b.scaled(x, gain, shift, constant.name, shift_of=constant)
+    return b.scaled(x, gain, shift, constant.name, shift_of=[constant])
 
 
 @lowering("Add", "Sub", "Mul", "Max", "Min")

@@ -134,15 +134,16 @@ class Kit(Builder):
         return self.node(op_type, x, axes=list(axes))
 
     def scaled(
-        self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None, **sources: ir.Value
-    ) -> ir.Value:
+        self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None,
+        gain_of: Sequence[ir.Value] = (), shift_of: Sequence[ir.Value] = (),
+    ) -> ir.Value:  # fmt: skip
         """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer.
 
-        `gain_of` or `shift_of` is the constant that gave those numbers.
+        `gain_of` and `shift_of` are the constants that gave those numbers.
         """
         zeros, stem = np.zeros(sizes_of(x)[1]), name or self.root.outputs[0].name
         parts = {"gain": zeros + gain, "shift": zeros + shift, "mean": zeros, "variance": zeros + 1}
-        of = {word.removesuffix("_of"): [value] for word, value in sources.items()}
+        of = {"gain": gain_of, "shift": shift_of}
         parameters = (self.numbers(part, x, f"{stem}.{word}", of.get(word, ())) for word, part in parts.items())
         return self.node("BatchNormalization", x, *parameters, epsilon=0.0)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.dla.targets import Target
-from surgery.errors import count, listing
+from surgery.errors import count, listing, shown
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ def describe_placement(placement: Placement) -> str:
 
 def show_files(paths: Iterable[Path]) -> None:
     for path in paths:
-        say(f"Wrote {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
+        say(f"Wrote {shown(path)}")
 
 
 def show_pass(kind: type[Pass], *, full: bool) -> None:

@@ -17,7 +17,7 @@ Form = Literal["folded", "pieced"] | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Lineage:
-    sources: tuple[str, ...] = ()  # tensors of the exported model, or of a checkpoint. None if a pass made it up
+    sources: tuple[str, ...] = ()  # tensors of the exported model, or of a checkpoint. Empty if a pass made it up
     passes: tuple[str, ...] = ()
     exported_as: str | None = None  # None if a pass made this weight
     form: Form | None = None  # as a checkpoint proved it. A tuple is the order of the source's axes

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, constant_value, tensor_of
 from surgery.graph.lineage import hand_on_lineage
-from surgery.graph.nodes import graphs, is_op, operand, remove_if_dead
+from surgery.graph.nodes import drop_if_unused, graphs, input_at, is_op, operand, remove_if_dead
 
 # By op, the inputs that hold what a layer has learnt.
 _PARAMETERS = {
@@ -99,6 +99,17 @@ def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
     return weight
 
 
+def set_bias(layer: ir.Node, bias: ir.Value) -> None:
+    """Give a layer a new initializer as its bias. The old one goes, unless something else reads it."""
+    old = input_at(layer, 2)
+    assert layer.graph is not None
+    layer.graph.register_initializer(bias)
+    layer.resize_inputs(3)
+    layer.replace_input_with(2, bias)
+    if old is not None:
+        drop_if_unused(old)
+
+
 def own_uses(weight: ir.Value) -> list[tuple[ir.Node, int]]:
     """Its readers, apart from the stand-ins of other weights."""
     return [(node, index) for node, index in weight.uses() if not (node.outputs and stood_for(node.outputs[0]))]
@@ -117,5 +128,9 @@ def is_parameter_name(name: str) -> bool:
     return not is_made_up(name) and _PARAMETER_NAME.search(name) is not None
 
 
+def parts_of(name: str) -> list[str]:
+    return [part for part in re.split(r"[./]", name) if part]
+
+
 def path_of(name: str) -> str:
-    return "/".join(filter(None, re.split(r"[./]", name))) or name
+    return "/".join(parts_of(name)) or name

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, Array, array_of, as_tensor, constant_value, is_constant, read, tensor_of
 from surgery.graph.lineage import descend
 from surgery.graph.names import Names
-from surgery.graph.nodes import PRODUCTS, attribute, drop_if_unused, input_at, is_op, operand
+from surgery.graph.nodes import PRODUCTS, attribute, input_at, is_op, operand
 from surgery.graph.scales import LEVELS
+from surgery.graph.weights import set_bias
 
 _MEANS = "surgery.input_means"
 
@@ -78,11 +79,5 @@ def correct_bias(conv: ir.Node, names: Names) -> None:
     """Give the Conv its corrected bias, as a new constant."""
     old, weights = input_at(conv, 2), operand(conv, 1)
     name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
-    assert conv.graph is not None
-    conv.graph.register_initializer(bias := constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)))
-    descend(bias, (old, weights))
-    conv.resize_inputs(3)
-    conv.replace_input_with(2, bias)
+    set_bias(conv, descend(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
     del conv.meta[_MEANS]
-    if old is not None:
-        drop_if_unused(old)

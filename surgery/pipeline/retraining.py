@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from surgery.errors import SurgeryError
+from surgery.errors import SurgeryError, shown
 from surgery.passes.load import FROM_THE_SOURCE, transformed
 from surgery.passes.weight_passes import transforming
 from surgery.pipeline.manifest import manifest_path
@@ -21,15 +21,16 @@ def refuse_if_transformed(source: Source) -> None:
     passes, origin = _from_the_manifest(source)
     if not (done := transforming([*passes_on_record(source.model), *passes])):
         return
-    cure = FROM_THE_SOURCE
+    model, cure = Path(os.path.normpath(source.path)), FROM_THE_SOURCE
     if origin is not None:
-        where = "a new export, as it has replaced its source" if same_file(origin, source.path) else None
+        where = f"its source, {shown(Path(os.path.normpath(origin)))}"
+        if same_file(origin, source.path):
+            where = "a new export, as it has replaced its source"
         cure = (
-            f"Load the checkpoint into {where or f'its source, {_shown(origin)}'}, and run its pipeline again, "
-            f"which {_shown(manifest_path(source.path))} records. "
-            "In a pipeline file, make load-weights the first pass."
+            f"Load the checkpoint into {where}, and run its pipeline again, "
+            f"which {shown(manifest_path(model))} records. In a pipeline file, make load-weights the first pass."
         )
-    raise SurgeryError(f"{transformed(_shown(source.path), done)} {cure}")
+    raise SurgeryError(f"{transformed(str(shown(model)), done)} {cure}")
 
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:
@@ -39,8 +40,3 @@ def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:
         if manifest["output"]["sha256"] == source.sha256:
             return [str(each["name"]) for each in manifest["passes"]], source.path.parent / manifest["source"]["path"]
     return [], None
-
-
-def _shown(path: Path) -> str:
-    path = Path(os.path.normpath(path))
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, as_tensor, constant_value, dims, read, same_numbers
 from surgery.graph.lineage import Lineage, lineage_or_own, set_lineage
 from surgery.graph.names import Names
-from surgery.graph.nodes import attribute, drop_if_unused, input_at
-from surgery.graph.weights import own_uses, stood_for, store, stored, weights
+from surgery.graph.nodes import attribute, input_at
+from surgery.graph.weights import own_uses, set_bias, stood_for, store, stored, weights
 from surgery.report import PassReport
 from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, shapes
 from surgery.weights.checkpoints import Checkpoints
@@ -111,15 +111,10 @@ class Changes:
 
 
 def _own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
-    old, suffix = input_at(layer, 2), ".folded" if change.recipe.form == "folded" else ""
+    suffix = ".folded" if change.recipe.form == "folded" else ""
     bias = constant_value(names.fresh(change.recipe.sources[0] + suffix), change.tensor)
     set_lineage(bias, Lineage(exported_as=bias.name))
-    assert layer.graph is not None
-    layer.graph.register_initializer(bias)
-    layer.resize_inputs(3)
-    layer.replace_input_with(2, bias)
-    if old is not None:
-        drop_if_unused(old)
+    set_bias(layer, bias)
     return bias
 
 
