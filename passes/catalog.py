@@ -19,6 +19,7 @@ from surgery.usercode import find_code
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+MAX_STEPS = 512
 _TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
 
 
@@ -104,11 +105,17 @@ class LowerForDla(Pass):
     """Rewrite what the target's DLA refuses into what it runs.
 
     Gives every tensor a rank-4 layout, and restates activations, pools, reductions, resizes, moves and
-    oversized convolutions as layers that the DLA has. Folds scales and orders of channels into the
-    weights beside them. A rewrite that joins nothing, or costs more than it saves, is not made.
+    oversized convolutions as layers that the DLA has. Unrolls recurrent layers, and does logic by
+    arithmetic where that is proven the same. Folds scales and orders of channels into the weights beside
+    them. A rewrite that joins nothing, or costs more than it saves, is not made.
     """
 
     pass_name: ClassVar[str] = "lower-for-dla"
+
+    max_steps: int = Field(default=MAX_STEPS, ge=0)
+    """The most steps, of both directions together, into which one LSTM, GRU or RNN is unrolled."""
+    assume_finite: bool = False
+    """Your promise that no input holds NaN or infinity, and that nothing overflows. More logic is then lowered."""
 
     def unmet(self, model: ir.Model, context: Context) -> str | None:
         from surgery.passes.lowering import obstacle
@@ -118,7 +125,7 @@ class LowerForDla(Pass):
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.lowering import lower_for_dla
 
-        lower_for_dla(model, context)
+        lower_for_dla(model, context, self)
 
 
 class Calibrate(Pass):

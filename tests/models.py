@@ -71,6 +71,7 @@ def feeds_for(model, batch=3):
     for index, value in enumerate(v for v in model.graph.input if v.name not in weights(model)):
         kind = value.type.tensor_type
         drawn = noise(*(dim.dim_value if dim.HasField("dim_value") else batch for dim in kind.shape.dim), seed=index)
+        drawn = drawn > 0 if kind.elem_type == onnx.TensorProto.BOOL else drawn
         feeds[value.name] = np.asarray(drawn).astype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
     return feeds
 

@@ -18,10 +18,12 @@ from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
+from surgery.graph.bounds import Prover
 from surgery.graph.nodes import is_op, label, schema_of, values
 from surgery.graph.origins import Origin, mark_origins, origin_of
 from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.base import Context
+from surgery.passes.catalog import LowerForDla
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.worth import infinite, regrets
 from surgery.passes.opset import convert_opset
@@ -47,7 +49,7 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
     return None
 
 
-def lower_for_dla(model: ir.Model, context: Context) -> None:
+def lower_for_dla(model: ir.Model, context: Context, options: LowerForDla | None = None) -> None:
     assert context.target.dla is not None
     dla = replace(context.target.dla, ops_known=True)  # a DLA whose ops are not known is given Orin's
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
@@ -56,9 +58,10 @@ def lower_for_dla(model: ir.Model, context: Context) -> None:
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     mark_origins(source.graph)
-    result = _lowered(source, dla, context)
+    options = options or LowerForDla()
+    result = _lowered(source, dla, context, options)
     if context.max_gpu_nodes is not None and len([*_refused(result.model, dla)]) > context.max_gpu_nodes:
-        result = _lowered(source, dla, replace(context, on_dla=("*",)))
+        result = _lowered(source, dla, replace(context, on_dla=("*",)), options)
     for node in _refused(result.model, dla):
         if why := result.declines.get(node):
             context.report.declined(label(node), f"stays on the GPU because {why}")
@@ -90,7 +93,7 @@ def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
     return len([*_refused(model, dla)]), seen, len(caveats), round(cost.seconds(model.graph), 13)
 
 
-def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
+def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla) -> Lowerer:
     """The last trial, with a reason for each node that it left."""
     originals = {origin: node for node in source.graph if (origin := origin_of(node)) is not None}
     pins, wants = (
@@ -113,7 +116,10 @@ def _lowered(source: ir.Model, dla: Dla, context: Context) -> Lowerer:
         return pinned(node) or origin_of(node) in left
 
     for _ in range(_MOST_TRIALS):
-        trial = Lowerer(source.clone(), dla, pinned, is_left, context.progress)
+        bounds = Prover(assume_finite=options.assume_finite)
+        trial = Lowerer(
+            source.clone(), dla, pinned, is_left, context.progress, bounds=bounds, max_steps=options.max_steps
+        )
         untouched = set(trial.model.graph)
         trial.run()
         found = regrets(originals, trial, untouched, lambda node: origin_of(node) in wants)

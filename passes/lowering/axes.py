@@ -22,7 +22,7 @@ from surgery.passes.lowering.kit import Kit, factors, shares
 
 CHANNELS, HEIGHT, WIDTH = 1, 2, 3
 _MOST_RUNS = 32  # slices in one selection
-_MOST_WEIGHTS = 2**24  # in a matrix that only moves or mixes numbers
+MOST_WEIGHTS = 2**24  # in a matrix that only moves or mixes numbers
 
 
 def along(b: Kit, x: ir.Value, axis: int, home: int, work: Callable[[ir.Value], ir.Value]) -> ir.Value:
@@ -67,7 +67,7 @@ def _one_hot(index: Array, size: int) -> Array:
 
 
 def need_room(rows: int, columns: int) -> None:
-    need(rows * columns <= _MOST_WEIGHTS, f"it would take a matrix of {rows} by {columns}")
+    need(rows * columns <= MOST_WEIGHTS, f"it would take a matrix of {rows} by {columns}")
 
 
 def _regular(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:

@@ -13,10 +13,12 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
-from surgery.graph.constants import Array, as_tensor, constant_value, derive, read, tensor_of
+from surgery.graph.bounds import Prover
+from surgery.graph.constants import Array, as_tensor, constant_value, derive, is_constant, read, tensor_of
 from surgery.graph.nodes import VIEWS, is_op
 from surgery.graph.rewrite import Builder, Declined, Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.catalog import MAX_STEPS
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
 
@@ -29,11 +31,22 @@ Test = Callable[[ir.Node], bool]
 
 
 class Kit(Builder):
-    def __init__(self, builder: Builder, dla: Dla, *, pinned: Test, left: Test) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        dla: Dla,
+        *,
+        pinned: Test,
+        left: Test,
+        bounds: Prover | None = None,
+        max_steps: int = MAX_STEPS,
+    ) -> None:
         vars(self).update(vars(builder))  # the same lists, so the driver sees what is built here
         self.dla = dla
         self.pinned = pinned  # whether the user wants a node off the DLA, so that no rule may absorb it
         self.left = left  # whether it is pinned, or rewriting it was tried and was not worth it
+        self.bounds = bounds or Prover()
+        self.max_steps = max_steps
 
     def sole_feeder(self, value: ir.Value) -> ir.Node | None:
         """The node that makes a rank-4 value, if only one node needs it and it may be replaced."""
@@ -99,10 +112,18 @@ class Kit(Builder):
         return self.constant(derive(tensor, how, shape=tuple(shape)), name, of=[source])
 
     def reshaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-        return x if tuple(shape) == sizes_of(x) else self.node("Reshape", x, np.array(shape, np.int64))
+        if tuple(shape) == sizes_of(x):
+            return x
+        if is_constant(x):
+            return self.derived(x, lambda array: array, shape, ".moved")
+        return self.node("Reshape", x, np.array(shape, np.int64))
 
     def transposed(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
-        return x if list(order) == sorted(order) else self.node("Transpose", x, perm=list(order))
+        if list(order) == sorted(order):
+            return x
+        if is_constant(x):
+            return self.derived(x, lambda array: array.transpose(order), (sizes_of(x)[a] for a in order), ".moved")
+        return self.node("Transpose", x, perm=list(order))
 
     def swapped(self, x: ir.Value, first: int, second: int) -> ir.Value:
         """Two axes exchanged. Where that moves no number, it is a Reshape."""
@@ -116,6 +137,9 @@ class Kit(Builder):
     def cropped(self, x: ir.Value, spans: dict[int, tuple[int, int]]) -> ir.Value:
         """A Slice by axis. Its bounds are INT32 and its steps are spelled out: TensorRT makes one layer of that."""
         cuts = [(*span, axis, 1) for axis, span in spans.items() if span != (0, sizes_of(x)[axis])]
+        if cuts and is_constant(x):
+            kept = tuple(slice(*spans.get(axis, (0, size))) for axis, size in enumerate(sizes_of(x)))
+            return self.derived(x, lambda array: array[kept], (each.stop - each.start for each in kept), ".picked")
         return self.node("Slice", x, *np.array(cuts, np.int32).T) if cuts else x
 
     def split(self, x: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
@@ -157,6 +181,7 @@ class Lowering:
     apply: Apply
     when: When
     any_rank: bool  # else it sees only nodes whose computed tensors have rank 4
+    any_type: bool = False  # else it sees only nodes that compute on floats
 
     @property
     def name(self) -> str:
@@ -168,8 +193,10 @@ class Lowering:
         return " ".join(inspect.cleandoc(self.apply.__doc__ or "").partition("\n\n")[0].split())
 
 
-def lowering(*op_types: str, when: When = "refused", any_rank: bool = False) -> Callable[[Apply], Lowering]:
-    return lambda apply: Lowering(op_types, apply, when, any_rank)
+def lowering(
+    *op_types: str, when: When = "refused", any_rank: bool = False, any_type: bool = False
+) -> Callable[[Apply], Lowering]:
+    return lambda apply: Lowering(op_types, apply, when, any_rank, any_type)
 
 
 def factors(number: int, limit: int) -> list[int] | None:

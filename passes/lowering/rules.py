@@ -13,16 +13,22 @@ from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters
 from surgery.dla.support import DLA_TYPES, refusal
 from surgery.dla.targets import Dla
+from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_inputs
 from surgery.graph.nodes import connected, dying_with, is_op, is_used, schema_of
 from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.catalog import MAX_STEPS
 from surgery.passes.lowering import (
     arithmetic,
     convolution,
     deconvolution,
+    elements,
+    logic,
+    masks,
     pooling,
     rearranging,
+    recurrent,
     resizing,
     scales,
     selection,
@@ -35,7 +41,8 @@ from surgery.passes.lowering.layout.choice import choose_layouts
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.report import PassReport
 
-_PREPARING = [shuffles.cast_before_a_transpose]
+# Into ops that have a layout.
+_PREPARING = [shuffles.cast_before_a_transpose, *recurrent.RULES, *logic.RULES, *masks.RULES, *elements.RULES]
 _TIDYING = [shuffles.shuffles_in_rank_4]
 # Before the moves themselves are lowered, while they can still be recognized.
 _FOLDING = [selection.dropped_an_expand, selection.folded_a_pad, *rearranging.RULES]
@@ -65,8 +72,10 @@ class Lowerer:
     progress: Callable[[int, int | None], None]
     report: PassReport = field(default_factory=lambda: PassReport(""))
     declines: dict[ir.Node, str] = field(default_factory=dict)  # each completes "... because"
+    bounds: Prover = field(default_factory=Prover)
+    max_steps: int = MAX_STEPS
 
-    _workable: dict[ir.Node, bool] = field(default_factory=dict)
+    _workable: dict[tuple[ir.Node, bool], bool] = field(default_factory=dict)
     _accepted: set[ir.Node] = field(default_factory=set)
 
     def run(self) -> None:
@@ -86,19 +95,19 @@ class Lowerer:
     def _is_free(self, node: ir.Node) -> bool:
         return not self.left(node) and self._is_workable(node)
 
-    def _is_workable(self, node: ir.Node) -> bool:
-        if node not in self._workable:
-            self._workable[node] = self._has_float_tensors(node)
-        return self._workable[node]
+    def _is_workable(self, node: ir.Node, any_type: bool = False) -> bool:
+        if (node, any_type) not in self._workable:
+            self._workable[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast"))
+        return self._workable[node, any_type]
 
-    def _has_float_tensors(self, node: ir.Node) -> bool:
-        """Whether it computes on float tensors of known sizes. The DLA runs no subgraph."""
+    def _has_known_tensors(self, node: ir.Node, any_type: bool) -> bool:
+        """Whether it computes on tensors of known sizes and fit types. The DLA runs no subgraph."""
         if node.graph is not self.model.graph or schema_of(node, self.model.opset_imports) is None:
             return False
         if any(static_shape(value) is None for value in connected(node)) or not live_inputs(node):
             return False
-        live = [*live_inputs(node), node.outputs[0]]
-        typed = is_op(node, "Cast") or all(value.dtype in DLA_TYPES for value in live)
+        live = [*live_inputs(node), *(value for value in node.outputs[:1] if value.name)]
+        typed = any_type or all(value.dtype in DLA_TYPES for value in live)
         return typed and all(0 not in sizes_of(value) for value in (*live, *filter(is_used, node.outputs)))
 
     def _apply(self, lowerings: Sequence[Lowering], dla: Dla) -> int:
@@ -115,14 +124,16 @@ class Lowerer:
         if lowering.when == "refused" and node in self._accepted:
             return None
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
-        if (self.pinned(node) if lowering in _TIDYING else self.left(node)) or not self._is_workable(node):
+        if (self.pinned(node) if lowering in _TIDYING else self.left(node)) or not self._is_workable(
+            node, lowering.any_type
+        ):
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
         if lowering.when == "refused" and not (refusal(node, dla, builder.opsets) or caveat(node, dla)):
             self._accepted.add(node)
             return None
-        kit = Kit(builder, dla, pinned=self.pinned, left=self.left)
+        kit = Kit(builder, dla, pinned=self.pinned, left=self.left, bounds=self.bounds, max_steps=self.max_steps)
         try:
             replacement = lowering.apply(kit, node)
             if isinstance(replacement, ir.Value):

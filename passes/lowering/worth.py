@@ -14,12 +14,13 @@ from surgery.dla.islands import Island, find_islands, unwanted
 from surgery.dla.placement import io_adapters
 from surgery.dla.support import ONE_BATCH, refusal
 from surgery.graph.constants import FLOATS, array_of, live_inputs
-from surgery.graph.nodes import PRODUCTS, VIEWS, is_op
+from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import Origin, origin_of
 from surgery.passes.lowering.kit import Test
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 
+_LAYERS = PRODUCTS | RECURRENT
 _MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
 
@@ -69,7 +70,7 @@ def regrets(
     for origin, nodes in made.items():
         original = originals[origin]
         refused = refusal(original, dla, opsets) is not None
-        brings_work = refused and origin.op_type in PRODUCTS
+        brings_work = refused and origin.op_type in _LAYERS
         if (refused or is_fenced(original)) and not (brings_work or wanted(original)) and joining.isdisjoint(nodes):
             reason = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
             found.setdefault(origin, reason)
@@ -88,7 +89,7 @@ def _joining(island: Island, adapters: Collection[ir.Node]) -> set[ir.Node]:
     """The nodes on a path within the island between two of: a convolution of the model's, an input and an output."""
     inside = {*island.nodes}
     layers = {
-        node for node in inside if is_op(node, *PRODUCTS) and (each := origin_of(node)) and each.op_type in PRODUCTS
+        node for node in inside if is_op(node, *PRODUCTS) and (each := origin_of(node)) and each.op_type in _LAYERS
     }
 
     def reached(nodes: Sequence[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node | None]]) -> set[ir.Node]:

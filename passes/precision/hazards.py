@@ -18,7 +18,7 @@ FP16_TINY = 2.0**-14  # the smallest normal number; below it, digits are lost
 BF16_MAX = 2.0**128 - 2.0**120
 _HEADROOM = 2  # for inputs somewhat larger than any sample
 _UNMEASURED_INPUT = 64  # how large an activation is taken to get, when none was measured
-_WHOLE_NUMBERS = 2048  # FP16 holds every integer up to this
+WHOLE_NUMBERS = 2048  # FP16 holds every integer up to this
 
 _DIVISOR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
 _BIASES = {
@@ -122,8 +122,8 @@ def _by_ranges(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
             yield node, f"'{value.name}' reaches {size:.3g} and would overflow: FP16 ends at {FP16_MAX:.0f}"
         elif 0 < size < FP16_TINY:
             yield node, f"'{value.name}' never passes {size:.3g} and would vanish in FP16"
-        elif counts and size > _WHOLE_NUMBERS:
-            yield node, f"'{value.name}' holds integers up to {size:.0f}, and FP16 skips some past {_WHOLE_NUMBERS}"
+        elif counts and size > WHOLE_NUMBERS:
+            yield node, f"'{value.name}' holds integers up to {size:.0f}, and FP16 skips some past {WHOLE_NUMBERS}"
         elif least < FP16_TINY and index in (None, _DIVISOR.get(node.op_type)):
             yield (
                 node,

@@ -6,12 +6,14 @@ import onnx_ir as ir
 
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import remove_dead
+from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset
 from surgery.passes.simplifying import folding, fusion, identities
 from surgery.passes.simplifying.branches import inline_taken_branches
 from surgery.passes.simplifying.duplicates import merge_duplicates
+from surgery.passes.simplifying.gathering import gathered_whole_rows
 from surgery.passes.simplifying.naming import name_nodes
 
 _MOST_ROUNDS = 32
@@ -25,7 +27,7 @@ def simplify(model: ir.Model, context: Context, max_growth: int) -> None:
     convert_opset(model, min(max(opset, target.min_opset), target.max_opset), report)
     report.changed("named a node", name_nodes(model))
 
-    rules = [*identities.RULES, *folding.rules(model, max_growth), *fusion.RULES]
+    rules = [*identities.RULES, *folding.rules(model, max_growth), *fusion.RULES, put_time_first, gathered_whole_rows]
     for _ in range(_MOST_ROUNDS):
         report.declines.clear()
         rewrite(model, rules, report, progress=context.progress)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from surgery.graph.constants import live_inputs
-from surgery.graph.nodes import PRODUCTS, VIEWS, attribute, connected, input_at, is_op, operand
+from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, connected, input_at, is_op, operand
 from surgery.graph.shapes import static_shape
 
 MULTIPLY_ADDS_PER_SECOND = 0.30e12
@@ -25,7 +25,10 @@ _LAYER_SECONDS = 1e-12  # only so that fewer layers win a tie
 
 
 def multiply_adds(node: ir.Node) -> int:
-    """The work of a convolution or matrix product. 0 for other ops, and where shapes are dynamic."""
+    """The work of a convolution, matrix product or recurrent layer. 0 for other ops, and where shapes are dynamic."""
+    if is_op(node, *RECURRENT):
+        steps = math.prod((static_shape(operand(node)) or (0,))[:2])
+        return steps * (elements(operand(node, 1)) + elements(operand(node, 2)))
     if not is_op(node, *PRODUCTS):
         return 0
     data, weight, result = (static_shape(value) for value in (operand(node), input_at(node, 1), node.outputs[0]))
@@ -48,6 +51,8 @@ def seconds(nodes: Iterable[ir.Node]) -> float:
         moved = 0 if is_op(node, *VIEWS) else sum(map(elements, connected(node)))
         if is_op(node, "Slice"):  # it reads only what it keeps
             moved = 2 * elements(node.outputs[0])
+        elif is_op(node, *RECURRENT):  # each step reads the recurrent weights again
+            moved += (static_shape(operand(node)) or (0,))[0] * elements(operand(node, 2))
         total += multiply_adds(node) / MULTIPLY_ADDS_PER_SECOND + moved * _ELEMENT / BYTES_PER_SECOND + _LAYER_SECONDS
     return total
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}

@@ -97,7 +97,9 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
 
 
 def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> None:
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    if is_op(node, "GreaterOrEqual", "LessOrEqual"):  # before opset 16, ONNX infers nothing for these
+        schema = onnx.defs.get_schema("Greater", opsets[""])
+    proto = onnx.NodeProto(op_type=schema.name, domain=node.domain)
     proto.output.extend(f"out{index}" if value.name else "" for index, value in enumerate(node.outputs))
     proto.attribute.extend(ir.serde.serialize_attribute(attr) for attr in node.attributes.values())
     types, data = {}, {}

@@ -14,9 +14,12 @@ import onnx_ir as ir
 from surgery.graph.constants import HALVES, Array
 from surgery.graph.interface import inline_functions
 from surgery.graph.names import Names
-from surgery.graph.nodes import remove_dead, subgraphs, walk
+from surgery.graph.nodes import RECURRENT, attribute, is_op, remove_dead, subgraphs, walk
 from surgery.graph.outline import Outline
+from surgery.graph.recurrence import put_time_first
+from surgery.graph.rewrite import rewrite
 from surgery.graph.shapes import keep_rank_only
+from surgery.report import PassReport
 from surgery.runtime.rounding import cast, force_rounding, sharpen_sigmoids
 from surgery.runtime.session import AT_ONCE, RunError, Session, open_session
 from surgery.runtime.standins import Cut, StandIns
@@ -33,6 +36,8 @@ def runnable(outline: Outline) -> ir.Model:
     model = outline.model()
     inline_functions(model)
     remove_dead(model.graph)
+    if any(is_op(node, *RECURRENT) and attribute(node, "layout") for node in walk(model.graph)):
+        rewrite(model, [put_time_first], PassReport(""))
     return model
 
 

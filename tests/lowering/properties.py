@@ -32,6 +32,10 @@ def exercises(*rules):
     return register
 
 
+def _code(kind):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(kind))
+
+
 class Net(random.Random):
     """Draws sizes and builds a model from them. `net.Conv(x, weights, pads=...)` adds a node."""
 
@@ -48,9 +52,12 @@ class Net(random.Random):
     def sizes(self, count, low=1, high=9):
         return [self.randint(low, high) for _ in range(count)]
 
-    def input(self, *shape):
+    def input(self, *shape, kind=np.float32):
         """An input with the batch before these sizes."""
-        self.inputs.append(helper.make_tensor_value_info(f"x{len(self.inputs)}", 1, [self.batch, *shape]))
+        return self.bare_input(self.batch, *shape, kind=kind)
+
+    def bare_input(self, *shape, kind=np.float32):
+        self.inputs.append(helper.make_tensor_value_info(f"x{len(self.inputs)}", _code(kind), shape))
         return self.inputs[-1].name
 
     def conv(self, x, channels, filters, kernel=(1, 1), group=1, **attributes):
@@ -88,7 +95,7 @@ class Net(random.Random):
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
         for value, array in zip(model.graph.output, run(model, feeds_for(model)), strict=True):
-            value.CopyFrom(helper.make_tensor_value_info(value.name, 1, array.shape))
+            value.CopyFrom(helper.make_tensor_value_info(value.name, _code(array.dtype), array.shape))
         return model
 
 
@@ -104,10 +111,11 @@ def lowered(model, target="orin-jp6", passes=("simplify", "lower-for-dla")):
 def assert_same_function(model, result, tolerance=2e-5):
     onnx.checker.check_model(result, full_check=True)
     assert interface(result) == interface(model)
-    feeds = {name: array * 3 for name, array in feeds_for(model).items()}
+    feeds = {name: array * 3 if array.dtype.kind == "f" else array for name, array in feeds_for(model).items()}
     for want, got in zip(run(model, feeds), run(result, feeds), strict=True):
         assert got.shape == want.shape
-        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * max(np.abs(want).max(), 1))
+        scale = max(np.abs(want).max(), 1) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=0, atol=tolerance * scale)
 
 
 def assert_lowers(model, target, parser):
