@@ -64,7 +64,8 @@ def lower_for_dla(model: ir.Model, context: Context, options: LowerForDla | None
         result = _lowered(source, dla, replace(context, on_dla=("*",)), options)
     for node in _refused(result.model, dla):
         if why := result.declines.get(node):
-            context.report.declined(label(node), f"stays on the GPU because {why}")
+            fate = "stays on the GPU" if dla.gpu_fallback else "has no form that Orin's DLA runs,"
+            context.report.declined(label(node), f"{fate} because {why}")
     was_refused = next(_refused(source, dla), None) is not None
     if result.report.changes and (was_refused or _price(result.model, dla) < _price(source, dla)):
         _shorten_names(result.model.graph, source.graph)

@@ -182,6 +182,7 @@ class Lowering:
     when: When
     any_rank: bool  # else it sees only nodes whose computed tensors have rank 4
     any_type: bool = False  # else it sees only nodes that compute on floats
+    lifts: bool = False  # it only changes ranks. With no GPU fallback, it sees every node that is not pinned
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from surgery.dla.support import DLA_TYPES, refusal
 from surgery.dla.targets import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_inputs
-from surgery.graph.nodes import connected, dying_with, is_op, is_used, schema_of
+from surgery.graph.nodes import QUANTIZERS, connected, dying_with, is_op, is_used, schema_of
 from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.catalog import MAX_STEPS
@@ -43,7 +43,7 @@ from surgery.report import PassReport
 
 # Into ops that have a layout.
 _PREPARING = [shuffles.cast_before_a_transpose, *recurrent.RULES, *logic.RULES, *masks.RULES, *elements.RULES]
-_TIDYING = [shuffles.shuffles_in_rank_4]
+_TIDYING = [replace(shuffles.shuffles_in_rank_4, lifts=True)]
 # Before the moves themselves are lowered, while they can still be recognized.
 _FOLDING = [selection.dropped_an_expand, selection.folded_a_pad, *rearranging.RULES]
 _LEGALIZING = [
@@ -93,11 +93,14 @@ class Lowerer:
             self._apply(_SPACING, self.dla)
 
     def _is_free(self, node: ir.Node) -> bool:
-        return not self.left(node) and self._is_workable(node)
+        return not self._left_by(lifts=True)(node) and self._is_workable(node, not self.dla.gpu_fallback)
+
+    def _left_by(self, *, lifts: bool) -> Test:
+        return self.pinned if lifts and not self.dla.gpu_fallback else self.left
 
     def _is_workable(self, node: ir.Node, any_type: bool = False) -> bool:
         if (node, any_type) not in self._workable:
-            self._workable[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast"))
+            self._workable[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast", *QUANTIZERS))
         return self._workable[node, any_type]
 
     def _has_known_tensors(self, node: ir.Node, any_type: bool) -> bool:
@@ -123,17 +126,19 @@ class Lowerer:
     def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
         if lowering.when == "refused" and node in self._accepted:
             return None
+        left, any_type = (
+            self._left_by(lifts=lowering.lifts),
+            lowering.any_type or (lowering.lifts and not dla.gpu_fallback),
+        )
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
-        if (self.pinned(node) if lowering in _TIDYING else self.left(node)) or not self._is_workable(
-            node, lowering.any_type
-        ):
+        if (self.pinned if lowering in _TIDYING else left)(node) or not self._is_workable(node, any_type):
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
         if lowering.when == "refused" and not (refusal(node, dla, builder.opsets) or caveat(node, dla)):
             self._accepted.add(node)
             return None
-        kit = Kit(builder, dla, pinned=self.pinned, left=self.left, bounds=self.bounds, max_steps=self.max_steps)
+        kit = Kit(builder, dla, pinned=self.pinned, left=left, bounds=self.bounds, max_steps=self.max_steps)
         try:
             replacement = lowering.apply(kit, node)
             if isinstance(replacement, ir.Value):

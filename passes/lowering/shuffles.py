@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -22,7 +23,7 @@ def is_shuffle(node: ir.Node | None) -> bool:
     if node is None or not is_op(node, *SHUFFLES) or is_constant(operand(node)):
         return False
     shapes = [static_shape(value) for value in (operand(node), node.outputs[0])]
-    return node.outputs[0].dtype in DLA_TYPES and all(shape is not None and 0 not in shape for shape in shapes)
+    return all(shape is not None and 0 not in shape for shape in shapes)
 
 
 def steps_of(node: ir.Node) -> list[Step]:
@@ -63,10 +64,11 @@ def chain_to(value: ir.Value, pinned: Callable[[ir.Node], bool]) -> tuple[ir.Val
 def shuffled(b: Kit, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Value:
     """The steps and a last reshape, in rank 4 wherever they leave the batch alone."""
     ends = (sizes_of(x), shape) if x.producer() else (shape, sizes_of(x))
-    batches = [end[0] for end in sorted(ends, key=lambda end: len(end) != 4) if end]
+    batches = [end[0] for end in sorted(ends, key=lambda end: len(end) != 4) if end and end[0] <= b.dla.max_batch]
+    limits = [b.dla.max_dim, *[math.prod(shape)] * (not b.dla.gpu_fallback)]  # there, rank 4 comes before any size
 
     def plan(shuffle: Shuffle) -> list[Step] | None:
-        plans = (in_rank_4(shuffle, batch, b.dla.max_dim, (sizes_of(x), shape)) for batch in (*batches, 1))
+        plans = (in_rank_4(shuffle, batch, limit, (sizes_of(x), shape)) for limit in limits for batch in (*batches, 1))
         return next(filter(None, plans), None)
 
     shuffles = shuffles_of(steps)
@@ -88,6 +90,8 @@ def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
 
     def price(nodes: Sequence[ir.Node]) -> tuple[int, int, float]:
         refused, seconds = b.price(nodes)
+        if not b.dla.gpu_fallback:  # even a transpose that Orin refuses gets rank 4
+            refused += sum(len(shape) != 4 or shape[0] > b.dla.max_batch for shape in _inner_shapes(nodes))
         return refused, sum(refusal(each, b.dla, b.opsets) is not None for each in nodes), seconds
 
     before = price(chain)
@@ -99,6 +103,13 @@ def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
     new = shuffled(b, source, [step for each in chain for step in steps_of(each)], sizes_of(result))
     after = price(b.nodes)
     return new if (*after[:2], after[2] * (1 + 1e-12)) < before else None
+
+
+def _inner_shapes(nodes: Sequence[ir.Node]) -> Iterator[Shape]:
+    """Those of a chain's tensors, but for the ends that a reshape adapts."""
+    reads, makes = {operand(node) for node in nodes}, {node.outputs[0] for node in nodes}
+    moved = {value for node in nodes if not is_op(node, *VIEWS) for value in (operand(node), node.outputs[0])}
+    return map(sizes_of, (reads & makes) | moved)
 
 
 @lowering("Reshape")

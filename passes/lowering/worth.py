@@ -13,10 +13,11 @@ from surgery.dla.caveats import is_fenced
 from surgery.dla.islands import Island, find_islands, unwanted
 from surgery.dla.placement import io_adapters
 from surgery.dla.support import ONE_BATCH, refusal
-from surgery.graph.constants import FLOATS, array_of, live_inputs
+from surgery.graph.constants import FLOATS, array_of, is_weight, live_inputs
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import Origin, origin_of
 from surgery.passes.lowering.kit import Test
+from surgery.passes.lowering.layout.foreign import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 
@@ -48,6 +49,8 @@ def regrets(
     for node in graph:
         if node not in untouched and not is_op(node, "Cast", *VIEWS) and (origin := origin_of(node)) is not None:
             made[origin].append(node)
+    for origin in [origin for origin, nodes in made.items() if _is_lifted_for_free(originals[origin], nodes, adapters)]:
+        del made[origin]
     refusals = {node: refusal(node, dla, opsets) for node in graph if node not in adapters}
     found: dict[Origin, str] = {}
     for origin, nodes in made.items():
@@ -79,6 +82,15 @@ def regrets(
             if origin is not None and origin in made:
                 found.setdefault(origin, reason)
     return found
+
+
+def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: Collection[ir.Node]) -> bool:
+    """Whether a node that stays off the DLA got rank 4 with no shuffle beside it but the model's adapters."""
+    quantized = any(is_weight(value) for value in live_inputs(original))
+    if not quantized and not is_op(original, *LIFTED_EVERYWHERE):
+        return False
+    beside = (each for node in nodes for each in (*node.predecessors(), *node.successors()))
+    return not any(is_op(each, *SHUFFLES) and each not in adapters for each in beside)
 
 
 def _as(node: ir.Node, origin: Origin) -> str:

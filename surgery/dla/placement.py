@@ -19,6 +19,7 @@ from surgery.graph.shapes import sizes_of, static_shape
 
 Device = Literal["dla", "gpu", "io", "unknown"]
 IN_FP32 = "it computes in FP32"
+MAYBE_IN_FP32 = f"{IN_FP32}, and NVIDIA's pages disagree on whether this DLA does"
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ def place_nodes(
             found = refusal(node, target.dla, model.opset_imports)
             if quantized:
                 found = Refusal("this TensorRT release puts none of a Q/DQ model on the DLA", "observed")
-            if name in fp32 and (found is None or found.evidence == "unknown"):
+            if name in fp32 and found is not None and found.evidence == "unknown":
+                found = Refusal(MAYBE_IN_FP32, "unknown")
+            if name in fp32 and found is None:
                 places[node] = Place(name, node.op_type, "gpu", IN_FP32, "documented", pinned=True)
             elif found is None:
                 places[node] = Place(name, node.op_type, "dla")

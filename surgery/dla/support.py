@@ -7,14 +7,15 @@ conflicts, the answer is the stricter one.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import onnx_ir as ir
 
 from surgery.dla.targets import Dla
-from surgery.graph.constants import array_of, ints_of, is_constant, live_ports, scalar_of, tensor_of
+from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, is_weight, live_ports, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
 from surgery.graph.shapes import aligned, show, sizes_of, static_shape
@@ -58,18 +59,27 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
     """Why the DLA is predicted to refuse a node, or None if it should run."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return Refusal("it is a plugin op or a local function")
-    if is_op(node, "Gemm", "MatMul") and dla.ops_known:
+    if not dla.ops_known:
+        return next(_unlisted(node, dla), Refusal("this DLA's list of ops is not known", "unknown"))
+    if is_op(node, "Gemm", "MatMul"):
         return next(_matrix_product(node, dla), None)
     check = _CHECKS.get(node.op_type)
-    if check is None and node.op_type not in _UNCONDITIONAL and dla.ops_known:
+    if check is None and node.op_type not in _UNCONDITIONAL:
         return _NO_LAYER.get(node.op_type, Refusal(f"the DLA has no {node.op_type} layer"))
     if found := next(_general(node, dla), None):
         return found
-    if not dla.ops_known:
-        return Refusal("this DLA's list of ops is not known", "unknown")
     if node.op_type == "Softmax" and opsets[""] < 13:
         return Refusal("before opset 13, TensorRT takes Softmax through rank 2", "derived")
     return None if check is None else next(check(node, dla), None)
+
+
+def _unlisted(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
+    """All that is known of a DLA whose ops are not. Its largest size is not, nor what it makes of masks and indices."""
+    for value in live_ports(node):
+        if static_shape(value) is None or value.dtype in FLOATS:
+            yield from _static_floats([value])
+            if not is_weight(value):
+                yield from misfits(sizes_of(value), replace(dla, max_dim=sys.maxsize))
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:

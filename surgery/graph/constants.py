@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from surgery.graph.nodes import connected, reads
+from surgery.graph.nodes import QUANTIZERS, connected, is_op, reads
 
 Array: TypeAlias = NDArray[Any]
 
@@ -35,6 +35,14 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def is_constant(value: ir.Value | None) -> bool:
     return tensor_of(value) is not None
+
+
+def is_weight(value: ir.Value | None) -> bool:
+    """Whether it is a constant, or one that Q/DQ nodes have been applied to."""
+    node = None if value is None else value.producer()
+    if node is not None and is_op(node, *QUANTIZERS):
+        return all(each is None or is_weight(each) for each in node.inputs)
+    return is_constant(value)
 
 
 def live_inputs(node: ir.Node) -> list[ir.Value]:

@@ -16,6 +16,7 @@ from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.islands import find_islands, past_the_limit
 from surgery.dla.placement import (
     IN_FP32,
+    MAYBE_IN_FP32,
     Place,
     Placement,
     full_precision_nodes,
@@ -47,6 +48,7 @@ from surgery.storage.samples import inputs_of
 
 _MOST_FOLDED = 2**28  # bytes
 _PIN_SHAPES = "--shape"
+_FP32 = (IN_FP32, MAYBE_IN_FP32)
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     ailing = {
         label(node): node
         for node, each in found.items()
-        if each.caveat or (each.place.device == "gpu" and (not each.place.pinned or each.place.reason == IN_FP32))
+        if each.caveat or each.place.reason in _FP32 or (each.place.device == "gpu" and not each.place.pinned)
     }
 
     def cured(names: Sequence[str], by: str) -> None:
@@ -198,7 +200,7 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     retyped = [
         name
         for name, node in ailing.items()
-        if found[node].place.reason == IN_FP32 or any(_is_another_float(value) for value in connected(node))
+        if found[node].place.reason in _FP32 or any(_is_another_float(value) for value in connected(node))
     ]
     cured([name for name in retyped if name not in kept], ConvertDtype.pass_name)
     ailing = {name: node for name, node in ailing.items() if name not in kept}

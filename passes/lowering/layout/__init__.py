@@ -7,23 +7,27 @@ other, and the rule on shuffles removes those.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.kit import Kit, Lowering, lowering
+from surgery.passes.lowering.layout.foreign import FOREIGN, describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import Layout, from_physical
-from surgery.passes.lowering.layout.ops import DESCRIBED, describe
+from surgery.passes.lowering.layout.ops import DESCRIBED
 
 
 def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
-    @lowering(*DESCRIBED, when="always", any_rank=True)
+    @lowering(*dict.fromkeys((*DESCRIBED, *FOREIGN)), when="always", any_rank=True)
     def brought_to_rank_4(b: Kit, node: ir.Node) -> list[ir.Value] | None:
         """Tensors of any other rank, and NHWC ones, get a rank-4 layout. Conv1d and 1-D pools become 2-D, and Gemm and
         MatMul with constant weights become Conv.
         """
-        op = describe(node)  # it may decline, and so tell the user why the op has no layout
+        if not has_a_layout(node, b.dla):
+            return None
+        op = describe_for(node, b.dla)  # it may decline, and so tell the user why the op has no layout
         if node not in layouts or op.is_in(layouts[node]):
             return None
         layout = layouts[node]
@@ -34,4 +38,4 @@ def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
         )
         return [b.reshaped(from_physical(b, new, shape, layout), sizes_of(old)) for new, old, shape in results]
 
-    return brought_to_rank_4
+    return replace(brought_to_rank_4, lifts=True)

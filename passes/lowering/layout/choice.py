@@ -13,15 +13,16 @@ import onnx_ir as ir
 
 from surgery.dla.support import broadcasts, fits_the_buffer
 from surgery.dla.targets import Dla
-from surgery.graph.constants import is_constant, live_inputs
+from surgery.graph.constants import is_constant, is_weight, live_inputs
 from surgery.graph.nodes import PRODUCTS, is_op, operand
 from surgery.graph.rewrite import Declined
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
 from surgery.passes.lowering.channelwise import POINTWISE
+from surgery.passes.lowering.layout.foreign import describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, candidates
-from surgery.passes.lowering.layout.ops import BROADCASTING, DESCRIBED, REDUCTIONS, Op, describe
+from surgery.passes.lowering.layout.ops import BROADCASTING, Op
 from surgery.passes.lowering.shuffles import chain_to, is_shuffle, steps_of
 from surgery.passes.lowering.strides import Shape, Step, shuffles_of
 
@@ -61,21 +62,22 @@ def _working(op: Op, layout: Layout, dla: Dla) -> int:
     slots = [[axis for axis in axes if axis in op.live_axes] for axes in layout.slots]
     for axis in (*op.axes, *op.anchors):
         slot = layout.slot_of(axis)
-        alone = slots[slot] == [axis] or (is_op(op.node, "Expand", *REDUCTIONS) and set(slots[slot]) <= set(op.axes))
+        alone = slots[slot] == [axis] or (op.together and set(slots[slot]) <= set(op.axes))
         if not alone or slot not in op.anchors.get(axis, (CHANNELS, HEIGHT, WIDTH)):
             return _IMPOSSIBLE
     full = layout.physical(op.outputs[0])
     live = [shape for index, shape in op.inputs.items() if not is_constant(op.node.inputs[index])]
     passes = 2 * sum(layout.slot_of(axis) not in op.homes for axis in op.axes)
+    shared = [slot for slot, axes in enumerate(slots) if all(axis < op.broadcasts for axis in axes)]
+    if any(layout.physical(shape)[slot] not in (1, full[slot]) for shape in live for slot in shared):
+        return _IMPOSSIBLE
     if is_op(op.node, *BROADCASTING):
-        if any(size not in (1, full[slot]) for shape in live for slot, size in enumerate(layout.physical(shape))):
-            return _IMPOSSIBLE
         spread = (
             [1 if size == 1 else full[slot] for slot, size in enumerate(layout.physical(shape))]
             for shape in op.inputs.values()
         )
         passes += sum(not broadcasts(shape, full) for shape in spread)
-    if is_op(op.node, "Conv", "Gemm", "MatMul") and not _buffered(op, layout, dla):
+    if is_op(op.node, "Conv", "Gemm", "MatMul") and len(op.inputs) == 1 and not _buffered(op, layout, dla):
         passes += 2
     shapes = [layout.physical(shape) for shape in (*live, *op.outputs)]
     refused = any(
@@ -136,9 +138,9 @@ def choose_layouts(
     """A layout for each free node that has a rank-4 form."""
     ops: dict[ir.Node, Op] = {}
     for node in graph:
-        if is_op(node, *DESCRIBED) and is_free(node):
+        if has_a_layout(node, dla) and is_free(node):
             with contextlib.suppress(Declined):
-                ops[node] = describe(node)
+                ops[node] = describe_for(node, dla)
     leading = (shape[0] for shape in map(static_shape, graph.inputs) if shape)
     problem = _Problem(ops, dla, next(leading, 1))
     for edge in _edges(graph, ops, pinned):
@@ -170,7 +172,7 @@ def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], pinned: Callable[[ir.Node
     for value, reader, shape in reads:
         start, chain = chain_to(value, pinned)
         source = start.producer() if start.producer() in ops else None
-        if (source or reader) is not None and not is_constant(start):
+        if (source or reader) is not None and not is_weight(start):
             made = sizes_of(start) if source is None else ops[source].outputs[start.index() or 0]
             steps = tuple(step for each in chain for step in steps_of(each))
             fuses = is_op(source, *PRODUCTS) and is_op(reader, *POINTWISE)

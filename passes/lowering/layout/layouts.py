@@ -7,11 +7,13 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import Array, is_constant
+from surgery.graph.constants import Array, is_constant, is_weight
+from surgery.graph.nodes import attribute, operand
 from surgery.graph.shapes import sizes_of
 from surgery.passes.lowering.kit import Kit
 from surgery.passes.lowering.strides import Shape, Step
@@ -78,6 +80,8 @@ def to_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout, full: Sha
     """A value, read as this shape, in the layout. A constant that broadcasts to `full` within a slot is repeated."""
     order = layout.order(len(shape))
     if not is_constant(value):
+        if is_weight(value) and (weight := _quantized_in(b, value, shape, layout, full)) is not None:
+            return weight
         return b.reshaped(b.transposed(b.reshaped(value, shape), order), layout.physical(shape))
     varying = {axis for axes in layout.slots if any(shape[axis] > 1 for axis in axes) for axis in axes}
     repeated = tuple((full or shape)[axis] if axis in varying else size for axis, size in enumerate(shape))
@@ -88,6 +92,21 @@ def to_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout, full: Sha
     if sizes_of(value) == layout.physical(repeated) and math.prod(shape) == 1:
         return value
     return b.derived(value, arranged, layout.physical(repeated), ".rank4")
+
+
+def _quantized_in(b: Kit, weight: ir.Value, shape: Shape, layout: Layout, full: Shape | None) -> ir.Value | None:
+    """The stored numbers take the layout, and their Q/DQ follow. None if the scales have no axis of their own there."""
+    node, rank = weight.producer(), len(sizes_of(weight))
+    assert node is not None
+    attributes, scales = dict[str, Any](node.attributes), math.prod(sizes_of(node.inputs[1]))
+    if attribute(node, "block_size") or shape[len(shape) - rank :] != sizes_of(weight):
+        return None
+    stored = to_physical(b, operand(node), shape, layout, full)
+    if scales > 1:
+        attributes["axis"] = layout.slot_of(attribute(node, "axis", 1) % rank + len(shape) - rank)
+        if sizes_of(stored)[attributes["axis"]] != scales:
+            return None
+    return b.node(node.op_type, stored, *node.inputs[1:], **attributes)
 
 
 def from_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout) -> ir.Value:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import Array, array_of, is_constant, scalar_of
-from surgery.graph.indexing import has_constant_parameters, pad_sizes, reduced_axes, slice_ranges
+from surgery.graph.constants import Array, array_of, is_constant, is_weight, scalar_of
+from surgery.graph.indexing import pad_sizes, reduced_axes, slice_ranges
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import known, need, need_thawed
 from surgery.graph.shapes import aligned, sizes_of
@@ -39,6 +39,8 @@ class Op:
     axes: Sequence[int] = ()  # those that it works along. Each needs a slot of its own, other than N
     homes: Sequence[int] = _ANYWHERE  # the slots where that takes no transposes
     anchors: Mapping[int, Sequence[int]] = field(default_factory=dict)  # axes that must be in certain slots
+    together: bool = False  # its axes may share a slot
+    broadcasts: int = 0  # along this many of its first axes, its inputs may broadcast
 
     @property
     def rank(self) -> int:
@@ -53,7 +55,8 @@ class Op:
 
     def is_in(self, layout: Layout) -> bool:
         """Whether the node is already what it would be in the layout."""
-        if self.rank != 4 or is_op(self.node, "MatMul") or any(layout.slot_of(a) != a for a in self.live_axes):
+        becomes_a_conv = is_op(self.node, "MatMul") and len(self.inputs) == 1
+        if self.rank != 4 or becomes_a_conv or any(layout.slot_of(a) != a for a in self.live_axes):
             return False
         inputs = ((operand(self.node, index), shape) for index, shape in self.inputs.items())
         ports = (
@@ -63,7 +66,8 @@ class Op:
         return all(sizes_of(value) == shape for value, shape in ports)
 
 
-_DESCRIBERS: dict[str, Callable[[ir.Node], Op]] = {}
+Describer = Callable[[ir.Node], Op]
+_DESCRIBERS: dict[str, Describer] = {}
 
 
 def describe(node: ir.Node) -> Op:
@@ -71,20 +75,25 @@ def describe(node: ir.Node) -> Op:
     return _DESCRIBERS[node.op_type](node)
 
 
-def _describes(*op_types: str) -> Callable[[Callable[[ir.Node], Op]], Callable[[ir.Node], Op]]:
-    def register(describer: Callable[[ir.Node], Op]) -> Callable[[ir.Node], Op]:
-        _DESCRIBERS.update(dict.fromkeys(op_types, describer))
+def registrar(table: dict[str, Describer]) -> Callable[..., Callable[[Describer], Describer]]:
+    """A decorator that enters a describer in the table, under each op type that it is given."""
+
+    def register(op_types: Sequence[str], describer: Describer) -> Describer:
+        table.update(dict.fromkeys(op_types, describer))
         return describer
 
-    return register
+    return lambda *op_types: functools.partial(register, op_types)
 
 
-def _on_first_input(
+_describes = registrar(_DESCRIBERS)
+
+
+def on_first_input(
     node: ir.Node, make: Callable[[Kit, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
     result: Shape | None = None, **wants: Any,
 ) -> Op:  # fmt: skip
     """An op with one data input. `result` is its output's shape with the rank of that input, if it has another."""
-    need(has_constant_parameters(node), _VARIABLE)
+    need(all(value is None or is_weight(value) for value in node.inputs[1:]), _VARIABLE)
     outputs = [sizes_of(value) for value in node.outputs if value.name] if result is None else [result]
     shape = aligned(sizes_of(operand(node)), len(outputs[0]))
 
@@ -95,11 +104,11 @@ def _on_first_input(
     return Op(node, {0: shape}, outputs, emit, **wants)
 
 
-def _copy(node: ir.Node) -> Callable[[Kit, ir.Value, Layout], ir.Value]:
+def copy_of(node: ir.Node) -> Callable[[Kit, ir.Value, Layout], ir.Value]:
     return lambda b, x, _: b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
 
 
-def _axis(node: ir.Node, default: int = 0) -> int:
+def axis_of(node: ir.Node, default: int = 0) -> int:
     return int(attribute(node, "axis", default)) % len(sizes_of(operand(node)))
 
 
@@ -110,7 +119,7 @@ def _changed_axes(node: ir.Node) -> list[int]:
 
 @_describes(*POINTWISE)
 def _pointwise(node: ir.Node) -> Op:
-    return _on_first_input(node, _copy(node))
+    return on_first_input(node, copy_of(node))
 
 
 BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "PRelu")
@@ -126,7 +135,7 @@ def _many_inputs(node: ir.Node) -> Op:
         not is_op(node, "Pow") or scalar_of(node.inputs[1]) is not None,
         "the DLA has no FP16 power, and its exponent is not one number",
     )
-    full, axes = sizes_of(node.outputs[0]), [_axis(node)] if is_op(node, "Concat") else []
+    full, axes = sizes_of(node.outputs[0]), [axis_of(node)] if is_op(node, "Concat") else []
     shapes = {index: aligned(sizes_of(value), len(full)) for index, value in enumerate(node.inputs)}
 
     def emit(b: Kit, layout: Layout) -> list[ir.Value]:
@@ -135,28 +144,28 @@ def _many_inputs(node: ir.Node) -> Op:
         attributes = {"axis": layout.slot_of(axes[0])} if axes else {}
         return [b.node(node.op_type, *(made[operand(node, index)] for index in shapes), **attributes)]
 
-    return Op(node, shapes, [full], emit, axes, [CHANNELS])
+    return Op(node, shapes, [full], emit, axes, [CHANNELS], broadcasts=0 if axes else len(full))
 
 
 @_describes("BatchNormalization")
 def _batchnorm(node: ir.Node) -> Op:
     need(not attribute(node, "training_mode") and len(node.outputs) == 1, "it uses batch statistics")
     need(len(sizes_of(operand(node))) > 1, "it has no channels")
-    return _on_first_input(node, _copy(node), anchors={1: [CHANNELS]})
+    return on_first_input(node, copy_of(node), anchors={1: [CHANNELS]})
 
 
 @_describes("Softmax")
 def _softmax(node: ir.Node) -> Op:
     need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, it works through rank 2")
-    axis = _axis(node, -1)
-    return _on_first_input(node, lambda b, x, layout: b.Softmax(x, axis=layout.slot_of(axis)), axes=[axis])
+    axis = axis_of(node, -1)
+    return on_first_input(node, lambda b, x, layout: b.Softmax(x, axis=layout.slot_of(axis)), axes=[axis])
 
 
 @_describes("Split")
 def _split(node: ir.Node) -> Op:
-    axis = _axis(node)
+    axis = axis_of(node)
     sizes = [sizes_of(value)[axis] for value in node.outputs]
-    return _on_first_input(node, lambda b, x, layout: b.split(x, layout.slot_of(axis), sizes), axes=[axis])
+    return on_first_input(node, lambda b, x, layout: b.split(x, layout.slot_of(axis), sizes), axes=[axis])
 
 
 @_describes("Slice")
@@ -173,14 +182,14 @@ def _slice(node: ir.Node) -> Op:
         return b.Slice(x, *np.array(cuts, np.int32).T) if cuts else x
 
     strided = any(kept.step > 1 for kept in ranges.values())
-    return _on_first_input(node, make, axes=list(ranges), homes=_SPATIAL if strided else _ANYWHERE)
+    return on_first_input(node, make, axes=list(ranges), homes=_SPATIAL if strided else _ANYWHERE)
 
 
 @_describes("Gather")
 def _gather(node: ir.Node) -> Op:
     index = known(array_of(node.inputs[1]), "its indices are not constant").ravel()
-    axis, shape = _axis(node), sizes_of(operand(node))
-    return _on_first_input(
+    axis, shape = axis_of(node), sizes_of(operand(node))
+    return on_first_input(
         node,
         lambda b, x, layout: b.Gather(x, index, axis=layout.slot_of(axis)),
         result=(*shape[:axis], len(index), *shape[axis + 1 :]),
@@ -200,7 +209,7 @@ def _pad(node: ir.Node) -> Op:
             pads[:, layout.slot_of(axis)] = borders[axis]
         return b.Pad(x, pads.ravel(), b.numbers(fill, x), mode=mode)
 
-    return _on_first_input(node, make, axes=axes, homes=_ANYWHERE if (mode, fill) == ("constant", 0) else [CHANNELS])
+    return on_first_input(node, make, axes=axes, homes=_ANYWHERE if (mode, fill) == ("constant", 0) else [CHANNELS])
 
 
 @_describes("Tile", "Expand")
@@ -209,7 +218,7 @@ def _repeat(node: ir.Node) -> Op:
         shape = np.array(layout.physical(sizes_of(node.outputs[0])), np.int64)
         return b.node(node.op_type, x, shape // sizes_of(x) if is_op(node, "Tile") else shape)
 
-    return _on_first_input(node, make, axes=_changed_axes(node))
+    return on_first_input(node, make, axes=_changed_axes(node), together=is_op(node, "Expand"))
 
 
 @_describes("Resize")
@@ -221,7 +230,7 @@ def _resize(node: ir.Node) -> Op:
         parameters, attributes = restated(node, [by_slot.get(slot) for slot in range(4)], sizes_of(x))
         return b.Resize(x, *parameters, **attributes)
 
-    return _on_first_input(node, make, anchors=dict.fromkeys(axes, _SPATIAL if len(axes) <= 2 else _ANYWHERE))
+    return on_first_input(node, make, anchors=dict.fromkeys(axes, _SPATIAL if len(axes) <= 2 else _ANYWHERE))
 
 
 REDUCTIONS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
@@ -232,18 +241,19 @@ def _reduction(node: ir.Node) -> Op:
     shape = sizes_of(operand(node))
     axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
     op_type = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(node.op_type, node.op_type)
-    return _on_first_input(
+    return on_first_input(
         node,
         lambda b, x, layout: b.reduced(op_type, x, sorted(set(map(layout.slot_of, axes)))) if axes else x,
         result=tuple(1 if axis in axes else size for axis, size in enumerate(shape)),
         axes=axes,
+        together=True,
     )
 
 
 @_describes("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LRN")
 def _windowed(node: ir.Node) -> Op:
     rank = len(sizes_of(operand(node)))
-    need(has_constant_parameters(node), "its weights are not constant")
+    need(all(value is None or is_weight(value) for value in node.inputs[1:]), "its weights are not constant")
     need(not any(map(is_used, node.outputs[1:])), "its indices are used")
     need(rank == 4 or (rank == 3 and not is_op(node, "LRN")), "the DLA's windows have two dimensions")
 
@@ -263,12 +273,12 @@ def _windowed(node: ir.Node) -> Op:
             attributes[name] = [size for own in attribute(node, name) for size in pair(own, int("pad" not in name))]
         parameters = list(node.inputs[1:])
         if parameters:
-            *channels, kernel = sizes_of(parameters[0])
-            parameters[0] = b.derived(operand(node, 1), lambda array: array, (*channels, *pair(kernel, 1)), ".rank4")
+            slots = ((0,), (1,), *((2,) if layout.slot_of(2) == slot else () for slot in _SPATIAL))
+            parameters[0] = to_physical(b, operand(node, 1), sizes_of(parameters[0]), Layout(slots))
         return b.node(node.op_type, x, *parameters, **attributes)
 
     anchors = {0: (0,), 1: (CHANNELS,), 2: _SPATIAL} if rank == 3 else {axis: (axis,) for (axis,) in NCHW.slots}
-    return _on_first_input(node, make, result=sizes_of(node.outputs[0]), anchors=anchors)
+    return on_first_input(node, make, result=sizes_of(node.outputs[0]), anchors=anchors)
 
 
 @_describes("Gemm", "MatMul")
@@ -276,7 +286,7 @@ def _dense(node: ir.Node) -> Op:
     """x @ W sums over x's last axis, and W @ x over the one before it. That axis goes to the channels."""
     left = is_constant(node.inputs[0]) and is_op(node, "MatMul")
     x, weight = operand(node, int(left)), operand(node, int(not left))
-    need(is_constant(weight), "its weights are not constant")
+    need(is_constant(weight) or _is_a_quantized_matrix(node), "its weights are not constant")
     need_thawed([weight])
     need(not attribute(node, "transA"), "its input is transposed")
     need(set(sizes_of(weight)[:-2]) <= {1}, "it has a matrix of weights for each sample")
@@ -290,7 +300,10 @@ def _dense(node: ir.Node) -> Op:
         return array if alpha == 1 else array.astype(np.float64) * alpha
 
     def emit(b: Kit, layout: Layout) -> list[ir.Value]:
-        kernel = b.derived(weight, by_filter, (filters, shape[axis], 1, 1), ".conv")
+        if is_constant(weight):
+            kernel = b.derived(weight, by_filter, (filters, shape[axis], 1, 1), ".conv")
+        else:
+            kernel = to_physical(b, weight, sizes_of(weight), Layout(((int(not by_rows),), (int(by_rows),), (), ())))
         offset = input_at(node, 2)
         if bias is not None and offset is not None:
             offset = b.numbers(bias, x, f"{offset.name}.conv", [offset])
@@ -301,14 +314,19 @@ def _dense(node: ir.Node) -> Op:
     )
 
 
+def _is_a_quantized_matrix(node: ir.Node) -> bool:
+    weight = operand(node, 1)
+    return is_weight(weight) and len(sizes_of(weight)) == 2 and attribute(node, "alpha", 1) == 1
+
+
 def _bias(gemm: ir.Node, filters: int) -> Array | None:
     """A Gemm's bias as a Conv's, if it is not that already."""
     value, beta = input_at(gemm, 2), attribute(gemm, "beta", 1.0)
     if value is None:
         return None
-    bias = known(array_of(value), "its bias is not constant")
-    if bias.shape == (filters,) and beta == 1:
+    if is_weight(value) and sizes_of(value) == (filters,) and beta == 1:
         return None
+    bias = known(array_of(value), "its bias is not constant")
     need(bias.ndim < 2 or len(bias) == 1, "its bias differs from row to row")
     return np.broadcast_to(bias.astype(np.float64).ravel() * beta, filters)
 
