@@ -3,6 +3,7 @@
 from surgery.passes.base import Context, Effect, Pass
 from surgery.passes.catalog import (
     PASSES,
+    Approximate,
     Calibrate,
     ConvertDtype,
     Extract,
@@ -17,6 +18,7 @@ from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, Rename
 
 __all__ = [
     "PASSES",
+    "Approximate",
     "Calibrate",
     "Context",
     "ConvertDtype",

@@ -101,6 +101,39 @@ class ConvertDtype(Pass):
         convert_dtype(model, context, self.to, self.keep_fp32, keep_io=self.keep_io)
 
 
+class Approximate(Pass):
+    """Replace the functions that the DLA lacks by forms that are close to them.
+
+    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and hold for every input.
+    Normalizations, fused or spelled out, rescale first, so that no square overflows FP16. Division,
+    roots, Exp, Log and the rest become ramps over their measured range, and are flat outside it.
+    Only what then runs on the DLA is approximated. The manifest has each range and worst error.
+    """
+
+    pass_name: ClassVar[str] = "approximate"
+    effect: ClassVar[Effect] = "approximate"
+
+    margin: Annotated[Number, Field(ge=1, le=1024)] | None = None
+    """The factor by which a measured range is widened. By default 4, or 16 if it was measured on noise."""
+    tolerance: Annotated[Number, Field(ge=1e-4, le=0.05)] = 1e-3
+    """The relative error of a form made of ramps, before rounding. A larger one takes fewer ramps."""
+    keep_exact: Texts = ()
+    """Patterns for the names of nodes to leave as they are."""
+
+    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if any(isinstance(each, Calibrate) for each in earlier):
+            return "Its layers would have no INT8 scales. Move it before lower-for-dla."
+        return None
+
+    def unmet(self, model: ir.Model, context: Context) -> str | None:
+        return LowerForDla().unmet(model, context)
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.approximating import approximate
+
+        approximate(model, context, self)
+
+
 class LowerForDla(Pass):
     """Rewrite what the target's DLA refuses into what it runs.
 
@@ -303,8 +336,8 @@ class Extract(Pass):
 PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
     for each in (
-        LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, Simplify, FoldBatchnorm, LowerForDla,
-        Calibrate, ConvertDtype, PlaceLayers,
+        LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, Simplify, FoldBatchnorm, Approximate,
+        LowerForDla, Calibrate, ConvertDtype, PlaceLayers,
     )
 }  # fmt: skip
 

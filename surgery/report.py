@@ -6,6 +6,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True)
+class Approximation:
+    """One function that was replaced by a form that is only close to it."""
+
+    node: str
+    function: str
+    form: str
+    range_of: str  # "input", or for a normalization "deviation"
+    range: tuple[float, float]  # where the form holds
+    measured_range: tuple[float, float] | None  # what the samples reached
+    worst_error: float  # in FP16, over the range, as a share of max(|exact result|, error_floor)
+    error_floor: float
+
+
 @dataclass
 class PassReport:
     name: str
@@ -15,6 +29,7 @@ class PassReport:
     nodes_before: int = 0
     nodes_after: int = 0
     seconds: float = 0.0
+    approximations: list[Approximation] = field(default_factory=list)
 
     def changed(self, what: str, times: int = 1) -> None:
         if times:

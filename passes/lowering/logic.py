@@ -79,7 +79,7 @@ def _step(b: Kit, x: ir.Value, gap: float) -> ir.Value:
 
 @lowering("Equal", *_ORDERS, any_rank=True, any_type=True)
 def comparison_as_a_step(b: Kit, node: ir.Node) -> ir.Value | None:
-    """Clip(a - b, 0, 1) for integers, if one side is small. For floats with no NaN, gains and clips make that a step."""
+    """Clip(a - b, 0, 1) for integers, if one side is small. For floats with no NaN, gains and clips make it a step."""
     if not limits_of(operand(node).dtype).finite:
         return None
     swapped, negated = _ORDERS.get(node.op_type, (0, 1))

@@ -126,10 +126,8 @@ class Lowerer:
     def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
         if lowering.when == "refused" and node in self._accepted:
             return None
-        left, any_type = (
-            self._left_by(lifts=lowering.lifts),
-            lowering.any_type or (lowering.lifts and not dla.gpu_fallback),
-        )
+        left = self._left_by(lifts=lowering.lifts)
+        any_type = lowering.any_type or (lowering.lifts and not dla.gpu_fallback)
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
         if (self.pinned if lowering in _TIDYING else left)(node) or not self._is_workable(node, any_type):
             return None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, is_constant, read, scalar_of, tensor_of
 from surgery.graph.nodes import VIEWS, attribute, is_op, label, operand
-from surgery.graph.origins import stands_for
+from surgery.graph.origins import approximation_of, stands_for
 from surgery.runtime.ranges import Ranges
 
 FP16_MAX = 65504.0
@@ -57,10 +57,11 @@ def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.N
     """Each node that must stay FP32, and why. Ranges are `trusted` if they come from the user's data."""
     kept: dict[ir.Node, str] = {}
     for node in graph:
-        for other, why in (*_by_constants(node, ranges), *_by_ranges(node, ranges)):
+        tried = approximation_of(node) is not None  # in FP16, where what vanishes in it does no harm
+        for other, why in (*(() if tried else _by_constants(node, ranges)), *_by_ranges(node, ranges, tried=tried)):
             kept.setdefault(other, why)
     for node in graph:
-        if _is_fragile(node):
+        if _is_fragile(node) and approximation_of(node) is None:
             chain = _downstream(node, through_sums=False)
             # Noise says little of the scale that real data gives a sum of squares.
             doubtful = not trusted and any(stands_for(other, *_SUMS) for other in chain)
@@ -109,7 +110,7 @@ def _extent(tensor: ir.TensorProtocol) -> float:
     return math.inf if math.isnan(size) else size
 
 
-def _by_ranges(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
+def _by_ranges(node: ir.Node, ranges: Ranges, *, tried: bool) -> Iterator[tuple[ir.Node, str]]:
     for index, value in (*enumerate(node.inputs), *((None, value) for value in node.outputs)):
         if value is None or value.dtype not in FLOATS or (size := ranges.largest.get(value.name or "")) is None:
             continue
@@ -120,7 +121,7 @@ def _by_ranges(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
             yield node, f"'{value.name}' holds infinity or NaN, which hides its range"
         elif size > FP16_MAX / _HEADROOM:
             yield node, f"'{value.name}' reaches {size:.3g} and would overflow: FP16 ends at {FP16_MAX:.0f}"
-        elif 0 < size < FP16_TINY:
+        elif 0 < size < FP16_TINY and not tried:
             yield node, f"'{value.name}' never passes {size:.3g} and would vanish in FP16"
         elif counts and size > WHOLE_NUMBERS:
             yield node, f"'{value.name}' holds integers up to {size:.0f}, and FP16 skips some past {WHOLE_NUMBERS}"

@@ -54,10 +54,14 @@ _precision = click.option(
     show_default=True,
     help="The type to compute in. int8 needs --data, unless the model has Q/DQ.",
 )
+_approximate = click.option(
+    "--approximate", is_flag=True, help="Also put GELU, normalizations and the like on the DLA, in close forms."
+)
 
 
 def _conversion_flags(command: F) -> F:
-    return _target(_shape(_data(_preprocess(_precision(_min_snr(_min_top1(_split(_no_verify(command)))))))))
+    command = _precision(_approximate(_min_snr(_min_top1(_split(_no_verify(command))))))
+    return _target(_shape(_data(_preprocess(command))))
 
 
 class _Program(click.Group):
@@ -234,6 +238,7 @@ def _default_pipeline(
     data: str | None,
     preprocess: tuple[str, ...],
     precision: str,
+    approximate: bool,
     min_snr: float | None,
     min_top1: float | None,
     split: bool,
@@ -251,7 +256,7 @@ def _default_pipeline(
         raise SurgeryError("--preprocess is for images. Name their folder with --data.")
     samples = {**parse_preprocessing(preprocess), "path": data} if preprocess else data
     work: dict[str, Any] = {"precision": precision, "goal": goal, "verify": not no_verify, "split": split}
-    return default_pipeline(model, output, target=name, shapes=shapes, data=samples, **work)
+    return default_pipeline(model, output, target=name, shapes=shapes, data=samples, approximate=approximate, **work)
 
 
 def _absolute(path: str) -> str:

@@ -11,13 +11,13 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.dla.targets import Target
 from surgery.errors import count, listing, shown
-from surgery.report import Observer, PassReport
+from surgery.report import Approximation, Observer, PassReport
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -89,6 +89,7 @@ class Terminal(Observer):
 
     def _details(self, report: PassReport) -> Iterator[str]:
         yield from (f"{what}: {times}" for what, times in report.changes.items())
+        yield from _approximations(report.approximations, self._verbose)
         yield from _grouped(report.declines, self._verbose)
         yield from report.notes
 
@@ -102,6 +103,23 @@ class Terminal(Observer):
             if self._task and (seconds := time.monotonic() - self._since) >= _QUIET_SECONDS / 2:
                 with contextlib.suppress(OSError, ValueError):
                     print(f"... {_inert(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
+
+
+def _approximations(made: Sequence[Approximation], verbose: bool) -> Iterator[str]:
+    """One line for all that share a function and a range, or with `verbose` for each."""
+    groups = defaultdict(list)
+    for index, each in enumerate(made):
+        groups[each.function, each.range, index * verbose].append(each)
+    for group in list(groups.values())[: None if verbose else _MOST_REASONS]:
+        first, ends = group[0], [end for each in group for end in each.measured_range or ()]
+        seen = f" (the samples reach {min(ends):.3g} to {max(ends):.3g})" if ends else ""
+        yield (
+            f"{first.function} at {listing((each.node for each in group), 1)}: worst error "
+            f"{max(each.worst_error for each in group):.2g} in FP16, "
+            f"for {first.range_of}s from {first.range[0]:.5g} to {first.range[1]:.5g}{seen}"
+        )
+    if not verbose and len(groups) > _MOST_REASONS:
+        yield "and more: --verbose and the manifest list every approximation"
 
 
 def _grouped(declines: Mapping[str, str], verbose: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Which node a node stands for. The rewrite driver hands the mark on; it is never saved."""
+"""Which node a node stands for. The rewrite driver hands the marks on; they are never saved."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from surgery.graph.nodes import is_op, label
 
-_KEY = "surgery.origin"
+_KEY, _APPROXIMATION = "surgery.origin", "surgery.approximation"
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,19 @@ def origin_of(node: ir.Node) -> Origin | None:
 
 
 def hand_on_origin(old: ir.Node, new: ir.Node) -> None:
-    if _KEY in old.meta:
-        new.meta[_KEY] = old.meta[_KEY]
+    for key in (_KEY, _APPROXIMATION):
+        if key in old.meta:
+            new.meta[key] = old.meta[key]
+
+
+def mark_approximation(node: ir.Node, result: str) -> None:
+    """The node is part of the form that approximates this tensor. Such a form was tried in FP16."""
+    node.meta[_APPROXIMATION] = result
+
+
+def approximation_of(node: ir.Node) -> str | None:
+    result: str | None = node.meta.get(_APPROXIMATION)
+    return result
 
 
 def stands_for(node: ir.Node, *op_types: str) -> bool:

@@ -26,7 +26,7 @@ from surgery.graph.shapes import infer_shapes, pin_shapes
 from surgery.graph.sparse import densify
 from surgery.int8.outcome import Quantization
 from surgery.passes.base import Context, Pass
-from surgery.passes.catalog import Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
+from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
 from surgery.passes.quantizing import is_quantized_in_any_way
 from surgery.pipeline.custody import Custody
 from surgery.pipeline.quantizing import Int8Run, complete_scales
@@ -217,7 +217,8 @@ class _Run:
             if verifier is not None and not is_builtin(step):  # each makes a reference, and strip-qdq is simulated
                 verifier.leave_out(f"{report.name} changes the function on purpose, so it was not verified.")
         elif verifier is not None:
-            allowed = step.allowed_error if step.effect == "approximate" else 0.0
+            lossy = step.effect == "approximate" and bool(report.changes or not is_builtin(step))
+            allowed = step.allowed_error if lossy else 0.0
             verifier.record(report.name, model, allowed, _cure(step))
             if self._verify.each_pass:
                 verifier.check()
@@ -323,6 +324,11 @@ def _cure(step: Pass) -> str:
         return (
             "Keep the nodes up to that tensor in FP32 with convert-dtype's keep_fp32, give real samples with --data, "
             "or use --precision keep. To accept this error, set verify.tolerance."
+        )
+    if isinstance(step, Approximate):
+        return (
+            "Give samples that show the whole range with --data, raise the pass's margin, or name the node before "
+            "that tensor in its keep_exact. To accept this error, set verify.tolerance."
         )
     if is_builtin(step):
         return "Leave that pass out, and please report this with the model."

@@ -22,6 +22,7 @@ from surgery.passes.catalog import is_builtin
 from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.manager import Result
 from surgery.pipeline.splitting import Part
+from surgery.report import PassReport
 from surgery.storage.checkpoint import find_checkpoint
 from surgery.storage.load import Source
 from surgery.storage.transaction import file_sha256
@@ -70,16 +71,18 @@ def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Resul
         "source": {"path": settings["input"], "sha256": source.sha256, "external_data": source.sidecar_hashes()},
         "pipeline": settings | {"passes": [_entry(entry, step, output.parent) for entry, step in steps]},
         "tools": {"dla-surgery": surgery.__version__} | _library_versions(),
-        "passes": [
-            {"name": report.name, "changes": dict(report.changes), "declines": report.declines, "notes": report.notes}
-            for report in result.reports
-        ],
+        "passes": [_pass_record(report) for report in result.reports],
         "verification": {"verified": False} if result.verification is None else result.verification.summary(),
         "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
         "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)}
         | _cache_needs(result.int8, pipeline.target),
         "weights": [weight.summary() for weight in list_weights(result.model)],
     } | {key: section for key, section in further.items() if section}
+
+
+def _pass_record(report: PassReport) -> dict[str, Any]:
+    record = {"name": report.name, "changes": dict(report.changes), "declines": report.declines, "notes": report.notes}
+    return record | ({"approximations": list(map(asdict, report.approximations))} if report.approximations else {})
 
 
 def checkpoints_of(pipeline: Pipeline) -> list[Path]:

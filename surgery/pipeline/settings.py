@@ -17,14 +17,16 @@ FORMAT_VERSION = 1
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 
 
-def default_passes(precision: str = "fp16", target: str = DEFAULT_TARGET, **calibrate: Any) -> list[Any]:
+def default_passes(
+    precision: str = "fp16", target: str = DEFAULT_TARGET, *, approximate: bool = False, **calibrate: Any
+) -> list[Any]:
     """What `convert` runs. `calibrate` are that pass's options, for INT8."""
-    exact = ["simplify", "fold-batchnorm", "lower-for-dla"]
+    rewrites = ["simplify", "fold-batchnorm", *["approximate"] * approximate, "lower-for-dla"]
     if precision != "int8":
-        return [*exact, {"convert-dtype": {"to": precision}}, "place-layers"]
+        return [*rewrites, {"convert-dtype": {"to": precision}}, "place-layers"]
     # With a calibration cache, TensorRT takes an FP32 model and chooses the types itself.
     rest = "fp16" if target_named(target).strongly_typed else "keep"
-    return ["strip-qdq", *exact, {"calibrate": calibrate}, {"convert-dtype": {"to": rest}}, "place-layers"]
+    return ["strip-qdq", *rewrites, {"calibrate": calibrate}, {"convert-dtype": {"to": rest}}, "place-layers"]
 
 
 def _switch(given: Any) -> bool | None:

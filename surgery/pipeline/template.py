@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from surgery.dla.targets import TARGETS
-from surgery.passes.catalog import Calibrate, ConvertDtype
+from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype
 from surgery.pipeline.definition import Pipeline
 from surgery.pipeline.settings import FORMAT_VERSION, default_passes
 from surgery.storage.declaration import Data
@@ -40,6 +40,7 @@ passes:
 {strip}  - simplify
   - fold-batchnorm
   # - rename-initializers: {{strip_prefix: model_.}}
+  {approximate}- approximate  # GELU, normalizations and the like, in forms that are close but not exact
   - lower-for-dla
 {calibrate}  - convert-dtype: {{to: {precision}}}
   - place-layers
@@ -74,6 +75,7 @@ def default_pipeline(
     verify: bool,
     split: bool = False,
     goal: Mapping[str, float] | None = None,
+    approximate: bool = False,
 ) -> Pipeline:
     files = {"input": model, "output": output, "data": data}
     return Pipeline.from_dict(
@@ -81,7 +83,7 @@ def default_pipeline(
             **files,
             "target": target,
             "shapes": shapes,
-            "passes": default_passes(precision, target, **(goal or {})),
+            "passes": default_passes(precision, target, approximate=approximate, **(goal or {})),
             "verify": verify,
             "split": split,
         }
@@ -122,6 +124,7 @@ def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
         strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
+        approximate="" if any(isinstance(step, Approximate) for step in pipeline.passes) else "# ",
         calibrate=""
         if calibrate is None
         else _CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)),

@@ -24,6 +24,7 @@ _ARRAYS, _JSON = (".npz", ".npy"), (".json",)
 _KINDS = "an image, an .npz, an .npy or Polygraphy's .json, a folder of those, or a loader as FILE.py:NAME"
 _FREE_SIZE = 64  # for a dynamic dimension other than the batch: strided networks need a multiple of 32
 _MOST_NOISE = 2**28  # elements
+_FRESH_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ def inputs_of(model: ir.Model) -> list[Input]:
     return found
 
 
-def noise(inputs: Sequence[Input]) -> Iterator[Feeds]:
-    """Seeded samples: normal and uniform in turn, with a dynamic batch of 1 and 2 in turn."""
+def noise(inputs: Sequence[Input], *, fresh: bool = False) -> Iterator[Feeds]:
+    """Seeded samples: normal and uniform in turn, with a dynamic batch of 1 and 2 in turn.
+
+    `fresh` ones have other seeds than those that verification uses.
+    """
     shapes = [[_noise_shape(spec, batch) for spec in inputs] for batch in (1, 2)]
     elements = sum(map(math.prod, shapes[0]))
     if elements > _MOST_NOISE:
@@ -56,7 +60,7 @@ def noise(inputs: Sequence[Input]) -> Iterator[Feeds]:
             f"The inputs have {elements} elements, too many to draw. Pin smaller shapes, or give --data."
         )
     for seed in range(2 if elements >= 2**14 else 8):
-        rng = np.random.RandomState(seed)  # its stream is the same in every numpy release
+        rng = np.random.RandomState(seed + fresh * _FRESH_SEEDS)  # its stream is the same in every numpy release
         feeds = {}
         for spec, shape in zip(inputs, shapes[seed % 2], strict=True):
             drawn: Array

@@ -1,0 +1,132 @@
+"""Finding the functions of one number that the DLA lacks, whether they are one node or spelled out in several."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, Array, array_of, is_constant, live_inputs, scalar_of
+from surgery.graph.nodes import attribute, dying_with, is_op, operand
+from surgery.graph.rewrite import Declined
+from surgery.graph.shapes import static_shape
+from surgery.passes.approximating.activations import activation
+from surgery.passes.approximating.probing import fp16_numbers, outcome
+from surgery.passes.approximating.ramps import over_the_range
+from surgery.passes.approximating.sites import Form, Site
+from surgery.passes.lowering.kit import Kit
+
+_SMOOTH = (
+    "Erf", "Gelu", "Mish", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Exp", "Log", "Sqrt", "Reciprocal",
+    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
+)  # fmt: skip
+_ELEMENTWISE = (
+    *_SMOOTH, "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Min", "Max", "Clip", "Relu", "LeakyRelu", "Sigmoid",
+    "Tanh", "HardSigmoid", "HardSwish", "Identity", "Where", "Greater", "GreaterOrEqual", "Less", "LessOrEqual",
+)  # fmt: skip
+_MOST_NODES = 16
+
+
+def is_lacking(node: ir.Node) -> bool:
+    """Whether it is elementwise, and neither runs on the DLA nor has an exact form there."""
+    if is_op(node, "Pow"):
+        exponent = scalar_of(node.inputs[1])
+        return exponent is None or exponent < 1 or not exponent.is_integer()
+    return is_op(node, *_SMOOTH) or (is_op(node, "Div") and not is_constant(node.inputs[1]))
+
+
+@dataclass(frozen=True)
+class _Cone:
+    """Nodes that together compute one function of each number of one tensor."""
+
+    source: ir.Value
+    nodes: Sequence[ir.Node]  # the last first
+
+    def copy(self, b: Kit, x: ir.Value) -> ir.Value:
+        copies = {self.source: x}
+        for node in reversed(self.nodes):
+            inputs = (value and (copies.get(value) or _in_fp32(value)) for value in node.inputs)
+            copies[node.outputs[0]] = b.node(node.op_type, *inputs, **node.attributes)
+        return copies[self.nodes[0].outputs[0]]
+
+    def spelling(self) -> str:
+        """The same for two cones if they compute the same."""
+        places = {node.outputs[0]: f"#{index}" for index, node in enumerate(self.nodes)} | {self.source: "x"}
+        reads = [[value and places.get(value, scalar_of(value)) for value in node.inputs] for node in self.nodes]
+        ops = [(node.op_type, {name: attribute(node, name) for name in node.attributes}) for node in self.nodes]
+        return repr((ops, reads))
+
+
+def _in_fp32(constant: ir.Value) -> Array:
+    array = np.asarray(array_of(constant)).reshape(())
+    return array.astype(np.float32) if constant.dtype in FLOATS else array
+
+
+def _is_elementwise(node: ir.Node) -> bool:
+    shape = static_shape(node.outputs[0]) if is_op(node, *_ELEMENTWISE) else None
+    fixed = (value for value in node.inputs if is_constant(value))
+    live = [static_shape(value) == shape for value in live_inputs(node)]
+    return shape is not None and bool(live) and all(live) and all(scalar_of(value) is not None for value in fixed)
+
+
+class Curves:
+    """Knows a function by its values at every FP16 number, and not by its spelling."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._opset = graph.opset_imports[""]
+        self._order = {node: index for index, node in enumerate(graph)}
+        self._known: dict[str, tuple[Array, tuple[str, Form] | None]] = {}
+
+    def activation_at(self, root: ir.Node) -> Site | None:
+        for cone in reversed(list(self._cones(root))):
+            with contextlib.suppress(Declined):
+                if (found := self._probed(cone)[1]) is not None:
+                    name, form = found
+                    return Site(name, cone.nodes, cone.source.name or "", lambda _, form=form: form)  # type: ignore[misc]
+        return None
+
+    def ranged_at(self, root: ir.Node) -> Site | None:
+        """A lacking node, with those just before it: 1 / Sqrt(x + c) is one function. Or a / b, as a * (1 / b)."""
+        cones = list(self._cones(root)) if is_lacking(root) else []
+        if cones:
+            cone = max(cones, key=lambda cone: sum(map(is_lacking, cone.nodes)))
+            name = " of ".join(node.op_type for node in cone.nodes if is_lacking(node))
+            return Site(name, cone.nodes, cone.source.name or "", lambda to: over_the_range(self._probed(cone)[0], to))
+        if is_op(root, "Div") and is_lacking(root):
+            with np.errstate(divide="ignore"):
+                choose = functools.partial(over_the_range, 1 / fp16_numbers())
+            return Site("Div", [root], operand(root, 1).name or "", choose, finish=times_the_dividend)
+        return None
+
+    def _cones(self, root: ir.Node) -> Iterator[_Cone]:
+        """Those that end at the node, and whose lacking nodes nothing else needs. The smallest first."""
+        if not _is_elementwise(root):
+            return
+        nodes, open_values = [root], set(live_inputs(root))
+        while len(nodes) <= _MOST_NODES:
+            latest = max(open_values, key=lambda value: self._order.get(value.producer(), -1))  # type: ignore[arg-type]
+            lacking = {node for node in nodes if is_lacking(node)}
+            if len(open_values) == 1 and lacking and latest.dtype in FLOATS:
+                if not lacking <= (dying := set(dying_with(root, {latest}))):
+                    return
+                if dying >= set(nodes):
+                    yield _Cone(latest, tuple(nodes))
+            if (node := latest.producer()) is None or not _is_elementwise(node):
+                return
+            nodes.append(node)
+            open_values = open_values - {latest} | set(live_inputs(node))
+
+    def _probed(self, cone: _Cone) -> tuple[Array, tuple[str, Form] | None]:
+        if (key := cone.spelling()) not in self._known:
+            curve = outcome(cone.copy, fp16_numbers(), ir.DataType.FLOAT, self._opset)
+            self._known[key] = curve, activation(curve)
+        return self._known[key]
+
+
+def times_the_dividend(b: Kit, inverse: ir.Value) -> ir.Value:
+    dividend = operand(b.root)
+    return inverse if scalar_of(dividend) == 1 and not static_shape(dividend) else b.Mul(dividend, inverse)

@@ -1,0 +1,88 @@
+"""The range that each site's input takes, on samples that leave verification some of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import Array
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.inserting import Inserter
+from surgery.graph.names import Names
+from surgery.graph.outline import Outline
+from surgery.graph.rewrite import Declined, known, need
+from surgery.passes.approximating.sites import Site, Span
+from surgery.passes.base import Context
+from surgery.runtime.ranges import extremes
+from surgery.runtime.runner import open_runner
+from surgery.runtime.session import RunError
+from surgery.runtime.standins import Cut, StandIns
+from surgery.storage.samples import inputs_of, noise
+
+_HELD_OUT_OF = 4  # one sample in this many, from the second on, as calibration holds them out by default
+
+
+def _samples(model: ir.Model, context: Context) -> Iterator[Mapping[str, Array]]:
+    draw = known(context.samples, "the model was not run, so its range is not known. Give samples with --data")
+    if not context.real_data:
+        return noise(inputs_of(model), fresh=True)
+    need(
+        len(list(itertools.islice(draw(), 2))) == 2,
+        "one sample cannot both set its range and verify it. Give at least two",
+    )
+    return (feeds for index, feeds in enumerate(draw()) if index % _HELD_OUT_OF != 1)
+
+
+def measure_sites(model: ir.Model, sites: Sequence[Site], context: Context) -> dict[Site, Span]:
+    """Declines if the model cannot be run. A deviation of exactly 0 is left out: every form is right there."""
+
+    def probe(copy: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
+        tensors, wanted = tensors_by_name(copy.graph), dict[str, ir.Value]()
+        for index, site in enumerate(sites):
+            if (source := tensors.get(site.source)) is not None and source not in cut.lost:
+                after = Inserter(copy.graph, names, source)
+                ends = extremes(after, source) if site.deviation is None else [_deviations(after, source, site, copy)]
+                wanted |= {f"{index} {end}": value for end, value in enumerate(ends)}
+        return wanted
+
+    spans: dict[Site, Span] = {}
+    samples = _samples(model, context)
+    try:
+        with open_runner(Outline.of(model), StandIns(), probe) as runner:
+            for done, feeds in enumerate(samples):
+                context.progress(done, None)
+                with contextlib.suppress(*() if context.real_data else (RunError,)):  # noise may be no valid input
+                    for key, found in runner.run(feeds).items():
+                        site = sites[int(key.split()[0])]
+                        spans[site] = _including(
+                            spans.get(site), found if site.deviation is None else found[found != 0]
+                        )
+    except RunError as problem:
+        raise Declined(f"ONNX Runtime cannot measure its range: {problem}") from None
+    return {site: span for site, span in spans.items() if span[0] <= span[1]}
+
+
+def _including(span: Span | None, numbers: Array) -> Span:
+    if np.isnan(numbers).any():
+        return -math.inf, math.inf
+    low, high = span or (math.inf, -math.inf)
+    return float(numbers.min(initial=low)), float(numbers.max(initial=high))
+
+
+def _deviations(after: Inserter, x: ir.Value, site: Site, model: ir.Model) -> ir.Value:
+    assert site.deviation is not None
+    axes = site.deviation.axes
+
+    def mean(y: ir.Value) -> ir.Value:
+        if model.opset_imports[""] >= 18:
+            return after.add("ReduceMean", y, np.array(axes, np.int64))
+        return after.add("ReduceMean", y, axes=list(axes))
+
+    d = after.add("Reshape", after.cast(x), np.array(site.deviation.shape, np.int64))
+    d = after.add("Sub", d, mean(d)) if site.deviation.centred else d
+    return after.add("Sqrt", mean(after.add("Mul", d, d)))

@@ -1,0 +1,57 @@
+"""Running a few elementwise layers on numbers of our choice, to learn what they compute and how well."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla.targets import Dla
+from surgery.graph.constants import Array
+from surgery.graph.outline import Outline
+from surgery.graph.rewrite import Builder, Declined
+from surgery.passes.approximating.sites import Build
+from surgery.passes.lowering.kit import Kit
+from surgery.runtime.runner import open_runner
+from surgery.runtime.session import RunError
+from surgery.runtime.standins import StandIns
+
+_FORM_OPSET = 17
+
+
+@functools.cache
+def fp16_numbers() -> Array:
+    """Every finite one, in rising order."""
+    numbers = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    return np.unique(numbers[np.isfinite(numbers)].astype(np.float64))
+
+
+def kit_for(builder: Builder, dla: Dla) -> Kit:
+    return Kit(builder, dla, pinned=lambda _: False, left=lambda _: False)
+
+
+def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM_OPSET) -> Array:
+    """What the layers make of these numbers. In FP16, each layer's result is rounded."""
+    x = ir.Value(name="x", type=ir.TensorType(dtype), shape=ir.Shape(numbers.shape))
+    graph = ir.Graph([x], [], nodes=[], opset_imports={"": opset}, name="probe")
+    model = ir.Model(graph, ir_version=10)
+    b = kit_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), Dla())
+    graph.outputs.append(build(b, x))
+    for index, value in enumerate((*b.constants, *(value for node in b.nodes for value in node.outputs))):
+        value.name = f"v{index}"
+    graph.initializers.update({value.name or "": value for value in b.constants})
+    graph.extend(b.nodes)
+    try:
+        with open_runner(Outline.of(model), StandIns()) as runner:
+            (result,) = runner.run({"x": numbers.astype(np.float32)}).values()
+    except RunError:
+        raise Declined("ONNX Runtime cannot compute it") from None
+    return np.asarray(result, np.float64)
+
+
+def worst_error(exact: Array, found: Array, floor: float) -> float:
+    """The largest difference, as a share of max(|exact|, floor). NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(found - exact) / np.maximum(np.abs(exact), floor)
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))

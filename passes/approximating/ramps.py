@@ -1,0 +1,122 @@
+"""Any function of one number, over a range, as a sum of clipped ramps. Outside the range it keeps its last value.
+
+The sum starts from the knot where the function is smallest. So the terms of a monotonic function
+share one sign, and FP16 keeps its digits however many octaves the function spans.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import count
+from surgery.graph.constants import Array
+from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.shapes import sizes_of
+from surgery.passes.approximating.probing import fp16_numbers, outcome, worst_error
+from surgery.passes.approximating.sites import Bounds, Form, Span
+from surgery.passes.lowering.kit import Kit
+from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
+
+MOST_RAMPS = 256
+LARGEST = 1 / FP16_TINY  # for a slope or a sum, which leaves FP16 a factor of 4
+_ROUNDING = 0.01  # the error that FP16 may add to the tolerance
+_MOST_AXES = 8  # in TensorRT
+_OVERSHOOT = 1 / 16  # of its width. Each ramp passes its ends by this, so that rounding cannot leave it just short
+
+
+@dataclass(frozen=True)
+class Ramps:
+    knots: Array
+    heights: Array
+
+    def __len__(self) -> int:
+        return len(self.knots) - 1
+
+    def build(self, b: Kit, x: ir.Value) -> ir.Value:
+        """Min stops each ramp's input before it can overflow. With Clip, it also keeps the slopes from being folded."""
+        shape, knots, heights = sizes_of(x), self.knots, self.heights
+        need(len(shape) < _MOST_AXES, "it has too many axes")
+        if knots[-1] <= 0:  # the narrow ramps must come first
+            return Ramps(-knots[::-1], heights[::-1]).build(b, b.Mul(x, b.numbers(-1, x)))
+        start, widths = int(np.abs(heights).argmin()), np.diff(knots)
+        rising = np.arange(len(self)) >= start
+        signs, zeros = np.where(rising, 1, -1), np.where(rising, knots[:-1], knots[1:])
+        least = knots[0] - widths[0] * _OVERSHOOT
+        need(((knots[1:] - least) / widths).max() <= LARGEST, "its ramps would overflow FP16")
+
+        y = b.reshaped(b.Max(x, b.numbers(least, x)), (*shape, 1))
+        y = b.Min(y, b.numbers(np.minimum(knots[1:] + widths * _OVERSHOOT, FP16_MAX), x))
+        y = b.Add(b.Mul(y, b.numbers(signs / widths, x)), b.numbers(-signs * zeros / widths, x))
+        y = b.Clip(y, b.numbers(0, x), b.numbers(1, x))
+        y = b.MatMul(y, b.numbers((signs * np.diff(heights))[:, np.newaxis], x))
+        return b.reshaped(b.Add(y, b.numbers(heights[start], x)), shape)
+
+
+def fitted(x: Array, y: Array, tolerance: float, floor: float) -> Ramps:
+    """The fewest chords, taken from the left, that stay within the tolerance of the points."""
+    knots = [0]
+    while (start := knots[-1]) < len(x) - 1:
+        need(len(knots) <= MOST_RAMPS, f"it would take more than {MOST_RAMPS} ramps")
+
+        def strays(stop: int, start: int = start) -> bool:
+            chord = np.interp(x[start:stop], x[[start, stop]], y[[start, stop]])
+            return worst_error(y[start:stop], chord, floor) > tolerance
+
+        reach = 2
+        while start + reach < len(x) and not strays(start + reach):
+            reach *= 2
+        stops = range(start + reach // 2, min(start + reach, len(x)))
+        stop = stops[max(bisect.bisect(stops, False, key=strays) - 1, 0)]
+        knots.append(max(stop, min(int(np.searchsorted(x, x[start] + FP16_TINY)), len(x) - 1)))
+    if len(knots) > 2 and x[-1] - x[knots[-2]] < (x[knots[-2]] - x[knots[-3]]) / 2:  # a sliver would be too steep
+        knots[-2] = (knots[-3] + knots[-1]) // 2
+    need(len(knots) > 1 and np.diff(x[knots]).min() >= FP16_TINY / 2, "its range is too narrow for FP16")
+    return Ramps(x[knots], y[knots])
+
+
+def ramp_form(x: Array, y: Array, tolerance: float, floor: float) -> Form:
+    ramps = fitted(x, y, tolerance, floor)
+    error = worst_error(y, outcome(ramps.build, x, ir.DataType.FLOAT16), floor)
+    need(error <= tolerance + _ROUNDING, f"in FP16 its ramps would be off by {error:.2g}")
+    return Form(ramps.build, count(len(ramps), "ramp"), (x[0], x[-1]), error, floor, is_ranged=True)
+
+
+def over_the_range(curve: Array, bounds: Bounds) -> Form:
+    """For the function that takes these values at the FP16 numbers: over the measured range, with its margin."""
+    low, high = known(bounds.measured, bounds.unmeasured)
+    x, reach = fp16_numbers(), f"its input runs from {low:.3g} to {high:.3g}"
+    need(-FP16_MAX <= low <= high <= FP16_MAX, f"{reach}, which FP16 cannot hold")
+    first, last = int(np.searchsorted(x, low, "right")) - 1, int(np.searchsorted(x, high))
+    wild = np.flatnonzero(~(np.abs(curve) <= LARGEST))
+    need(not ((wild >= first) & (wild <= last)).any(), f"{reach}, where its result is undefined or too large for FP16")
+    tame = np.zeros(len(x), bool)
+    tame[wild[wild < first].max(initial=-1) + 1 : wild[wild > last].min(initial=len(x))] = True
+
+    peak, why = float(np.abs(curve[first : last + 1]).max()), "its range is too narrow for FP16"
+    for start, stop in _widened(x[first], x[last], bounds.margin, through_zero=bool(tame[x == 0].all())):
+        inside = tame & (x >= start) & (x <= stop)
+        for floor in _floors(curve[inside], peak):
+            try:
+                return ramp_form(x[inside], curve[inside], bounds.tolerance, floor)
+            except Declined as failure:
+                why = str(failure)
+    raise Declined(f"{reach}, and with a margin of {bounds.margin:g} {why}")
+
+
+def _widened(low: float, high: float, margin: float, *, through_zero: bool) -> Iterator[Span]:
+    """The widest first. Samples of one sign do not show that the input never has the other."""
+    if through_zero:
+        yield -margin * max(-low, high), margin * max(-low, high)
+    yield min(low * margin, low / margin), max(high * margin, high / margin)
+
+
+def _floors(y: Array, peak: float) -> list[float]:
+    """Near a zero, no form has a small relative error. There it is judged against a share of the largest result."""
+    if y.min() >= FP16_TINY or y.max() <= -FP16_TINY:
+        return [0.0]
+    return sorted({max(share * peak, FP16_TINY) for share in (0, 1 / 256, 1 / 16)})
