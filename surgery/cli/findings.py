@@ -49,9 +49,14 @@ def _remarks(findings: Findings, hidden: int) -> Iterator[str]:
         )
     if placement.on("gpu") and not dla.gpu_fallback:
         yield f"Target {placement.target} has no GPU fallback, so a node that is off the DLA fails the build."
-    if after is not None and any(each.help for each in findings.nodes):
-        flags = " --precision int8" if any(each.help == "strip-qdq" for each in findings.nodes) else ""
+    helps = {each.help for each in findings.nodes} - {None}
+    if after is not None and (helps - {"approximate"} or after.segments != placement.segments):
+        flags = " --precision int8" if "strip-qdq" in helps else ""
         yield f"Predicted after 'surgery convert{flags}', if no node has to stay FP32: {describe_placement(after)}."
+    if "approximate" in helps:
+        yield "'surgery convert --approximate' may move more to the DLA, in forms that are close but not exact."
+    if after is not None and after.advice:
+        yield f"Without that: {after.advice}" if "approximate" in helps else after.advice
 
 
 def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:

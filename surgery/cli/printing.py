@@ -152,6 +152,8 @@ def show_result(result: Result, target: Target, *, verbose: bool = False) -> Non
         say(result.frozen.describe())
     if target.dla is not None:
         say(f"Predicted for {target.name}: {describe_placement(placement)}.")
+    if placement.advice:
+        say(placement.advice)
     show_files(result.files)
     if result.engine is None:
         script = next(path for path in result.files if path.name.endswith(".build.sh"))

@@ -15,6 +15,7 @@ from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, connected
 from surgery.graph.shapes import static_shape
 
 MULTIPLY_ADDS_PER_SECOND = 0.30e12
+GPU_MULTIPLY_ADDS_PER_SECOND = 4e12  # ResNet-50 in about 1 ms
 BYTES_PER_SECOND = 49.7e9
 ROUND_TRIP_SECONDS = 0.21e-3  # the serial cost of submitting one more job to the DLA
 # Moving one Add of 0.4 MB to the GPU cost 0.274 ms: the round trip, and 0.8 MB across its two boundaries.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,10 +11,11 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.caveats import is_fenced
 from surgery.dla.targets import Dla
-from surgery.graph.constants import live_reads
+from surgery.graph.constants import is_weight, live_reads
 from surgery.graph.nodes import VIEWS, is_op
 
 _NOTABLE_SHARE = 0.01  # of the model's multiply-adds. Such an island stays, or no small model would use the DLA
+_MAJOR_SHARE = 0.1  # the same, where attention cuts the model up
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,46 @@ def unwanted(
     if not dla.gpu_fallback:
         return
     total, worthy = sum(map(cost.multiply_adds, graph)), []
+    shredded = 0 < sum(map(is_attention, graph)) < sum(island.multiply_adds > 0 for island in islands)
     for island in islands:
         crossing = _crossing(island, adapters)
         # With no multiply-adds to go by, only an island that has the GPU on both sides is small.
         small = (bool(crossing) and island.multiply_adds < _NOTABLE_SHARE * total) if total else len(crossing) == 2
-        trip = cost.round_trip(value for side in crossing.values() for value in side)
-        if small and not any(map(wanted, island.nodes)) and island.multiply_adds / cost.MULTIPLY_ADDS_PER_SECOND < trip:
+        trip, free = _round_trip(island, adapters), not any(map(wanted, island.nodes))
+        if free and small and island.multiply_adds / cost.MULTIPLY_ADDS_PER_SECOND < trip:
             yield island, "its island of DLA layers has too little work to be worth a round trip"
+        elif free and shredded and island.multiply_adds < _MAJOR_SHARE * total and _gpu_seconds([island]) < trip:
+            yield island, "attention cuts the model up, and its island would save the GPU less than a round trip"
         else:
             worthy.append(island)
     worthy.sort(key=lambda island: (not any(map(wanted, island.nodes)), -island.multiply_adds))
     for island in worthy[dla.max_loadables :]:
         yield island, f"a DLA core holds {dla.max_loadables} loadables, and others have more work than its own"
+
+
+def is_attention(node: ir.Node) -> bool:
+    """Whether it multiplies one computed matrix by another."""
+    return is_op(node, "Attention") or (is_op(node, "MatMul", "Einsum") and not any(map(is_weight, node.inputs)))
+
+
+def _gpu_seconds(islands: Iterable[Island]) -> float:
+    return sum(island.multiply_adds for island in islands) / cost.GPU_MULTIPLY_ADDS_PER_SECOND
+
+
+def _round_trip(island: Island, adapters: Collection[ir.Node]) -> float:
+    return cost.round_trip(value for side in _crossing(island, adapters).values() for value in side)
+
+
+def why_not_worth_it(graph: ir.Graph, islands: Sequence[Island], adapters: Collection[ir.Node]) -> str | None:
+    """Why the whole model would be better on the GPU, if it would. Any use of the DLA takes one round trip."""
+    total = sum(map(cost.multiply_adds, graph))
+    share = sum(island.multiply_adds for island in islands) / total if total else 1
+    if share < _MAJOR_SHARE:
+        return f"{f'only {share:.1%}' if share else 'none'} of its multiply-adds would run there"
+    trips = sorted(_round_trip(island, adapters) for island in islands)
+    if total and sum(trips[:-1]) > _gpu_seconds(islands):
+        return f"the round trips of its {len(islands)} loadables would take longer than the GPU needs for their work"
+    return None
 
 
 def _crossing(island: Island, adapters: Collection[ir.Node]) -> dict[str, set[ir.Value]]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.dla.caveats import is_fenced
 from surgery.dla.cost import multiply_adds
-from surgery.dla.islands import find_islands
+from surgery.dla.islands import find_islands, why_not_worth_it
 from surgery.dla.support import Evidence, Refusal, refusal
 from surgery.dla.targets import Target
 from surgery.graph.constants import HALVES
@@ -42,6 +42,7 @@ class Placement:
     segments: int  # the most DLA stretches on any path from an input to an output
     dla_mac_share: float
     loadables: tuple[tuple[str, ...], ...] = ()  # the names of the nodes in each
+    advice: str = ""  # a sentence that recommends the `gpu` target, where the cost model does
 
     def on(self, device: Device) -> list[Place]:
         return [place for place in self.nodes if place.device == device]
@@ -70,7 +71,10 @@ def placement_of(graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place
     islands = find_islands(graph, on_dla)
     segments = max((island.stage for island in islands), default=0)
     loadables = tuple(tuple(map(label, island.nodes)) for island in islands)
-    return Placement(target.name, tuple(places.values()), segments, share, loadables)
+    shared = target.dla is not None and target.dla.gpu_fallback and any(p.device == "gpu" for p in places.values())
+    why = why_not_worth_it(graph, islands, io_adapters(graph)) if shared else None
+    advice = f"By the cost model's estimate the DLA is not worth it here, as {why}: use --target gpu." if why else ""
+    return Placement(target.name, tuple(places.values()), segments, share, loadables, advice)
 
 
 def place_nodes(

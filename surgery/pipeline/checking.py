@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from surgery.dla.caveats import caveat
 from surgery.dla.int8 import QDQ_PLACEMENT
-from surgery.dla.islands import find_islands, past_the_limit
+from surgery.dla.islands import find_islands, is_attention, past_the_limit
 from surgery.dla.placement import (
     IN_FP32,
     MAYBE_IN_FP32,
@@ -34,8 +34,17 @@ from surgery.graph.nodes import VIEWS, connected, is_op, label, operand, remove_
 from surgery.graph.origins import origin_of
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.graph.shapes import dynamic_inputs
+from surgery.passes.approximating.finding import find_sites
 from surgery.passes.base import Context
-from surgery.passes.catalog import ConvertDtype, FoldBatchnorm, LowerForDla, PlaceLayers, Simplify, StripQdq
+from surgery.passes.catalog import (
+    Approximate,
+    ConvertDtype,
+    FoldBatchnorm,
+    LowerForDla,
+    PlaceLayers,
+    Simplify,
+    StripQdq,
+)
 from surgery.passes.quantizing.stripping import fuse_qdq
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.naming import name_nodes
@@ -97,6 +106,7 @@ class Findings:
         whole = self.placement.summary() | {"loadables": len(self.placement.loadables), "notices": self.notices}
         if (after := self.converted) is not None:
             whole["converted"] = {"segments": after.segments, "gpu_nodes": len(after.on("gpu"))}
+            whole |= {"recommended_target": "gpu", "advice": after.advice} if after.advice else {}
         del whole["nodes"]
         return whole | {"nodes": [each.summary() for each in self.nodes]}
 
@@ -209,9 +219,12 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     pins = tuple(label(node) for node, each in found.items() if each.place.pinned and each.place.reason != IN_FP32)
     context = Context(target, PassReport(""), off_dla=(*pins, *kept))
     strips = [StripQdq()] if is_quantized(model) and not target.strongly_typed else []
+    approximable: set[str] = set()
     for step in (*strips, Simplify(), FoldBatchnorm(), LowerForDla()):
         context = replace(context, report=PassReport(step.pass_name))
         if step.unmet(trial, context) is None:
+            if isinstance(step, LowerForDla):
+                approximable = {label(node) for site in find_sites(trial.graph) for node in site.nodes}
             step.run(trial, context)
         still = set(_ailing(trial, untyped))
         cured([name for name in ailing if name not in still], step.pass_name)
@@ -221,7 +234,10 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
         return None
     context = replace(context, target=untyped)
     PlaceLayers(gpu=tuple(set(pins).intersection(map(label, trial.graph)))).run(trial, context)
-    return predict(trial, untyped, context.gpu_nodes)
+    converted = predict(trial, untyped, context.gpu_nodes)
+    if not (converted.advice and any(map(is_attention, trial.graph))):  # attention would still cut it up
+        cured([name for name in ailing if name in approximable], Approximate.pass_name)
+    return converted
 
 
 def _is_another_float(value: ir.Value) -> bool:

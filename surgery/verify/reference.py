@@ -21,6 +21,7 @@ from surgery.verify.metric import Difference
 
 Samples = Callable[[], Iterator[Mapping[str, Array]]]
 Progress = Callable[[int, int | None], None]
+Amend = Callable[[int, str, Any, Any], Any]  # from a sample's index, a key, the answer and a result, what to compare
 
 
 @dataclass
@@ -128,7 +129,10 @@ class Reference:
         if refused is not None and not self._accepted:
             raise refused
 
-    def compare(self, *chain: Outline) -> Comparison:
+    def answer(self, index: int) -> dict[str, Any]:
+        return self._answers[index]
+
+    def compare(self, *chain: Outline, amend: Amend | None = None) -> Comparison:
         """Compare one model, or several of which each reads the outputs of those before it by name."""
         found = Comparison()
         differences: dict[str, Difference] = defaultdict(Difference)
@@ -145,7 +149,8 @@ class Reference:
                     self._progress(index, len(self))
                     expected = self._answers[index]
                     for key in expected.keys() & actual.keys():
-                        differences[key].add(expected[key], actual[key])
+                        got = actual[key] if amend is None else amend(index, key, expected[key], actual[key])
+                        differences[key].add(expected[key], got)
                     left_out |= expected.keys() ^ actual.keys() if len(chain) == 1 else expected.keys() - actual.keys()
         except RunError as problem:
             return Comparison(broken=f"ONNX Runtime cannot run the result: {problem}")

@@ -2,12 +2,16 @@
 
 The model is compared with the reference before the first approximate pass and at the end. So the
 exact passes are held to the exact tolerance, and FP16's allowance cannot hide a fault of theirs.
+Exact passes that follow an approximate one are also compared with what that one made.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -18,6 +22,7 @@ from surgery.graph.outline import Outline
 from surgery.report import Observer
 from surgery.verify.divergence import first_divergence
 from surgery.verify.reference import Comparison, Reference, Samples
+from surgery.verify.sensitivity import without_the_unsteady
 
 EXACT = 1e-4
 _BY_TYPE = {ir.DataType.FLOAT16: 0.05, ir.DataType.BFLOAT16: 0.25}
@@ -60,6 +65,8 @@ class _Step:
     outline: Outline
     tolerance: float
     cure: str
+    lossy: bool  # it has an allowance of its own
+    rounding: float  # the error that its types explain
 
 
 def rounding_tolerance(model: ir.Model) -> float:
@@ -99,9 +106,10 @@ class Verifier:
 
     def record(self, name: str, model: ir.Model, allowed_error: float, cure: str) -> None:
         """Keep a snapshot of what a pass made. `cure` is said if the pass turns out to be at fault."""
-        self._tolerance = max(self._tolerance, allowed_error, rounding_tolerance(model))
+        rounding = rounding_tolerance(model)
+        self._tolerance = max(self._tolerance, allowed_error, rounding)
         tolerance = self._tolerance if self._override is None else self._override
-        self._steps.append(_Step(name, Outline.of(model), tolerance, cure))
+        self._steps.append(_Step(name, Outline.of(model), tolerance, cure, allowed_error > 0, rounding))
 
     def check(self) -> None:
         """Compare the latest snapshot with the reference, unless that is done already."""
@@ -113,12 +121,43 @@ class Verifier:
         self._task = f"Verifying after {last.name}"
         self._observer.working(self._task)
         if not (self._checked and last.outline.is_same(self._steps[self._checked - 1].outline)):
-            self._found = reference.compare(last.outline)
+            self._found = self._compare(reference, last.tolerance, last.outline)
         found = self._found
         if found.error > last.tolerance:
-            raise self._blame(reference, found)
+            raise self._blame(reference, self._steps, self._checked, found)
+        self._check_after_a_lossy_step(reference)
         self._checked = len(self._steps)
         self._accept(found, [step.name for step in self._steps], last.tolerance)
+
+    def _compare(self, reference: Reference, tolerance: float, *chain: Outline) -> Comparison:
+        found = reference.compare(*chain)
+        on_noise = not self._real_data and self._override is None
+        if on_noise and EXACT < tolerance < found.error < math.inf:
+            steadier, left_out = without_the_unsteady(reference, chain)
+            if left_out and steadier.error <= tolerance:
+                self.leave_out(
+                    f"On noise, {left_out} move in the original itself when its input moves by one FP16 step, so they "
+                    f"were left out. With them the error is {found.error:.2g}. Real samples say more: use --data."
+                )
+                return steadier
+        return found
+
+    def _check_after_a_lossy_step(self, reference: Reference) -> None:
+        """Hold the steps after it to the error that their types explain, which its allowance would hide."""
+        start = max((index for index, step in enumerate(self._steps) if step.lossy), default=None)
+        if start is None or self._override is not None:
+            return
+        after = self._steps[start:]
+        roundings = itertools.accumulate((step.rounding for step in after), max)
+        steps = [replace(step, tolerance=each) for step, each in zip(after, roundings, strict=True)]
+        checked = max(self._checked - 1 - start, 0)
+        if steps[-1].tolerance >= self._tolerance or steps[-1].outline.is_same(steps[checked].outline):
+            return
+        base = Reference(steps[0].outline, reference.samples, real_data=self._real_data, progress=self._progress)
+        with contextlib.closing(base):
+            found = base.compare(steps[-1].outline)
+            if found.error > steps[-1].tolerance:
+                raise self._blame(base, steps[1:], checked, found)
 
     def check_chain(self, parts: Sequence[ir.Model]) -> None:
         """Run the parts of the latest snapshot one after another, and hold them to what it was held to."""
@@ -126,7 +165,7 @@ class Verifier:
         self._task = "Verifying the chain of parts"
         self._observer.working(self._task)
         tolerance = self._tolerance if self._override is None else self._override
-        found = self._reference.compare(*map(Outline.of, parts))
+        found = self._compare(self._reference, tolerance, *map(Outline.of, parts))
         if found.error > tolerance:
             raise VerificationError(
                 f"Verification failed for the chain of parts: {found.describe()}. Nothing was written. "
@@ -154,14 +193,14 @@ class Verifier:
     def _progress(self, done: int, total: int | None) -> None:
         self._observer.working(self._task, done, total)
 
-    def _blame(self, reference: Reference, final: Comparison) -> VerificationError:
+    def _blame(self, reference: Reference, steps: Sequence[_Step], start: int, final: Comparison) -> VerificationError:
         self._task = "Finding the pass at fault"
-        for index in range(self._checked, len(self._steps)):
-            step = self._steps[index]
-            found = final if step is self._steps[-1] else reference.compare(step.outline)
+        for index in range(start, len(steps)):
+            step = steps[index]
+            found = final if step is steps[-1] else reference.compare(step.outline)
             if found.error > step.tolerance:
                 break
-        before = self._steps[index - 1].outline if index else reference.outline
+        before = steps[index - 1].outline if index else reference.outline
         where = None if found.broken else first_divergence(before, step.outline, reference, step.tolerance)
         limit = f" (the tolerance is {step.tolerance:g})" if found.error < float("inf") else ""
         lines = (

@@ -112,7 +112,21 @@ class _Problem:
     def edges_of(self, nodes: Sequence[ir.Node]) -> list[_Edge]:
         return list(dict.fromkeys(edge for node in nodes for edge in self.edges[node]))
 
-    def improve(self, nodes: Sequence[ir.Node], layouts: Layouts) -> bool:
+    def total(self, layouts: Layouts) -> int:
+        return self.cost(self.ops, self.edges_of(list(self.ops)), layouts)
+
+    def solve(self, *, any_batch: bool) -> Layouts:
+        """With `any_batch`, N may hold an op's first axis though that is not the model's batch."""
+        layouts = {node: NCHW for node, op in self.ops.items() if len(op.anchors) == 4}
+        regions = _regions([node for node in self.ops if node not in layouts], self)
+        singles = [[node] for region in regions if len(region) > 1 for node in region]
+        for groups in (regions, singles):  # an op may still leave its region where that costs only reshapes
+            for _ in range(_MOST_SWEEPS):
+                if not sum(self.improve(group, layouts, any_batch) for group in groups):
+                    break
+        return layouts
+
+    def improve(self, nodes: Sequence[ir.Node], layouts: Layouts, any_batch: bool) -> bool:
         """Give these ops the one layout that is best beside the others' present ones. Returns whether any changed."""
         inside, ops = set(nodes), [self.ops[node] for node in nodes]
         edges = [
@@ -122,10 +136,13 @@ class _Problem:
         ]
         least = self.cost(nodes, edges, layouts) if inside <= layouts.keys() else math.inf
         axes, shape, best = {axis for op in ops for axis in op.live_axes}, ops[0].outputs[0], None
-        batches = [axis for axis in sorted(axes) if axis == 0 or 1 < shape[axis] == self.batch]
+        first = any_batch or shape[:1] == (1,) or any(0 in op.anchors for op in ops)
+        batches = [axis for axis in sorted(axes) if (first and axis == 0) or 1 < shape[axis] == self.batch]
         for layout in candidates(ops[0].rank, axes, batches):
             if least == 0:
                 break
+            if not set(layout.slots[0]) <= set(batches):
+                continue
             if (cost := self.cost(nodes, edges, ChainMap(dict.fromkeys(nodes, layout), layouts))) < least:
                 least, best = cost, layout
         layouts.update({} if best is None else dict.fromkeys(nodes, best))
@@ -147,18 +164,12 @@ def choose_layouts(
         for end in {edge.source, edge.reader}:
             problem.edges[end].append(edge)
 
-    fixed = {node: NCHW for node, op in ops.items() if len(op.anchors) == 4}
-    regions, layouts = _regions([node for node in ops if node not in fixed], problem), dict(fixed)
-    singles = [[node] for region in regions if len(region) > 1 for node in region]
-    for groups in (regions, singles):  # an op may still leave its region where that costs only reshapes
-        for _ in range(_MOST_SWEEPS):
-            if not sum(problem.improve(group, layouts) for group in groups):
-                break
-    nodes = list(ops)
-    if all(op.is_in(NCHW) for op in ops.values()):
-        edges = problem.edges_of(nodes)
-        if problem.cost(nodes, edges, dict.fromkeys(nodes, NCHW)) <= problem.cost(nodes, edges, layouts):
-            return {}
+    layouts = problem.solve(any_batch=True)
+    rebatched = any(layout.physical(ops[node].outputs[0])[0] != problem.batch for node, layout in layouts.items())
+    if rebatched and problem.total(layouts) >= _REFUSED:  # neighbours with time in N cannot leave it one by one
+        layouts = min(layouts, problem.solve(any_batch=False), key=problem.total)
+    if all(op.is_in(NCHW) for op in ops.values()) and problem.total(dict.fromkeys(ops, NCHW)) <= problem.total(layouts):
+        return {}
     return {node: layout for node, layout in layouts.items() if _working(ops[node], layout, dla) < _IMPOSSIBLE}
 
 
