@@ -119,4 +119,4 @@ def _floors(y: Array, peak: float) -> list[float]:
     """Near a zero, no form has a small relative error. There it is judged against a share of the largest result."""
     if y.min() >= FP16_TINY or y.max() <= -FP16_TINY:
         return [0.0]
-    return sorted({max(share * peak, FP16_TINY) for share in (0, 1 / 256, 1 / 16)})
+    return sorted({max(share * peak, FP16_TINY) for share in (0, 1 / 256, 1 / 16, 1)})

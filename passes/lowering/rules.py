@@ -98,6 +98,11 @@ class Lowerer:
     def _left_by(self, *, lifts: bool) -> Test:
         return self.pinned if lifts and not self.dla.gpu_fallback else self.left
 
+    def _moves_quantized(self, node: ir.Node) -> bool:
+        """Whether it is a shuffle after a QuantizeLinear, as lifting that and its DequantizeLinear leaves between them."""
+        start = shuffles.chain_to(node.outputs[0], self.pinned)[0] if shuffles.is_shuffle(node) else None
+        return start is not None and is_op(start.producer(), "QuantizeLinear")
+
     def _is_workable(self, node: ir.Node, any_type: bool = False) -> bool:
         if (node, any_type) not in self._workable:
             self._workable[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast", *QUANTIZERS))
@@ -127,7 +132,7 @@ class Lowerer:
         if lowering.when == "refused" and node in self._accepted:
             return None
         left = self._left_by(lifts=lowering.lifts)
-        any_type = lowering.any_type or (lowering.lifts and not dla.gpu_fallback)
+        any_type = lowering.any_type or (lowering.lifts and (not dla.gpu_fallback or self._moves_quantized(node)))
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
         if (self.pinned if lowering in _TIDYING else left)(node) or not self._is_workable(node, any_type):
             return None

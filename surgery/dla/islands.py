@@ -16,6 +16,7 @@ from surgery.graph.nodes import VIEWS, is_op
 
 _NOTABLE_SHARE = 0.01  # of the model's multiply-adds. Such an island stays, or no small model would use the DLA
 _MAJOR_SHARE = 0.1  # the same, where attention cuts the model up
+_FEW_ISLANDS = 2  # one before a single attention layer and one after it
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def unwanted(
     if not dla.gpu_fallback:
         return
     total, worthy = sum(map(cost.multiply_adds, graph)), []
-    shredded = 0 < sum(map(is_attention, graph)) < sum(island.multiply_adds > 0 for island in islands)
+    shredded = any(map(is_attention, graph)) and sum(island.multiply_adds > 0 for island in islands) > _FEW_ISLANDS
     for island in islands:
         crossing = _crossing(island, adapters)
         # With no multiply-adds to go by, only an island that has the GPU on both sides is small.

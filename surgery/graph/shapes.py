@@ -92,6 +92,11 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
     elif any(value is not None and value.type is None for value in node.inputs):
         for value in node.outputs:
             value.shape = None
+    elif is_op(node, "GroupNormalization", "MeanVarianceNormalization") and (x := node.inputs[0]) is not None:
+        node.outputs[0].type, node.outputs[0].shape = (
+            x.type,
+            x.shape and x.shape.copy(),
+        )  # ONNX infers nothing for these
     else:
         _infer_by_schema(node, schema, opsets)
 

@@ -81,6 +81,8 @@ DECLINED = [
         "infinities",
         model_of("a = Add(x, k) y = Pad(a, p)", k=np.full((2, 4, 8, 8), -np.inf, np.float32), p=i64([0, 0, 1, 1] * 2)),
     ),
+    ("indices are out of range", model_of("y = GatherElements <axis=1> (x, k)", "1,2", k=i64([[0, 2]]))),
+    ("overwrite one element", model_of("y = ScatterElements <axis=1> (x, k, z)", "1,2", k=i64([[1, 1]]))),
 ]
 
 

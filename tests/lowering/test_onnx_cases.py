@@ -62,6 +62,11 @@ def error(want, got):
     return np.nan_to_num(gaps, nan=np.inf).max(initial=0) / (np.abs(want[np.isfinite(want)]).max(initial=0) or 1)
 
 
+def assert_equal(wanted, done, feeds, tolerance=1e-4):
+    for want, got in zip(wanted, run(ir.to_proto(done.model), feeds), strict=True):
+        assert error(want, got) <= max(1e-2 * (want.dtype == np.float16), tolerance)
+
+
 def outcome(case, folder):
     """Raises on a wrong result or a crash. A refusal is neither, but the exact passes may not fail verification."""
     if (prepared := with_constant_parameters(case)) is None:
@@ -76,8 +81,7 @@ def outcome(case, folder):
         return "refused"
     if wanted is None:
         return "not runnable"
-    for want, got in zip(wanted, run(ir.to_proto(exact.model), feeds), strict=True):
-        assert error(want, got) <= (1e-2 if want.dtype == np.float16 else 1e-4)
+    assert_equal(wanted, exact, feeds)
     (array,) = feeds.values()
     if array.dtype != np.float32:
         return "equal"
@@ -94,14 +98,48 @@ def outcome(case, folder):
     return "lowered" if exact.reports[2].changes else "equal"
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_no_wrong_result_and_no_crash(shard, tmp_path):
-    outcomes, faults = [], {}
-    for case in cases()[shard::SHARDS]:
+def changes_beyond_cnns(case, folder):
+    """What the lowering for spark, the one with assume_finite, and approximate each change. Their results must hold."""
+    if (prepared := with_constant_parameters(case)) is None or (wanted := reference(*prepared)) is None:
+        return []
+    (model, feeds), changes = prepared, []
+    (array,) = feeds.values()
+    runs = [(["lower-for-dla"], {"target": "spark"}, 1e-4)]
+    if array.dtype == np.float32 and np.isfinite(array).all() and array.size:
+        for name in "ab":
+            np.save(folder / f"{name}.npy", array)
+        passes = ["approximate", {"lower-for-dla": {"assume_finite": True}}, {"place-layers": {"dla": "*"}}]
+        runs.append((passes, {"data": folder}, 1e-4))
+    for passes, settings, tolerance in runs:
         try:
-            outcomes.append(outcome(case, tmp_path))
+            done = PassManager(["simplify", *passes], verify=False, **settings).run(model)
+        except SurgeryError:
+            continue  # the test above counts refusals
+        assert_equal(wanted, done, feeds, 0.01 if done.reports[1].approximations else tolerance)
+        changes += [change for report in done.reports for change in report.changes]
+    return changes
+
+
+def outcomes_of(judge, chosen, folder):
+    outcomes, faults = [], {}
+    for case in chosen:
+        try:
+            outcomes.append(judge(case, folder))
         except Exception as problem:
             faults[case.name] = repr(problem)[:400]
     assert not faults
+    return outcomes
+
+
+def test_spark_and_approximations(tmp_path):
+    chosen = [case for case in cases() if "expanded" not in case.name or "norm" in case.name]
+    changes = {change for each in outcomes_of(changes_beyond_cnns, chosen, tmp_path) for change in each}
+    print(sorted(changes))
+    assert changes >= {"x"}
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_no_wrong_result_and_no_crash(shard, tmp_path):
+    outcomes = outcomes_of(outcome, cases()[shard::SHARDS], tmp_path)
     assert outcomes.count("lowered") >= 15
     assert outcomes.count("refused") + outcomes.count("too coarse in FP16") <= len(outcomes) // 20

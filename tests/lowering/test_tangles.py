@@ -8,20 +8,23 @@ import pytest
 from onnx import helper
 
 from surgery import PassManager
-from tests.lowering import generators
+from tests.lowering import beyond_cnns, generators
 from tests.lowering.properties import GENERATORS, SEEDS, Net, assert_same_function, target_for
 
 LIGHT = [each for each in GENERATORS if each not in (generators.wide_layers, generators.convolutions_past_the_buffer)]
+VARIED = [generators.networks_of_any_rank, beyond_cnns.recurrent_layers]
 
 
 def tangled(generator, seed):
     net, rng = Net(seed), random.Random(seed)
     outputs = generator(net)
     outputs, nodes = [outputs] if isinstance(outputs, str) else outputs, []
+    typed = net.model([node.output[0] for node in net.nodes]).graph.output
+    floats = {value.name for value in typed if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
     for node in net.nodes:
         nodes.append(node)
         name, chance = node.output[0], rng.random()
-        if node.op_type == "Transpose" and generator is generators.integer_images:
+        if name not in floats:
             continue
         if chance < 0.15:  # the GPU stands between it and its readers
             node.output[0] = f"{name}_raw"
@@ -37,7 +40,7 @@ def tangled(generator, seed):
     return net.model(outputs), [node.name for node in nodes if rng.random() < 0.08]
 
 
-@pytest.mark.parametrize("generator", [*LIGHT, *[generators.networks_of_any_rank] * 3], ids=lambda each: each.__name__)
+@pytest.mark.parametrize("generator", [*LIGHT, *VARIED * 2], ids=lambda each: each.__name__)
 def test_whatever_is_lowered_is_equal_and_splits(generator, request):
     start = 1000 * request.node.callspec.indices["generator"]
     for seed in range(start, start + max(SEEDS // 3, 1)):

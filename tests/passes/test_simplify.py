@@ -245,3 +245,21 @@ def test_a_range_over_one_element_vectors_stays_loadable_once_its_shapes_are_kno
         step=f32(1),
     )
     check_pass("simplify", model, "Add")
+
+
+@pytest.mark.parametrize(
+    ("copies", "expected"),
+    [
+        ("t = Tile(u, repeats)", "ReduceMax TopK Reshape Gather"),
+        ("t = Expand(u, full)", "ReduceMax TopK Reshape Gather"),
+        ("c = Tile(u, repeats)  t = Mod(c, three)", "ReduceMax TopK Unsqueeze Tile Mod GatherElements"),
+    ],
+)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_detectors_best_rows_are_one_gather(copies, expected, batch):
+    text = f"""(float[{batch},9,4] x) => (float[{batch},3,4] y) {{
+        s = ReduceMax <axes=[2], keepdims=0> (x)  v, i = TopK(s, three)  u = Unsqueeze(i, last)
+        {copies}  y = GatherElements <axis=1> (x, t)
+    }}"""
+    model = parse(text, three=i64([3]), last=i64([-1]), repeats=i64([1, 1, 4]), full=i64([batch, 3, 4]))
+    check_pass("simplify", model, expected if batch == 1 else " ".join(ops(model)))  # each sample has rows of its own

@@ -49,7 +49,7 @@ def test_each_node_has_its_device_its_reason_and_the_pass_that_helps(check):
         "same": ("dla", None),
         "half": ("dla", "simplify"),
         "b": ("dla", None),
-        "y": ("gpu", None),
+        "y": ("gpu", "approximate"),
     }
     more = found["nodes"]["more"]
     assert (more["reason"], more["limit"]) == ("its window of 13 is over the limit of 8", "window to 8")
@@ -65,7 +65,7 @@ def test_the_table_groups_by_cause_and_nothing_is_written(surgery, files, monkey
     rows = [" ".join(line.split()) for line in done.out.splitlines()]
     assert rows[0].startswith("Predicted for orin-jp6: 2 DLA segments")
     assert "2 MaxPool its window of 9 is over the limit of 8 (as at nine) documented lower-for-dla" in rows
-    assert "1 Erf the DLA has no Erf layer (y) observed none" in rows
+    assert "1 Erf the DLA has no Erf layer (y) observed approximate" in rows
     assert "(nine, more)" in surgery("check", "net.onnx", "-v").out
 
 
@@ -77,7 +77,7 @@ def test_every_target_before_and_after_converting(surgery, check, target):
     written, found = json.loads(Path("out.manifest.json").read_text())["placement"], check("out.onnx")
     assert (found["target"], found["segments"]) == (target, written["segments"])
     assert [node["device"] for node in found["nodes"].values()] == [node["device"] for node in written["nodes"]]
-    assert not any("help" in node for node in found["nodes"].values())
+    assert {node.get("help") for node in found["nodes"].values()} <= {None, "approximate"}
 
 
 def test_a_strongly_typed_target_needs_fp16(check):
