@@ -1,6 +1,6 @@
 """Print a Markdown table of models before and after the default pipeline, and build each result.
 
-Usage: python tools/corpus.py [--target T] MODEL.onnx...
+Usage: python tools/corpus.py [--target T] [--precision P] [--approximate] MODEL.onnx...
 
 A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": {"shape": [1, 3, 224, 224]}}}.
 """
@@ -11,6 +11,7 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -20,6 +21,7 @@ from surgery.dla.placement import Placement
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.graph.nodes import VIEWS, is_op
 from surgery.pipeline.checking import check_model
+from surgery.pipeline.settings import default_passes
 
 COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error", "DLA parts")
 
@@ -40,10 +42,10 @@ def counts(placement: Placement) -> tuple[int, int]:
     return len(placement.loadables), len(placement.on("gpu"))
 
 
-def row(path: Path, target: str, folder: str) -> list[str]:
+def row(path: Path, target: str, passes: list[Any], folder: str) -> list[str]:
     shapes = shapes_for(path)
     before = counts(check_model(path, target=target, shapes=shapes).placement)
-    settings = {"input": path.absolute(), "output": "out.onnx", "target": target, "shapes": shapes}
+    settings = {"input": path.absolute(), "output": "out.onnx", "target": target, "shapes": shapes, "passes": passes}
     try:
         result = Pipeline.from_dict({**settings, "split": True, "build": {"device": "gpu"}}, folder).run()
     except VerificationError:
@@ -63,11 +65,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--target", default=DEFAULT_TARGET)
+    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("--approximate", action="store_true")
     arguments = parser.parse_args()
+    passes = default_passes(arguments.precision, arguments.target, approximate=arguments.approximate)
     print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}")
     for path in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            print(f"| {' | '.join(row(path, arguments.target, folder))} |", flush=True)
+            print(f"| {' | '.join(row(path, arguments.target, passes, folder))} |", flush=True)
 
 
 if __name__ == "__main__":

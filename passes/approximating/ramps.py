@@ -92,7 +92,7 @@ def over_the_range(curve: Array, bounds: Bounds) -> Form:
     x, reach = fp16_numbers(), f"its input runs from {low:.3g} to {high:.3g}"
     need(-FP16_MAX <= low <= high <= FP16_MAX, f"{reach}, which FP16 cannot hold")
     first, last = int(np.searchsorted(x, low, "right")) - 1, int(np.searchsorted(x, high))
-    wild = np.flatnonzero(~(np.abs(curve) <= LARGEST))
+    wild = np.flatnonzero(~(np.abs(curve) <= LARGEST) | _leaps(curve))
     need(not ((wild >= first) & (wild <= last)).any(), f"{reach}, where its result is undefined or too large for FP16")
     tame = np.zeros(len(x), bool)
     tame[wild[wild < first].max(initial=-1) + 1 : wild[wild > last].min(initial=len(x))] = True
@@ -106,6 +106,12 @@ def over_the_range(curve: Array, bounds: Bounds) -> Form:
             except Declined as failure:
                 why = str(failure)
     raise Declined(f"{reach}, and with a margin of {bounds.margin:g} {why}")
+
+
+def _leaps(curve: Array) -> Array:
+    """Where it jumps to the other sign, as at a pole that lies between two FP16 numbers."""
+    with np.errstate(all="ignore"):
+        return np.append(curve[:-1] * curve[1:] < -1, False)
 
 
 def _widened(low: float, high: float, margin: float, *, through_zero: bool) -> Iterator[Span]:

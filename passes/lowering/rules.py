@@ -99,7 +99,7 @@ class Lowerer:
         return self.pinned if lifts and not self.dla.gpu_fallback else self.left
 
     def _moves_quantized(self, node: ir.Node) -> bool:
-        """Whether it is a shuffle after a QuantizeLinear, as lifting that and its DequantizeLinear leaves between them."""
+        """Whether it is a shuffle of a QuantizeLinear's result. Lifting a Q/DQ pair leaves two, which cancel."""
         start = shuffles.chain_to(node.outputs[0], self.pinned)[0] if shuffles.is_shuffle(node) else None
         return start is not None and is_op(start.producer(), "QuantizeLinear")
 
@@ -115,7 +115,7 @@ class Lowerer:
         if any(static_shape(value) is None for value in connected(node)) or not live_inputs(node):
             return False
         live = [*live_inputs(node), *(value for value in node.outputs[:1] if value.name)]
-        typed = any_type or all(value.dtype in DLA_TYPES for value in live)
+        typed = all(value.dtype != ir.DataType.STRING if any_type else value.dtype in DLA_TYPES for value in live)
         return typed and all(0 not in sizes_of(value) for value in (*live, *filter(is_used, node.outputs)))
 
     def _apply(self, lowerings: Sequence[Lowering], dla: Dla) -> int:

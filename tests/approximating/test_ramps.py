@@ -76,6 +76,7 @@ def test_options_set_the_margin_and_the_number_of_ramps(tmp_path):
     [
         ("undefined or too large", "y = Reciprocal(x)", samples(-1, 1)),
         ("undefined or too large", "y = Exp(x)", samples(-1, 20)),
+        ("undefined or too large", "y = Tan(x)", samples(-2, 2)),
         ("which FP16 cannot hold", "y = Sqrt(x)", [{"x": between(1, 1000) * 1000}] * 2),
         ("more than 256 ramps", "y = Sin(x)", samples(-100, 100)),
         ("Give at least two", "y = Sqrt(x)", samples(1, 2)[:1]),

@@ -99,23 +99,29 @@ def outcome(case, folder):
 
 
 def changes_beyond_cnns(case, folder):
-    """What the lowering for spark, the one with assume_finite, and approximate each change. Their results must hold."""
-    if (prepared := with_constant_parameters(case)) is None or (wanted := reference(*prepared)) is None:
+    """What lowering changes for spark, and with approximate and assume_finite. Each result must hold."""
+    if (prepared := with_constant_parameters(case)) is None:
         return []
-    (model, feeds), changes = prepared, []
+    (model, feeds), changes, runnable = prepared, [], reference(*prepared)
     (array,) = feeds.values()
-    runs = [(["lower-for-dla"], {"target": "spark"}, 1e-4)]
+    runs = [
+        ([*[{"convert-dtype": {"to": "fp32"}}] * (array.dtype == np.float64), "lower-for-dla"], {"target": "spark"})
+    ]
     if array.dtype == np.float32 and np.isfinite(array).all() and array.size:
         for name in "ab":
             np.save(folder / f"{name}.npy", array)
         passes = ["approximate", {"lower-for-dla": {"assume_finite": True}}, {"place-layers": {"dla": "*"}}]
-        runs.append((passes, {"data": folder}, 1e-4))
-    for passes, settings, tolerance in runs:
+        runs.append((passes, {"data": folder}))
+    for passes, settings in runs:
         try:
             done = PassManager(["simplify", *passes], verify=False, **settings).run(model)
         except SurgeryError:
-            continue  # the test above counts refusals
-        assert_equal(wanted, done, feeds, 0.01 if done.reports[1].approximations else tolerance)
+            continue  # the default pipeline's test counts refusals
+        if runnable is None and reference(ir.to_proto(done.model), feeds) is None:
+            continue
+        stored = (numpy_helper.to_array(y) if isinstance(y, onnx.TensorProto) else y for y in case.data_sets[0][1])
+        wanted = runnable or list(stored)  # its op may be newer than ONNX Runtime
+        assert_equal(wanted, done, feeds, 0.01 if done.reports[1].approximations else 1e-4)
         changes += [change for report in done.reports for change in report.changes]
     return changes
 
@@ -131,11 +137,31 @@ def outcomes_of(judge, chosen, folder):
     return outcomes
 
 
-def test_spark_and_approximations(tmp_path):
-    chosen = [case for case in cases() if "expanded" not in case.name or "norm" in case.name]
-    changes = {change for each in outcomes_of(changes_beyond_cnns, chosen, tmp_path) for change in each}
-    print(sorted(changes))
-    assert changes >= {"x"}
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("lstm gru rnn", ["recurrence unrolled"]),
+        (
+            "where and or xor not equal greater less",
+            ["logic as arithmetic", "comparison as a step", "choice as products"],
+        ),
+        ("elements cumsum", ["constant gather of elements", "constant scatter of elements", "running sum by doubling"]),
+        ("argmax top expand matmul gather quantizelinear dequantizelinear 1d", ["brought to rank 4"]),
+        ("l1 l2 square prod hardmax tril", ["brought to rank 4", "approximated norm"]),
+        (
+            "gelu erf mish elu selu celu softplus",
+            [f"approximated {name}" for name in ("GELU", "Erf", "Softplus", "ELU")],
+        ),
+        ("exp sqrt reciprocal div pow sin tan softsign", ["approximated Sqrt", "approximated Reciprocal"]),
+        ("instancenorm group mvn l2normalization", ["approximated InstanceNormalization"]),
+        ("layer", ["approximated normalization"]),
+        ("rms", ["approximated RMSNormalization", "approximated normalization"]),
+    ],
+)
+def test_spark_and_approximations(words, expected, tmp_path):
+    chosen = [case for case in cases() if set(case.name.split("_")) & set(words.split())]
+    chosen = [case for case in chosen if not {"attention", "ver18", "3d", "4d"} & set(case.name.split("_"))]
+    assert {change for each in outcomes_of(changes_beyond_cnns, chosen, tmp_path) for change in each} >= set(expected)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

@@ -15,7 +15,9 @@ class Halve(Pass):
 
 def cliffs(places):
     """Steep steps, which rounding moves. The larger the number, the more of them."""
-    text = "(float[1,8,64,64] x) => (float[1,8,64,64] y) { a = Mul(x, k) b = Sin(a) c = Mul(b, s) d = Tanh(c) y = Mul(d, w) }"
+    text = """(float[1,8,64,64] x) => (float[1,8,64,64] y) {
+        a = Mul(x, k)  b = Sin(a)  c = Mul(b, s)  d = Tanh(c)  y = Mul(d, w)
+    }"""
     return parse(text, k=f32(places), s=f32(3000), w=f32(1))
 
 

@@ -256,6 +256,8 @@ def _windowed(node: ir.Node) -> Op:
     need(all(value is None or is_weight(value) for value in node.inputs[1:]), "its weights are not constant")
     need(not any(map(is_used, node.outputs[1:])), "its indices are used")
     need(rank == 4 or (rank == 3 and not is_op(node, "LRN")), "the DLA's windows have two dimensions")
+    dilated_pool = is_op(node, "MaxPool", "AveragePool") and max(attribute(node, "dilations", [1])) > 1
+    need(not (dilated_pool and "SAME" in attribute(node, "auto_pad", "")), "runtimes disagree on its auto_pad")
 
     def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
         def pair(own: int, other: int) -> list[int]:
