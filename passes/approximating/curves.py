@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +16,9 @@ from surgery.graph.shapes import static_shape
 from surgery.passes.approximating.activations import activation
 from surgery.passes.approximating.probing import fp16_numbers, outcome
 from surgery.passes.approximating.ramps import over_the_range
-from surgery.passes.approximating.sites import Form, Site
+from surgery.passes.approximating.sites import Bounds, Form, Site
 from surgery.passes.lowering.kit import Kit
+from surgery.passes.precision.hazards import FP16_TINY
 
 _SMOOTH = (
     "Erf", "Gelu", "Mish", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Exp", "Log", "Sqrt", "Reciprocal",
@@ -73,6 +73,13 @@ def _is_elementwise(node: ir.Node) -> bool:
     return shape is not None and bool(live) and all(live) and all(scalar_of(value) is not None for value in fixed)
 
 
+def _is_guard(node: ir.Node) -> bool:
+    """Whether it keeps a tensor off 0 by a number that FP16 would lose. Inside a form, it is not lost."""
+    numbers = (scalar_of(value) for value in node.inputs if is_constant(value))
+    tiny = any(each is not None and 0 < each < FP16_TINY for each in numbers)
+    return tiny and is_op(node, "Add", "Max", "Clip") and _is_elementwise(node)
+
+
 class Curves:
     """Knows a function by its values at every FP16 number, and not by its spelling."""
 
@@ -93,13 +100,19 @@ class Curves:
         """A lacking node, with those just before it: 1 / Sqrt(x + c) is one function. Or a / b, as a * (1 / b)."""
         cones = list(self._cones(root)) if is_lacking(root) else []
         if cones:
-            cone = max(cones, key=lambda cone: sum(map(is_lacking, cone.nodes)))
+            cone = max(cones, key=lambda cone: sum(is_lacking(node) or _is_guard(node) for node in cone.nodes))
             name = " of ".join(node.op_type for node in cone.nodes if is_lacking(node))
             return Site(name, cone.nodes, cone.source.name or "", lambda to: over_the_range(self._probed(cone)[0], to))
         if is_op(root, "Div") and is_lacking(root):
-            with np.errstate(divide="ignore"):
-                choose = functools.partial(over_the_range, 1 / fp16_numbers())
-            return Site("Div", [root], operand(root, 1).name or "", choose, finish=times_the_dividend)
+            divisor, guard = _Cone(operand(root, 1), ()), operand(root, 1).producer()
+            if guard is not None and _is_guard(guard) and guard in dying_with(root, {operand(root)}):
+                divisor = _Cone(live_inputs(guard)[0], [guard])
+
+            def choose(bounds: Bounds) -> Form:
+                with np.errstate(divide="ignore"):
+                    return over_the_range(1 / (self._probed(divisor)[0] if divisor.nodes else fp16_numbers()), bounds)
+
+            return Site("Div", [root, *divisor.nodes], divisor.source.name or "", choose, finish=times_the_dividend)
         return None
 
     def _cones(self, root: ir.Node) -> Iterator[_Cone]:

@@ -82,7 +82,7 @@ def spread_form(spread: Spread, use: Use, bounds: Bounds) -> Form:
     fine = _inverse_root(lowest, 2 * (_SAG * peak) ** 2 * _SLACK, spread.gain, bounds.tolerance)
 
     def build(b: Kit, x: ir.Value) -> ir.Value:
-        shape, axes = _within(spread.of, b.dla.max_dim)
+        shape, axes = within(spread.of, b.dla.max_dim)
         d = b.reshaped(x, shape)
         d = b.Sub(d, b.reduced("ReduceMean", d, axes)) if spread.of.centred else d
         r = coarse.build(b, b.reduced("ReduceMax", b.Abs(d), axes))
@@ -98,7 +98,7 @@ def _fills(value: ir.Value, other: ir.Value) -> bool:
     return math.prod(sizes_of(value)) == math.prod(sizes_of(other))
 
 
-def _within(deviation: Deviation, limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def within(deviation: Deviation, limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A shape and its axes, where a reduced axis that is too long for the DLA has become two."""
     shape: list[int] = []
     axes: list[int] = []

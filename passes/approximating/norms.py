@@ -64,6 +64,7 @@ def _scaled_and_shifted(b: Kit, y: ir.Value) -> ir.Value:
             continue
         (size,) = sizes_of(parameter)  # before opset 21, GroupNormalization has one number for each group
         view = shape if size == shape[1] else (shape[0], size, shape[1] // size, *shape[2:])
+        view, _ = deviations.within(Deviation(view, tuple(range(2, len(view))), False), b.dla.max_dim)
         along = b.reshaped(parameter, (size, *[1] * (len(view) - 2)))
         y = b.reshaped(b.node(op_type, b.reshaped(y, view), along), shape)
     return y

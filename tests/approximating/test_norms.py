@@ -23,7 +23,7 @@ NORMS = {
     "instance of rank 3": ("1,8,50", "y = InstanceNormalization(x, g8, g8)"),
     "group": ("1,8,6,10", "y = GroupNormalization <num_groups=2> (x, g8, g8)"),
     "group as PyTorch exports it": (
-        "1,8,64,64",
+        "1,8,160,160",
         "r = Reshape(x, groups) n = InstanceNormalization(r, g2, g2) s = Shape(x) y = Reshape(n, s)",
     ),
     "rms": ("1,5,96", "y = RMSNormalization(x, g96)"),

@@ -11,7 +11,7 @@ SHAPE = (1, 8, 8, 8)
 
 
 def model_of(body, inputs="x"):
-    used = {name: f32(value) for name, value in {"one": 1, "power": 2.2}.items() if name in body}
+    used = {name: f32(value) for name, value in {"one": 1, "guard": 1e-6, "power": 2.2}.items() if name in body}
     declared = ", ".join(f"float[1,8,8,8] {name}" for name in inputs)
     return parse(f"({declared}) => (float[1,8,8,8] y) {{ {body} }}", **used)
 
@@ -58,6 +58,14 @@ def test_a_division_by_a_tensor(tmp_path):
     model, feeds = model_of("y = Div(z, x)", "xz"), {"x": between(0.5, 20), "z": between(-3, 3)}
     result = whole_on_the_dla(model, approximated(model, [feeds] * 2, tmp_path, verify=True)[0])
     assert error(run(model, feeds)[0], run_in_fp16(result, feeds)[0], 0.01) <= 0.005
+
+
+@pytest.mark.parametrize("last", ["y = Div(z, a)", "b = Log(a) y = Mul(b, z)"])
+def test_a_guard_that_fp16_would_lose_goes_into_the_form(last, tmp_path):
+    np.savez(tmp_path / "data.npz", **{name: np.concatenate([between(0.5, 20)] * 2) for name in "xz"})
+    passes = ["approximate", "lower-for-dla", "convert-dtype", EVERYTHING]
+    done = PassManager(passes, data=tmp_path / "data.npz").run(model_of(f"a = Add(x, guard) {last}", "xz"))
+    assert (done.placement.segments, done.placement.on("gpu")) == (1, [])
 
 
 def test_options_set_the_margin_and_the_number_of_ramps(tmp_path):
