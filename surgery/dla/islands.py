@@ -113,7 +113,7 @@ def why_not_worth_it(graph: ir.Graph, islands: Sequence[Island], adapters: Colle
     total = sum(map(cost.multiply_adds, graph))
     share = sum(island.multiply_adds for island in islands) / total if total else 1
     if share < _MAJOR_SHARE:
-        return f"{f'only {share:.1%}' if share else 'none'} of its multiply-adds would run there"
+        return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its multiply-adds would run there"
     trips = sorted(_round_trip(island, adapters) for island in islands)
     if total and sum(trips[:-1]) > _gpu_seconds(islands):
         return f"the round trips of its {len(islands)} loadables would take longer than the GPU needs for their work"
