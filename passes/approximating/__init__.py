@@ -21,7 +21,7 @@ from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating.finding import find_sites
 from surgery.passes.approximating.measuring import measure_sites
 from surgery.passes.approximating.probing import kit_for
-from surgery.passes.approximating.sites import Bounds, Form, Site, Span
+from surgery.passes.approximating.sites import Demands, Form, Site, Span
 from surgery.passes.base import Context
 from surgery.passes.catalog import Approximate, LowerForDla
 from surgery.passes.lowering import lower_for_dla
@@ -85,7 +85,7 @@ def _chosen(
     margin, forms = options.margin or (_MARGIN_ON_DATA if context.real_data else _MARGIN_ON_NOISE), {}
     for site in sites:
         try:
-            forms[site] = site.choose(Bounds(options.tolerance, margin, spans.get(site), unmeasured))
+            forms[site] = site.choose(Demands(options.tolerance, margin, spans.get(site), unmeasured))
         except Declined as why:
             context.report.declined(label(site.nodes[0]), f"{_EXACT} because {why}")
     return spans, forms

@@ -16,7 +16,7 @@ from surgery.graph.shapes import static_shape
 from surgery.passes.approximating.activations import activation
 from surgery.passes.approximating.probing import fp16_numbers, outcome
 from surgery.passes.approximating.ramps import over_the_range
-from surgery.passes.approximating.sites import Bounds, Form, Site
+from surgery.passes.approximating.sites import Demands, Form, Site
 from surgery.passes.lowering.kit import Kit
 from surgery.passes.precision.hazards import FP16_TINY
 
@@ -75,9 +75,9 @@ def _is_elementwise(node: ir.Node) -> bool:
 
 def _is_guard(node: ir.Node) -> bool:
     """Whether it keeps a tensor off 0 by a number that FP16 would lose. Inside a form, it is not lost."""
-    numbers = (scalar_of(value) for value in node.inputs if is_constant(value))
-    tiny = any(each is not None and 0 < each < FP16_TINY for each in numbers)
-    return tiny and is_op(node, "Add", "Max", "Clip") and _is_elementwise(node)
+    if not is_op(node, "Add", "Max", "Clip") or not _is_elementwise(node):
+        return False
+    return any(each is not None and 0 < each < FP16_TINY for each in map(scalar_of, node.inputs))
 
 
 class Curves:
@@ -108,9 +108,9 @@ class Curves:
             if guard is not None and _is_guard(guard) and guard in dying_with(root, {operand(root)}):
                 divisor = _Cone(live_inputs(guard)[0], [guard])
 
-            def choose(bounds: Bounds) -> Form:
+            def choose(demands: Demands) -> Form:
                 with np.errstate(divide="ignore"):
-                    return over_the_range(1 / (self._probed(divisor)[0] if divisor.nodes else fp16_numbers()), bounds)
+                    return over_the_range(1 / (self._probed(divisor)[0] if divisor.nodes else fp16_numbers()), demands)
 
             return Site("Div", [root, *divisor.nodes], divisor.source.name or "", choose, finish=times_the_dividend)
         return None

@@ -19,7 +19,7 @@ from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.approximating.probing import fp16_numbers
 from surgery.passes.approximating.ramps import LARGEST, Ramps, ramp_form
-from surgery.passes.approximating.sites import Bounds, Deviation, Form
+from surgery.passes.approximating.sites import Demands, Deviation, Form
 from surgery.passes.lowering.kit import Kit, largest_divisor
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
@@ -59,17 +59,17 @@ def _inverse_root(low: float, high: float, gain: float, tolerance: float) -> For
     return ramp_form(x, 1 / np.sqrt(gain * x), tolerance, 0)
 
 
-def spread_form(spread: Spread, use: Use, bounds: Bounds) -> Form:
+def spread_form(spread: Spread, use: Use, demands: Demands) -> Form:
     """`use` makes the result from d and 1 over the spread."""
     length, epsilon = math.prod(spread.of.shape[axis] for axis in spread.of.axes), spread.epsilon / spread.gain
     need(0 <= epsilon <= 1, "its epsilon is negative or above 1")
     guard = math.sqrt(max(epsilon, _LEAST_EPSILON))
     # Below this, the form's larger epsilon or its lack of a guard would show.
     least = max(
-        math.sqrt(max(_LEAST_EPSILON - epsilon, 0) / (2 * bounds.tolerance)),
-        spread.blur / math.sqrt(spread.gain) / bounds.tolerance,
+        math.sqrt(max(_LEAST_EPSILON - epsilon, 0) / (2 * demands.tolerance)),
+        spread.blur / math.sqrt(spread.gain) / demands.tolerance,
     )
-    low, high = bounds.measured or (least, 0)
+    low, high = demands.measured or (least, 0)
     need(high <= LARGEST, f"its deviation reaches {high:.3g}, and in FP16 its form holds up to {LARGEST:.0f}")
     need(low >= least or not high, f"its deviation falls to {low:.3g}, and in FP16 its form holds from {least:.3g}")
 
@@ -79,7 +79,7 @@ def spread_form(spread: Spread, use: Use, bounds: Bounds) -> Form:
     coarse = Ramps(knots, peak / knots)
     lowest = min(peak**2 / length, (guard * peak / first) ** 2) / _SLACK
     need(lowest >= 4 * FP16_TINY, f"it reduces {length} numbers at once, too many for FP16")
-    fine = _inverse_root(lowest, 2 * (_SAG * peak) ** 2 * _SLACK, spread.gain, bounds.tolerance)
+    fine = _inverse_root(lowest, 2 * (_SAG * peak) ** 2 * _SLACK, spread.gain, demands.tolerance)
 
     def build(b: Kit, x: ir.Value) -> ir.Value:
         shape, axes = within(spread.of, b.dla.max_dim)

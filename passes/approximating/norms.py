@@ -17,7 +17,7 @@ from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating import deviations
 from surgery.passes.approximating.curves import times_the_dividend
 from surgery.passes.approximating.deviations import Spread, Use, spread_form
-from surgery.passes.approximating.sites import Bounds, Deviation, Form, Site
+from surgery.passes.approximating.sites import Demands, Deviation, Form, Site
 from surgery.passes.lowering.kit import Kit
 
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization")
@@ -30,9 +30,9 @@ def fused_at(node: ir.Node) -> Site | None:
     if (spread := _fused_spread(node)) is None:
         return None
 
-    def choose(bounds: Bounds) -> Form:
+    def choose(demands: Demands) -> Form:
         need(not any(map(is_used, node.outputs[1:])), "its mean or its deviation is used")
-        return spread_form(spread, deviations.normalized, bounds)
+        return spread_form(spread, deviations.normalized, demands)
 
     return Site(node.op_type, [node], operand(node).name or "", choose, spread.of, _scaled_and_shifted)
 

@@ -18,7 +18,7 @@ from surgery.graph.constants import Array
 from surgery.graph.rewrite import Declined, known, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.approximating.probing import fp16_numbers, outcome, worst_error
-from surgery.passes.approximating.sites import Bounds, Form, Span
+from surgery.passes.approximating.sites import Demands, Form, Span
 from surgery.passes.lowering.kit import Kit
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
@@ -86,9 +86,9 @@ def ramp_form(x: Array, y: Array, tolerance: float, floor: float) -> Form:
     return Form(ramps.build, count(len(ramps), "ramp"), (x[0], x[-1]), error, floor, is_ranged=True)
 
 
-def over_the_range(curve: Array, bounds: Bounds) -> Form:
+def over_the_range(curve: Array, demands: Demands) -> Form:
     """For the function that takes these values at the FP16 numbers: over the measured range, with its margin."""
-    low, high = known(bounds.measured, bounds.unmeasured)
+    low, high = known(demands.measured, demands.unmeasured)
     x, reach = fp16_numbers(), f"its input runs from {low:.3g} to {high:.3g}"
     need(-FP16_MAX <= low <= high <= FP16_MAX, f"{reach}, which FP16 cannot hold")
     first, last = int(np.searchsorted(x, low, "right")) - 1, int(np.searchsorted(x, high))
@@ -98,14 +98,14 @@ def over_the_range(curve: Array, bounds: Bounds) -> Form:
     tame[wild[wild < first].max(initial=-1) + 1 : wild[wild > last].min(initial=len(x))] = True
 
     peak, why = float(np.abs(curve[first : last + 1]).max()), "its range is too narrow for FP16"
-    for start, stop in _widened(x[first], x[last], bounds.margin, through_zero=bool(tame[x == 0].all())):
+    for start, stop in _widened(x[first], x[last], demands.margin, through_zero=bool(tame[x == 0].all())):
         inside = tame & (x >= start) & (x <= stop)
         for floor in _floors(curve[inside], peak):
             try:
-                return ramp_form(x[inside], curve[inside], bounds.tolerance, floor)
+                return ramp_form(x[inside], curve[inside], demands.tolerance, floor)
             except Declined as failure:
                 why = str(failure)
-    raise Declined(f"{reach}, and with a margin of {bounds.margin:g} {why}")
+    raise Declined(f"{reach}, and with a margin of {demands.margin:g} {why}")
 
 
 def _leaps(curve: Array) -> Array:

@@ -26,7 +26,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Demands:
     """What a form must achieve, and what the samples showed."""
 
     tolerance: float
@@ -55,7 +55,7 @@ class Site:
     function: str
     nodes: Sequence[ir.Node]  # those that it replaces. The first makes the result
     source: str  # the tensor that its form reads
-    choose: Callable[[Bounds], Form]  # may decline
+    choose: Callable[[Demands], Form]  # may decline
     deviation: Deviation | None = None  # what the range is of, if not of the source itself
     finish: Build = _as_it_is  # exact layers after the form, which read the first node's other inputs
 

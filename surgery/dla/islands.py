@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -83,7 +83,7 @@ def unwanted(
         crossing = _crossing(island, adapters)
         # With no multiply-adds to go by, only an island that has the GPU on both sides is small.
         small = (bool(crossing) and island.multiply_adds < _NOTABLE_SHARE * total) if total else len(crossing) == 2
-        trip, free = _round_trip(island, adapters), not any(map(wanted, island.nodes))
+        trip, free = _round_trip(crossing), not any(map(wanted, island.nodes))
         if free and small and island.multiply_adds / cost.MULTIPLY_ADDS_PER_SECOND < trip:
             yield island, "its island of DLA layers has too little work to be worth a round trip"
         elif free and shredded and island.multiply_adds < _MAJOR_SHARE * total and _gpu_seconds([island]) < trip:
@@ -104,8 +104,8 @@ def _gpu_seconds(islands: Iterable[Island]) -> float:
     return sum(island.multiply_adds for island in islands) / cost.GPU_MULTIPLY_ADDS_PER_SECOND
 
 
-def _round_trip(island: Island, adapters: Collection[ir.Node]) -> float:
-    return cost.round_trip(value for side in _crossing(island, adapters).values() for value in side)
+def _round_trip(crossing: Mapping[str, set[ir.Value]]) -> float:
+    return cost.round_trip(value for side in crossing.values() for value in side)
 
 
 def why_not_worth_it(graph: ir.Graph, islands: Sequence[Island], adapters: Collection[ir.Node]) -> str | None:
@@ -114,7 +114,7 @@ def why_not_worth_it(graph: ir.Graph, islands: Sequence[Island], adapters: Colle
     share = sum(island.multiply_adds for island in islands) / total if total else 1
     if share < _MAJOR_SHARE:
         return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its multiply-adds would run there"
-    trips = sorted(_round_trip(island, adapters) for island in islands)
+    trips = sorted(_round_trip(_crossing(island, adapters)) for island in islands)
     if total and sum(trips[:-1]) > _gpu_seconds(islands):
         return f"the round trips of its {len(islands)} loadables would take longer than the GPU needs for their work"
     return None

@@ -93,10 +93,8 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
         for value in node.outputs:
             value.shape = None
     elif is_op(node, "GroupNormalization", "MeanVarianceNormalization") and (x := node.inputs[0]) is not None:
-        node.outputs[0].type, node.outputs[0].shape = (
-            x.type,
-            x.shape and x.shape.copy(),
-        )  # ONNX infers nothing for these
+        node.outputs[0].type = x.type  # ONNX infers nothing for these
+        node.outputs[0].shape = None if x.shape is None else x.shape.copy()
     else:
         _infer_by_schema(node, schema, opsets)
 
