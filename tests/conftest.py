@@ -3,18 +3,32 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 import pytest
+import yaml
 
 from surgery.cli import main
 from surgery.deploy.engine import find_tensorrt
 from tests.models import conv_bn_relu
 
+# Stands in for the board's trtexec. CODE is its version, LOG a file to print, and FAIL_ON a model that it cannot build.
 TRTEXEC = """#!/bin/sh
+[ -z "${CODE:-}" ] || echo "&&&& RUNNING TensorRT.trtexec [TensorRT v$CODE] # trtexec $*"
+[ "$1" != --help ] || exit 0
+case $1 in --loadEngine=*) ARGUMENTS=$ARGUMENTS.run LOG=${RUN_LOG:-} STATUS=${RUN_STATUS:-0} ;; esac
 printf '%s\\n' "$@" >"$ARGUMENTS"
+echo "$*" >>"$ARGUMENTS.all"
+[ -z "${LOG:-}" ] || cat "$LOG"
 for argument; do
-    case $argument in --saveEngine=*) printf '%s' "${ENGINE-new}" >"${argument#*=}" ;; esac
+    case $argument in
+    --onnx=*"${FAIL_ON:-/}") STATUS=1 ;;
+    --saveEngine=*) printf '%s' "${ENGINE-new}" >"${argument#*=}" && eval "${THEN:-}" ;;
+    --exportLayerInfo=*) echo '{"Layers": ["a"]}' >"${argument#*=}" ;;
+    --exportTimes=*) echo '[]' >"${argument#*=}" ;;
+    --timingCacheFile=*) printf + >>"${argument#*=}" ;;
+    esac
 done
 echo "last words"
 exit "${STATUS:-0}"
@@ -73,6 +87,21 @@ def board(folder):
         done = subprocess.run([folder / script, *extra], cwd="board", env=environment, capture_output=True, text=True)
         done.flags = arguments.read_text().splitlines() if arguments.exists() else None
         return done
+
+    return run
+
+
+@pytest.fixture
+def convert(surgery):
+    """Runs a pipeline from net.onnx to out/net.onnx. Gives what it printed, on one line."""
+
+    def run(model=None, status=0, **settings):
+        if model is not None:
+            onnx.save(model, "net.onnx")
+        Path("p.yaml").write_text(yaml.safe_dump({"input": "net.onnx", "output": "out/net.onnx", **settings}))
+        done = surgery("run", "p.yaml")
+        assert done.status == status, done.err
+        return " ".join((done.out + done.err).split())
 
     return run
 

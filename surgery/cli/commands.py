@@ -4,64 +4,31 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import surgery
-from surgery.cli.printing import Terminal, say, show_files, show_pass, show_result
+from surgery.cli import flags
+from surgery.cli.audit import audit, show_audits
+from surgery.cli.build import build
+from surgery.cli.compare import compare
+from surgery.cli.printing import Terminal, say, show_pass, show_result
 from surgery.cli.weights import list_, load
-from surgery.dla.targets import DEFAULT_TARGET, TARGETS
+from surgery.dla.targets import DEFAULT_TARGET
 from surgery.errors import SurgeryError, suggest
 
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_target = click.option("--target", metavar="T", help=f"{', '.join(TARGETS)}. The default is {DEFAULT_TARGET}.")
-_shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input. Repeatable.")
-_data = click.option(
-    "--data",
-    metavar="PATH",
-    help="Samples: images, .npz, .npy, Polygraphy's .json, a folder of them, or LOADER.py:NAME. The default is noise.",
-)
-_preprocess = click.option(
-    "--preprocess",
-    multiple=True,
-    metavar="PRESET|KEY=VALUE",
-    help="For images: imagenet, yolo, unit or raw, or a key such as mean=0.5, channels=bgr or fit=crop. Repeatable.",
-)
-_min_snr = click.option(
-    "--min-snr", type=float, metavar="DB", help="For int8: the goal at each output. The default is 20."
-)
-_min_top1 = click.option(
-    "--min-top1", type=float, metavar="SHARE", help="For int8: a goal for top-1 agreement, 0 to 1."
-)
-_no_verify = click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
-_split = click.option(
-    "--split", is_flag=True, help="Also write each DLA loadable, and the rest, as models of their own."
-)
-_verbose = click.option(
-    "-v", "--verbose", is_flag=True, help="List every node that a pass declined, and each INT8 layer."
-)
-_precision = click.option(
-    "--precision",
-    type=click.Choice(["keep", "fp16", "bf16", "fp32", "int8"], case_sensitive=False),
-    default="fp16",
-    show_default=True,
-    help="The type to compute in. int8 needs --data, unless the model has Q/DQ.",
-)
-_approximate = click.option(
-    "--approximate", is_flag=True, help="Also put GELU, normalizations and the like on the DLA, in close forms."
-)
-
-
-def _conversion_flags(command: F) -> F:
-    command = _precision(_approximate(_min_snr(_min_top1(_split(_no_verify(command))))))
-    return _target(_shape(_data(_preprocess(command))))
+_SWITCHES: dict[str, tuple[str, Any]] = {  # the pipeline's key and value for each flag
+    "split": ("split", True),
+    "dla_io": ("io", "dla"),
+    "golden": ("golden", True),
+    "report": ("report", True),
+    "no_verify": ("verify", False),
+}
 
 
 class _Program(click.Group):
@@ -86,24 +53,12 @@ def program() -> None:
 @program.command()
 @click.argument("file", metavar="PIPELINE.yaml")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the file. Repeatable.")
-@_target
-@_shape
-@_data
-@_preprocess
-@_split
-@_no_verify
-@_verbose
+@flags.of_a_run
+@flags.verbose
 def run(
-    file: str,
-    overrides: tuple[str, ...],
-    target: str | None,
-    shape: tuple[str, ...],
-    data: str | None,
-    preprocess: tuple[str, ...],
-    split: bool,
-    no_verify: bool,
-    verbose: bool,
-) -> None:
+    file: str, overrides: tuple[str, ...], target: str | None, shape: tuple[str, ...], data: str | None,
+    preprocess: tuple[str, ...], verbose: bool, **switches: bool,
+) -> None:  # fmt: skip
     """Run a pipeline file: load, passes, verify, save, build.
 
     \b
@@ -123,39 +78,38 @@ def run(
         document.put(["data", "path"] if document.has_section("data") else ["data"], _absolute(data), "--data")
     for key, value in parse_preprocessing(preprocess).items():
         document.put(["data", key], value, "--preprocess")
-    if split:
-        document.put(["split"], True, "--split")
-    if no_verify:
-        document.put(["verify"], False, "--no-verify")
+    for flag, (key, setting) in _SWITCHES.items():
+        if switches[flag]:
+            document.put([key], setting, "--" + flag.replace("_", "-"))
     _execute(Pipeline.from_document(document, path), verbose)
 
 
 @program.command()
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="OUT", help="The model to write.")
-@_conversion_flags
-@_verbose
-def convert(model: str, output: str, verbose: bool, **flags: Any) -> None:
+@flags.of_a_conversion
+@flags.verbose
+def convert(model: str, output: str, verbose: bool, **given: Any) -> None:
     """Run the default pipeline on a model, with no file to write."""
-    _execute(_default_pipeline(model, output, **flags), verbose)
+    _execute(_default_pipeline(model, output, **given), verbose)
 
 
 @program.command()
 @click.argument("model")
 @click.option("-o", "--output", metavar="OUT", help="The model that the pipeline will write. The default is in build/.")
-@_conversion_flags
-def init(model: str, output: str | None, **flags: Any) -> None:
+@flags.of_a_conversion
+def init(model: str, output: str | None, **given: Any) -> None:
     """Print the commented pipeline file that convert would run."""
     from surgery.pipeline.template import commented_file, default_output
 
-    pipeline = _default_pipeline(model, output or default_output(model), **flags)
+    pipeline = _default_pipeline(model, output or default_output(model), **given)
     click.echo(commented_file(pipeline), nl=False)
 
 
 @program.command()
 @click.argument("model")
-@_target
-@_shape
+@flags.target
+@flags.shape
 @click.option("--data", metavar="PATH", help="Samples, of which the first pins the dynamic inputs.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document, with every node.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every cause, and name every node.")
@@ -179,31 +133,8 @@ def check(
         show_findings(findings, verbose=verbose)
 
 
-@program.command()
-@click.argument("model")
-@click.option("-o", "--output", required=True, metavar="ENGINE", help="The engine to write.")
-@_target
-@_shape
-@click.option(
-    "--device", type=click.Choice(["dla", "gpu"], case_sensitive=False), help="Default: the DLA, if the target has one."
-)
-@click.option("--dla-core", type=click.IntRange(min=0), default=0, metavar="N", help="The DLA core. The default is 0.")
-def build(
-    model: str, output: str, target: str | None, shape: tuple[str, ...], device: str | None, dla_core: int
-) -> None:
-    """Build a TensorRT engine from a model, on this machine.
-
-    The manifest beside a converted model gives its target, and the layers to keep on the GPU or in FP32.
-    """
-    from surgery.pipeline.building import build_model
-    from surgery.pipeline.settings import parse_shapes
-
-    shapes = parse_shapes(shape)
-    with Terminal() as terminal:
-        engine = build_model(
-            model, output, target=target, device=device, dla_core=dla_core, shapes=shapes, observer=terminal
-        )
-    show_files([engine])
+for _command in (compare, build, audit):
+    program.add_command(_command)
 
 
 @program.group(cls=_Program, commands=[list_, load])
@@ -231,32 +162,22 @@ def passes(name: str | None) -> None:
 
 
 def _default_pipeline(
-    model: str,
-    output: str,
-    target: str | None,
-    shape: tuple[str, ...],
-    data: str | None,
-    preprocess: tuple[str, ...],
-    precision: str,
-    approximate: bool,
-    min_snr: float | None,
-    min_top1: float | None,
-    split: bool,
-    no_verify: bool,
-) -> Pipeline:
+    model: str, output: str, target: str | None, shape: tuple[str, ...], data: str | None, preprocess: tuple[str, ...],
+    precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,
+    **switches: bool,
+) -> Pipeline:  # fmt: skip
     from surgery.dla.targets import target_named
-    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
+    from surgery.pipeline.settings import parse_shapes
     from surgery.pipeline.template import default_pipeline
 
     name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
     goal = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
     if goal and precision != "int8":
         raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")
-    if preprocess and data is None:
-        raise SurgeryError("--preprocess is for images. Name their folder with --data.")
-    samples = {**parse_preprocessing(preprocess), "path": data} if preprocess else data
-    work: dict[str, Any] = {"precision": precision, "goal": goal, "verify": not no_verify, "split": split}
-    return default_pipeline(model, output, target=name, shapes=shapes, data=samples, approximate=approximate, **work)
+    keys: dict[str, Any] = {"verify": True} | dict(pair for flag, pair in _SWITCHES.items() if switches[flag])
+    keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
+    keys |= {"data": flags.samples_from(data, preprocess), "precision": precision, "goal": goal}
+    return default_pipeline(model, output, target=name, shapes=shapes, approximate=approximate, **keys)
 
 
 def _absolute(path: str) -> str:
@@ -266,4 +187,5 @@ def _absolute(path: str) -> str:
 def _execute(pipeline: Pipeline, verbose: bool) -> None:
     with Terminal(verbose=verbose) as terminal:
         result = pipeline.run(terminal)
+    show_audits(result.audits)
     show_result(result, pipeline.target, verbose=verbose)

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from surgery.cli.printing import describe_placement, say
+from surgery.cli.printing import say
 from surgery.errors import count, listing
+from surgery.pipeline.wording import describe_placement
 
 if TYPE_CHECKING:
     from surgery.pipeline.checking import Finding, Findings

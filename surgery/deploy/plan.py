@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from surgery.deploy.bindings import Binder, Binding, type_word
+from surgery.deploy.options import EngineOptions, Range
 from surgery.dla.placement import full_precision_nodes, is_quantized
-from surgery.dla.targets import Target
+from surgery.dla.targets import Target, describe_releases, runs_on, target_for
+from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import label
-from surgery.graph.shapes import dynamic_inputs
+from surgery.graph.shapes import dynamic_inputs, fits, show
 from surgery.int8.outcome import Quantization
 
 
@@ -25,8 +28,19 @@ class BuildPlan:
     fp16: bool = False
     bf16: bool = False
     quantized: bool = False
-    dynamic_inputs: tuple[str, ...] = ()
+    dynamic_inputs: tuple[str, ...] = ()  # those that `profile` does not cover
     int8: Quantization | None = None  # for a float model that is built with a calibration cache
+    no_fallback: bool = False  # by the user's wish, where the target has one
+    standalone: bool = False
+    inputs: tuple[Binding, ...] = ()  # all of them, or none if each is as the model has it
+    outputs: tuple[Binding, ...] = ()
+    retypes: bool = False  # a binding has another type than the model's tensor
+    pools: Mapping[str, int] = field(default_factory=dict)  # bytes, by the pipeline's key
+    sparsity: bool = False
+    timing_cache: str | None = None
+    profile: Mapping[str, Range] = field(default_factory=dict)
+    # The nodes that become a layer for each output, and whether NAME_* matches those layers alone.
+    several_layers: Mapping[str, bool] = field(default_factory=dict)
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -35,28 +49,96 @@ class BuildPlan:
 
     @property
     def gpu_fallback(self) -> bool:
-        return self.target.dla is not None and self.target.dla.gpu_fallback
+        return self.target.dla is not None and self.target.dla.gpu_fallback and not self.no_fallback
+
+    @property
+    def suffix(self) -> str:
+        """Of the file that the build makes."""
+        return ".loadable" if self.standalone else ".engine"
 
 
 def plan_build(
     model: ir.Model, target: Target, *, use_dla: bool, dla_core: int = 0,
     gpu_nodes: Collection[str] = (), fp32_nodes: Collection[str] = (), int8: Quantization | None = None,
+    options: EngineOptions | None = None, halves: Collection[str] = (), shared: Mapping[str, str] | None = None,
 ) -> BuildPlan:  # fmt: skip
-    int8 = None if int8 is None or int8.explicit else int8
-    names = [label(node) for node in model.graph]
-    fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, target))}
-    types = {value.dtype for node in model.graph for value in node.outputs} & HALVES
+    """`options` replace `dla_core`. `halves` and `shared` are as a `Binder` has them."""
+    options, graph = options or EngineOptions(dla_core=dla_core), model.graph
+    names = dict.fromkeys(map(label, graph))
+    int8 = None if int8 is None or int8.explicit else _within(int8, names)
+    fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, target))} if not target.strongly_typed else set()
+    pinned = tuple(name for name in names if use_dla and (name in gpu_nodes or name in fp32))
+    if pinned and options.is_strict:
+        raise SurgeryError(
+            f"This build has no GPU fallback, and {listing(pinned)} must stay on the GPU. Allow the fallback, "
+            "or convert with --split --standalone."
+        )
+    types = {value.dtype for node in graph for value in node.outputs} & HALVES
+    binder = Binder(
+        use_dla, options.is_strict, target.strongly_typed, halves, shared or {}, int8.scales if int8 else {}
+    )
+    inputs = binder.bind(graph.inputs, options.input_format, "input")
+    outputs = binder.bind(graph.outputs, options.output_format, "output")
+    own = {value.name: type_word(value) for value in (*graph.inputs, *graph.outputs)}
+    _check_profile(model, options.profile)
     return BuildPlan(
         target,
         use_dla,
-        dla_core,
-        gpu_nodes=tuple(
-            name for name in names if use_dla and (name in gpu_nodes or (name in fp32 and not target.strongly_typed))
-        ),
-        fp32_nodes=tuple(name for name in names if name in fp32 and not target.strongly_typed),
+        options.dla_core,
+        gpu_nodes=pinned,
+        fp32_nodes=tuple(name for name in names if name in fp32),
         fp16=use_dla or int8 is not None or ir.DataType.FLOAT16 in types,
         bf16=ir.DataType.BFLOAT16 in types,
         quantized=is_quantized(model) or int8 is not None,
-        dynamic_inputs=tuple(value.name or "" for value in dynamic_inputs(model)),
+        dynamic_inputs=tuple(v.name or "" for v in dynamic_inputs(model) if v.name not in options.profile),
         int8=int8,
+        no_fallback=options.is_strict,
+        standalone=options.standalone,
+        inputs=inputs,
+        outputs=outputs,
+        retypes=any(each.dtype != own[each.name] for each in (*inputs, *outputs)),
+        pools=options.memory.sizes,
+        sparsity=options.sparsity,
+        timing_cache=options.timing_cache,
+        profile=options.profile,
+        several_layers={
+            label(node): not any(name.startswith(f"{label(node)}_") for name in names)
+            for node in graph
+            if node.op_type == "Split" and len(node.outputs) > 1
+        },
     )
+
+
+def check_static(plan: BuildPlan) -> None:
+    if plan.dynamic_inputs:
+        ranges = "" if plan.use_dla else ", or give it a range with --profile or 'profile'"
+        names = listing(map(repr, plan.dynamic_inputs))
+        raise SurgeryError(f"An engine needs to know its shapes. Pin {names} with --shape or 'shapes'{ranges}.")
+
+
+def check_release(target: Target, version: str, machine: str, device: str = "") -> None:
+    """Refuse a TensorRT that the model was not converted for."""
+    if not runs_on(target, version):
+        other = target_for(version, device)
+        cure = f"Convert it with --target {other.name}." if other else "No DLA target has that release."
+        raise SurgeryError(
+            f"{machine} has TensorRT {version}, and the model is for {target.name} "
+            f"({describe_releases(target)}). {cure}"
+        )
+
+
+def _within(int8: Quantization, nodes: Collection[str]) -> Quantization:
+    """For a part of the model. The scales stay whole, as the parts share one cache."""
+    return replace(int8, fp16_nodes=tuple(name for name in int8.fp16_nodes if name in nodes))
+
+
+def _check_profile(model: ir.Model, profile: Mapping[str, Range]) -> None:
+    dynamic = {value.name or "": value.shape for value in dynamic_inputs(model)}
+    for name, sizes in profile.items():
+        if name not in dynamic:
+            raise SurgeryError(f"The profile names '{name}', which is no dynamic input. {suggest(name, dynamic)}")
+        if misfit := next((each for each in (sizes.min, sizes.max) if not fits(dynamic[name], each)), None):
+            raise SurgeryError(
+                f"Input '{name}' is {show(dynamic[name])}, so its profile cannot have {show(misfit)}. "
+                "Change only the dynamic dimensions."
+            )

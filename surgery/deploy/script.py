@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256
 from surgery.deploy.plan import BuildPlan
-from surgery.errors import listing
-from surgery.graph.names import addressable
+from surgery.deploy.trtexec import script_limits, timing_flags, trtexec_flags
+from surgery.dla.targets import describe_releases
 
-_MOST_ARGUMENT = 120_000  # bytes; Linux refuses a single argument of 128 KiB
+__all__ = [
+    "FIND_TRTEXEC",
+    "LAYERS",
+    "LOG",
+    "TIMES",
+    "Job",
+    "build_script",
+    "script_for",
+    "script_limits",
+    "trtexec_flags",
+]
+
+LOG, LAYERS, TIMES = ".build.log", ".layers.json", ".times.json"
+
+# Sets $trtexec, and $code to the version in its first line: empty if it has no such line, and 0 for TensorRT 7's.
+FIND_TRTEXEC = """\
+trtexec=${TRTEXEC:-$(command -v trtexec || echo /usr/src/tensorrt/bin/trtexec)}
+code=$("$trtexec" --help 2>&1 </dev/null |
+    sed -n -e 's/^&&&& RUNNING [^#]*\\[TensorRT v\\([0-9][0-9]*\\)\\].*/\\1/p' -e 's/^&&&& RUNNING .*/0/p' |
+    head -n 1)"""
 
 _SCRIPT = """\
 #!/bin/sh
-# Builds the TensorRT engine on the target: {target}.
+# Builds the TensorRT engine on the target: {summary}.
 # Copy it there with the model. Arguments are passed on to trtexec; TRTEXEC says where that is.
+# MEASURE=1 also times the engine. ANY_TENSORRT=1 builds with another release than the target's.
 set -eu
 case $0 in */*) cd -- "${{0%/*}}/" ;; esac
-model={model}
-engine={engine}
-log={log}
 
 fail() {{
     printf '%s\\n' "$*" >&2
@@ -34,22 +53,61 @@ check() {{
 }}
 {checks}
 
-trtexec=${{TRTEXEC:-$(command -v trtexec || echo /usr/src/tensorrt/bin/trtexec)}}
+{find}
 command -v "$trtexec" >/dev/null || fail "Found no trtexec. Run this on the target, or set TRTEXEC to its path."
-
-partial=$engine.$$.partial
-trap 'rm -f -- "$partial"' EXIT
-trap 'exit 130' HUP INT TERM
-printf 'Building %s. The log is %s.\\n' "$engine" "$log"
-if "$trtexec" --onnx="$model" --saveEngine="$partial" \\
-{flags}
-    "$@" >"$log" 2>&1 && [ -s "$partial" ]; then
-    mv -f -- "$partial" "$engine"
-    printf 'Wrote %s.\\n' "$engine"
+if [ -z "$code" ]; then
+    printf '%s does not say which TensorRT it is, so that is not checked.\\n' "$trtexec" >&2
+    major={first_major}
 else
-    tail -n 20 "$log" >&2
-    fail "trtexec failed, and any earlier engine is untouched. See $log."
+    if [ "$code" -lt 10000 ]; then unit=1000; else unit=10000; fi
+    major=$((code / unit)) minor=$((code % unit / 100))
+    if [ $((major * 100 + minor)) -lt {first} ] || [ $((major * 100 + minor)) -gt {last} ]; then
+        if [ "$code" = 0 ]; then found='before 8'; else found=$major.$minor; fi
+        [ -n "${{ANY_TENSORRT:-}}" ] || fail "This is TensorRT $found, and the model was converted for {wanted}." \\
+            "Convert it with the --target that has this release, or set ANY_TENSORRT=1 to build anyway."
+    fi
 fi
+
+partial=.$$.partial
+trap 'rm -f -- ./*"$partial" ./.*"$partial"' EXIT
+trap 'exit 130' HUP INT TERM
+build() {{
+    engine=$1$2 log=$1{log} layers=$1{layers}$partial model=$3
+    shift 3
+    case $engine in *.engine) # trtexec refuses a flag that is given twice
+        case $* in *--profilingVerbosity=*) ;; *) set -- --profilingVerbosity=detailed "$@" ;; esac
+        case $* in *--exportLayerInfo=*) ;; *) set -- --exportLayerInfo="$layers" "$@" ;; esac
+        ;;
+    esac
+    printf 'Building %s. The log is %s.\\n' "$engine" "$log"
+    if ! "$trtexec" --onnx="$model" --saveEngine="$engine$partial" "$@" >"$log" 2>&1 || [ ! -s "$engine$partial" ]; then
+        tail -n 20 "$log" >&2
+        fail "trtexec failed, and any earlier engine is untouched. 'surgery audit' explains $log."
+    fi
+}}
+keep() {{
+    sync -- "$1$2$partial" 2>/dev/null || sync
+    rm -f -- "$1{layers}" "$1{times}"
+    mv -f -- "$1$2$partial" "$1$2"
+    [ ! -f "$1{layers}$partial" ] || mv -f -- "$1{layers}$partial" "$1{layers}"
+    printf 'Wrote %s.\\n' "$1$2"
+}}
+{functions}
+{steps}
+"""
+_MEASURE = f"""\
+measure() {{
+    name=$1
+    shift
+    [ -n "${{MEASURE:-}}" ] || return 0
+    "$trtexec" --loadEngine="$name.engine" --exportTimes="$name{TIMES}" "$@" >>"$name{LOG}" 2>&1 ||
+        printf 'The engine was built, and trtexec could not run it. See %s.\\n' "$name{LOG}" >&2
+}}
+"""
+_FORMATS = """\
+formats() {
+    if [ "$major" -lt 11 ]; then printf %s "$1"; else printf %s "$2"; fi # from 11, with no types
+}
 """
 _NEEDS_SHAPES = """\
 case $* in
@@ -58,67 +116,66 @@ case $* in
 esac"""
 
 
-def trtexec_flags(plan: BuildPlan, cache: str = "net" + CACHE_SUFFIX) -> list[str]:
-    """The flags for the plan that the target's trtexec has."""
-    target, flags = plan.target, []
-    if plan.use_dla:
-        flags += [f"--useDLACore={plan.dla_core}", *(["--allowGPUFallback"] if plan.gpu_fallback else [])]
-    if target.strongly_typed:
-        flags.append("--stronglyTyped")
-    else:
-        flags += [flag for flag, on in (("--fp16", plan.fp16), ("--bf16", plan.bf16), ("--int8", plan.quantized)) if on]
-    if plan.int8 is not None:
-        flags.append(f"--calib=./{cache}")
-    if plan.precisions:
-        flags += [
-            "--precisionConstraints=obey",
-            "--layerPrecisions=" + ",".join(f"{name}:{dtype}" for name, dtype in plan.precisions.items()),
-        ]
-    if plan.gpu_nodes and target.layer_device_flag:
-        flags.append("--layerDeviceTypes=" + ",".join(f"{name}:GPU" for name in plan.gpu_nodes))
-    return [*flags, target.build_only_flag, "--verbose"]
+@dataclass(frozen=True)
+class Job:
+    """One model to build."""
 
-
-def script_limits(plan: BuildPlan) -> list[str]:
-    """What the plan asks for that the script cannot do, as sentences."""
-    limits = []
-    if not plan.target.layer_device_flag and (unpinned := [n for n in plan.gpu_nodes if n not in plan.fp32_nodes]):
-        limits.append(
-            f"trtexec {plan.target.tensorrt} has no --layerDeviceTypes, "
-            f"so the build script cannot keep {listing(unpinned)} on the GPU."
-        )
-    if unreadable := [name for name in (*plan.precisions, *plan.gpu_nodes) if name != addressable(name)]:
-        limits.append(
-            f"trtexec cannot address {listing(map(repr, unreadable))}. Add the simplify pass, which renames such nodes."
-        )
-    if any(len(flag.encode()) > _MOST_ARGUMENT for flag in trtexec_flags(plan)):
-        limits.append(
-            "The build script names more layers than fit on a command line. Use 'surgery build' on the board."
-        )
-    if plan.dynamic_inputs:
-        limits.append(
-            f"Input {listing(map(repr, plan.dynamic_inputs))} is dynamic, so the build script needs trtexec's --shapes."
-        )
-    return limits
+    stem: str  # what the names of its engine and its log begin with
+    plan: BuildPlan
+    hashes: Mapping[str, str]  # the SHA-256 of each of its files by name, the model first
 
 
 def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
-    """The script for a model. `hashes` has the SHA-256 of each of its files by name, the model first."""
+    """The script for one model."""
+    return script_for([Job(stem, plan, hashes)], stem + CACHE_SUFFIX)
 
-    def here(name: str) -> str:
-        return shlex.quote(f"./{name}")
 
-    checks = [f"check {here(name)} {digest}" for name, digest in hashes.items()]
-    if plan.int8 is not None:  # without its cache, trtexec calibrates on random numbers and succeeds
-        digest = cache_sha256(plan.int8.scales, plan.target)
-        checks.append(f"check {here(stem + CACHE_SUFFIX)} {digest}")
-    if plan.dynamic_inputs:
-        checks.append(_NEEDS_SHAPES)
+def script_for(jobs: Sequence[Job], cache: str) -> str:
+    """The script for models of one target, which share a calibration cache. It replaces every engine, or none."""
+    target = jobs[0].plan.target
+    hashes = {name: digest for job in jobs for name, digest in job.hashes.items()}
+    # Without its cache, trtexec calibrates on random numbers and succeeds.
+    hashes |= {} if (int8 := jobs[0].plan.int8) is None else {cache: cache_sha256(int8.scales, target)}
+    checks = [f"check {_here(name)} {digest}" for name, digest in hashes.items()]
+    timed = [job for job in jobs if not job.plan.standalone]  # trtexec cannot run a loadable
+    steps = [
+        *(" \\\n    ".join(_build(job, cache)) for job in jobs),
+        *(f"keep {_here(job.stem)} {job.plan.suffix}" for job in jobs),
+        *(shlex.join(["measure", f"./{job.stem}", *timing_flags(job.plan)]) for job in timed),
+    ]
+    (first_major, first_minor), (last_major, last_minor) = target.releases
     return _SCRIPT.format(
-        target=plan.target.summary + (f", TensorRT {plan.target.tensorrt}" if plan.target.tensorrt else ""),
-        model=here(next(iter(hashes))),
-        engine=here(f"{stem}.engine"),
-        log=here(f"{stem}.build.log"),
-        checks="\n".join(checks),
-        flags="\n".join(f"    {shlex.quote(flag)} \\" for flag in trtexec_flags(plan, stem + CACHE_SUFFIX)),
+        summary=target.summary + (f", TensorRT {target.tensorrt}" if target.tensorrt else ""),
+        checks="\n".join([*checks, *[_NEEDS_SHAPES] * any(job.plan.dynamic_inputs for job in jobs)]),
+        find=FIND_TRTEXEC,
+        first_major=first_major,
+        first=first_major * 100 + first_minor,
+        last=last_major * 100 + last_minor,
+        wanted=f"{target.name} ({describe_releases(target)})",
+        log=LOG,
+        layers=LAYERS,
+        times=TIMES,
+        functions=_MEASURE * bool(timed) + _FORMATS * any(_has_two_spellings(job.plan) for job in jobs),
+        steps="\n".join(steps),
     )
+
+
+def _build(job: Job, cache: str) -> Iterator[str]:
+    yield f"build {_here(job.stem)} {job.plan.suffix} {_here(next(iter(job.hashes)))}"
+    for flag in trtexec_flags(job.plan, cache):
+        key, _, value = flag.partition("=")
+        if key.endswith("IOFormats") and _has_two_spellings(job.plan):
+            yield f'{key}="$(formats {value} {re.sub("[a-z0-9]+:", "", value)})"'
+        else:
+            yield shlex.quote(flag)
+    yield '"$@"'
+
+
+def _has_two_spellings(plan: BuildPlan) -> bool:
+    """Whether the target spans the release at which the I/O formats lost their types."""
+    first, last = plan.target.releases
+    return bool(plan.inputs or plan.outputs) and first < (11, 0) <= last
+
+
+def _here(name: str) -> str:
+    return shlex.quote(f"./{name}")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from surgery.errors import SurgeryError, suggest
 
+Release = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Dla:
@@ -29,6 +31,7 @@ class Dla:
     max_linear_scale: int = 4
     int64_slices: bool = False  # the parser makes one layer of a Slice with INT64 bounds
     int8: bool = True  # it computes in INT8, and does not only store it
+    sparsity: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,31 +48,43 @@ class Target:
     layer_device_flag: bool = True  # trtexec has --layerDeviceTypes
     build_only_flag: str = "--skipInference"
     cache_version: str = ""  # in the first line of a calibration cache; a strongly typed release reads none
+    releases: tuple[Release, Release] = ((10, 0), (99, 0))  # the first and last TensorRT that its build is right for
+    chip: str = ""  # as trtexec and the board name it
+    standalone_flag: str = "--buildDLAStandalone"
+    wildcards: bool = True  # trtexec reads a '*' in a layer's name as one
 
 
 _ORIN = Dla()
 _ORIN_8 = Dla(reduce_max=False, shuffle_beside_slice=False, int64_slices=True)
-_XAVIER = replace(_ORIN_8, softmax=False, exclusive_average=False)
+_XAVIER = replace(_ORIN_8, softmax=False, exclusive_average=False, sparsity=False)
 _JP5 = Target(
     "orin-jp5", "Orin, JetPack 5", "8.5", _ORIN_8,
     max_opset=17, int64=False, bf16=False, layer_device_flag=False, build_only_flag="--buildOnly", cache_version="8502",
+    releases=((8, 5), (8, 5)), chip="Orin", standalone_flag="--safe", wildcards=False,
 )  # fmt: skip
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("orin-jp6", "Orin, JetPack 6.1 or 6.2", "10.3", _ORIN, cache_version="100300"),
+        Target(
+            "orin-jp6", "Orin, JetPack 6.1 or 6.2", "10.3", _ORIN,
+            cache_version="100300", releases=((10, 3), (10, 7)), chip="Orin",
+        ),
         Target(
             "orin-jp6.0", "Orin, JetPack 6.0", "8.6", _ORIN_8,
             max_opset=17, int64=False, bf16=False, cache_version="8602",
+            releases=((8, 6), (8, 6)), chip="Orin", wildcards=False,
         ),
         _JP5,
-        Target("orin-jp7", "AGX Orin, JetPack 7", "11.4.1", _ORIN, max_opset=24, strongly_typed=True),
-        replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=_XAVIER),
+        Target(
+            "orin-jp7", "AGX Orin, JetPack 7", "11.4.1", _ORIN,
+            max_opset=24, strongly_typed=True, releases=((11, 4), (11, 4)), chip="Orin",
+        ),
+        replace(_JP5, name="xavier", summary="Xavier, JetPack 5", dla=_XAVIER, chip="Xavier"),
         Target(
             "spark", "the Windows-on-ARM DLA", "11.4",
             Dla(max_batch=1, gpu_fallback=False, ops_known=False, int8=False),
-            max_opset=24, strongly_typed=True,
+            max_opset=24, strongly_typed=True, releases=((11, 4), (11, 5)),
         ),
         Target("gpu", "a GPU with TensorRT 10 or later, and no DLA", None, None, max_opset=22, strongly_typed=True),
     )
@@ -83,3 +98,25 @@ def target_named(name: str) -> Target:
     if (target := TARGETS.get(_ALIASES.get(word, word))) is None:
         raise SurgeryError(f"Unknown target '{name}'. {suggest(word, [*TARGETS, *_ALIASES])}")
     return target
+
+
+def release_of(code: int) -> str:
+    """The version in trtexec's first line: 8502 is 8.5.2, and 100300 is 10.3.0."""
+    major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def runs_on(target: Target, version: str) -> bool:
+    first, last = target.releases
+    return first <= tuple(map(int, version.split(".")[:2])) <= last
+
+
+def describe_releases(target: Target) -> str:
+    first, last = (".".join(map(str, release)) for release in target.releases)
+    return f"TensorRT {first}" + (" or later" if target.tensorrt is None else f" to {last}" if last != first else "")
+
+
+def target_for(version: str, device: str = "") -> Target | None:
+    """The DLA target that has this TensorRT, and this chip if the device's name tells."""
+    fitting = [target for target in TARGETS.values() if target.dla is not None and runs_on(target, version)]
+    return next((target for target in fitting if target.chip and target.chip in device), next(iter(fitting), None))

@@ -12,6 +12,8 @@ from surgery.dla.targets import Target
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.names import Names
 from surgery.graph.nodes import label
+from surgery.graph.outline import Outline
+from surgery.graph.shapes import infer_shapes
 from surgery.int8.explicit import write_qdq
 from surgery.int8.fidelity import Fidelity, Goal
 from surgery.int8.layers import find_layers
@@ -61,6 +63,14 @@ class Quantization:
                 correct_bias(node, names)
         if self.explicit:
             write_qdq(model, named_scheme(model.graph, target, chosen, self.scales))
+
+
+def with_qdq(outline: Outline, int8: Quantization, target: Target) -> Outline:
+    """A model that is built with a calibration cache, with the same scales and INT8 layers as Q/DQ."""
+    model = outline.model()
+    infer_shapes(model)
+    write_qdq(model, named_scheme(model.graph, target, int8.int8_nodes, int8.scales))
+    return Outline.of(model)
 
 
 def named_scheme(graph: ir.Graph, target: Target, nodes: Collection[str], scales: Mapping[str, float]) -> Scheme:

@@ -1,82 +1,141 @@
-"""Building an engine, for a pipeline's `build` section or for a model that is already converted."""
+"""Building an engine for a model that is already converted."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from surgery.deploy.engine import TensorRT, build_engine, check_can_build, find_tensorrt
-from surgery.deploy.plan import BuildPlan, plan_build
-from surgery.dla.targets import DEFAULT_TARGET, target_named
-from surgery.errors import SurgeryError
-from surgery.graph.outline import Outline
+from surgery.deploy.engine import TensorRT
+from surgery.deploy.options import EngineOptions
+from surgery.deploy.plan import BuildPlan
+from surgery.dla.placement import predict
+from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
+from surgery.errors import SurgeryError, listing
+from surgery.pipeline.auditing import Audited
+from surgery.pipeline.builders import Here, OnBoard, files_of, on_board, ready_tensorrt, warn_of_limits
 from surgery.pipeline.manager import prepare
 from surgery.pipeline.manifest import BuildNeeds, cache_path, manifest_path, read_build_needs, read_quantization
+from surgery.pipeline.planning import Piece, check_formats, on_the_gpu, plan_for
 from surgery.report import Observer
-from surgery.storage.load import load_source
+from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
 from surgery.storage.transaction import check_destination, transaction
 
+__all__ = ["Outcome", "build_from", "build_model", "engine_bytes", "ready_tensorrt"]
 
-def ready_tensorrt(*, use_dla: bool, dla_core: int, observer: Observer) -> TensorRT:
-    """The installed TensorRT, if it can make this kind of engine here."""
-    observer.working("Starting TensorRT")
-    tensorrt = find_tensorrt()
-    check_can_build(tensorrt, use_dla=use_dla, dla_core=dla_core)
-    return tensorrt
+
+@dataclass(frozen=True)
+class Outcome:
+    files: list[Path]  # the engine first
+    audits: list[Audited]  # of a build on a board
 
 
 def engine_bytes(model: ir.Model, plan: BuildPlan, tensorrt: TensorRT, observer: Observer) -> bytes:
-    observer.working(f"Building the engine with {tensorrt.name}")
-    engine = build_engine(Outline.of(model), plan, tensorrt)
-    cards = ", for RTX cards: it does not run on a Jetson" if tensorrt.is_rtx else ""
-    observer.notice(f"{tensorrt.name} built a {'DLA' if plan.use_dla else 'GPU'} engine{cards}.")
-    if plan.int8 is not None and tensorrt.builds_typed(use_dla=plan.use_dla):
-        observer.notice("It reads no calibration cache, so it was given the same scales and INT8 layers as Q/DQ.")
-    return engine
+    return Here(tensorrt, observer).build([Piece("", model, plan)], [Path()]).files[0].content
 
 
 def build_model(
-    model: str | os.PathLike[str],
-    engine: str | os.PathLike[str],
-    *,
-    target: str | None,
-    device: str | None,
-    dla_core: int,
-    shapes: Mapping[str, Sequence[int]],
-    observer: Observer,
-) -> Path:
-    """Build a model as it is. The manifest beside it gives the target and the pinned layers."""
-    engine = as_path(engine)
+    model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None, device: str | None,
+    dla_core: int, shapes: Mapping[str, Sequence[int]], observer: Observer,
+) -> Path:  # fmt: skip
+    """`build_from`, on this machine and with no further options."""
+    options = {"dla_core": dla_core}
+    return build_from(
+        model, engine, target=target, device=device, shapes=shapes, options=options, observer=observer
+    ).files[0]
+
+
+def build_from(
+    model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None = None,
+    device: str | None = None, shapes: Mapping[str, Sequence[int]] | None = None, host: str | None = None,
+    measure: bool = True, options: Mapping[str, Any] | None = None, observer: Observer | None = None,
+) -> Outcome:  # fmt: skip
+    """Build a model as it is, here or on a `host`. Its manifest gives the target, the pins and the options.
+
+    `options` are keys of a pipeline's `build` section, which replace the manifest's.
+    """
+    observer, engine = observer or Observer(), as_path(engine)
+    given = EngineOptions.parse(options or {}, "the build's options")
+    platform = None if target is None else target_named(target)
     check_destination(engine)
     observer.working("Loading the model")
     source = load_source(model)
-    read = {file.path: "the model's weights" for file in source.sidecars.values()}
-    read[cache_path(source.path)] = "the calibration cache"
-    check_distinct(
-        {"the engine": engine}, read | {source.path: "the model", manifest_path(source.path): "the manifest"}
-    )
-    needs = read_build_needs(source) or BuildNeeds(DEFAULT_TARGET, (), ())
-    platform = target_named(target or needs.target)
-    if device == "dla" and platform.dla is None:
-        raise SurgeryError(f"Target {platform.name} has no DLA. Change --device or --target.")
-    use_dla = platform.dla is not None and device != "gpu"
-    tensorrt = ready_tensorrt(use_dla=use_dla, dla_core=dla_core, observer=observer)
+    stored = read_build_needs(source)
+    with contextlib.ExitStack() as stack:
+        board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
+        platform = platform or (target_named(stored.target) if stored else _target_of(board))
+        needs, use_dla = _settle(stored or BuildNeeds(platform.name, (), ()), given, source, platform, device)
+        _check_files(source, needs, engine, remote=board is not None)
+        if board is not None:
+            board.check(platform)
+        core = needs.options.dla_core
+        builder = board or Here(ready_tensorrt(use_dla=use_dla, dla_core=core, observer=observer), observer)
 
-    prepare(source.model, shapes, observer).declare_outputs(source.model)
-    plan = plan_build(
-        source.model,
-        platform,
-        use_dla=use_dla,
-        dla_core=dla_core,
-        gpu_nodes=needs.gpu_nodes,
-        fp32_nodes=needs.fp32_nodes,
-        int8=read_quantization(source, needs),
-    )
-    content = engine_bytes(source.model, plan, tensorrt, observer)
+        prepare(source.model, shapes or {}, observer).declare_outputs(source.model)
+        check_formats(given, [source.model])
+        plan = plan_for(source.model, platform, needs, read_quantization(source, needs), use_dla=use_dla)
+        if plan.no_fallback and (off := predict(source.model, platform).on("gpu")):
+            observer.notice(
+                f"This build has no GPU fallback, and {listing(p.name for p in off)} is predicted to need it."
+            )
+        pieces = [Piece("", source.model, plan)]
+        if board is not None and not plan.dynamic_inputs:
+            warn_of_limits(pieces, observer)
+        made = builder.build(pieces, [engine])
     with transaction(engine) as work:
-        work.commit(work.stage(engine, [content]), {})
-    return engine
+        staged = {each.path: work.stage(each.path, [each.content]) for each in made.files}
+        work.commit(staged.pop(engine), staged)
+    return Outcome([each.path for each in made.files], made.audits)
+
+
+def _target_of(board: OnBoard | None) -> Target:
+    found = board and board.connection.board
+    return (found and found.tensorrt and target_for(found.tensorrt, found.model)) or target_named(DEFAULT_TARGET)
+
+
+def _settle(
+    needs: BuildNeeds, given: EngineOptions, source: Source, target: Target, device: str | None
+) -> tuple[BuildNeeds, bool]:
+    """The manifest's needs under the caller's options, and whether the build is for the DLA."""
+    if device == "dla" and target.dla is None:
+        raise SurgeryError(f"Target {target.name} has no DLA. Change --device or --target.")
+    use_dla = target.dla is not None and (device or needs.part) != "gpu"
+    if not use_dla and target_named(needs.target).dla is not None:
+        needs = on_the_gpu(needs, as_a_part=needs.part == "gpu" and device is None)
+    changes = {key: getattr(given, key) for key in given.model_fields_set}
+    if "memory" in changes:
+        changes["memory"] = needs.options.memory.model_copy(update=given.memory.sizes)
+    if given.timing_cache is not None:
+        changes["timing_cache"] = str(as_path(given.timing_cache))
+    options = needs.options.model_copy(update=changes)
+    if objection := (given if use_dla else options).objection(target, use_dla=use_dla):
+        raise SurgeryError(objection[1])
+    if needs.in_parts and options.is_strict:
+        raise SurgeryError(
+            f"{source.path.name} was converted to be built in parts. Build each of those, as its .build.sh does, "
+            "or build the whole with --no-standalone --gpu-fallback."
+        )
+    graph, shared = source.model.graph, dict(needs.shared if options.is_strict or not use_dla else {})
+    for wish, side in ((given.input_format, graph.inputs), (given.output_format, graph.outputs)):
+        for value in side:
+            if isinstance(wish, str) or value.name in (wish or ()):
+                shared.pop(value.name or "", None)
+    return replace(needs, options=options, shared=shared), use_dla
+
+
+def _check_files(source: Source, needs: BuildNeeds, engine: Path, *, remote: bool) -> None:
+    whole = needs.whole or source.path
+    read = {file.path: "the model's weights" for file in source.sidecars.values()}
+    read |= {cache_path(whole): "the calibration cache", manifest_path(whole): "the manifest"}
+    written = files_of(engine, "the engine", remote=remote)
+    if needs.options.timing_cache is not None:
+        written["the timing cache"] = Path(needs.options.timing_cache)
+    check_distinct(written, read | {whole: "the model", source.path: "the model"})
+    for path in written.values():
+        check_destination(path)

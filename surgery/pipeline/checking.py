@@ -68,6 +68,7 @@ class Finding:
     declined: str | None = None  # why no pass does
     folded: bool = False  # TensorRT computes it while it builds, and it has its reader's device
     past_the_limit: bool = False  # TensorRT is likely to give its loadable up
+    addressed_as: str = ""  # its name once simplify has made that unique, and one that trtexec can address
 
     def summary(self) -> dict[str, Any]:
         place, why = self.place, self.caveat or self.place
@@ -121,13 +122,13 @@ class _Notices(Observer):
 
 def check_model(
     path: str | os.PathLike[str], *, target: str | None = None, shapes: Mapping[str, Sequence[int]] | None = None,
-    data: str | None = None, observer: Observer | None = None,
+    data: str | None = None, observer: Observer | None = None, default_target: str = DEFAULT_TARGET, cures: bool = True,
 ) -> Findings:  # fmt: skip
     """The manifest beside a converted model gives its target and its pins. The model is never run."""
     observer, notices = observer or Observer(), _Notices()
     platform = None if target is None else target_named(target)
     observer.working("Loading the model")
-    source, needs = load_source(path), BuildNeeds(DEFAULT_TARGET, (), ())
+    source, needs = load_source(path), BuildNeeds(default_target, (), ())
     try:
         needs = read_build_needs(source) or needs
     except SurgeryError as problem:
@@ -138,6 +139,16 @@ def check_model(
         with contextlib.closing(Dataset(data)) as dataset:
             sample = {} if dataset.holds_images else next(dataset.read(inputs_of(model)))  # images have no one size
         prepare(model, {name: array.shape for name, array in sample.items()}, notices)
+    findings = examine(model, platform, needs, observer, cures=cures)
+    return replace(findings, notices=[*notices.sentences, *findings.notices])
+
+
+def examine(
+    model: ir.Model, platform: Target, needs: BuildNeeds, observer: Observer, *, cures: bool = True,
+    why_pinned: Mapping[str, str] | None = None,
+) -> Findings:  # fmt: skip
+    """Of a prepared model, which is left as TensorRT would see it. Finding the `cures` takes most of the time."""
+    notices = _Notices()
     inline_functions(model)
     remove_dead(model.graph)
 
@@ -149,7 +160,8 @@ def check_model(
         notices.notice(QDQ_PLACEMENT)
     rewrite(model, [_passed_a_weight_on, *folding.rules(model, _MOST_FOLDED)], PassReport(""))
     name_nodes(model)  # names may repeat, and the trial follows nodes by theirs
-    pinned = {label(node): "the manifest pins it there" for node, name in names.items() if name in needs.gpu_nodes}
+    reasons = dict.fromkeys(needs.gpu_nodes, "the manifest pins it there") | dict(why_pinned or {})
+    pinned = {label(node): reasons[name] for node, name in names.items() if name in reasons}
     pinned = {name: why for name, why in pinned.items() if name not in needs.fp32_nodes}
     places = place_nodes(model, platform, pinned, needs.fp32_nodes)
     found = {node: Finding(place, _caveat(node, place, platform)) for node, place in places.items()}
@@ -161,7 +173,7 @@ def check_model(
             found[node] = replace(found[node], past_the_limit=True)
         observer.working("Trying the passes")
         try:
-            converted = _try_the_passes(model, platform, found)
+            converted = _try_the_passes(model, platform, found) if cures else None
         except SurgeryError as problem:
             notices.notice(f"The passes could not be tried, so none is suggested. {problem}")
     nodes = list(_in_file_order(names, readers, found))
@@ -185,7 +197,8 @@ def _in_file_order(
         reader = readers[node]
         device = every[reader].place.device if reader is not None and reader in every else "io"
         every[node] = Finding(Place("", node.op_type, device, "TensorRT folds it into a constant"), folded=True)
-    return (replace(every[node], place=replace(every[node].place, name=name)) for node, name in names.items())
+    for node, name in names.items():
+        yield replace(every[node], place=replace(every[node].place, name=name), addressed_as=every[node].place.name)
 
 
 def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding]) -> Placement | None:

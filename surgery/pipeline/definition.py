@@ -76,6 +76,11 @@ def _validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
     target = target_named(settings.target)
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:
         raise OptionError([(("build", "device"), f"Target {target.name} has no DLA. Change the device or the target.")])
+    if settings.build is not None:
+        # A DLA target's options are for its board too, whichever device an engine is built for here.
+        use_dla = target.dla is not None and not (settings.build.profile and settings.build.device == "gpu")
+        if objection := settings.build.objection(target, use_dla=use_dla):
+            raise OptionError([(("build", objection[0]), objection[1])])
     return settings, tuple(resolve(settings.passes, target, folder))
 
 

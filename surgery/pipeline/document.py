@@ -18,6 +18,7 @@ from surgery.options import Location, OptionError, key_of
 _MOST_BYTES = 2**24
 _MOST_VALUES = 200_000  # aliases can make a few lines stand for billions
 _MOST_DEPTH = 32
+_HOLD_NAMES = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # their keys keep their case
 _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 _CURES = {
@@ -87,7 +88,7 @@ class Document:
         if not isinstance(holder, dict):
             return  # validation says what is wrong with the file
         for depth, key in enumerate(keys, start=1):
-            is_name = depth > 1 and keys[depth - 2] in ("shapes", "map", "regex")
+            is_name = depth > 1 and keys[depth - 2] in _HOLD_NAMES
             if isinstance(holder, dict) and not is_name:
                 key = next((other for other in holder if key_of(other) == key_of(key)), key)
             present = holder.get(key) if isinstance(holder, dict) else holder[key]

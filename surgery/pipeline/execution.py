@@ -2,141 +2,212 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from surgery.deploy.cache import encode_cache
-from surgery.deploy.plan import BuildPlan, plan_build
-from surgery.deploy.script import build_script, script_limits
+from surgery.deploy.options import EngineOptions
+from surgery.deploy.script import Job, script_for
 from surgery.dla.int8 import QDQ_PLACEMENT
-from surgery.passes.catalog import Calibrate, StripQdq
+from surgery.errors import listing
 from surgery.passes.weight_passes import LoadWeights
-from surgery.pipeline.building import engine_bytes, ready_tensorrt
+from surgery.pipeline.builders import Here, Made, OnBoard, on_board, ready_tensorrt, warn_of_limits
+from surgery.pipeline.destinations import CACHE, MANIFEST, SCRIPT, Destinations
 from surgery.pipeline.manager import PassManager, Result
 from surgery.pipeline.manifest import (
+    INPUTS,
+    OUTPUTS,
+    REPORT,
+    BuildNeeds,
     beside,
     cache_path,
-    checkpoints_of,
     describe_run,
-    earlier_parts,
     encode,
-    manifest_path,
-    part_path,
     stem_of,
 )
+from surgery.pipeline.planning import Piece, formats_between, on_the_gpu, plan_for, plan_pieces
 from surgery.pipeline.retraining import refuse_if_transformed
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
 from surgery.storage.declaration import moved
-from surgery.storage.load import load_source
-from surgery.storage.paths import as_path, check_distinct, same_file
-from surgery.storage.save import Companion, Hashes, check_output, save_with_companions
-from surgery.storage.transaction import check_destination
+from surgery.storage.load import Source, load_source
+from surgery.storage.save import Companion, Hashes, save_with_companions
 
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
 
+_KEPT_SAMPLES = 3  # for the golden files and the report
+
 
 def execute(pipeline: Pipeline, observer: Observer, *, to_build: bool = True) -> Result:
     """A model that is not meant `to_build` from, but to convert, gets no script."""
-    settings, target = pipeline.settings, pipeline.target
+    manager = _manager_of(pipeline)
+    places = Destinations(pipeline, manager.data_files)
+    with contextlib.ExitStack() as stack:
+        builder = _builder_of(pipeline, observer, stack)
+        observer.working(f"Loading {places.model.name}")
+        source = load_source(places.model)
+        places.spare(source)
+        if any(isinstance(step, LoadWeights) for step in pipeline.passes):
+            refuse_if_transformed(source)
+        result = manager.run(source.model, observer)
+        run = _Delivery(pipeline, places, source, result, observer)
+        if to_build:
+            run.warn()
+        if pipeline.settings.golden:
+            run.add_golden()
+        if pipeline.settings.report:
+            run.add_report()
+        if builder is not None:
+            run.build(builder)
+    return run.save(script=to_build)
+
+
+def _manager_of(pipeline: Pipeline) -> PassManager:
+    settings = pipeline.settings
     data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
-    work = {key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen")}
-    verify = settings.verify.model_copy(update={"test_data": test})
-    manager = PassManager(pipeline.passes, target=target.name, data=data, verify=verify, **work)
-    model, output = as_path(pipeline.path(settings.input)), as_path(pipeline.path(settings.output))
-    written = _destinations(pipeline, output)
-    read = dict.fromkeys(manager.data_files, "the data") | (
-        {pipeline.file: "the pipeline file"} if pipeline.file else {}
-    )
-    read |= dict.fromkeys(checkpoints_of(pipeline), "a checkpoint")
-    in_place = same_file(model, output)
-    check_distinct(written, read | ({} if in_place else {model: "the input model"}))
-    build = settings.build or Build()
-    use_dla = target.dla is not None and build.device != "gpu"
-    tensorrt = (
-        None if settings.build is None else ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer)
+    return PassManager(
+        pipeline.passes,
+        target=settings.target,
+        data=data,
+        verify=settings.verify.model_copy(update={"test_data": test}),
+        gpu_fallback=not (settings.build and settings.build.is_strict),
+        keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
+        **{key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io")},
     )
 
-    observer.working(f"Loading {model.name}")
-    source = load_source(model)
-    sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
-    check_distinct({role: path for role, path in written.items() if not (in_place and role == _SIDECAR)}, sidecars)
-    if any(isinstance(step, LoadWeights) for step in pipeline.passes):
-        refuse_if_transformed(source)
-    result = manager.run(source.model, observer)
-    parts = {part_path(output, index, part.device): part.model for index, part in enumerate(result.parts)}
-    taken = read | sidecars | {model: "the input model"} | {path: role for role, path in written.items()}
-    for path in parts:
-        check_destination(path)
-        check_distinct({"a part of the output": path}, taken)
 
-    # The script is for the board, whichever device an engine is built for here.
-    needs: dict[str, Any] = {"gpu_nodes": result.gpu_nodes, "fp32_nodes": result.fp32_nodes, "int8": result.int8}
-    board = plan_build(result.model, target, use_dla=target.dla is not None, dla_core=build.dla_core, **needs)
-    for sentence in (*script_limits(board), *_cautions(board, result)) if to_build else ():
-        observer.notice(sentence)
-    manifest = describe_run(pipeline, output, source, result)
-    cache = [] if board.int8 is None else [Companion(written[_CACHE], encode_cache(board.int8.scales, target))]
-    engine = []
-    if tensorrt is not None:
-        plan = plan_build(result.model, target, use_dla=use_dla, dla_core=build.dla_core, **needs)
-        engine = [Companion(written[_ENGINE], engine_bytes(result.model, plan, tensorrt, observer))]
-        manifest["engine"] = {"builder": tensorrt.name, "device": "dla" if use_dla else "gpu"}
+def _builder_of(pipeline: Pipeline, observer: Observer, stack: contextlib.ExitStack) -> Here | OnBoard | None:
+    build, target = pipeline.settings.build, pipeline.target
+    if build is None or build.script_only:
+        return None
+    if build.host is None:
+        use_dla = target.dla is not None and build.device != "gpu"
+        return Here(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
+    board = stack.enter_context(on_board(build.host, observer))
+    board.check(target)
+    return board
 
-    def companions(hashes: Hashes, *of_parts: Hashes) -> list[Companion]:
-        script = build_script(board, hashes, stem_of(output)).encode(errors="surrogateescape")
-        return [
-            Companion(written[_MANIFEST], encode(manifest, hashes, zip(result.parts, of_parts, strict=True))),
-            *([Companion(written[_SCRIPT], script, True)] if to_build else []),
-            *cache,
-            *engine,
-        ]
 
-    def stale() -> list[Path]:
-        """An earlier run's parts and cache would pass for this one's."""
-        kept = [path for path, role in taken.items() if cache or role != _CACHE]
-        return [path for path in earlier_parts(output) if not any(same_file(path, other) for other in kept)]
+class _Delivery:
+    """A result, and the files that go with it. Nothing is written before `save`."""
 
-    observer.working(f"Saving {output.name}")
-    files = save_with_companions(
-        result.model, output, settings.save.external_data, settings.save.external_data_name, companions, parts, stale
+    def __init__(
+        self, pipeline: Pipeline, places: Destinations, source: Source, result: Result, observer: Observer
+    ) -> None:
+        self._pipeline, self._places, self._result, self._observer = pipeline, places, result, observer
+        self._build, self._stem = pipeline.settings.build or Build(), stem_of(places.output)
+        options = EngineOptions.model_validate(self._build.stored())
+        if places.timing_cache is not None:
+            options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
+        self._needs = BuildNeeds(
+            pipeline.target.name, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
+            halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
+        )  # fmt: skip
+        # The script is for the board, whichever device an engine is built for here.
+        self._pieces = plan_pieces(result.model, result.parts, pipeline.target, self._needs, result.int8)
+        self._parts = places.claim_parts(result.parts)
+        places.check_products(self._pieces)
+        self._manifest = describe_run(pipeline, places.output, source, result)
+        self._manifest["build"] |= self._needs.summary(places.output.parent)
+        if any(piece.plan.inputs or piece.plan.outputs for piece in self._pieces):
+            self._manifest["build"]["engines"] = [piece.summary(self._stem) for piece in self._pieces]
+        self._companions: dict[str, bytes] = {}  # by suffix
+        self._made = Made([])
+
+    def warn(self) -> None:
+        warn_of_limits(self._pieces, self._observer)
+        for sentence in _cautions(self._result) if self._pipeline.target.dla is not None else ():
+            self._observer.notice(sentence)
+
+    def add_golden(self) -> None:
+        from surgery.pipeline.golden import golden_of
+        from surgery.verify.exchange import check_command
+
+        self._observer.working("Computing the golden outputs")
+        golden, stem = golden_of(self._result, self._pipeline.target), self._stem
+        command = check_command(f"{stem}.engine", stem + INPUTS, stem + OUTPUTS, golden.relative, golden.absolute)
+        self._companions |= {INPUTS: golden.inputs, OUTPUTS: golden.outputs}
+        self._manifest["golden"] = {"command": command}
+        self._result = replace(self._result, check_command=command)
+        if advice := _why_no_check(self._pieces, self._places.output.name, stem):
+            self._observer.notice(advice)
+        if golden.coarse:
+            self._observer.notice(
+                f"Polygraphy takes one tolerance for all of {listing(map(repr, golden.coarse))}, which is above most "
+                "of its values. To judge those too, add '--save-outputs board.json' to the golden check, and run: "
+                f"surgery compare {stem}{OUTPUTS} board.json"
+            )
+
+    def add_report(self) -> None:
+        from surgery.pipeline.page import render_report
+
+        self._observer.working("Writing the report")
+        names = {"source": self._places.model.name, "output": self._places.output.name, "stem": self._stem}
+        self._companions[REPORT] = render_report(self._result, self._pieces, self._needs, self._observer, **names)
+
+    def build(self, builder: Here | OnBoard) -> None:
+        pieces, target, result = self._pieces, self._pipeline.target, self._result
+        if target.dla is not None and self._build.device == "gpu":
+            needs = on_the_gpu(self._needs, as_a_part=False)
+            pieces = [Piece("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
+        self._made = builder.build(pieces, engines := self._places.claim_engines(pieces))
+        device = "dla" if any(piece.plan.use_dla for piece in pieces) else "gpu"
+        self._manifest["engine"] = {"builder": builder.name, "device": device}
+        self._result = replace(result, engine=engines[0], audits=self._made.audits)
+
+    def save(self, *, script: bool) -> Result:
+        places, result, options = self._places, self._result, self._pipeline.settings.save
+        output, int8 = places.output, self._pieces[0].plan.int8
+        files = [] if int8 is None else [Companion(places[CACHE], encode_cache(int8.scales, self._pipeline.target))]
+        files += [Companion(beside(output, suffix), content) for suffix, content in self._companions.items()]
+        if self._companions:
+            self._manifest["companions"] = {
+                key: hashlib.sha256(own).hexdigest() for key, own in self._companions.items()
+            }
+
+        def companions(hashes: Hashes, *of_parts: Hashes) -> list[Companion]:
+            models = of_parts if self._pieces[0].tag else [hashes]
+            jobs = [Job(self._stem + each.tag, each.plan, own) for each, own in zip(self._pieces, models, strict=True)]
+            text = script_for(jobs, cache_path(output).name).encode(errors="surrogateescape")
+            return [
+                Companion(places[MANIFEST], encode(self._manifest, hashes, zip(result.parts, of_parts, strict=True))),
+                *([Companion(places[SCRIPT], text, True)] if script else []),
+                *files,
+                *self._made.files,
+            ]
+
+        self._observer.working(f"Saving {output.name}")
+        written = save_with_companions(
+            result.model, output, options.external_data, options.external_data_name, companions, self._parts,
+            lambda: places.stale(cache=int8 is not None),
+        )  # fmt: skip
+        if places.in_place:
+            self._observer.notice(f"The result has replaced the input, {output.name}.")
+        return replace(result, files=written)
+
+
+def _why_no_check(pieces: Sequence[Piece], model: str, stem: str) -> str | None:
+    plan = pieces[0].plan
+    odd = any(each.format not in ("linear", "chw16") or each.scale for each in (*plan.inputs, *plan.outputs))
+    if not (odd or plan.standalone or pieces[0].tag):
+        return None
+    return (
+        "Polygraphy runs only a whole engine, with linear or chw16 floats at its ends. For the golden check, make one "
+        f"on the board: surgery build {model} -o {stem}.engine --no-standalone --gpu-fallback --input-format linear "
+        "--output-format linear"
     )
-    if in_place:
-        observer.notice(f"The result has replaced the input, {output.name}.")
-    return replace(result, files=files, engine=written.get(_ENGINE))
 
 
-_MANIFEST, _SCRIPT, _ENGINE, _SIDECAR = "the manifest", "the build script", "the engine", "the external data"
-_CACHE = "the calibration cache"
-
-
-def _destinations(pipeline: Pipeline, output: Path) -> dict[str, Path]:
-    """Every file that the run will write, by its role."""
-    build = pipeline.settings.build
-    written = {"the output": output}
-    sidecar = check_output(output, pipeline.settings.save.external_data_name)
-    written |= {_MANIFEST: manifest_path(output), _SCRIPT: beside(output, ".build.sh")}
-    if pipeline.target.cache_version and any(isinstance(step, (Calibrate, StripQdq)) for step in pipeline.passes):
-        written[_CACHE] = cache_path(output)
-    if sidecar is not None:
-        written[_SIDECAR] = sidecar
-    if build is not None:
-        written[_ENGINE] = beside(output, ".engine") if build.engine is None else as_path(pipeline.path(build.engine))
-    for path in written.values():
-        check_destination(path)
-    return written
-
-
-def _cautions(plan: BuildPlan, result: Result) -> list[str]:
+def _cautions(result: Result) -> list[str]:
     if result.int8 is not None:
-        return [QDQ_PLACEMENT] if result.int8.explicit and result.int8.int8_nodes and plan.use_dla else []
+        return [QDQ_PLACEMENT] if result.int8.explicit and result.int8.int8_nodes else []
     on_dla = {place.name for place in result.placement.on("dla")}
     nodes = (node for node in result.model.graph if node.name in on_dla)
-    if plan.use_dla and any(
-        value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs
-    ):
+    if any(value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs):
         return [
             "The model is FP32 and the DLA will compute it in FP16, which was not verified. "
             "convert-dtype to fp16 checks that."

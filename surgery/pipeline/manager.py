@@ -8,8 +8,9 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 import onnx_ir as ir
@@ -17,7 +18,7 @@ import onnx_ir as ir
 from surgery.dla.placement import Place, Placement, place_nodes, placement_of
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError, VerificationError, count, listing
-from surgery.graph.constants import read_only
+from surgery.graph.constants import Array, read_only
 from surgery.graph.interface import Interface, checker_complaint, normalize
 from surgery.graph.nodes import walk
 from surgery.graph.outline import Outline, swap_tensors
@@ -29,8 +30,9 @@ from surgery.passes.base import Context, Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
 from surgery.passes.quantizing import is_quantized_in_any_way
 from surgery.pipeline.custody import Custody
+from surgery.pipeline.ports import Ports, adapt_ports, restored
 from surgery.pipeline.quantizing import Int8Run, complete_scales
-from surgery.pipeline.requirements import check_requirements
+from surgery.pipeline.requirements import check_needs_no_gpu, check_requirements
 from surgery.pipeline.sampling import Sampler
 from surgery.pipeline.settings import Require, Verify, Work
 from surgery.pipeline.splitting import Part, split_model
@@ -43,12 +45,24 @@ from surgery.usercode import describe
 from surgery.verify.verifier import Verification, Verifier
 from surgery.weights.freezing import Freezing
 
+if TYPE_CHECKING:
+    from surgery.pipeline.auditing import Audited
+
 _DECLARE = "If it is meant to change what the model computes, give it the effect 'changes'."
 _NO_DATA = (
     "INT8 needs real samples: scales measured on noise give a model that builds, runs and is wrong. "
     "Give some with --data or 'data', such as a few hundred of the images that it will see."
 )
 _NEW_TENSOR = "Weights are shared, so give the value a new tensor: value.const_value = onnx_ir.tensor(array)."
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a result can be held against once the run is over."""
+
+    original: Outline  # with its shapes pinned
+    reference: Outline  # what the result must compute: the original, unless a pass changed that on purpose
+    samples: list[Mapping[str, Array]]  # the first few, for the reference
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,10 @@ class Result:
     parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
     int8: Quantization | None = None
     frozen: Freezing | None = None  # if the run had such patterns
+    ports: Ports | None = None  # if the inputs and outputs were made the DLA's
+    trace: Trace | None = None
+    audits: list[Audited] = field(default_factory=list)  # of a build on a board
+    check_command: str | None = None  # checks the engine against the golden files
 
     @property
     def gpu_nodes(self) -> frozenset[str]:
@@ -71,7 +89,10 @@ class Result:
 
 
 class PassManager:
-    """Passes in a checked order. The arguments are the pipeline file's keys of the same names."""
+    """Passes in a checked order. The arguments are the pipeline file's keys of the same names.
+
+    `keep_samples` is how many samples the result's trace holds.
+    """
 
     def __init__(
         self,
@@ -84,6 +105,9 @@ class PassManager:
         split: bool = False,
         require: Mapping[str, int | None] | Require | None = None,
         frozen: str | Sequence[str] = (),
+        io: str | None = None,
+        gpu_fallback: bool = True,
+        keep_samples: int = 0,
     ) -> None:
         given = {
             "passes": passes,
@@ -94,7 +118,9 @@ class PassManager:
             "split": split,
             "require": require,
             "frozen": frozen,
+            "io": io or ("keep" if gpu_fallback else "dla"),
         }
+        self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self._work = Work.parse(given, "PassManager")
         self.target = target_named(self._work.target)
         self.passes = resolve(self._work.passes, self.target, Path.cwd())
@@ -159,7 +185,7 @@ class _Run:
         self._stripped = False
         self._interface = prepare(model, work.shapes, observer)
         self._original = Outline.of(model)
-        self._before_int8 = self._original  # what the simulation is compared with
+        self._first, self._before_int8 = self._original, self._original  # the simulation is compared with the second
         self._reports: list[PassReport] = []
         off_dla, on_dla = wishes(manager.passes)
         self._context = Context(
@@ -170,8 +196,9 @@ class _Run:
         )
         self._custody = Custody(model, manager.passes, work.frozen, self._context)
         self._context.history, self._context.freezer = self._custody.ledger.passes, self._custody.freezer
-        self._split, self._require = work.split, work.require
-        self._context.max_gpu_nodes = work.require.max_gpu_nodes
+        self._split, self._require, self._dla_io = work.split, work.require, work.io == "dla"
+        self._all_on_dla, self._keep_samples = not (manager.gpu_fallback or work.split), manager.keep_samples
+        self._context.max_gpu_nodes = 0 if self._all_on_dla else work.require.max_gpu_nodes
         self._verifier = None
         if work.verify.enabled:
             self._verifier = Verifier(observer, real_data=self._data.is_real, tolerance=work.verify.tolerance)
@@ -236,8 +263,14 @@ class _Run:
         self._interface.declare_outputs(model)
         self._check_validity()
         check_requirements(self._require, placement, context.target, self._observer)
-        int8 = self._choose_int8(places) if in_int8 else None
-        parts = self._parts(places) if self._split else []
+        if self._all_on_dla:
+            check_needs_no_gpu(placement)
+        int8, trace, ports = self._choose_int8(places) if in_int8 else None, self._trace(), None
+        if self._dla_io:
+            ports, int8 = self._adapt_ports(int8)
+            places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
+            placement = placement_of(model.graph, context.target, places)
+        parts = self._parts(places, ports) if self._split else []
         if int8 is not None:
             for each in (model, *(part.model for part in parts if part.model is not model)):
                 int8.apply(each, context.target)
@@ -246,8 +279,28 @@ class _Run:
         frozen = self._custody.finish(self._reports, {} if int8 is None else int8.reasons, places, self._observer)
         self._custody.ledger.write([model, *(part.model for part in parts)])
         verification = None if self._verifier is None else self._verifier.result
-        fp32_nodes = frozenset(context.fp32_nodes)
-        return Result(model, self._reports, verification, placement, fp32_nodes, parts=parts, int8=int8, frozen=frozen)
+        result = Result(model, self._reports, verification, placement, frozenset(context.fp32_nodes))
+        return replace(result, parts=parts, int8=int8, frozen=frozen, ports=ports, trace=trace)
+
+    def _trace(self) -> Trace:
+        samples = (self._context.samples or self._data.of(self._model))() if self._keep_samples else ()
+        return Trace(self._first, self._before_int8, [dict(each) for each in islice(samples, self._keep_samples)])
+
+    def _adapt_ports(self, int8: Quantization | None) -> tuple[Ports, Quantization | None]:
+        if self._verifier is not None:
+            self._take_reference()
+        ports, int8 = adapt_ports(self._model, self._context.target, int8)
+        self._custody.ledger.close(self._model, "io")
+        self._check_validity()
+        if self._verifier is not None:
+            self._verifier.record("io", restored(self._model, ports), 0.0, "Use 'io: keep', and please report this.")
+            self._verifier.check()
+        if misfits := ports.misfits():
+            self._observer.notice(
+                f"{listing(map(repr, misfits))} cannot be FP16 in rank 4, as the model reads or makes it in another "
+                "type, or its shape is not known. The DLA cannot take it by itself."
+            )
+        return ports, int8
 
     def _check_validity(self) -> None:
         if (complaint := checker_complaint(Outline.of(self._model))) and self._original_was_valid():
@@ -262,13 +315,13 @@ class _Run:
         samples = (context.samples or self._data.of(model)) if self._simulates else None
         return run.choose(self._before_int8, samples, self._test.of(model) if self._test.is_real else None)
 
-    def _parts(self, places: Mapping[ir.Node, Place]) -> list[Part]:
+    def _parts(self, places: Mapping[ir.Node, Place], ports: Ports | None) -> list[Part]:
         self._observer.working("Splitting")
         dla = self._context.target.dla
         parts = split_model(self._model, places, dla.max_dim if dla else 0)
         if self._verifier is not None:
             self._take_reference()
-            self._verifier.check_chain([part.model for part in parts])
+            self._verifier.check_chain([restored(part.model, ports) if ports else part.model for part in parts])
         return parts
 
     def _original_was_valid(self) -> bool:

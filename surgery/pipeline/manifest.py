@@ -7,13 +7,15 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import surgery
 from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, decode_cache
+from surgery.deploy.options import EngineOptions
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief
 from surgery.int8.outcome import Quantization
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
 
 FORMAT_VERSION = 1
+COMPANIONS = INPUTS, OUTPUTS, REPORT = ".inputs.json", ".outputs.json", ".report.html"
 _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 
 
@@ -55,14 +58,20 @@ def cache_path(model: Path) -> Path:
 def describe_run(pipeline: Pipeline, output: Path, source: Source, result: Result) -> dict[str, Any]:
     """The manifest, but for the hashes of the files. It holds no times, and its paths start at its own folder."""
     settings = pipeline.settings.model_dump(mode="json", exclude={"passes"}, exclude_none=True)
-    sections = {"input": settings, "output": settings, "data": settings}
-    for key, holder in (sections | {"engine": settings.get("build"), "test_data": settings["verify"]}).items():
+    sections: dict[str, Any] = {"input": settings, "output": settings, "data": settings}
+    sections |= {
+        "engine": settings.get("build"),
+        "timing_cache": settings.get("build"),
+        "test_data": settings["verify"],
+    }
+    for key, holder in sections.items():
         if holder and key in holder:
             holder, key = (holder[key], "path") if isinstance(holder[key], dict) else (holder, key)
             holder[key] = _relative(pipeline.path(holder[key]), output.parent)
     steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
     further = {
         "int8": result.int8 and result.int8.summary(),
+        "io": result.ports and result.ports.summary(),
         "frozen": result.frozen and asdict(result.frozen),
         "checkpoints": {_relative(str(path), output.parent): file_sha256(path) for path in checkpoints_of(pipeline)},
     }
@@ -117,7 +126,7 @@ def part_path(model: Path, index: int, device: str) -> Path:
 
 
 def earlier_parts(model: Path) -> list[Path]:
-    """The parts and the cache that the manifest beside a model lists, if they are still as they were written."""
+    """The parts and companions that the manifest beside a model lists, if they are still as they were written."""
     try:
         manifest = json.loads(manifest_path(model).read_bytes())
         hashes = {cache_path(model): manifest["build"].get("cache_sha256")} | {
@@ -125,6 +134,7 @@ def earlier_parts(model: Path) -> list[Path]:
             for index, part in enumerate(manifest.get("parts", ()))
             if part["device"] in ("dla", "gpu")
         }
+        hashes |= {beside(model, suffix): manifest.get("companions", {}).get(suffix) for suffix in COMPANIONS}
         return [path for path, sha256 in hashes.items() if path.is_file() and file_sha256(path) == sha256]
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return []
@@ -163,37 +173,73 @@ class BuildNeeds:
     int8_nodes: tuple[str, ...] = ()
     fp16_nodes: tuple[str, ...] = ()
     cache_sha256: str | None = None
+    options: EngineOptions = field(default_factory=EngineOptions)
+    halves: tuple[str, ...] = ()  # the inputs and outputs that the build makes FP16
+    shared: Mapping[str, str] = field(default_factory=dict)  # the formats of the tensors between parts
+    in_parts: bool = False  # the parts are to be built, and not this whole
+    part: str | None = None  # its device, if the model is a part
+    whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
+
+    def summary(self, folder: Path) -> dict[str, Any]:
+        """What the `build` section of a manifest in this folder holds beyond the pins."""
+        options = self.options.stored()
+        if self.options.timing_cache is not None:
+            options["timing_cache"] = _relative(self.options.timing_cache, folder)
+        more = {"options": options, "halves": self.halves, "shared": self.shared}
+        return {key: value for key, value in more.items() if value}
 
 
 def read_build_needs(source: Source) -> BuildNeeds | None:
-    """From the manifest beside a model, if there is one. Refuses one that was written for another model."""
-    path, cure = manifest_path(source.path), "Convert the model again, or delete the manifest to build without it."
+    """From the manifest beside a model, or that lists it as a part. Refuses one that was written for another model."""
+    whole, cure = source.path, "Convert the model again, or delete the manifest to build without it."
+    part = None if manifest_path(whole).exists() else re.fullmatch(r"(.+)\.\d+\.(dla|gpu)\.onnx", whole.name, re.DOTALL)
+    whole = whole.with_name(f"{part[1]}.onnx") if part else whole
+    path = manifest_path(whole)
     try:
         manifest = json.loads(path.read_bytes())
         if (version := manifest["format_version"]) != FORMAT_VERSION:
             raise SurgeryError(
                 f"{path} has format version {version}, which this release cannot read. Upgrade dla-surgery."
             )
-        if manifest["output"]["sha256"] != source.sha256:
+        parts = {each["path"]: each for each in manifest.get("parts", ())}
+        if part and source.path.name not in parts:
+            return None
+        if (parts[source.path.name] if part else manifest["output"])["sha256"] != source.sha256:
             raise SurgeryError(f"{path} was written for another version of {source.path.name}. {cure}")
-        names = (tuple(map(str, manifest["build"][key])) for key in ("gpu_nodes", "fp32_nodes"))
-        needs = BuildNeeds(str(manifest["placement"]["target"]), next(names), next(names))
-        if "cache_sha256" not in (build := manifest["build"]):
-            return needs
-        int8, fp16 = (tuple(map(str, build[key])) for key in ("int8_nodes", "fp16_nodes"))
-        return replace(needs, int8_nodes=int8, fp16_nodes=fp16, cache_sha256=str(build["cache_sha256"]))
+        needs = _needs_in(manifest, path.parent)
+        if part:
+            return replace(needs, part=part[2], whole=whole)
+        return replace(needs, in_parts=bool(parts) and needs.options.is_strict)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as problem:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as problem:
         why = f"it has no {problem}" if isinstance(problem, KeyError) else brief(problem)
         raise SurgeryError(f"Cannot read the manifest {path}: {why}. {cure}") from None
+
+
+def _needs_in(manifest: Mapping[str, Any], folder: Path) -> BuildNeeds:
+    build = manifest["build"]
+    gpu, fp32 = (tuple(map(str, build[key])) for key in ("gpu_nodes", "fp32_nodes"))
+    options = dict(build.get("options", {}))
+    if "timing_cache" in options:
+        options["timing_cache"] = os.path.normpath(folder / options["timing_cache"])
+    needs = BuildNeeds(
+        str(manifest["placement"]["target"]), gpu, fp32,
+        options=EngineOptions.model_validate(options),
+        halves=tuple(map(str, build.get("halves", ()))),
+        shared=EngineOptions(input_format=dict(build.get("shared", {}))).input_format,
+    )  # fmt: skip
+    if "cache_sha256" not in build:
+        return needs
+    int8, fp16 = (tuple(map(str, build[key])) for key in ("int8_nodes", "fp16_nodes"))
+    return replace(needs, int8_nodes=int8, fp16_nodes=fp16, cache_sha256=str(build["cache_sha256"]))
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:
     """From the calibration cache beside a model, if its build needs one."""
     if needs.cache_sha256 is None:
         return None
-    path, cure = cache_path(source.path), "Copy it along with the model, or convert the model again."
+    path, cure = cache_path(needs.whole or source.path), "Copy it along with the model, or convert the model again."
     try:
         content = path.read_bytes()
     except OSError as problem:

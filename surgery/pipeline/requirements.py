@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from surgery.dla.placement import Placement
+from collections.abc import Iterable
+
+from surgery.dla.placement import Place, Placement
 from surgery.dla.targets import Target
 from surgery.errors import RequirementError, count, listing
 from surgery.pipeline.settings import Require
@@ -26,8 +28,19 @@ def check_requirements(require: Require, placement: Placement, target: Target, o
         missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and {count(len(off), 'node')} predicted off the DLA"
     else:
         return
-    causes = listing((f"{place.name} ({place.reason})" for place in off), 3)
     raise RequirementError(
-        f"A requirement failed: {missed}.{f' Off the DLA: {causes}.' if off else ''} Nothing was written. "
+        f"A requirement failed: {missed}.{f' Off the DLA: {_causes(off)}.' if off else ''} Nothing was written. "
         "Change those layers, or the bound in 'require'."
     )
+
+
+def check_needs_no_gpu(placement: Placement) -> None:
+    if off := placement.on("gpu"):
+        raise RequirementError(
+            f"The build has no GPU fallback, and {count(len(off), 'node')} predicted off the DLA: {_causes(off)}. "
+            "Nothing was written. Add --split, or 'split: true', to build the DLA's parts by themselves."
+        )
+
+
+def _causes(places: Iterable[Place]) -> str:
+    return listing((f"{place.name} ({place.reason})" for place in places), 3)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from surgery.deploy.options import EngineOptions
 from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError
 from surgery.options import Count, Number, Options, PathText, Shape, Texts, Word, key_of, sizes_from
@@ -65,10 +66,17 @@ class Save(Options):
         return self
 
 
-class Build(Options):
+class Build(EngineOptions):
     engine: PathText | None = None
     device: Annotated[Literal["dla", "gpu"], Word] | None = None
-    dla_core: Count = 0
+    host: PathText | None = None
+    script_only: bool = False
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Build:
+        if self.script_only and (key := next((k for k in ("engine", "device", "host") if getattr(self, k)), None)):
+            raise ValueError(f"script_only builds nothing, so '{key}' would do nothing. Remove one")
+        return self
 
 
 class Work(Options):
@@ -81,6 +89,7 @@ class Work(Options):
     passes: list[Any] = Field(default_factory=default_passes)
     verify: Verify = Field(default_factory=Verify)
     split: bool = False
+    io: Annotated[Literal["keep", "dla"], Word] | None = None  # by default, what the build needs
     require: Require = Field(default_factory=Require)
 
     @field_validator("target")
@@ -103,6 +112,8 @@ class Settings(Work):
     output: PathText
     save: Save = Field(default_factory=Save)
     build: Build | None = None
+    golden: bool = False
+    report: bool = False
 
     @field_validator("version")
     @classmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -54,9 +55,16 @@ save: {{external_data: auto}}
 # Also write the model as a chain of parts, one for each DLA loadable and the GPU's between them.
 split: {split}
 
-# Build the engine on this machine. Without this, copy the .build.sh script to the board with the model.
-# Where there is no DLA, add 'device: gpu'.
-# build: {{engine: {engine}}}
+# 'dla' makes the inputs and outputs FP16 and rank 4, as a build with no GPU fallback needs.
+{io}
+
+# Also write inputs and outputs with which Polygraphy checks the engine, and a page that shows the conversion.
+golden: {golden}
+report: {report}
+
+# Build the engine on this machine, or with 'host: user@jetson' on the board. Where there is no DLA, add 'device: gpu'.
+# With no such section, or with 'script_only: true', copy the .build.sh script to the board with the model.
+{build}
 """
 _CALIBRATE = """\
   # Layers go back to FP16 until the goal is met: min_snr (20 dB by default), min_top1, or a metric of your own.
@@ -76,7 +84,9 @@ def default_pipeline(
     split: bool = False,
     goal: Mapping[str, float] | None = None,
     approximate: bool = False,
+    **keys: Any,
 ) -> Pipeline:
+    """`keys` are further keys of a pipeline file."""
     files = {"input": model, "output": output, "data": data}
     return Pipeline.from_dict(
         {
@@ -86,6 +96,7 @@ def default_pipeline(
             "passes": default_passes(precision, target, approximate=approximate, **(goal or {})),
             "verify": verify,
             "split": split,
+            **keys,
         }
     )
 
@@ -130,8 +141,11 @@ def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
         else _CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)),
         precision=next(step.to for step in pipeline.passes if isinstance(step, ConvertDtype)),
         verify="{each_pass: false}" if settings.verify.enabled else "false",
-        split=str(settings.split).lower(),
-        engine=quoted(beside(Path(settings.output), ".engine").as_posix()),
+        **{key: str(getattr(settings, key)).lower() for key in ("split", "golden", "report")},
+        io="# io: dla" if settings.io is None else f"io: {settings.io}",
+        build=f"# build: {{engine: {quoted(beside(Path(settings.output), '.engine').as_posix())}}}"
+        if settings.build is None
+        else f"build: {json.dumps(settings.build.model_dump(mode='json', exclude_defaults=True))}",
     )
 
 

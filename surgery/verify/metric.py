@@ -19,7 +19,7 @@ from surgery.graph.shapes import show
 
 _CHANCE = 1e-3  # how often a slice may look small by luck alone
 _SLACK = 2  # rounding error spreads evenly over a tensor, so among many slices some get more than their share
-_FINEST = 0.25  # no slice is judged on a scale below this share of min(1, the whole tensor's scale)
+FINEST = 0.25  # no slice is judged on a scale below this share of min(1, the whole tensor's scale)
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Slices:
         # few values is given the scale that it might have, and one of many the scale that it shows.
         doubt = (len(self.scale) / _CHANCE) ** (1 / np.maximum(self.filled, 1))
         own = np.where(self.filled > 0, self.scale * np.maximum(doubt, _SLACK), max(1, whole / 64))
-        errors: Array = self.gap / np.clip(own, _FINEST * min(whole, 1), whole)
+        errors: Array = self.gap / np.clip(own, FINEST * min(whole, 1), whole)
         return errors
 
 

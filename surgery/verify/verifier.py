@@ -25,7 +25,8 @@ from surgery.verify.reference import Comparison, Reference, Samples
 from surgery.verify.sensitivity import without_the_unsteady
 
 EXACT = 1e-4
-_BY_TYPE = {ir.DataType.FLOAT16: 0.05, ir.DataType.BFLOAT16: 0.25}
+IN_FP16 = 0.05
+_BY_TYPE = {ir.DataType.FLOAT16: IN_FP16, ir.DataType.BFLOAT16: 0.25}
 _QUANTIZED = 0.05  # the last bit of a float can move a quantized value by a whole step
 
 

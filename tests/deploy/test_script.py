@@ -4,11 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-import onnx
 import pytest
-import yaml
 
-from tests.models import noise, parse
+from tests.models import i64, noise, parse
 
 PINS = [{"convert-dtype": {"to": "fp16", "keep_fp32": ["b"]}}, {"place-layers": {"gpu": ["c"], "dla": ["y"]}}]
 
@@ -17,19 +15,6 @@ def chain(batch="1"):
     shape = f"float[{batch},4,8,8]"
     body = "a = Conv(x, w) b = Tanh(a) c = Conv(b, w) y = Relu(c)"
     return parse(f"({shape} x) => ({shape} y) {{ {body} }}", w=noise(4, 4, 1, 1))
-
-
-@pytest.fixture
-def convert(surgery):
-    def run(model=None, **settings):
-        if model is not None:
-            onnx.save(model, "net.onnx")
-        Path("p.yaml").write_text(yaml.safe_dump({"input": "net.onnx", "output": "out/net.onnx", **settings}))
-        done = surgery("run", "p.yaml")
-        assert done.status == 0, done.err
-        return " ".join((done.out + done.err).split())
-
-    return run
 
 
 def test_builds_beside_the_model_wherever_that_was_copied(convert, board):
@@ -54,7 +39,7 @@ def test_builds_beside_the_model_wherever_that_was_copied(convert, board):
 )
 def test_each_target_gets_only_flags_that_its_trtexec_has(convert, board, target, flags):
     convert(target=target)
-    assert board("out/net.build.sh").flags[2:] == [*flags.split(), "--verbose"]
+    assert board("out/net.build.sh").flags[4:] == [*flags.split(), "--verbose"]
 
 
 def test_pins_reach_trtexec(convert, board):
@@ -112,3 +97,64 @@ def test_names_stay_text(convert, board, folder):
     assert done.returncode == 0, done.stderr
     assert {f"--onnx=./{name}'.onnx", f"--layerDeviceTypes=n{name}:GPU"} <= set(done.flags)
     assert not list(folder.rglob("hit"))
+
+
+@pytest.mark.parametrize(
+    ("target", "right", "wrong"),
+    [
+        ("orin-jp6", ["100300", "100700"], {"8602": "8.6", "101602": "10.16", "100001": "10.0"}),
+        ("orin-jp6.0", ["8602", "8612"], {"8502": "8.5", "100300": "10.3"}),
+        ("xavier", ["8502"], {"8412": "8.4", "8602": "8.6"}),
+        ("orin-jp7", ["110401"], {"110300": "11.3"}),
+        ("gpu", ["100001", "110100"], {"8601": "8.6"}),
+    ],
+)
+def test_stops_on_another_tensorrt(convert, board, target, right, wrong):
+    convert(target=target)
+    for code, version in wrong.items():
+        done = board("out/net.build.sh", CODE=code)
+        assert (done.returncode, done.flags) == (2, None)
+        assert f"This is TensorRT {version}, and the model was converted for {target}" in done.stderr
+    assert [(done.returncode, done.stderr) for code in right if (done := board("out/net.build.sh", CODE=code))] == [
+        (0, "")
+    ] * len(right)
+    assert board("out/net.build.sh", CODE=next(iter(wrong)), ANY_TENSORRT="1").returncode == 0
+
+
+def test_a_trtexec_from_before_the_version_code_is_too_old_and_a_silent_one_is_let_be(convert, board):
+    convert()
+    assert "is not checked" in board("out/net.build.sh").stderr
+    Path("board/trtexec").write_text("#!/bin/sh\necho '&&&& RUNNING TensorRT.trtexec # trtexec --help'\n")
+    assert "This is TensorRT before 8" in board("out/net.build.sh").stderr
+
+
+def test_keeps_the_layers_and_on_request_the_timings(convert, board):
+    convert(build={"script_only": True, "dla_core": 1})
+    assert board("out/net.build.sh", MEASURE="1").returncode == 0
+    assert Path("board/arguments.run").read_text().split() == [
+        "--loadEngine=./net.engine", "--exportTimes=./net.times.json", "--useDLACore=1",
+    ]  # fmt: skip
+    assert {"net.layers.json", "net.times.json"} <= set(os.listdir("out"))
+    done = board("out/net.build.sh", "--exportLayerInfo=mine.json", "--profilingVerbosity=none")
+    keys = [flag.partition("=")[0] for flag in done.flags]
+    assert len(keys) == len(set(keys))
+    assert not {"net.layers.json", "net.times.json"} & set(os.listdir("out"))  # those were of another engine
+
+
+def test_an_engine_that_cannot_be_timed_is_kept(convert, board):
+    convert()
+    done = board("out/net.build.sh", MEASURE="1", RUN_STATUS="1")
+    assert (done.returncode, Path("out/net.engine").read_text()) == (0, "new")
+    assert "could not run it" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "other", "pins"),
+    [("orin-jp6", "c", "s:GPU,s_*:GPU"), ("orin-jp6", "s_1", "s:GPU"), ("orin-jp6.0", "c", "s:GPU")],
+)
+def test_every_layer_of_a_split_is_pinned_or_that_is_said(convert, board, target, other, pins):
+    body = f"s, t = Split <axis=1> (x, sizes) {other} = Add(s, t) y = Conv({other}, w)"
+    model = parse(f"(float[1,8,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", sizes=i64([4, 4]), w=noise(4, 4, 1, 1))
+    said = convert(model, target=target, passes=[{"place-layers": {"gpu": ["s"], "dla": ["y"]}}])
+    assert f"--layerDeviceTypes={pins}" in board("out/net.build.sh").flags
+    assert ("pins only the first output" in said) == ("*" not in pins)

@@ -40,7 +40,7 @@ def read(tmp_path):
 
 def test_every_key(read, tmp_path):
     pipeline = read(FULL)
-    assert pipeline.settings.model_dump(exclude={"passes"}) == {
+    assert pipeline.settings.model_dump(exclude={"passes", "build"}) == {
         "version": 1,
         "input": "models/net.onnx",
         "output": "build/net.onnx",
@@ -52,8 +52,11 @@ def test_every_key(read, tmp_path):
         "split": False,
         "frozen": (),
         "save": {"external_data": None, "external_data_name": None},
-        "build": {"engine": "build/net.engine", "device": None, "dla_core": 0},
+        "io": None,
+        "golden": False,
+        "report": False,
     }
+    assert pipeline.settings.build.model_dump(exclude_defaults=True) == {"engine": "build/net.engine"}
     assert (pipeline.passes[2].strip_prefix, pipeline.passes[5].gpu) == (("model_.",), ("/head/*",))
     assert pipeline.path("models/net.onnx") == str(tmp_path / "models" / "net.onnx")
 

@@ -80,3 +80,21 @@ def test_a_model_from_before_the_record_is_known_as_transformed_by_its_manifest(
     np.savez("new.npz", **weights(onnx.load(v1 / "net.onnx")))
     done = surgery("weights", "load", v1 / "net.onnx", "new.npz", "-o", "out.onnx")
     assert (done.status, "its source, v1/in.onnx" in done.err) == (2, True)
+
+
+def test_a_version_1_run_in_standalone_parts_gives_each_part_its_options(surgery):
+    shutil.copytree(Path(__file__).parent / "stored/v1-standalone", "v1")
+    source = load_source("v1/net.0.dla.onnx")
+    needs = read_build_needs(source)
+    assert (needs.part, needs.halves, needs.shared) == ("dla", ("x", "y"), {"b": "fp16:chw16"})
+    assert needs.options.stored() == {
+        "dla_core": 1,
+        "standalone": True,
+        "input_format": "int8:dla_hwc4",
+        "memory": {"dla_sram": "524288B"},
+        "timing_cache": str(Path("v1/orin.cache").absolute()),
+    }
+    assert read_quantization(source, needs).int8_nodes == ("a", "b")
+    stored = json.loads(Path("v1/net.manifest.json").read_text())
+    assert surgery("run", "v1/pipeline.yaml").status == 0
+    assert json.loads(Path("v1/net.manifest.json").read_text())["io"] == stored["io"]

@@ -1,0 +1,115 @@
+"""The audit command, and showing what a real build did."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from surgery.cli import flags
+from surgery.cli.printing import Terminal, say
+from surgery.errors import SurgeryError, count, listing
+
+if TYPE_CHECKING:
+    from surgery.audit.verdict import Audit
+    from surgery.pipeline.auditing import Agreement, Audited
+
+_MOST = 16
+
+
+@click.command()
+@click.argument("log")
+@click.option("--model", metavar="MODEL", help="The model that was built, to compare the log with the prediction.")
+@flags.target
+@flags.shape
+@flags.as_json
+@click.option("-v", "--verbose", is_flag=True, help="Name every layer.")
+def audit(
+    log: str, model: str | None, target: str | None, shape: tuple[str, ...], as_json: bool, verbose: bool
+) -> None:
+    """Read a real build's log: what ran where and why, and what its errors mean.
+
+    LOG is from trtexec or TensorRT's API, plain or gzipped, or the JSON of --exportLayerInfo.
+    """
+    from surgery.pipeline.auditing import audit_log
+    from surgery.pipeline.settings import parse_shapes
+
+    if model is None and (target or shape):
+        raise SurgeryError("--target and --shape are for the prediction. Name the model with --model.")
+    shapes = parse_shapes(shape)
+    with Terminal() as terminal:
+        found = audit_log(log, model, target=target, shapes=shapes, observer=terminal)
+    if as_json:
+        say(json.dumps(found.summary(), indent=1))
+    else:
+        show_audit(found, verbose=verbose)
+
+
+def show_audits(audits: Sequence[Audited]) -> None:
+    for each in audits:
+        say("")
+        show_audit(each)
+        say("")
+
+
+def show_audit(found: Audited, *, verbose: bool = False) -> None:
+    most = None if verbose else _MOST
+    say("\n".join(_build(found.audit, most)))
+    if found.agreement is not None:
+        say("\n" + "\n".join(_agreement(found.agreement, found.audit, most)))
+    if found.audit.notices:
+        say("\n" + "\n".join(f"Notice: {sentence}" for sentence in found.audit.notices))
+
+
+def _build(audit: Audit, most: int | None) -> Iterator[str]:
+    on = f" on {audit.device}" if audit.device else ""
+    outcome = {True: ": the build passed", False: ": the build failed", None: ""}[audit.passed]
+    if audit.tensorrt or outcome:
+        yield f"TensorRT {audit.tensorrt or 'of an unknown version'}{on}{outcome}."
+    for failure in audit.errors[:most]:
+        yield f"  {failure.text}" + (f"\n    {failure.meaning}" if failure.meaning else "")
+    yield _headline(audit)
+    if (timing := audit.timing) is not None and timing.median_latency_ms is not None:
+        rate = f", {timing.throughput_qps:.4g} runs a second" if timing.throughput_qps else ""
+        yield f"Measured by trtexec: median latency {timing.median_latency_ms:.4g} ms{rate}."
+    if audit.groups:
+        yield "\nLoadables:"
+    for group in audit.groups:
+        types = ", ".join(f"{times} in {word}" for word, times in group.precisions.items())
+        ends = " to ".join(dict.fromkeys((*group.layers[:1], *group.layers[-1:]))) or group.name
+        yield f"  {ends}" + (f" ({count(sum(group.precisions.values()), 'layer')}: {types})" if types else "")
+    if fallbacks := audit.fallbacks():
+        yield "\nOn the GPU:" if audit.complete else "\nRefused by the DLA:"
+    for reason, names in fallbacks[:most]:
+        yield f"  {len(names):>4}  {reason} ({listing(names, 2 if most else len(names))})"
+    if most and len(fallbacks) > most:
+        yield f"  --verbose shows {count(len(fallbacks) - most, 'more reason')}."
+    if audit.complete and audit.undetermined:
+        yield f"\nThe log cannot place {listing(audit.undetermined, 4 if most else len(audit.undetermined))}."
+
+
+def _headline(audit: Audit) -> str:
+    loadables = "An unknown number of loadables" if audit.loadables is None else count(audit.loadables, "loadable")
+    if not audit.complete:
+        return f"{loadables}; {count(len(audit.gpu_layers), 'layer')} named as off the DLA."
+    removed = f", {len(audit.removed)} optimized away" if audit.removed else ""
+    reformats = f"; {count(audit.reformats, 'reformat')} on the GPU" if audit.reformats else ""
+    on_dla = count(len(audit.dla_layers), "layer")
+    return f"{loadables}; {on_dla} on the DLA, {len(audit.gpu_layers)} on the GPU{removed}{reformats}."
+
+
+def _agreement(agreement: Agreement, audit: Audit, most: int | None) -> Iterator[str]:
+    misses, placed = agreement.misses, "that the log places" if audit.complete else "that the log names as refused"
+    yield (
+        f"The prediction for {agreement.target} had {count(agreement.predicted_loadables, 'loadable')}, and is right "
+        f"for {agreement.compared - len(misses)} of the {count(agreement.compared, 'node')} {placed}."
+    )
+    for miss in misses[:most]:
+        yield f"  {miss.name} ({miss.op}): predicted {miss.predicted}, built {miss.actual}: {miss.reason}"
+    if most and len(misses) > most:
+        yield f"  --verbose shows {len(misses) - most} more."
+    if lines := agreement.lines():
+        yield "\nTo make the prediction follow this build, end the pipeline's passes with:"
+        yield from lines

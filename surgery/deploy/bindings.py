@@ -1,0 +1,79 @@
+"""The type and memory format in which an engine takes each input and gives each output."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from surgery.deploy.options import FORMATS
+from surgery.errors import SurgeryError, suggest
+from surgery.graph.constants import FLOATS
+from surgery.graph.shapes import rank_of, show, static_shape
+
+FOR_THE_DLA = "fp16:chw16"  # the GPU and Polygraphy read it too
+_WORDS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Binding:
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: str  # in trtexec's words
+    format: str
+    scale: float | None = None  # of INT8 that stands for floats
+
+
+def type_word(value: ir.Value) -> str:
+    name = "float" if value.dtype is None else value.dtype.name.lower()
+    return _WORDS.get(name, name)
+
+
+@dataclass(frozen=True)
+class Binder:
+    use_dla: bool
+    strict: bool  # nothing may reformat a tensor
+    typed: bool  # the model's types are final
+    halves: Collection[str] = ()  # FP32 in the model, and FP16 in the engine
+    shared: Mapping[str, str] = field(default_factory=dict)  # the formats of the tensors between parts
+    scales: Mapping[str, float] = field(default_factory=dict)
+
+    def bind(self, values: Sequence[ir.Value], given: str | Mapping[str, str] | None, side: str) -> tuple[Binding, ...]:
+        """For every tensor, or for none if each is as the model has it: trtexec takes no formats for a few."""
+        wishes = [self._wish(value, given) for value in values]
+        if not any(wishes):
+            return ()
+        return tuple(self._binding(value, wish or "linear", side) for value, wish in zip(values, wishes, strict=True))
+
+    def _wish(self, value: ir.Value, given: str | Mapping[str, str] | None) -> str | None:
+        name = value.name or ""
+        if wish := self.shared.get(name) or (given.get(name) if isinstance(given, Mapping) else given):
+            return wish
+        return FOR_THE_DLA if self.strict else "fp16:linear" if name in self.halves else None
+
+    def _binding(self, value: ir.Value, wish: str, side: str) -> Binding:
+        name, own, shape = value.name or "", type_word(value), static_shape(value)
+        kind, _, word = wish.rpartition(":")
+        kind = kind or ("fp16" if name in self.halves else own)
+
+        def need(holds: object, why: str) -> None:
+            if not holds:
+                raise SurgeryError(f"The {side} '{name}' ({own} {show(value.shape)}) cannot be {kind}:{word}. {why}")
+
+        need(self.use_dla or FORMATS[word].on_gpu, "That format is the DLA's, and this is a GPU build. Use chw16.")
+        need(not self.strict or FORMATS[word].on_dla, f"With no GPU fallback, use {FOR_THE_DLA} or another DLA format.")
+        need(kind == own or value.dtype in FLOATS, "Only floats can change their type. Name the others in a mapping.")
+        need(word == "linear" or rank_of(value) == 4, "That format is for rank 4. Convert with --dla-io.")
+        need(kind == own or not self.typed, "A strongly typed build keeps the model's type. Convert with --dla-io.")
+        if word == "dla_hwc4":
+            need(side == "input" and shape and shape[1] in (1, 3, 4), "That is for inputs with 1, 3 or 4 channels.")
+        rounded = kind == "int8" != own
+        need(not rounded or name in self.scales, "It has no INT8 scale, as no INT8 layer is next to it. Use fp16.")
+        return Binding(name, shape, kind, word, self.scales[name] if rounded else None)
+
+
+def check_names(given: str | Mapping[str, str] | None, names: Collection[str], key: str) -> None:
+    for name in given if isinstance(given, Mapping) else ():
+        if name not in names:
+            raise SurgeryError(f"'{key}' names '{name}', which is no such tensor of the model. {suggest(name, names)}")

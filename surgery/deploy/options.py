@@ -1,0 +1,143 @@
+"""What a user may say of an engine. Importing this does not import onnx."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
+
+from surgery.dla.targets import Target
+from surgery.errors import suggest
+from surgery.options import Count, Options, PathText, Shape
+
+MIB = 2**20
+_UNITS = {"b": 1, "k": 2**10, "m": MIB, "g": 2**30}
+_LEAST_POOL = 4096
+_TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+
+
+@dataclass(frozen=True)
+class Format:
+    types: tuple[str, ...]  # that it can hold, the usual one first
+    on_dla: bool = False  # the DLA reads and writes it with no reformat
+    on_gpu: bool = True
+
+
+FORMATS = {
+    "linear": Format(("fp32", "fp16", "int8")),
+    "chw16": Format(("fp16",), on_dla=True),
+    "chw32": Format(("int8",), on_dla=True),
+    "dla_linear": Format(("fp16", "int8"), on_dla=True, on_gpu=False),
+    "dla_hwc4": Format(("fp16", "int8"), on_dla=True, on_gpu=False),
+    "chw2": Format(("fp16",)),
+    "chw4": Format(("fp16", "int8")),
+    "hwc": Format(("fp32",)),
+    "hwc8": Format(("fp16",)),
+    "hwc16": Format(("fp16",)),
+}
+
+
+def _format_from(given: Any) -> str:
+    """`TYPE:FORMAT`. A linear tensor keeps its own type unless one is given."""
+    kind, _, word = str(given).strip().lower().replace("-", "_").rpartition(":")
+    kind, word = _TYPE_WORDS.get(kind, kind), {"chw": "linear", "hwc4": "dla_hwc4"}.get(word, word)
+    if word not in FORMATS:
+        raise ValueError(f"{given!r} is not a format. {suggest(word, FORMATS)}")
+    types = FORMATS[word].types
+    if kind and kind not in types:
+        raise ValueError(f"{word} holds {' or '.join(types)}, not {kind}. Write it like {types[0]}:{word}")
+    return word if word == "linear" and not kind else f"{kind or types[0]}:{word}"
+
+
+def _bytes_from(given: Any) -> int:
+    """A bare number is MiB, as it is to trtexec."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,20})?)\s*(b|[kmg](?:i?b)?)?", str(given).strip().lower())
+    if found is None:
+        raise ValueError(f"{given!r} is not a size. Write it like 512KiB, 64MiB or 1GiB")
+    return int(float(found[1]) * _UNITS[(found[2] or "m")[0]])
+
+
+Size = Annotated[int, BeforeValidator(_bytes_from), PlainSerializer(lambda size: f"{size}B")]
+
+
+class Memory(Options):
+    dla_sram: Size | None = None
+    dla_local_dram: Size | None = None
+    dla_global_dram: Size | None = None
+    workspace: Size | None = None
+
+    @field_validator("dla_sram", "dla_local_dram", "dla_global_dram")
+    @classmethod
+    def _compiles(cls, size: int) -> int:
+        if size < _LEAST_POOL or size & (size - 1):
+            near = max(1 << max(size.bit_length() - 1, 0), _LEAST_POOL) >> 10
+            raise ValueError(f"a DLA pool is a power of two, of 4KiB or more. Give one, such as {near}KiB")
+        return size
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """In bytes, those that are given."""
+        return {pool: size for pool, size in self if size is not None}
+
+
+class Range(Options):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    @model_validator(mode="after")
+    def _ascends(self) -> Range:
+        same_rank = len(self.min) == len(self.opt) == len(self.max)
+        if not same_rank or not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("min, opt and max need the same rank, and sizes that do not fall. Correct them")
+        return self
+
+
+class EngineOptions(Options):
+    """The keys of a `build` section that describe the engine, wherever and however it is built."""
+
+    dla_core: Count = 0
+    gpu_fallback: bool = True  # where the target has one
+    standalone: bool = False
+    input_format: Any = None  # one for all, or a mapping by name
+    output_format: Any = None
+    memory: Memory = Field(default_factory=Memory)
+    sparsity: bool = False
+    timing_cache: PathText | None = None
+    profile: dict[str, Range] = Field(default_factory=dict)
+
+    @field_validator("input_format", "output_format")
+    @classmethod
+    def _formats(cls, given: Any) -> str | dict[str, str]:
+        if isinstance(given, Mapping):
+            return {str(name): _format_from(each) for name, each in given.items()}
+        return _format_from(given)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the user has ruled the GPU out."""
+        return self.standalone or not self.gpu_fallback
+
+    def stored(self) -> dict[str, Any]:
+        """The engine's own keys that differ from the defaults, as they may be read again."""
+        return self.model_dump(mode="json", include=set(EngineOptions.model_fields), exclude_defaults=True)
+
+    def for_the_gpu(self) -> EngineOptions:
+        """For a GPU engine of a model whose options are meant for the DLA."""
+        kept = {key: value for key, value in self if key in ("sparsity", "timing_cache", "profile")}
+        return EngineOptions.model_construct(**kept, memory=Memory.model_construct(workspace=self.memory.workspace))
+
+    def objection(self, target: Target, *, use_dla: bool) -> tuple[str, str] | None:
+        """A key that such a build cannot follow, and why, with the cure."""
+        if use_dla and self.profile:
+            return "profile", "The DLA needs static shapes. Pin them instead, or build for the GPU."
+        if use_dla and self.sparsity and target.dla is not None and not target.dla.sparsity:
+            return "sparsity", f"The DLA of target {target.name} has no sparsity. Leave it out."
+        pools = self.memory.sizes.keys() - {"workspace"}
+        for key, given in (("standalone", self.standalone), ("gpu_fallback", not self.gpu_fallback), ("memory", pools)):
+            if given and not use_dla:
+                return key, f"That '{key}' is for the DLA, and this is a GPU build. Leave it out."
+        return None

@@ -1,0 +1,229 @@
+"""What `compare` finds for two files: models, engines, or the outputs that Polygraphy saved."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.deploy.loading import load_engine
+from surgery.dla.targets import target_named
+from surgery.errors import SurgeryError, count, listing, shown
+from surgery.graph.constants import Array
+from surgery.graph.outline import Outline
+from surgery.graph.shapes import dynamic_inputs, fits
+from surgery.int8.outcome import with_qdq
+from surgery.pipeline.manager import prepare
+from surgery.pipeline.manifest import OUTPUTS, manifest_path, read_build_needs, read_quantization
+from surgery.report import Observer
+from surgery.runtime.runner import runnable
+from surgery.runtime.standins import StandIns
+from surgery.storage.dataset import Dataset
+from surgery.storage.declaration import Data
+from surgery.storage.load import load_source
+from surgery.storage.paths import as_path, check_distinct
+from surgery.storage.samples import Input, noise
+from surgery.storage.transaction import check_destination, transaction
+from surgery.verify.contrast import Bound, Contrast, Row, contrast
+from surgery.verify.exchange import encode_inputs, encode_outputs, read_outputs
+from surgery.verify.sides import EngineSide, ModelSide, SavedSide, Side
+from surgery.verify.verifier import EXACT, IN_FP16, rounding_tolerance
+
+_ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ftrt", b"ptrt", b"vtrt"), (".engine", ".plan", ".trt")
+_USUAL_SNR, _OTHER_DATA = 20.0, 6.0  # decibels: the most that INT8 is asked for, and what other samples may cost
+
+
+@dataclass(frozen=True)
+class Compared:
+    first: str
+    second: str
+    data: str  # "data", "noise", or "saved results"
+    bound: Bound
+    found: Contrast
+    files: list[Path] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Row]:
+        return [row for row in self.found.outputs if not self.bound.holds(row)]
+
+    @property
+    def first_divergence(self) -> Row | None:
+        """Only where an output differs: an inner tensor may be noisy, and do no harm."""
+        return next((row for row in self.found.layers if not self.bound.holds(row)), None) if self.failures else None
+
+    def summary(self) -> dict[str, Any]:
+        def rows(each: Iterable[Row]) -> list[dict[str, Any]]:  # JSON has no infinity
+            plain = (asdict(row) | {"passed": self.bound.holds(row)} for row in each)
+            return [row | {"error": row["error"] if math.isfinite(row["error"]) else None} for row in plain]
+
+        found, diverges = self.found, self.first_divergence
+        about = {"passed": not self.failures, "first": self.first, "second": self.second, "data": self.data}
+        tables = {"outputs": rows(found.outputs), "layers": rows(found.layers), "notices": found.notices}
+        return (
+            about
+            | {"samples": found.samples, **asdict(self.bound), "first_divergence": diverges and diverges.name}
+            | tables
+        )
+
+
+@dataclass
+class _Opened:
+    """What the two files say of the comparison."""
+
+    notices: list[str] = field(default_factory=list)
+    tolerance: float = EXACT
+    min_snr: float | None = None
+    restated: bool = False
+    stand_ins: StandIns | None = None
+    read: dict[Path, str] = field(default_factory=dict)
+
+
+def compare_files(
+    first: str | os.PathLike[str], second: str | os.PathLike[str], *, data: str | Data | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None, layers: bool = False, tolerance: float | None = None,
+    min_snr: float | None = None, save_inputs: str | None = None, save_outputs: str | None = None,
+    observer: Observer | None = None,
+) -> Compared:  # fmt: skip
+    """The first is taken to be right. The files are saved whether or not the two agree."""
+    observer, opened, shapes = observer or Observer(), _Opened(), shapes or {}
+    paths = [as_path(os.fspath(path).rstrip("/") or "/") for path in (first, second)]
+    names = [str(shown(path)) for path in paths]
+    names[1] += " (again)" * (names[0] == names[1])
+    saves = {role: as_path(path) for role, path in (("the inputs", save_inputs), ("the outputs", save_outputs)) if path}
+    dataset = None if data is None else Dataset(data)
+    observer.working("Loading")
+    one, other = sides = [_open(path, name, shapes, opened) for path, name in zip(paths, names, strict=True)]
+    check_distinct(saves, opened.read | dict.fromkeys(dataset.files if dataset else (), "the data"))
+    for path in saves.values():
+        check_destination(path)
+    if strangers := shapes.keys() - {spec.name for side in sides for spec in side.inputs or ()}:
+        raise SurgeryError(f"A shape is given for {listing(map(repr, strangers))}, which is not an input. Correct it.")
+    one.reshapes = other.reshapes = opened.restated
+    if tolerance is None and min_snr is None:
+        min_snr = opened.min_snr
+    bound = Bound(opened.tolerance if tolerance is None else tolerance, min_snr)
+    if min_snr is not None and dataset is None and any(side.inputs for side in sides):
+        opened.notices.append("INT8 scales are for real samples, so noise says little of it. Give --data.")
+    if layers and not all(isinstance(side, ModelSide) for side in sides):
+        opened.notices.append("An engine or a saved run shows only the tensors that were marked as its outputs.")
+
+    fed: list[Mapping[str, Array]] = []
+    runs: dict[str, list[Mapping[str, Any]]] = {name: [] for name in names}
+
+    def keep(*results: Mapping[str, Any]) -> None:
+        for side, each in zip(sides, results, strict=True):
+            runs[side.name].append(each if layers else {name: each[name] for name in side.outputs if name in each})
+
+    with contextlib.closing(dataset) if dataset else contextlib.nullcontext():
+        kind, samples = _samples(sides, dataset, shapes)
+        found = contrast(
+            one, other, _noted(samples, fed) if save_inputs else samples, bound, layers=layers,
+            keep=keep if save_outputs else None, progress=lambda done: observer.working("Comparing", done),
+        )  # fmt: skip
+    found.notices[:0] = opened.notices
+    _save({path: encode_inputs(fed) if role == "the inputs" else encode_outputs(runs) for role, path in saves.items()})
+    return Compared(names[0], names[1], kind, bound, found, list(saves.values()))
+
+
+def _noted(samples: Iterable[Mapping[str, Array]], fed: list[Mapping[str, Array]]) -> Iterator[Mapping[str, Array]]:
+    for feeds in samples:
+        fed.append(dict(feeds))
+        yield fed[-1]
+
+
+def _save(contents: Mapping[Path, bytes]) -> None:
+    for main in list(contents)[:1]:
+        with transaction(main) as work:
+            staged = {path: work.stage(path, [content]) for path, content in contents.items()}
+            work.commit(staged.pop(main), staged)
+
+
+def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _Opened) -> Side:
+    opened.read |= {path: "one side of the comparison", manifest_path(path): "a manifest"}
+    if path.suffix.lower() == ".loadable":
+        raise SurgeryError(
+            f"{name} is a standalone loadable, which only cuDLA can run. Build an engine of the same model with "
+            "'surgery build --no-standalone', and compare that."
+        )
+    if path.is_dir() or path.suffix.lower() == ".json":
+        (runner, results), *others = read_outputs(path).items()
+        if others:
+            opened.notices.append(f"{name} holds {count(len(others) + 1, 'run')}, and the first is taken: {runner}.")
+        opened.tolerance = max(opened.tolerance, IN_FP16 * runner.startswith("trt"))
+        if path.name.endswith(OUTPUTS):
+            _follow(manifest_path(path.with_name(path.name.removesuffix(OUTPUTS) + ".onnx")), opened)
+        return SavedSide(name, results)
+    if _is_engine(path):
+        opened.tolerance = max(opened.tolerance, IN_FP16)  # it does not say in what it computes
+        _follow(manifest_path(path.with_suffix(".onnx")), opened)
+        return EngineSide(name, *load_engine(path))
+    return _model(path, name, shapes, opened)
+
+
+def _is_engine(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") if path.is_file() else contextlib.nullcontext() as file:
+        return path.suffix.lower() in _ENGINE_SUFFIXES or (file is not None and file.read(4) in _ENGINE_STARTS)
+    return False
+
+
+def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _Opened) -> ModelSide:
+    source = load_source(path)
+    opened.read |= {file.path: "a model's weights" for file in source.sidecars.values()}
+    prepare(source.model, {}, Observer())
+    if pins := {v.name: shapes[v.name] for v in dynamic_inputs(source.model) if v.name and v.name in shapes}:
+        prepare(source.model, pins, Observer())
+    outline = Outline.of(source.model)
+    opened.tolerance = max(opened.tolerance, rounding_tolerance(source.model))
+    try:
+        needs = read_build_needs(source)
+    except SurgeryError as problem:
+        needs = None
+        opened.notices.append(f"The manifest is ignored. {problem}")
+    if needs is not None:
+        _follow(manifest_path(needs.whole or path), opened)
+        if (int8 := read_quantization(source, needs)) is not None:
+            opened.notices.append(f"{name} is run as its calibration cache would have it: INT8 is simulated.")
+            outline = with_qdq(outline, int8, target_named(needs.target))
+    opened.stand_ins = opened.stand_ins or StandIns.of(runnable(outline), noise=False)
+    return ModelSide(name, outline, opened.stand_ins)
+
+
+def _follow(manifest: Path, opened: _Opened) -> None:
+    """Hold a converted model, or its engine, to what its conversion was held to."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        record = json.loads(manifest.read_bytes())
+        opened.restated |= "io" in record
+        checks = record["verification"].get("checks", ())
+        opened.tolerance = max([opened.tolerance, *(float(check["tolerance"]) for check in checks)])
+        if "int8" in record:
+            simulated = (record["int8"]["simulation"] or {}).get("snr", {}).values()
+            opened.min_snr = round(min([_USUAL_SNR, *(snr - _OTHER_DATA for snr in simulated)]), 1)
+
+
+def _samples(
+    sides: Sequence[Side], dataset: Dataset | None, shapes: Mapping[str, Sequence[int]]
+) -> tuple[str, Iterator[Mapping[str, Array]]]:
+    running = [side.inputs for side in sides if side.inputs is not None]
+    saved = [side for side in sides if isinstance(side, SavedSide)]
+    if not running:
+        return "saved results", iter([{}] * len(saved[0].results))
+    inputs = [_narrowed(spec, running[-1], shapes.get(spec.name)) for spec in running[0]]
+    if dataset is not None:
+        return "data", dataset.read(inputs)
+    if saved:
+        raise SurgeryError(f"{saved[0].name} holds results. Give the inputs that it was made from with --data.")
+    return "noise", noise(inputs)
+
+
+def _narrowed(spec: Input, others: Sequence[Input], pinned: Sequence[int] | None) -> Input:
+    """A dynamic input takes the shape that was asked for, or else the one that the other side has."""
+    other = next((each.shape for each in others if each.name == spec.name or len(others) == 1), None)
+    sizes = pinned or (other.numpy() if other is not None and other.is_static() else None)
+    return Input(spec.name, spec.dtype, ir.Shape(sizes)) if sizes is not None and fits(spec.shape, sizes) else spec

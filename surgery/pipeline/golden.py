@@ -1,0 +1,85 @@
+"""Holding a run's result against its reference once more: for the golden files, and for the report's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from surgery.dla.targets import Target
+from surgery.errors import SurgeryError, listing
+from surgery.graph.constants import Array
+from surgery.graph.outline import Outline
+from surgery.int8.outcome import with_qdq
+from surgery.pipeline.manager import Result
+from surgery.pipeline.ports import PortChange
+from surgery.runtime.runner import runnable
+from surgery.runtime.standins import StandIns
+from surgery.verify.contrast import Bound, Contrast, Keep, contrast
+from surgery.verify.exchange import absolute_tolerances, encode_inputs, encode_outputs
+from surgery.verify.sides import ModelSide
+from surgery.verify.verifier import IN_FP16, rounding_tolerance
+
+_IN_TF32 = 5e-3  # TensorRT multiplies FP32 numbers with ten bits, unless it is told not to
+
+
+@dataclass(frozen=True)
+class Golden:
+    inputs: bytes
+    outputs: bytes
+    relative: float
+    absolute: dict[str, float]  # by output
+    coarse: list[str]  # the outputs whose tolerance is above most of their values, as pixels make it for scores
+
+
+def against_the_reference(result: Result, target: Target, *, layers: bool, keep: Keep | None = None) -> Contrast:
+    """On the samples of the result's trace. INT8 is simulated."""
+    assert result.trace is not None
+    outline, reference = Outline.of(result.model), result.trace.reference
+    if result.int8 is not None and not result.int8.explicit:
+        outline = with_qdq(outline, result.int8, target)
+    stand_ins = StandIns.of(runnable(reference), noise=False)
+    sides = ModelSide("the original", reference, stand_ins), ModelSide("the result", outline, stand_ins)
+    for side in sides:
+        side.reshapes = True
+    return contrast(*sides, result.trace.samples, Bound(float("inf")), layers=layers, keep=keep)
+
+
+def golden_of(result: Result, target: Target) -> Golden:
+    """What the original computes, in the forms in which the engine takes and gives it."""
+    assert result.trace is not None
+    names = [value.name or "" for value in result.model.graph.outputs]
+    expected: list[dict[str, Array]] = []
+    seen: list[dict[str, Array]] = []
+
+    def keep(wants: Mapping[str, Any], gots: Mapping[str, Any]) -> None:
+        if odd := [n for n in names if not all(np.asarray(each.get(n)).dtype.kind in "fiub" for each in (wants, gots))]:
+            raise SurgeryError(
+                f"There can be no golden output for {listing(odd)}: a plugin op computes it, or it is not numbers. "
+                "Leave golden out."
+            )
+        seen.append({name: gots[name] for name in names})
+        expected.append({name: wants[name].reshape(gots[name].shape) for name in names})
+
+    against_the_reference(result, target, layers=False, keep=keep)
+    dtypes = {value.name: value.dtype for value in result.model.graph.inputs}
+    ports = {port.name: port for port in result.ports.inputs} if result.ports else {}
+
+    def fed(name: str, array: Array) -> Array:
+        half = (dtype := dtypes[name]) is not None and dtype.name == "FLOAT16"
+        return _restated(array, ports[name]) if name in ports else array.astype(np.float16) if half else array
+
+    inputs = [{name: fed(name, feeds[name]) for name in map(str, dtypes)} for feeds in result.trace.samples]
+    checks = result.verification.checks if result.verification else ()
+    least = IN_FP16 if target.dla is not None or result.int8 is not None else _IN_TF32
+    relative = max(least, rounding_tolerance(result.model), *(check.tolerance for check in checks))
+    tolerances = absolute_tolerances(expected, seen, relative)
+    coarse = [name for name, bound in tolerances.items() if bound > max(1, np.median(np.abs(expected[0][name])))]
+    return Golden(encode_inputs(inputs), encode_outputs({"golden": expected}), relative, tolerances, coarse)
+
+
+def _restated(array: Array, port: PortChange) -> Array:
+    dtype = array.dtype if port.engine.dtype == "bfloat16" else np.dtype(port.engine.dtype)  # Polygraphy has no BF16
+    return array.astype(dtype).reshape(port.engine.shape or array.shape)

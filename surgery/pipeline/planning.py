@@ -1,0 +1,85 @@
+"""The builds that a model needs: one, or one for each part where the DLA's parts may not use the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.deploy.bindings import FOR_THE_DLA, check_names
+from surgery.deploy.options import FORMATS, EngineOptions
+from surgery.deploy.plan import BuildPlan, plan_build
+from surgery.dla.targets import Target
+from surgery.int8.outcome import Quantization
+from surgery.pipeline.manifest import BuildNeeds
+from surgery.pipeline.splitting import Part
+
+
+@dataclass(frozen=True)
+class Piece:
+    tag: str  # what follows the stem in its files' names: nothing, or as ".0.dla"
+    model: ir.Model
+    plan: BuildPlan
+
+    def summary(self, stem: str) -> dict[str, Any]:
+        plan = self.plan
+        sides = {"inputs": list(map(asdict, plan.inputs)), "outputs": list(map(asdict, plan.outputs))}
+        return {"path": stem + self.tag + plan.suffix, "device": "dla" if plan.use_dla else "gpu", **sides}
+
+
+def plan_for(
+    model: ir.Model, target: Target, needs: BuildNeeds, int8: Quantization | None, *, use_dla: bool
+) -> BuildPlan:
+    shared = needs.shared if use_dla else {name: _for_the_gpu(wish) for name, wish in needs.shared.items()}
+    pins: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
+    options = needs.options.model_copy(update={"profile": {}}) if use_dla else needs.options
+    return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **pins)
+
+
+def _for_the_gpu(wish: str) -> str:
+    kind, _, word = wish.rpartition(":")
+    return wish if FORMATS[word].on_gpu else f"{kind}:linear"
+
+
+def on_the_gpu(needs: BuildNeeds, *, as_a_part: bool) -> BuildNeeds:
+    """For a GPU engine of a model for the DLA. Only a part must meet the DLA's tensors."""
+    needs = replace(needs, options=needs.options.for_the_gpu())
+    return needs if as_a_part else replace(needs, halves=(), shared={})
+
+
+def plan_pieces(
+    model: ir.Model, parts: Sequence[Part], target: Target, needs: BuildNeeds, int8: Quantization | None
+) -> list[Piece]:
+    """For the target itself."""
+    options = needs.options
+    if not (parts and options.is_strict):
+        pieces = [Piece("", model, plan_for(model, target, needs, int8, use_dla=target.dla is not None))]
+    else:
+        pieces = []
+        for index, part in enumerate(parts):
+            own = needs if part.device == "dla" else on_the_gpu(needs, as_a_part=True)
+            plan = plan_for(part.model, target, own, int8, use_dla=part.device == "dla")
+            pieces.append(Piece(f".{index}.{part.device}", part.model, plan))
+    check_formats(options, [piece.model for piece in pieces])
+    return pieces
+
+
+def check_formats(options: EngineOptions, models: Collection[ir.Model]) -> None:
+    check_names(options.input_format, [v.name or "" for each in models for v in each.graph.inputs], "input_format")
+    check_names(options.output_format, [v.name or "" for each in models for v in each.graph.outputs], "output_format")
+
+
+def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, str]:
+    """Of the tensors that a DLA part exchanges with another. Both get the same, so that they can share a buffer."""
+    if not options.is_strict:
+        return {}
+    named = [each for each in (options.input_format, options.output_format) if isinstance(each, Mapping)]
+    made, read = {n for part in parts for n in part.outputs}, {n for part in parts for n in part.inputs}
+    on_dla = (name for part in parts if part.device == "dla" for name in (*part.inputs, *part.outputs))
+    return {
+        name: next((each[name] for each in named if name in each), FOR_THE_DLA)
+        for name in on_dla
+        if name in made & read
+    }

@@ -1,0 +1,220 @@
+"""Giving a model the inputs and outputs that the DLA reads and writes by itself: FP16, and rank 4.
+
+The casts and reshapes at the model's edge are left to the caller. Each tensor keeps its name, and its numbers in
+their row-major order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla.targets import Target
+from surgery.errors import SurgeryError, listing
+from surgery.graph.constants import FLOATS, HALVES
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.inserting import Inserter
+from surgery.graph.names import Names
+from surgery.graph.nodes import VIEWS, is_op, label, operand, remove_dead
+from surgery.graph.shapes import aligned, dynamic_inputs, rank_of, show, sizes_of, static_shape
+from surgery.int8.outcome import Quantization
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+@dataclass(frozen=True)
+class Form:
+    shape: tuple[int, ...] | None
+    dtype: str  # as NumPy names it
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {show(self.shape)}"
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Form:
+        return cls(static_shape(value), "" if value.dtype is None else value.dtype.numpy().name)
+
+
+@dataclass(frozen=True)
+class PortChange:
+    name: str
+    original: Form
+    model: Form
+    engine: Form  # a weakly typed build can make an FP32 model's port FP16
+
+
+@dataclass(frozen=True)
+class Ports:
+    inputs: tuple[PortChange, ...]
+    outputs: tuple[PortChange, ...]
+
+    @property
+    def halves(self) -> tuple[str, ...]:
+        return tuple(port.name for port in (*self.inputs, *self.outputs) if port.model != port.engine)
+
+    def misfits(self) -> list[str]:
+        """Those that could not be made what the DLA takes."""
+        ports = (*self.inputs, *self.outputs)
+        return [port.name for port in ports if port.engine.dtype != "float16" or len(port.engine.shape or ()) != 4]
+
+    def lines(self) -> Iterator[str]:
+        for side, ports in (("Input", self.inputs), ("Output", self.outputs)):
+            for port in ports:
+                was = "as before" if port.engine == port.original else f"in place of {port.original}"
+                yield f"{side} '{port.name}' of the engine is {port.engine}, {was}."
+
+    def summary(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def adapt_ports(model: ir.Model, target: Target, int8: Quantization | None) -> tuple[Ports, Quantization | None]:
+    """Edit the model. The INT8 scales follow their tensors."""
+    graph = model.graph
+    if dynamic := dynamic_inputs(model):
+        raise SurgeryError(
+            f"Rank-4 inputs need static shapes. Pin {listing(repr(value.name) for value in dynamic)} with --shape."
+        )
+    in_fp32 = not any(value.dtype in HALVES for node in graph for value in node.outputs)
+    before = [[Form.of(value) for value in side] for side in (graph.inputs, graph.outputs)]
+    editor = _Editor(graph)
+    for value in graph.inputs:
+        editor.adapt_input(value)
+    for name in [value.name for value in graph.outputs]:
+        editor.adapt_output(next(value for value in graph.outputs if value.name == name))
+    remove_dead(graph)
+
+    def change(original: Form, value: ir.Value) -> PortChange:
+        now, by_the_build = Form.of(value), in_fp32 and not target.strongly_typed and value.dtype == _FLOAT
+        return PortChange(value.name or "", original, now, replace(now, dtype="float16") if by_the_build else now)
+
+    ports = Ports(tuple(map(change, before[0], graph.inputs)), tuple(map(change, before[1], graph.outputs)))
+    return ports, int8 and editor.follow(int8)
+
+
+class _Editor:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph, self._names = graph, Names.of(graph)
+        self._was = {value: name for name, value in tensors_by_name(graph).items()}  # whose numbers each tensor has
+
+    def adapt_input(self, value: ir.Value) -> None:
+        reads = list(self._reads(value, may_cast=True))
+        if len({each.dtype for each, _ in reads}) > 1:
+            reads = list(self._reads(value, may_cast=False))
+        if not reads or not _is_plain(value) or any(each.is_graph_output() for each, _ in reads):
+            return
+        forms = [sizes_of(each) for each, _ in reads]
+        chosen = next((each for each, _ in reads if rank_of(each) == 4), reads[0][0])
+        was = [self._was[each] for each, _ in reads]
+        value.type, value.shape = chosen.type, ir.Shape(_in_rank_4(sizes_of(chosen)))
+        self._was[value] = self._was[chosen]
+        for (_, uses), shape, name in zip(reads, forms, was, strict=True):
+            fed = value if shape == sizes_of(value) else _reshaped(self._graph, self._names, value, shape)
+            self._was.setdefault(fed, name)
+            for node, index in uses:
+                node.replace_input_with(index, fed)
+
+    def _reads(self, value: ir.Value, *, may_cast: bool) -> Iterator[tuple[ir.Value, list[tuple[ir.Node, int]]]]:
+        """The forms in which the model's own work reads an input, past its reshapes and one cast."""
+        own: list[tuple[ir.Node, int]] = []
+        for use in value.uses():
+            node = use.node
+            casts = (
+                may_cast and is_op(node, "Cast") and value.dtype != _HALF and node.outputs[0].dtype in (_HALF, _FLOAT)
+            )
+            if (
+                (casts or is_op(node, *VIEWS))
+                and use.idx == 0
+                and node.graph is self._graph
+                and _is_plain(node.outputs[0])
+            ):
+                yield from self._reads(node.outputs[0], may_cast=may_cast and not casts)
+            else:
+                own.append(use)
+        if own or value.is_graph_output():
+            yield value, own
+
+    def adapt_output(self, output: ir.Value) -> None:
+        if not _is_plain(output) or output.producer() is None:
+            return
+        source, may_cast = output, output.dtype in FLOATS - {_HALF}
+        while (node := source.producer()) is not None and is_op(node, "Cast", *VIEWS) and _is_plain(operand(node)):
+            if is_op(node, "Cast") and not (may_cast and operand(node).dtype == _HALF):
+                break
+            source, may_cast = operand(node), may_cast and not is_op(node, "Cast")
+        if source is output and rank_of(output) == 4:
+            return
+        result = source
+        if rank_of(source) != 4 or source.is_graph_output() or source.producer() is None:
+            result = _reshaped(self._graph, self._names, source, _in_rank_4(sizes_of(source)))
+            self._was[result] = self._was.get(source, "")
+        _take_over(self._graph, self._names, output, result)
+
+    def follow(self, int8: Quantization) -> Quantization:
+        was = {name: self._was.get(value) for name, value in tensors_by_name(self._graph).items()}
+        nodes = set(map(label, self._graph))
+        return replace(
+            int8,
+            scales={name: int8.scales[old] for name, old in was.items() if old in int8.scales},
+            int8_nodes=tuple(name for name in int8.int8_nodes if name in nodes),
+            fp16_nodes=tuple(name for name in int8.fp16_nodes if name in nodes),
+        )
+
+
+def _is_plain(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and static_shape(value) is not None and 0 not in sizes_of(value)
+
+
+def _in_rank_4(shape: Sequence[int]) -> tuple[int, ...]:
+    return aligned(shape) if len(shape) <= 4 else (shape[0], math.prod(shape[1:-2]), *shape[-2:])
+
+
+def _reshaped(
+    graph: ir.Graph, names: Names, value: ir.Value, shape: Sequence[int], dtype: ir.DataType | None = None
+) -> ir.Value:
+    assert value.dtype is not None
+    after = Inserter(graph, names, value)
+    result = after.add("Reshape", value, np.array(shape, np.int64), dtype=value.dtype)
+    result.shape = ir.Shape(shape)
+    result = after.cast(result, dtype or value.dtype)
+    result.shape = ir.Shape(shape)
+    return result
+
+
+def _take_over(graph: ir.Graph, names: Names, output: ir.Value, heir: ir.Value) -> None:
+    name, output.name = output.name, names.fresh(f"{output.name}.inner")
+    heir.name, heir.doc_string = name, output.doc_string
+    heir.metadata_props.update(output.metadata_props)
+    for index in [index for index, value in enumerate(graph.outputs) if value is output]:
+        graph.outputs[index] = heir
+
+
+def restored(model: ir.Model, ports: Ports) -> ir.Model:
+    """A copy of an adapted model, or of a part of one, with the original's interface again.
+
+    It is made from the mapping alone, as a caller would, so that verifying it verifies the mapping.
+    """
+    copy = model.clone()
+    graph, names = copy.graph, Names.of(copy.graph)
+    changed = {port.name: port for port in (*ports.inputs, *ports.outputs) if port.model != port.original}
+    for value in graph.inputs:
+        if port := changed.get(value.name or ""):
+            uses, dtype = list(value.uses()), value.dtype
+            value.type, value.shape = ir.TensorType(_type_of(port.original)), ir.Shape(port.original.shape or ())
+            fed = _reshaped(graph, names, value, port.model.shape or (), dtype)
+            for node, index in uses:
+                node.replace_input_with(index, fed)
+    for value in dict.fromkeys(graph.outputs):
+        if port := changed.get(value.name or ""):
+            _take_over(
+                graph, names, value, _reshaped(graph, names, value, port.original.shape or (), _type_of(port.original))
+            )
+    return copy
+
+
+def _type_of(form: Form) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(form.dtype))

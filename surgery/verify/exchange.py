@@ -1,0 +1,72 @@
+"""Polygraphy's files of inputs and outputs, and the command that holds an engine to them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from polygraphy.comparator import RunResults
+from polygraphy.json import to_json
+
+from surgery.errors import SurgeryError
+from surgery.graph.constants import Array
+from surgery.runtime.quiet import logged
+from surgery.verify.metric import FINEST
+
+Results = Sequence[Mapping[str, Any]]  # by sample
+_MARGIN = 2  # on the error that was seen here: a board rounds in another order
+
+
+def encode_inputs(samples: Iterable[Mapping[str, Array]]) -> bytes:
+    text: str = to_json([dict(feeds) for feeds in samples])
+    return text.encode()
+
+
+def encode_outputs(runs: Mapping[str, Results]) -> bytes:
+    """`runs` are by the runner's name."""
+    saved = RunResults()
+    for name, results in runs.items():
+        saved.add([dict(each) for each in results], runtime=0.0, runner_name=name)
+    text: str = to_json(saved)
+    return text.encode()
+
+
+def read_outputs(path: Path) -> dict[str, Results]:
+    """By the runner's name, from a file or a folder that --save-outputs wrote."""
+    cure = "Write it with 'polygraphy run --save-outputs'. A file of inputs goes after --data."
+    if not path.exists():
+        raise SurgeryError(f"{path} does not exist. Check the path.")
+    with logged(f"Cannot read {path} as Polygraphy's outputs", cure):
+        saved = RunResults.concat(RunResults.load_streaming(str(path)))
+        runs: dict[str, Results] = {
+            name: [dict(each.items()) for each in results] for name, results in saved if results
+        }
+    if not runs:
+        raise SurgeryError(f"{path} holds no results. {cure}")
+    return runs
+
+
+def absolute_tolerances(expected: Results, seen: Results, relative: float) -> dict[str, float]:
+    """By output, what Polygraphy's test of each value needs beside the relative one, for `seen` to pass easily."""
+    bounds: dict[str, float] = {}
+    for wants, gots in zip(expected, seen, strict=True):
+        for name, want in wants.items():
+            finite = np.isfinite(want) & np.isfinite(gots[name])
+            size, gap = np.abs(want[finite].astype(float)), np.abs(want[finite].astype(float) - gots[name][finite])
+            floor = relative * FINEST * min(size.max(initial=0), 1)
+            bounds[name] = max(bounds.get(name, 0), floor, (_MARGIN * gap - relative * size).max(initial=0))
+    return {name: float(f"{bound * 1.05:.2g}") for name, bound in bounds.items()}  # rounded, and never down
+
+
+def check_command(engine: str, inputs: str, outputs: str, relative: float, absolute: Mapping[str, float]) -> str:
+    """For a shell in the folder of the three files."""
+    # Polygraphy would take a name that starts with '-' for a flag, so such an output gets the default.
+    default = max((bound for name, bound in absolute.items() if name.startswith("-")), default=None)
+    named = [f"{name}:{bound:g}" for name, bound in absolute.items() if not name.startswith("-")]
+    files = ["--load-inputs", f"./{inputs}", "--load-outputs", f"./{outputs}"]
+    bounds = ["--rtol", f"{relative:g}", "--atol", *([] if default is None else [f"{default:g}"]), *named]
+    run = ["polygraphy", "run", f"./{engine}", "--model-type", "engine", "--trt"]
+    return shlex.join([*run, *files, *bounds, "--infinities-compare-equal"])

@@ -1,0 +1,45 @@
+"""Four logs of a real Orin with TensorRT 10.3. They are not ours, so these tests skip where they are absent."""
+
+from pathlib import Path
+
+import pytest
+
+from surgery.pipeline.auditing import audit_log
+from tools.log_agreement import agreement_of
+
+LOGS = Path(__file__).parents[3] / "shared/dla/logs"
+RESNET, DETR = LOGS / "resnet50_orin_trt10.3_fp16_verbose.log", LOGS / "detr_orin_trt10.3_fp16_verbose.log.gz"
+POOL = "/avgpool/GlobalAveragePool"
+pytestmark = pytest.mark.skipif(not LOGS.is_dir(), reason="the logs are not here")
+
+
+def test_resnet():
+    audit = audit_log(RESNET).audit
+    assert (audit.tensorrt, audit.loadables, len(audit.dla_layers), audit.dla_layers[-1]) == (
+        "10.3.0",
+        2,
+        120,
+        "/fc/Gemm",
+    )
+    assert (audit.gpu_layers, audit.removed) == ({POOL: "DLA cores do not support AVG Reduce operation"}, ["/Flatten"])
+
+
+def test_detr():
+    audit = audit_log(DETR).audit
+    assert (audit.loadables, len(audit.dla_layers), len(audit.gpu_layers), audit.undetermined) == (16, 161, 474, [])
+    assert len(audit.fallbacks()[0][1]) == 326 - 161
+
+
+def test_the_logs_that_are_not_verbose():
+    resnet = audit_log(LOGS / "resnet50_orin_trt10.3_int8_default.log").audit
+    assert (resnet.loadables, resnet.complete, list(resnet.gpu_layers)) == (None, False, [POOL, "/Flatten"])
+    assert any("results are wrong" in sentence for sentence in resnet.notices)
+    detr = audit_log(LOGS / "detr_orin_trt10.3_fp16_default.log").audit
+    assert (detr.loadables, detr.complete, len(detr.gpu_layers)) == (16, False, 388)
+    assert detr.gpu_layers.keys() <= audit_log(DETR).audit.gpu_layers.keys()
+
+
+@pytest.mark.parametrize(("log", "loadables", "nodes", "misses"), [(RESNET, 2, 121, 0), (DETR, 16, 634, 43)])
+def test_the_agreement_that_the_manual_gives(log, loadables, nodes, misses):
+    agreement = agreement_of(log).agreement
+    assert (agreement.predicted_loadables, agreement.compared, len(agreement.misses)) == (loadables, nodes, misses)

@@ -1,0 +1,246 @@
+"""`compare` and the golden files, with the real `polygraphy` command on the other side."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+from polygraphy.json import load_json
+
+from surgery import Observer, Pipeline
+from surgery.storage.load import load_onnx_model
+from surgery.storage.samples import inputs_of
+from tests.int8.nets import classifier, kernel, net, quantize, samples
+from tests.models import f32, i64, noise, parse, run
+
+BODY = "a = Conv(x, u) r = Relu(a) b = Conv(r, v) t = Tanh(b) y = Conv(t, w)"
+
+
+@pytest.fixture
+def compare(surgery):
+    def call(first, second, *flags):
+        names = []
+        for name, side in (("a.onnx", first), ("b.onnx", second)):
+            names.append(side if isinstance(side, str) else name)
+            if not isinstance(side, str):
+                onnx.save(side, name)
+        done, shown = (surgery("compare", *names, *flags, *more) for more in (["--json"], []))
+        assert done.status == shown.status != 2, done.err
+        found = json.loads(done.out, parse_constant=pytest.fail)
+        assert found["passed"] == (done.status == 0)
+        return found | {"text": shown.out}
+
+    return call
+
+
+def polygraphy(*arguments):
+    program = Path(sys.executable).with_name("polygraphy")
+    environment = os.environ | {"POLYGRAPHY_AUTOINSTALL_DEPS": "0"}
+    return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
+
+
+def anonymous(model):
+    """As another tool would leave it: with every inner name changed."""
+    kept = {value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer)}
+    for node in model.graph.node:
+        node.name = ""
+        for names in (node.input, node.output):
+            names[:] = [name if name in kept else f"_{ord(name[0])}" for name in names]
+    return model
+
+
+def test_a_model_agrees_with_its_conversion_and_not_with_other_weights(compare, surgery):
+    assert surgery("convert", "net.onnx", "-o", "out.onnx").status == 0
+    found = compare("net.onnx", "out.onnx")
+    assert (found["passed"], found["tolerance"]) == (True, 0.05)
+    assert 0 < found["outputs"][0]["error"] < 2e-3
+    assert not compare("net.onnx", "out.onnx", "--tolerance", "1e-6")["passed"]
+    wrong = compare(net(BODY), net(BODY, w=kernel(8, 8, seed=2) * f32(1.001)))
+    assert (wrong["passed"], wrong["tolerance"], "--layers finds" in wrong["text"]) == (False, 1e-4, True)
+
+
+def test_fp16_overflow_is_not_hidden(compare):
+    text = "(float[1,4] x) => (float[1,4] y) {{ h = Cast <to={}> (x) s = Mul(h, h) d = Div(s, h) y = Cast <to=1> (d) }}"
+    np.save("d.npy", np.full((1, 4), 300, np.float32))
+    found = compare(parse(text.format(1)), parse(text.format(10)), "--data", "d.npy", "--layers")
+    assert (found["passed"], found["first_divergence"], found["outputs"][0]["error"]) == (False, "s", None)
+
+
+@pytest.mark.parametrize("rename", [lambda model: model, anonymous])
+def test_finds_the_first_layer_that_diverges_under_any_names(compare, rename):
+    found = compare(net(BODY), rename(net(BODY, v=kernel(8, 8, seed=9))), "--layers")
+    assert [(row["name"], row["passed"]) for row in found["layers"]] == list(
+        zip("arbty", [True] * 2 + [False] * 3, strict=True)
+    )
+    assert "diverges is 'b', from Conv node 'b'" in found["text"]
+
+
+def test_follows_tensors_into_other_layouts(compare, surgery):
+    body = "a = MatMul(x, k) r = Relu(a) b = MatMul(r, m) t = Tanh(b) y = MatMul(t, m)"
+    onnx.save(parse(f"(float[1,5,4] x) => (float[1,5,6] y) {{ {body} }}", k=noise(4, 6), m=noise(6, 6)), "net.onnx")
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "keep").status == 0
+    rows = compare("net.onnx", "out.onnx", "--layers")["layers"]
+    assert [row["name"] for row in rows] == list("arbty")
+    assert {row["paired_by"] for row in rows[:-1]} == {"numbers"}
+    assert max(row["error"] for row in rows) < 1e-5
+
+
+def test_a_tensor_that_was_rescaled_on_purpose_is_no_alarm(compare):
+    moved = anonymous(net(BODY, u=kernel(8, 4) * 4, v=kernel(8, 8, seed=1) / 4))
+    found = compare(net(BODY), moved, "--layers")
+    assert [(row["name"], row["passed"]) for row in found["layers"]] == [(name, True) for name in "bty"]
+
+
+def test_interfaces_that_differ(compare, surgery):
+    onnx.save(classifier(), "net.onnx")
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--dla-io").status == 0
+    assert compare("net.onnx", "out.onnx")["passed"]
+    assert compare("out.onnx", "net.onnx")["passed"]
+    one = "(float[2,3] {0}) => (float[{2}] {1}) {{ r = Relu({0}) {1} = {3} }}"
+    plain = parse(one.format("x", "y", "2,3", "Neg(r)"))
+    assert "Paired in their order" in compare(plain, parse(one.format("in", "out", "2,3", "Neg(r)")))["text"]
+    cut = compare(plain, parse("(float[2,3] x) => (float[2,3] r) { r = Relu(x) }"))
+    assert (cut["passed"], [row["name"] for row in cut["outputs"]]) == (True, ["r"])
+    reshaped = compare(plain, parse(one.format("x", "y", "3,2", "Reshape(r, s)"), s=i64([3, 2])))
+    assert "has shape 3x2, not 2x3" in reshaped["text"]
+    lost = compare(parse("(float[2,3] x) => (float[2,3] y, float[2,3] z) { r = Relu(x) y = Neg(r) z = Abs(x) }"), plain)
+    assert (lost["passed"], "'z' is missing from b.onnx" in lost["text"]) == (False, True)
+
+
+def test_a_dynamic_side_takes_the_others_shape_and_other_types_pass_through(compare):
+    text = "(float[{0},3] x, int64[2] i, bool[1] c) => (int64[{0},1] y, bool[1] d, float[0] e) "
+    text += "{{ g = Gather <axis=1> (x, i) y = ArgMax <axis=1> (g) d = Not(c) e = Identity(none) }}"
+    found = compare(*(parse(text.format(batch), none=noise(0)) for batch in ("N", 5)), "--layers")
+    assert (found["passed"], "proves little" in found["text"]) == (True, True)
+
+
+def test_int8_is_simulated_and_judged_by_signal_to_noise(compare):
+    simulated = quantize(classifier()).int8.simulation.outputs.snr["y"]
+    np.save("new.npy", samples(16, seed=5))
+    found = compare("in.onnx", "out.onnx", "--data", "new.npy")
+    assert (found["passed"], found["min_snr"]) == (True, 20)
+    assert found["outputs"][0]["snr"] == pytest.approx(simulated, abs=3)
+    assert not compare("in.onnx", "out.onnx", "--data", "new.npy", "--min-snr", "80")["passed"]
+
+
+def test_polygraphy_reads_what_compare_saves(compare):
+    compare(net(BODY), net(BODY), "--save-inputs", "in.json", "--save-outputs", "out.json")
+    onnx.save(net(BODY, w=kernel(8, 8, seed=9)), "wrong.onnx")
+    flags = "--onnxrt", "--load-inputs", "in.json", "--load-outputs", "out.json"
+    assert [polygraphy("run", name, *flags).returncode for name in ("a.onnx", "wrong.onnx")] == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", [".json", ""], ids=["files", "folders"])
+def test_compare_reads_what_polygraphy_saves(compare, surgery, suffix):
+    onnx.save(net(BODY), "a.onnx")
+    inputs, outputs = f"in{suffix}", f"out{suffix}"
+    flags = "--iterations", "3", "--onnx-outputs", "mark", "all", "--save-inputs", inputs, "--save-outputs", outputs
+    assert polygraphy("run", "a.onnx", "--onnxrt", *flags).returncode == 0
+    found = compare(outputs, "a.onnx", "--load-inputs", inputs)
+    assert (found["passed"], found["samples"]) == (True, 3)
+    assert compare(outputs, net(BODY, v=kernel(8, 8, seed=9)), "--data", inputs, "--layers")["first_divergence"] == "b"
+    assert compare(outputs, outputs)["passed"]
+    np.save("two.npy", samples(2))
+    assert "of 3 samples, and there are only 2" in surgery("compare", outputs, "a.onnx", "--data", "two.npy").err
+    assert "Give the inputs" in surgery("compare", outputs, "a.onnx").err
+    assert "A file of inputs goes after --data" in surgery("compare", inputs, "a.onnx").err
+
+
+def golden_check(model):
+    """The manifest's line, with ONNX Runtime on a model in place of TensorRT on the engine."""
+    program, verb, *rest = shlex.split(json.loads(Path("out.manifest.json").read_text())["golden"]["command"])
+    assert [program, *rest[:4]] == ["polygraphy", "./out.engine", "--model-type", "engine", "--trt"]
+    return polygraphy(verb, model, "--onnxrt", *rest[4:])
+
+
+@pytest.mark.parametrize("flags", ["", "--dla-io", "--precision int8 --data d.npy", "--no-verify"])
+def test_the_golden_line_passes_the_result_and_fails_another(surgery, flags):
+    model, other = classifier(), classifier()
+    for each in (model, other):
+        each.graph.node[-1].output[0] = each.graph.output[0].name = "the: $(scores)"
+    other.graph.initializer[-1].raw_data = noise(10, seed=1).tobytes()
+    np.save("d.npy", samples())
+    for name, each in (("wrong", other), ("out", model)):
+        onnx.save(each, "net.onnx")
+        done = surgery("convert", "net.onnx", "-o", f"{name}.onnx", "--golden", *flags.split())
+        assert "polygraphy run" in done.out, done.err
+    right, wrong = golden_check("out.onnx"), golden_check("wrong.onnx")
+    assert (right.returncode, wrong.returncode) == (0, 1), right.stdout + right.stderr
+    assert "Difference exceeds tolerance" in wrong.stdout + wrong.stderr
+    feeds, (_, (saved, *_)) = load_json("out.inputs.json")[0], load_json("out.outputs.json")[0]
+    original = run(model, {"x": feeds["x"].astype(np.float32)})[0]
+    np.testing.assert_allclose(saved["the: $(scores)"].ravel(), original.ravel(), atol=2e-3)
+    assert surgery("compare", "out.outputs.json", "out.onnx", "--data", "out.inputs.json").status == 0
+
+
+def test_the_golden_line_is_one_that_polygraphy_takes_for_an_engine(surgery):
+    surgery("convert", "net.onnx", "-o", "out.onnx", "--golden")
+    _, *line = shlex.split(json.loads(Path("out.manifest.json").read_text())["golden"]["command"])
+    assert polygraphy(*line, "--gen-script", "check.py").returncode == 0
+    assert all(words in Path("check.py").read_text() for words in ("TrtRunner", "out.engine", "out.outputs.json"))
+
+
+def test_says_where_one_tolerance_hides_an_outputs_small_values(folder):
+    scale = np.array([2000, 1, 1, 1, 1, 1, 1, 1], np.float32).reshape(1, 8, 1, 1)
+    quantize(net("a = Conv(x, u) b = Conv(a, v) y = Mul(b, pixels)", pixels=scale))
+    settings = json.loads(Path("out.manifest.json").read_text())["pipeline"] | {"golden": True}
+    observer, said = Observer(), []
+    observer.notice = said.append
+    Pipeline.from_dict(settings).run(observer)
+    assert any("surgery compare out.outputs.json board.json" in sentence for sentence in said)
+
+
+def test_a_later_run_removes_golden_files_and_a_report_that_would_pass_for_its_own(convert):
+    convert(golden=True, report=True)
+    Path("out/net.inputs.json").write_text("mine")
+    convert()
+    assert sorted(os.listdir("out")) == ["net.build.sh", "net.inputs.json", "net.manifest.json", "net.onnx"]
+
+
+def test_a_real_engine_is_compared_or_refused_for_want_of_a_gpu(surgery, tensorrt):
+    assert surgery("build", "net.onnx", "-o", "net.bin", "--device", "gpu").status == 0
+    done = surgery("compare", "net.onnx", "net.bin")
+    if done.status == 2:
+        assert "cannot load net.bin on this machine" in done.err
+        assert "--golden" in done.err
+    else:
+        assert (done.status, "agrees with" in done.out) == (0, True)
+
+
+def test_an_engines_runner_gets_its_own_types_and_shapes(compare, surgery, monkeypatch):
+    """No engine runs without a GPU, so Polygraphy's runner for ONNX Runtime stands in for its runner for TensorRT."""
+    onnx.save(classifier(), "net.onnx")
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--dla-io").status == 0
+    loaded = OnnxrtRunner(SessionFromOnnx("out.onnx")), inputs_of(load_onnx_model("out.onnx")), ["y"]
+    monkeypatch.setattr("surgery.pipeline.comparing.load_engine", lambda _: loaded)
+    Path("out.engine").touch()
+    found = compare("net.onnx", "out.engine")
+    assert (found["passed"], found["tolerance"]) == (True, 0.05)
+    assert found["outputs"][0]["error"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("net.onnx absent.onnx", "does not exist"),
+        ("net.onnx absent.json", "does not exist"),
+        ("net.onnx absent.engine", "Cannot read the engine"),
+        ("net.onnx x.loadable", "only cuDLA"),
+        ("net.onnx other.onnx", "takes 'x' as 1x4x8x8"),
+        ("net.onnx net.onnx --shape z=1x3", "not an input"),
+        ("net.onnx net.onnx --save-outputs net.onnx", "would be both"),
+        ("net.onnx net.onnx --save-outputs a.json --save-inputs a.json", "would be both"),
+        ("net.onnx net.onnx --preprocess yolo", "Name their folder"),
+    ],
+)
+def test_mistakes(surgery, files, arguments, words):
+    onnx.save(net(BODY), "other.onnx")
+    before = files()
+    done = surgery("compare", *arguments.split())
+    assert (done.status, words in done.err, files()) == (2, True, before), done.err
