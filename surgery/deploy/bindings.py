@@ -12,7 +12,7 @@ from surgery.errors import SurgeryError, suggest
 from surgery.graph.constants import FLOATS
 from surgery.graph.shapes import rank_of, show, static_shape
 
-FOR_THE_DLA = "fp16:chw16"  # the GPU and Polygraphy read it too
+FOR_THE_DLA = "fp16:chw16"  # Polygraphy reads it too, and up to TensorRT 10 so does the GPU
 _WORDS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
@@ -23,6 +23,10 @@ class Binding:
     dtype: str  # in trtexec's words
     format: str
     scale: float | None = None  # of INT8 that stands for floats
+
+    @property
+    def numpy_type(self) -> str:
+        return self.dtype.replace("fp", "float").replace("bf", "bfloat")
 
 
 def type_word(value: ir.Value) -> str:
@@ -61,7 +65,7 @@ class Binder:
             if not holds:
                 raise SurgeryError(f"The {side} '{name}' ({own} {show(value.shape)}) cannot be {kind}:{word}. {why}")
 
-        need(self.use_dla or FORMATS[word].on_gpu, "That format is the DLA's, and this is a GPU build. Use chw16.")
+        need(self.use_dla or FORMATS[word].on_gpu, "That format is the DLA's, and this is a GPU build. Use linear.")
         need(not self.strict or FORMATS[word].on_dla, f"With no GPU fallback, use {FOR_THE_DLA} or another DLA format.")
         need(kind == own or value.dtype in FLOATS, "Only floats can change their type. Name the others in a mapping.")
         need(word == "linear" or rank_of(value) == 4, "That format is for rank 4. Convert with --dla-io.")

@@ -124,6 +124,12 @@ def _check_plan(plan: BuildPlan, tensorrt: TensorRT) -> None:
     check_static(plan)
     if plan.use_dla:
         check_release(plan.target, tensorrt.trt.__version__, "This machine")
+    if not plan.use_dla and tensorrt.builds_typed(use_dla=True):
+        if blocked := [each.name for each in (*plan.inputs, *plan.outputs) if each.format == "chw16"]:
+            raise SurgeryError(
+                f"{tensorrt.name} has chw16 only on the DLA, and {listing(blocked)} asks for it. "
+                "Build with --input-format linear --output-format linear."
+            )
     if plan.retypes and is_typed(plan, tensorrt):
         raise SurgeryError(
             f"{tensorrt.name} keeps the model's own types at its inputs and outputs. Convert it with --dla-io, "

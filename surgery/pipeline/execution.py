@@ -109,6 +109,11 @@ class _Delivery:
         )  # fmt: skip
         # The script is for the board, whichever device an engine is built for here.
         self._pieces = plan_pieces(result.model, result.parts, pipeline.target, self._needs, result.int8)
+        if result.ports is not None:
+            bindings = (each for piece in self._pieces for each in (*piece.plan.inputs, *piece.plan.outputs))
+            self._result = result = replace(
+                result, ports=result.ports.bound_as({b.name: b.numpy_type for b in bindings})
+            )
         self._parts = places.claim_parts(result.parts)
         places.check_products(self._pieces)
         self._manifest = describe_run(pipeline, places.output, source, result)

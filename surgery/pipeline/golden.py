@@ -81,5 +81,6 @@ def golden_of(result: Result, target: Target) -> Golden:
 
 
 def _restated(array: Array, port: PortChange) -> Array:
-    dtype = array.dtype if port.engine.dtype == "bfloat16" else np.dtype(port.engine.dtype)  # Polygraphy has no BF16
-    return array.astype(dtype).reshape(port.engine.shape or array.shape)
+    """Polygraphy has no BF16, and cannot scale floats to INT8."""
+    dtype = port.model.dtype if port.engine.dtype == "int8" else port.engine.dtype
+    return (array if dtype == "bfloat16" else array.astype(dtype)).reshape(port.engine.shape or array.shape)

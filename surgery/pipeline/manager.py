@@ -197,8 +197,8 @@ class _Run:
         self._custody = Custody(model, manager.passes, work.frozen, self._context)
         self._context.history, self._context.freezer = self._custody.ledger.passes, self._custody.freezer
         self._split, self._require, self._dla_io = work.split, work.require, work.io == "dla"
-        self._all_on_dla, self._keep_samples = not (manager.gpu_fallback or work.split), manager.keep_samples
-        self._context.max_gpu_nodes = 0 if self._all_on_dla else work.require.max_gpu_nodes
+        self._gpu_fallback, self._keep_samples = manager.gpu_fallback, manager.keep_samples
+        self._context.max_gpu_nodes = work.require.max_gpu_nodes if manager.gpu_fallback or work.split else 0
         self._verifier = None
         if work.verify.enabled:
             self._verifier = Verifier(observer, real_data=self._data.is_real, tolerance=work.verify.tolerance)
@@ -263,8 +263,8 @@ class _Run:
         self._interface.declare_outputs(model)
         self._check_validity()
         check_requirements(self._require, placement, context.target, self._observer)
-        if self._all_on_dla:
-            check_needs_no_gpu(placement)
+        if not self._gpu_fallback:
+            check_needs_no_gpu(placement, in_parts=self._split)
         int8, trace, ports = self._choose_int8(places) if in_int8 else None, self._trace(), None
         if self._dla_io:
             ports, int8 = self._adapt_ports(int8)

@@ -32,15 +32,16 @@ class Piece:
 def plan_for(
     model: ir.Model, target: Target, needs: BuildNeeds, int8: Quantization | None, *, use_dla: bool
 ) -> BuildPlan:
-    shared = needs.shared if use_dla else {name: _for_the_gpu(wish) for name, wish in needs.shared.items()}
+    shared = needs.shared if use_dla else {name: _for_the_gpu(wish, target) for name, wish in needs.shared.items()}
     pins: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
     options = needs.options.model_copy(update={"profile": {}}) if use_dla else needs.options
     return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **pins)
 
 
-def _for_the_gpu(wish: str) -> str:
+def _for_the_gpu(wish: str, target: Target) -> str:
     kind, _, word = wish.rpartition(":")
-    return wish if FORMATS[word].on_gpu else f"{kind}:linear"
+    only_dla = not FORMATS[word].on_gpu or (word == "chw16" and target.releases[0] >= (11, 0))
+    return f"{kind}:linear" if only_dla else wish
 
 
 def on_the_gpu(needs: BuildNeeds, *, as_a_part: bool) -> BuildNeeds:
@@ -72,7 +73,7 @@ def check_formats(options: EngineOptions, models: Collection[ir.Model]) -> None:
 
 
 def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, str]:
-    """Of the tensors that a DLA part exchanges with another. Both get the same, so that they can share a buffer."""
+    """Of the tensors that a DLA part exchanges with another. Both get the same where they can, to share a buffer."""
     if not options.is_strict:
         return {}
     named = [each for each in (options.input_format, options.output_format) if isinstance(each, Mapping)]

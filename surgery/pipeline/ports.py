@@ -7,7 +7,7 @@ their row-major order.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import VIEWS, is_op, label, operand, remove_dead
-from surgery.graph.shapes import aligned, dynamic_inputs, rank_of, show, sizes_of, static_shape
+from surgery.graph.shapes import aligned, dynamic_inputs, infer_shapes, rank_of, show, sizes_of, static_shape
 from surgery.int8.outcome import Quantization
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -33,7 +33,7 @@ class Form:
     dtype: str  # as NumPy names it
 
     def __str__(self) -> str:
-        return f"{self.dtype} {show(self.shape)}"
+        return f"{self.dtype} {'of a dynamic shape' if self.shape is None else show(self.shape)}"
 
     @classmethod
     def of(cls, value: ir.Value) -> Form:
@@ -57,6 +57,14 @@ class Ports:
     def halves(self) -> tuple[str, ...]:
         return tuple(port.name for port in (*self.inputs, *self.outputs) if port.model != port.engine)
 
+    def bound_as(self, dtypes: Mapping[str, str]) -> Ports:
+        """With the types that a build's formats give the engine."""
+        inputs, outputs = (
+            tuple(replace(p, engine=replace(p.engine, dtype=dtypes.get(p.name, p.engine.dtype))) for p in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return Ports(inputs, outputs)
+
     def misfits(self) -> list[str]:
         """Those that could not be made what the DLA takes."""
         ports = (*self.inputs, *self.outputs)
@@ -79,6 +87,7 @@ def adapt_ports(model: ir.Model, target: Target, int8: Quantization | None) -> t
         raise SurgeryError(
             f"Rank-4 inputs need static shapes. Pin {listing(repr(value.name) for value in dynamic)} with --shape."
         )
+    infer_shapes(model)  # an output may be declared with named sizes that the inputs settle
     in_fp32 = not any(value.dtype in HALVES for node in graph for value in node.outputs)
     before = [[Form.of(value) for value in side] for side in (graph.inputs, graph.outputs)]
     editor = _Editor(graph)

@@ -34,8 +34,13 @@ def check_requirements(require: Require, placement: Placement, target: Target, o
     )
 
 
-def check_needs_no_gpu(placement: Placement) -> None:
-    if off := placement.on("gpu"):
+def check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
+    if not (placement.loadables or placement.on("unknown")):
+        raise RequirementError(
+            "The build has no GPU fallback, and no node is predicted to run on the DLA. Nothing was written. "
+            "'surgery check' says why. Build for the GPU, with --target gpu."
+        )
+    if not in_parts and (off := placement.on("gpu")):
         raise RequirementError(
             f"The build has no GPU fallback, and {count(len(off), 'node')} predicted off the DLA: {_causes(off)}. "
             "Nothing was written. Add --split, or 'split: true', to build the DLA's parts by themselves."

@@ -135,9 +135,9 @@ def test_a_profile_makes_a_dynamic_gpu_engine(convert, board, tensorrt, surgery)
 
 
 def test_a_gpu_script_spells_formats_for_the_release_that_it_finds(convert, board):
-    convert(target="gpu", io="dla", build={"script_only": True, "input_format": "chw16"})
-    assert "--inputIOFormats=fp16:chw16" in board("out/net.build.sh", CODE="101602").flags
-    assert "--inputIOFormats=chw16" in board("out/net.build.sh", CODE="110100").flags
+    convert(target="gpu", io="dla", build={"script_only": True, "input_format": "hwc8"})
+    assert "--inputIOFormats=fp16:hwc8" in board("out/net.build.sh", CODE="101602").flags
+    assert "--inputIOFormats=hwc8" in board("out/net.build.sh", CODE="110100").flags
 
 
 def test_the_timing_cache_goes_through_the_real_config(convert, tensorrt, monkeypatch):
@@ -210,11 +210,15 @@ def test_a_standalone_build_of_a_model_that_needs_the_gpu_says_to_split(convert)
     said = convert(net("a = Conv(x, u) e = Erf(a) y = Conv(e, v)"), 1, build={"standalone": True, "script_only": True})
     assert "e (" in said
     assert "Add --split" in said
+    build = {"standalone": True, "script_only": True}
+    assert "no node is predicted" in convert(net("y = Erf(x)", "1,4,8,8"), 1, split=True, build=build)
 
 
-def in_parts(**build):
+def in_parts(target="orin-jp6", **build):
     model = net("a = Conv(x, u) b = Conv(a, v) e = Erf(b) f = Flatten(e) y = Softsign(f)", "1,512")
-    return quantize(model, settings={"split": True, "build": {"standalone": True, "script_only": True} | build})
+    return quantize(
+        model, target=target, settings={"split": True, "build": {"standalone": True, "script_only": True} | build}
+    )
 
 
 def test_each_part_is_built_for_its_device_and_neighbours_share_a_format(folder, board):
@@ -231,6 +235,16 @@ def test_each_part_is_built_for_its_device_and_neighbours_share_a_format(folder,
     assert first["outputs"] == second["inputs"]
     binding = {"name": "x", "shape": [1, 4, 8, 8], "dtype": "int8", "format": "dla_hwc4", "scale": scales["x"]}
     assert first["inputs"] == [binding]
+    assert manifest("out.manifest.json")["io"]["inputs"][0]["engine"]["dtype"] == "int8"
+
+
+def test_from_tensorrt_11_the_gpu_does_not_read_the_dlas_format(surgery, tensorrt):
+    in_parts("orin-jp7")
+    dla, gpu = manifest("out.manifest.json")["build"]["engines"]
+    assert [each["format"] for each in (*dla["outputs"], *gpu["inputs"])] == ["chw16", "linear"]
+    assert surgery("build", "out.1.gpu.onnx", "-o", "e.engine").status == 0
+    done = surgery("build", "out.1.gpu.onnx", "-o", "e.engine", "--input-format", "chw16")
+    assert ("has chw16 only on the DLA" in done.err) == tensorrt.builds_typed(use_dla=True)
 
 
 def test_one_part_that_fails_replaces_no_engine(folder, board):

@@ -36,6 +36,9 @@ CASES = {
         parse("(uint8[1,4,2,2] x) => (float[1,4,2,2] y) { a = Cast <to=1> (x) y = Conv(a, w) }", w=W),
         ["1x4x2x2"], ["1x4x2x2"],
     ),
+    "an output that is declared with named sizes": (
+        parse("(float[1,4,2,2] x) => (float[N,M] y) { a = Conv(x, w) y = Flatten(a) }", w=W), ["1x4x2x2"], ["1x4x2x2"],
+    ),
     "rank 5": (parse("(float[2,3,2,2,4] x) => (float[2,3,2,2,4] y) { y = Erf(x) }"), ["2x6x2x4"], ["2x6x2x4"]),
 }  # fmt: skip
 

@@ -114,8 +114,9 @@ def test_names_cannot_inject_markup(convert, show):
     page = show(f"out/{attack}.report.html")
     assert page.locator("img, script, [onerror]").count() == 0
     for section in ("verdict", "maps", "fallbacks", "passes", "errors", "build"):
-        assert "7}}<script>alert(2)<\\u202e" in page.text_content(f"#{section}"), section
+        assert "7}}<script>alert(2)<" in page.text_content(f"#{section}"), section
     assert "\u202e" not in page.content()
+    assert "<\\u202e" in page.inner_text("#verdict")
 
 
 @pytest.mark.parametrize("shape", ["deep", "wide"])
