@@ -10,6 +10,9 @@ from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
     from surgery.passes import Context, GraphSurgeonPass, Pass
+    from surgery.pipeline.auditing import audit_log
+    from surgery.pipeline.building import build_from
+    from surgery.pipeline.comparing import compare_files
     from surgery.pipeline.definition import Pipeline
     from surgery.pipeline.manager import PassManager, Result
     from surgery.storage.load import load_onnx_model
@@ -28,6 +31,9 @@ __all__ = [
     "Result",
     "SurgeryError",
     "VerificationError",
+    "audit_log",
+    "build_from",
+    "compare_files",
     "load_onnx_model",
     "save_onnx_model",
 ]
@@ -40,6 +46,9 @@ _HOMES = {
     "PassManager": "pipeline.manager",
     "Pipeline": "pipeline.definition",
     "Result": "pipeline.manager",
+    "audit_log": "pipeline.auditing",
+    "build_from": "pipeline.building",
+    "compare_files": "pipeline.comparing",
     "load_onnx_model": "storage.load",
     "save_onnx_model": "storage.save",
 }

@@ -10,6 +10,7 @@ import onnx
 import yaml
 
 from surgery import Pipeline
+from surgery.deploy.options import FORMATS, EngineOptions, Memory
 from surgery.dla.targets import TARGETS
 from surgery.passes import PASSES
 from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
@@ -33,6 +34,7 @@ def test_every_key_option_and_target_is_named():
     assert keys <= words("pipeline.md")
     assert {*PASSES, *(key for kind in PASSES.values() for key in kind.model_fields)} <= words("passes.md")
     assert {*Data.model_fields, *PRESETS} <= words("data.md")
+    assert {*EngineOptions.model_fields, *Memory.model_fields, *FORMATS} <= words("engines.md")
     assert set(TARGETS) <= words("targets.md")
 
 
@@ -44,6 +46,19 @@ def test_the_pipeline_file_is_valid(folder):
     Path("my_passes.py").write_text("def SwapHead(model): pass")
     (settings,) = map(yaml.safe_load, blocks("pipeline.md", "yaml"))
     assert len(Pipeline.from_dict(settings).passes) == len(settings["passes"])
+
+
+def test_the_build_section_runs(convert):
+    assert "net.build.sh" in convert(**yaml.safe_load(blocks("engines.md", "yaml")[0]))
+
+
+def test_every_link_leads_somewhere():
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", re.sub(r"`.*?`", "", page.read_text())):
+            other = page.parent / name if name else page
+            assert other.is_file(), (page.name, name)
+            titles = re.findall(r"^#+ (.*)", other.read_text(), re.M) if anchor else []
+            assert anchor in ("", *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles)), page
 
 
 def test_the_python_examples_run(folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,15 @@ _READABLE = ("LINEAR", "CHW16")  # Polygraphy reorders no other format
 _TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16"}
 
 
-def load_engine(path: Path) -> tuple[Any, list[Input], list[str]]:
-    """Polygraphy's runner for it, its inputs, and the names of its outputs."""
+@dataclass(frozen=True)
+class Engine:
+    runner: Any  # Polygraphy's
+    inputs: list[Input]
+    outputs: list[str]
+    tuned: dict[str, tuple[int, ...]]  # for each dynamic input, sizes that are sure to be in the profile
+
+
+def load_engine(path: Path) -> Engine:
     try:
         content = path.read_bytes()
     except OSError as problem:
@@ -29,22 +37,21 @@ def load_engine(path: Path) -> tuple[Any, list[Input], list[str]]:
     )
     with logged(f"{tensorrt.name} cannot load {path.name} on this machine", cure):
         engine = tensorrt.backend.engine_from_bytes(content)
-        inputs, outputs = [], []
+        found = Engine(tensorrt.backend.TrtRunner(engine), [], [], {})
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             if (layout := engine.get_tensor_format(name).name) not in _READABLE:
                 raise SurgeryError(
                     f"'{name}' of {path.name} is in the format {layout}, which Polygraphy cannot reorder. "
                     "Compare an engine that is built with linear or chw16."
                 )
-            if engine.get_tensor_mode(name) == tensorrt.trt.TensorIOMode.INPUT:
-                kind = engine.get_tensor_dtype(name).name
-                inputs.append(Input(name, ir.DataType[_TYPES.get(kind, kind)], _shape_of(engine, name)))
-            else:
-                outputs.append(name)
-        return tensorrt.backend.TrtRunner(engine), inputs, outputs
-
-
-def _shape_of(engine: Any, name: str) -> ir.Shape:
-    """A dynamic input gets the sizes that the engine is tuned for, as only those are sure to be in its profile."""
-    shape = tuple(engine.get_tensor_shape(name))
-    return ir.Shape(shape if all(size >= 0 for size in shape) else tuple(engine.get_tensor_profile_shape(name, 0)[1]))
+            if engine.get_tensor_mode(name) != tensorrt.trt.TensorIOMode.INPUT:
+                found.outputs.append(name)
+                continue
+            kind, sizes = (
+                engine.get_tensor_dtype(name).name,
+                [size if size >= 0 else None for size in engine.get_tensor_shape(name)],
+            )
+            found.inputs.append(Input(name, ir.DataType[_TYPES.get(kind, kind)], ir.Shape(sizes)))
+            if None in sizes:
+                found.tuned[name] = tuple(engine.get_tensor_profile_shape(name, 0)[1])
+        return found

@@ -181,13 +181,16 @@ def _timing_cache(plan: BuildPlan) -> bytes | None:
     if plan.timing_cache is None:
         return None
     try:
-        return Path(plan.timing_cache).read_bytes()
+        content = Path(plan.timing_cache).read_bytes()
     except FileNotFoundError:
         return b""
     except OSError as problem:
         raise SurgeryError(
             f"Cannot read the timing cache {plan.timing_cache}: {brief(problem)}. Name another."
         ) from None
+    if content and b"\0" not in content:  # TensorRT would start a new cache, which would replace this file
+        raise SurgeryError(f"{plan.timing_cache} is text, and not a timing cache. Name another file.")
+    return content
 
 
 def with_suffix(engine: Path, suffix: str) -> Path:

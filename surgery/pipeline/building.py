@@ -119,7 +119,7 @@ def _settle(
     if needs.in_parts and options.is_strict:
         raise SurgeryError(
             f"{source.path.name} was converted to be built in parts. Build each of those, as its .build.sh does, "
-            "or build the whole with --no-standalone --gpu-fallback."
+            f"or build the whole with {'--no-standalone' if options.standalone else '--gpu-fallback'}."
         )
     graph, shared = source.model.graph, dict(needs.shared if options.is_strict or not use_dla else {})
     for wish, side in ((given.input_format, graph.inputs), (given.output_format, graph.outputs)):

@@ -82,6 +82,7 @@ class _Opened:
     min_snr: float | None = None
     restated: bool = False
     stand_ins: StandIns | None = None
+    tuned: dict[str, Sequence[int]] = field(default_factory=dict)  # the sizes for noise, where an engine has a range
     read: dict[Path, str] = field(default_factory=dict)
 
 
@@ -93,6 +94,8 @@ def compare_files(
 ) -> Compared:  # fmt: skip
     """The first is taken to be right. The files are saved whether or not the two agree."""
     observer, opened, shapes = observer or Observer(), _Opened(), shapes or {}
+    if not all(math.isfinite(bound) for bound in (tolerance, min_snr) if bound is not None):
+        raise SurgeryError("A tolerance or a signal-to-noise must be a finite number. Give one.")
     paths = [as_path(os.fspath(path).rstrip("/") or "/") for path in (first, second)]
     names = [str(shown(path)) for path in paths]
     names[1] += " (again)" * (names[0] == names[1])
@@ -122,7 +125,7 @@ def compare_files(
             runs[side.name].append(each if layers else {name: each[name] for name in side.outputs if name in each})
 
     with contextlib.closing(dataset) if dataset else contextlib.nullcontext():
-        kind, samples = _samples(sides, dataset, shapes)
+        kind, samples = _samples(sides, dataset, shapes if dataset else {**opened.tuned, **shapes})
         found = contrast(
             one, other, _noted(samples, fed) if save_inputs else samples, bound, layers=layers,
             keep=keep if save_outputs else None, progress=lambda done: observer.working("Comparing", done),
@@ -163,7 +166,9 @@ def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _O
     if _is_engine(path):
         opened.tolerance = max(opened.tolerance, IN_FP16)  # it does not say in what it computes
         _follow(manifest_path(path.with_suffix(".onnx")), opened)
-        return EngineSide(name, *load_engine(path))
+        engine = load_engine(path)
+        opened.tuned |= engine.tuned
+        return EngineSide(name, engine.runner, engine.inputs, engine.outputs)
     return _model(path, name, shapes, opened)
 
 

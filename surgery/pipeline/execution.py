@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -144,7 +145,7 @@ class _Delivery:
             self._observer.notice(
                 f"Polygraphy takes one tolerance for all of {listing(map(repr, golden.coarse))}, which is above most "
                 "of its values. To judge those too, add '--save-outputs board.json' to the golden check, and run: "
-                f"surgery compare {stem}{OUTPUTS} board.json"
+                f"surgery compare {shlex.quote(stem + OUTPUTS)} board.json"
             )
 
     def add_report(self) -> None:
@@ -196,14 +197,16 @@ class _Delivery:
 
 
 def _why_no_check(pieces: Sequence[Piece], model: str, stem: str) -> str | None:
-    plan = pieces[0].plan
-    odd = any(each.format not in ("linear", "chw16") or each.scale for each in (*plan.inputs, *plan.outputs))
+    plan, ends = pieces[0].plan, [each for piece in pieces for each in (*piece.plan.inputs, *piece.plan.outputs)]
+    odd = any(each.format not in ("linear", "chw16") or each.scale for each in ends)
     if not (odd or plan.standalone or pieces[0].tag):
         return None
+    flags = ["--no-standalone" if plan.standalone else "--gpu-fallback"] * plan.no_fallback
+    flags += ["--input-format", "linear", "--output-format", "linear"] * odd
+    command = shlex.join(["surgery", "build", model, "-o", f"{stem}.engine", *flags])
     return (
         "Polygraphy runs only a whole engine, with linear or chw16 floats at its ends. For the golden check, make one "
-        f"on the board: surgery build {model} -o {stem}.engine --no-standalone --gpu-fallback --input-format linear "
-        "--output-format linear"
+        f"on the board, or with --on: {command}"
     )
 
 

@@ -30,7 +30,7 @@ from surgery.passes.base import Context, Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
 from surgery.passes.quantizing import is_quantized_in_any_way
 from surgery.pipeline.custody import Custody
-from surgery.pipeline.ports import Ports, adapt_ports, restored
+from surgery.pipeline.ports import Ports, adapt_ports, require_static, restored
 from surgery.pipeline.quantizing import Int8Run, complete_scales
 from surgery.pipeline.requirements import check_needs_no_gpu, check_requirements
 from surgery.pipeline.sampling import Sampler
@@ -184,6 +184,8 @@ class _Run:
         self._simulates = work.verify.enabled or bool(self._calibrate and self._calibrate.bounds)
         self._stripped = False
         self._interface = prepare(model, work.shapes, observer)
+        if work.io == "dla" and all(step.effect != "changes" or isinstance(step, StripQdq) for step in manager.passes):
+            require_static(model)  # before the long work, as no pass will change the inputs
         self._original = Outline.of(model)
         self._first, self._before_int8 = self._original, self._original  # the simulation is compared with the second
         self._reports: list[PassReport] = []
@@ -289,7 +291,7 @@ class _Run:
     def _adapt_ports(self, int8: Quantization | None) -> tuple[Ports, Quantization | None]:
         if self._verifier is not None:
             self._take_reference()
-        ports, int8 = adapt_ports(self._model, self._context.target, int8)
+        ports, int8 = adapt_ports(self._model, self._context.target, int8, self._context.fp32_nodes)
         self._custody.ledger.close(self._model, "io")
         self._check_validity()
         if self._verifier is not None:

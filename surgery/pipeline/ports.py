@@ -7,7 +7,7 @@ their row-major order.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -80,13 +80,17 @@ class Ports:
         return asdict(self)
 
 
-def adapt_ports(model: ir.Model, target: Target, int8: Quantization | None) -> tuple[Ports, Quantization | None]:
-    """Edit the model. The INT8 scales follow their tensors."""
+def require_static(model: ir.Model) -> None:
+    if names := [repr(value.name) for value in dynamic_inputs(model)]:
+        raise SurgeryError(f"The DLA's own inputs need static shapes. Pin {listing(names)} with --shape or 'shapes'.")
+
+
+def adapt_ports(
+    model: ir.Model, target: Target, int8: Quantization | None, fp32_nodes: Collection[str]
+) -> tuple[Ports, Quantization | None]:
+    """Edit the model. The INT8 scales follow their tensors, and a port of a node that must be FP32 stays so."""
     graph = model.graph
-    if dynamic := dynamic_inputs(model):
-        raise SurgeryError(
-            f"Rank-4 inputs need static shapes. Pin {listing(repr(value.name) for value in dynamic)} with --shape."
-        )
+    require_static(model)
     infer_shapes(model)  # an output may be declared with named sizes that the inputs settle
     in_fp32 = not any(value.dtype in HALVES for node in graph for value in node.outputs)
     before = [[Form.of(value) for value in side] for side in (graph.inputs, graph.outputs)]
@@ -98,11 +102,18 @@ def adapt_ports(model: ir.Model, target: Target, int8: Quantization | None) -> t
     remove_dead(graph)
 
     def change(original: Form, value: ir.Value) -> PortChange:
-        now, by_the_build = Form.of(value), in_fp32 and not target.strongly_typed and value.dtype == _FLOAT
+        now, wide = Form.of(value), any(label(node) in fp32_nodes for node in _work_at(value))
+        by_the_build = in_fp32 and not target.strongly_typed and value.dtype == _FLOAT and not wide
         return PortChange(value.name or "", original, now, replace(now, dtype="float16") if by_the_build else now)
 
     ports = Ports(tuple(map(change, before[0], graph.inputs)), tuple(map(change, before[1], graph.outputs)))
     return ports, int8 and editor.follow(int8)
+
+
+def _work_at(port: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that make or read it, past the reshape that a port may have."""
+    for node in filter(None, (port.producer(), *port.consumers())):
+        yield from (node, *node.predecessors(), *node.successors()) if is_op(node, *VIEWS) else [node]
 
 
 class _Editor:

@@ -37,8 +37,8 @@ def check_requirements(require: Require, placement: Placement, target: Target, o
 def check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
     if not (placement.loadables or placement.on("unknown")):
         raise RequirementError(
-            "The build has no GPU fallback, and no node is predicted to run on the DLA. Nothing was written. "
-            "'surgery check' says why. Build for the GPU, with --target gpu."
+            f"The build has no GPU fallback, and no node is predicted to run on the DLA: "
+            f"{_causes(placement.on('gpu'))}. Nothing was written. Change that, or build for the GPU with --target gpu."
         )
     if not in_parts and (off := placement.on("gpu")):
         raise RequirementError(

@@ -12,8 +12,10 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from surgery import Observer, SurgeryError
 from surgery.deploy.board import Board
@@ -22,6 +24,8 @@ from tests.audit.logs import LISTS_8, TIMING, stamped
 from tests.conftest import TRTEXEC
 from tests.deploy.test_options import in_parts
 from tests.deploy.test_script import chain
+from tests.models import i64, noise, parse
+from tests.test_manual import blocks
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(SSHD is None or shutil.which("ssh") is None, reason="OpenSSH is not installed")
@@ -165,14 +169,37 @@ def test_a_model_with_no_manifest_gets_the_boards_target(surgery, jetson):
 
 
 def test_a_pipeline_builds_each_part_there_with_its_cache_and_timings(folder, jetson):
-    Path("t.cache").write_text("old")
+    Path("t.cache").write_text("notes")
+    with pytest.raises(SurgeryError, match="not a timing cache"):
+        in_parts(script_only=False, host="jetson", timing_cache="t.cache")
+    Path("t.cache").write_text("old\0")
     result = in_parts(script_only=False, host="jetson", timing_cache="t.cache")
     assert {"out.0.dla.loadable", "out.1.gpu.engine", "out.0.dla.build.log"} <= {path.name for path in result.files}
-    assert Path("t.cache").read_text() == "old++"
+    assert Path("t.cache").read_text() == "old\0++"
     assert json.loads(Path("out.manifest.json").read_text())["engine"] == {
         "builder": "TensorRT 10.3.0",
         "device": "dla",
     }
+
+
+def test_the_jetson_guide_runs(surgery, jetson):
+    body = "a = Conv(images, w) s = Sigmoid(a) m = Mul(a, s) b = Conv(m, v) r = Reshape(b, anchors) y = Softmax(r)"
+    weights = {"w": noise(8, 3, 1, 1), "v": noise(4, 8, 1, 1) / 8, "anchors": i64([1, 4, 96 * 96])}
+    onnx.save(parse(f"(float[1,3,96,96] images) => (float[1,4,9216] y) {{ {body} }}", **weights), "yolov8n.onnx")
+    os.mkdir("photos")
+    for seed in range(8):
+        Image.fromarray(np.random.RandomState(seed).randint(0, 256, (60, 90, 3), np.uint8)).save(f"photos/{seed}.png")
+    jetson.behave(stamped(LISTS_8.format(dla="a...b", gpu="COPY: x copy")))
+    lines = [line for block in blocks("jetson.md", "sh") for line in block.splitlines() if line.startswith("surgery ")]
+    for line in lines:
+        if "board.json" in line:  # the converted model's simulated results stand in for the board's
+            flags = "--data", "build/yolo.inputs.json", "--save-outputs", "board.json"
+            assert surgery("compare", "build/yolo.onnx", "build/yolo.onnx", *flags).status == 0
+        done = surgery(*line.split()[1:])
+        assert done.status == 0, (line, done.err, done.out)
+        if line.endswith(".loadable --on jetson"):
+            assert {"--buildDLAStandalone", "--int8", "--calib=./net.calib.cache"} <= set(jetson.flags)
+    assert (len(lines), "agrees with" in done.out, "--allowGPUFallback" in jetson.flags) == (7, True, True)
 
 
 def test_another_tensorrt_is_refused_before_anything_is_converted(convert, jetson):

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from surgery.pipeline import ports
-from tests.int8.nets import as_built, classifier, kernel, quantize, samples
-from tests.models import feeds_for, i64, noise, ops, parse, run
+from tests.int8.nets import as_built, classifier, kernel, net, quantize, samples
+from tests.models import f32, feeds_for, i64, noise, ops, parse, run
 
 W = kernel(4, 4)
 CASES = {
@@ -102,6 +102,14 @@ def test_what_must_keep_its_type_does_and_is_named(convert):
     said = convert(parse(text, w=W), io="dla", passes=[{"convert-dtype": {"keep_fp32": "z"}}])
     assert "'y', 'z' cannot be FP16" in said
     assert [port["engine"]["dtype"] for port in mapping()["outputs"]] == ["int64", "float32"]
+
+
+def test_an_output_too_large_for_fp16_is_not_made_so_by_an_int8_build(folder, board):
+    model = net("a = Conv(x, u) b = Conv(a, v) m = Mul(b, big) y = Flatten(m)", "1,512", big=f32(1e6))
+    passes = ["calibrate", {"convert-dtype": {"to": "keep"}}, "place-layers"]
+    assert "m" in quantize(model, settings={"io": "dla", "passes": passes}).fp32_nodes
+    assert [side[0]["engine"]["dtype"] for side in mapping("out").values()] == ["float16", "float32"]
+    assert not any("outputIOFormats" in flag for flag in board("out.build.sh").flags)
 
 
 def test_dynamic_inputs_must_be_pinned(convert):

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,8 +15,6 @@ from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
 from polygraphy.json import load_json
 
 from surgery import Observer, Pipeline
-from surgery.storage.load import load_onnx_model
-from surgery.storage.samples import inputs_of
 from tests.int8.nets import classifier, kernel, net, quantize, samples
 from tests.models import f32, i64, noise, parse, run
 
@@ -213,16 +212,47 @@ def test_a_real_engine_is_compared_or_refused_for_want_of_a_gpu(surgery, tensorr
         assert (done.status, "agrees with" in done.out) == (0, True)
 
 
-def test_an_engines_runner_gets_its_own_types_and_shapes(compare, surgery, monkeypatch):
-    """No engine runs without a GPU, so Polygraphy's runner for ONNX Runtime stands in for its runner for TensorRT."""
+@pytest.fixture
+def gpu(tensorrt, monkeypatch):
+    """No engine loads without a GPU. This one holds a model, which Polygraphy's runner for ONNX Runtime runs."""
+    trt, formats = tensorrt.trt, {}
+
+    def deserialize(content):
+        graph = onnx.load_from_string(content).graph
+        tensors = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
+        return SimpleNamespace(
+            content=content,
+            num_io_tensors=len(tensors),
+            get_tensor_name=list(tensors).__getitem__,
+            get_tensor_format=lambda name: formats.get(name, trt.TensorFormat.LINEAR),
+            get_tensor_mode=lambda name: trt.TensorIOMode.INPUT if name == "x" else trt.TensorIOMode.OUTPUT,
+            get_tensor_dtype=lambda name: {1: trt.float32, 10: trt.float16}[tensors[name].elem_type],
+            get_tensor_shape=lambda name: trt.Dims([dim.dim_value or -1 for dim in tensors[name].shape.dim]),
+            get_tensor_profile_shape=lambda *_: [trt.Dims([batch, 4]) for batch in (3, 5, 8)],
+        )
+
+    monkeypatch.setattr(tensorrt.backend, "engine_from_bytes", deserialize)
+    monkeypatch.setattr(tensorrt.backend, "TrtRunner", lambda engine: OnnxrtRunner(SessionFromOnnx(engine.content)))
+    return formats
+
+
+def test_an_engine_gets_its_own_types_and_shapes(compare, surgery, gpu, tensorrt):
     onnx.save(classifier(), "net.onnx")
     assert surgery("convert", "net.onnx", "-o", "out.onnx", "--dla-io").status == 0
-    loaded = OnnxrtRunner(SessionFromOnnx("out.onnx")), inputs_of(load_onnx_model("out.onnx")), ["y"]
-    monkeypatch.setattr("surgery.pipeline.comparing.load_engine", lambda _: loaded)
-    Path("out.engine").touch()
+    Path("out.onnx").rename("out.engine")
     found = compare("net.onnx", "out.engine")
     assert (found["passed"], found["tolerance"]) == (True, 0.05)
     assert found["outputs"][0]["error"] > 0
+    gpu["y"] = tensorrt.trt.TensorFormat.DLA_LINEAR
+    assert "Polygraphy cannot reorder" in surgery("compare", "net.onnx", "out.engine").err
+
+
+def test_noise_for_a_dynamic_engine_is_within_its_profile(compare, gpu):
+    model = parse("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
+    Path("e.plan").write_bytes(model.SerializeToString())
+    for flags, batch in (((), 5), (("--shape", "x=7x4"), 7)):
+        assert compare(model, "e.plan", "--save-inputs", "in.json", *flags)["passed"]
+        assert {feeds["x"].shape for feeds in load_json("in.json")} == {(batch, 4)}
 
 
 @pytest.mark.parametrize(
@@ -236,6 +266,7 @@ def test_an_engines_runner_gets_its_own_types_and_shapes(compare, surgery, monke
         ("net.onnx net.onnx --shape z=1x3", "not an input"),
         ("net.onnx net.onnx --save-outputs net.onnx", "would be both"),
         ("net.onnx net.onnx --save-outputs a.json --save-inputs a.json", "would be both"),
+        ("net.onnx net.onnx --tolerance nan", "finite number"),
         ("net.onnx net.onnx --preprocess yolo", "Name their folder"),
     ],
 )
