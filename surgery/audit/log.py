@@ -147,7 +147,11 @@ class _Reader:
     def _lists(self, _: re.Match[str]) -> None:
         """An INT8 build lists its calibration engine first, so only the last lists count."""
         record = self.record
-        record.has_lists, record.listed_on_dla, record.listed_on_gpu, record.engine = True, [], [], []
+        record.has_lists, record.listed_on_dla, record.listed_on_gpu, record.engine = False, [], [], []
+
+    @_on("-- Layers ", r"-+ Layers [Rr]unning on GPU")
+    def _second_list(self, _: re.Match[str]) -> None:
+        self.record.has_lists = True
 
     @_on("[DlaLayer] ", r".*?\[DlaLayer\] (.*?),?$")
     def _listed_on_dla(self, found: re.Match[str]) -> None:

@@ -35,7 +35,7 @@ class Record:
     constants: set[str] = field(default_factory=set)
     refusals: dict[str, str] = field(default_factory=dict)  # why, by layer, in the log's order
     cap: int | None = None  # the most loadables, if the build reached that
-    has_lists: bool = False
+    has_lists: bool = False  # both of them
     listed_on_dla: list[str] = field(default_factory=list)  # loadables before TensorRT 10, then candidate layers
     listed_on_gpu: list[str] = field(default_factory=list)
     offloaded: dict[str, dict[str, str]] = field(default_factory=dict)  # by loadable, each layer's precision

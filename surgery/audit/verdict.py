@@ -15,21 +15,9 @@ from surgery.audit.record import Record, Timing
 from surgery.errors import count
 
 # They can vanish on the GPU too, so that no list names them.
-_TRACELESS = frozenset(
-    {
-        "Concat",
-        "Slice",
-        "Split",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Identity",
-        "Cast",
-        "Dropout",
-    }
-)
+_TRACELESS = frozenset((
+    "Concat", "Slice", "Split", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast", "Dropout"
+))  # fmt: skip
 _UNEXPLAINED = "the log gives no reason"
 
 
@@ -191,7 +179,7 @@ def _limits(record: Record, groups: list[Loadable], complete: bool, knows_nodes:
     elif record.exported and not complete:
         yield f"These layers have no types, so a loadable cannot be told from a group of GPU layers. {GET_A_LOG}"
     elif not complete and (record.verbose or record.passed is False):
-        yield "The log ends before the final placement. Any list of DLA layers in it is only of candidates."
+        yield "The log does not reach the final placement. Any list of DLA layers in it is only of candidates."
     elif not complete:
         quiet = "" if record.refusals or record.warnings else " It has no warnings either, which a plain '>' loses."
         yield (

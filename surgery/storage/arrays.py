@@ -95,8 +95,10 @@ def _list_entries(stream: IO[bytes]) -> Iterator[str]:
     decode = codecs.getincrementaldecoder(json.detect_encoding(head))().decode
     text = decode(head).lstrip()
     if text.startswith("{"):  # one sample, as in the folder that it writes for a path with no suffix
-        yield text + decode(stream.read(), True)
-        return
+        text += decode(stream.read(), True)
+        if '"polygraphy_class"' in text and '"RunResults"' not in text:
+            yield text
+            return
     if not text.startswith("["):
         raise ValueError("it is not a list of inputs")
     text = text[1:]

@@ -94,53 +94,64 @@ def contrast(
     first: Side, second: Side, samples: Iterable[Mapping[str, Array]], bound: Bound, *,
     layers: bool = False, keep: Keep | None = None, progress: Callable[[int], None] = lambda _: None,
 ) -> Contrast:  # fmt: skip
-    found, sides = Contrast(), (first, second)
-    outputs = [_Tally(pair) for pair in _pair_outputs(first, second, found)]
-    nodes = [computed(side.model.graph) if isinstance(side, ModelSide) else {} for side in sides]
-    for side, own, names in zip(
-        sides, nodes, zip(*((t.pair.first, t.pair.second) for t in outputs), strict=True), strict=True
-    ):
-        side.wanted = dict.fromkeys((*side.outputs, *names, *(own if layers else ())))
-    inner: list[_Tally] = []
+    judge = _Judge(first, second, bound, layers=layers)
 
-    def judge(wants: Any, gots: Any) -> OrderedDict[str, bool]:
-        wants, gots = dict(wants.items()), dict(gots.items())
-        if layers and not found.samples:
-            inner.extend(map(_Tally, _pair_layers(nodes[0], nodes[1], wants, gots)))
-        found.samples += 1
-        progress(found.samples)
+    def compare(*results: Any) -> OrderedDict[str, bool]:
+        wants, gots = (dict(each.items()) for each in results)
         if keep is not None:
             keep(wants, gots)
-        for tally in inner:
+        verdicts = judge.add(wants, gots)
+        progress(judge.found.samples)
+        return OrderedDict((f"output {index}", holds) for index, holds in enumerate(verdicts))
+
+    _run((first, second), iter(samples), compare)
+    return judge.finish()
+
+
+class _Judge:
+    """Making one tells each side which tensors to give."""
+
+    def __init__(self, first: Side, second: Side, bound: Bound, *, layers: bool) -> None:
+        self.found, self._sides, self._bound, self._layers = Contrast(), (first, second), bound, layers
+        pairs = _pair_outputs(first, second, self.found)
+        self._outputs, self._inner = list(map(_Tally, pairs)), list[_Tally]()
+        self._nodes = [computed(side.model.graph) if isinstance(side, ModelSide) else {} for side in self._sides]
+        paired = [pair.first for pair in pairs], [pair.second for pair in pairs]
+        for side, names, nodes in zip(self._sides, paired, self._nodes, strict=True):
+            side.wanted = dict.fromkeys((*side.outputs, *names, *(nodes if layers else ())))
+
+    def add(self, wants: Mapping[str, Any], gots: Mapping[str, Any]) -> list[bool]:
+        """One sample's results. Returns whether each output holds so far."""
+        if self._layers and not self.found.samples:
+            self._inner = list(map(_Tally, _pair_layers(self._nodes[0], self._nodes[1], wants, gots)))
+        self.found.samples += 1
+        for tally in self._inner:
             want = wants[tally.pair.first]
             tally.add(want, tally.pair.aligned(want, gots[tally.pair.second]))
-        judged = [tally for tally in outputs if tally.pair.first in wants and tally.pair.second in gots]
+        judged = [tally for tally in self._outputs if tally.pair.first in wants and tally.pair.second in gots]
         for tally in judged:
             want, got = wants[tally.pair.first], gots[tally.pair.second]
-            restated = (
-                hasattr(want, "shape")
-                and hasattr(got, "shape")
-                and is_restated(want.shape, got.shape, known=first.reshapes)
-            )
+            arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
+            restated = arrays and is_restated(want.shape, got.shape, known=self._sides[0].reshapes)
             tally.add(want, got.reshape(want.shape) if restated else got)
-        return OrderedDict((f"output {index}", bound.holds(tally.row())) for index, tally in enumerate(judged))
+        return [self._bound.holds(tally.row()) for tally in judged]
 
-    _run(sides, iter(samples), judge)
-    lost = {name for side in sides if isinstance(side, ModelSide) for name in side.left_out}
-    if unjudged := [tally.pair.first for tally in outputs if lost & {tally.pair.first, tally.pair.second}]:
-        found.notices.append(f"Not compared, because a plugin op computes them: {listing(unjudged)}.")
-    outputs = [tally for tally in outputs if tally.pair.first not in unjudged]
-    if not outputs:
-        raise SurgeryError(f"A plugin op computes every output of {first.name}. Cut both before it, with extract.")
-    if weak := [tally.pair.first for tally in outputs if tally.proves_little]:
-        found.notices.append(f"{listing(weak)} is empty, or mostly infinity or NaN, so it proves little. Give --data.")
-    found.outputs = [*(tally.row() for tally in outputs), *found.outputs]
-    # A place in the graph is only a guess: other tools fold scales into a tensor and keep the outputs.
-    sure = all(map(bound.holds, found.outputs))
-    kept = (tally for tally in inner if not (sure and tally.pair.by == "place"))
-    found.layers = [tally.row(nodes[0].get(tally.pair.first) or nodes[1].get(tally.pair.second)) for tally in kept]
-    found.tensors = len(nodes[0] or nodes[1])
-    return found
+    def finish(self) -> Contrast:
+        found, (first, second) = self.found, self._nodes
+        lost = {name for side in self._sides if isinstance(side, ModelSide) for name in side.left_out}
+        if unjudged := [each.pair.first for each in self._outputs if lost & {each.pair.first, each.pair.second}]:
+            found.notices.append(f"Not compared, because a plugin op computes them: {listing(unjudged)}.")
+        if not (outputs := [tally for tally in self._outputs if tally.pair.first not in unjudged]):
+            raise SurgeryError("A plugin op computes every output. Cut both models before it, with extract.")
+        if weak := [tally.pair.first for tally in outputs if tally.proves_little]:
+            found.notices.append(f"{listing(weak)} is empty, or mostly not finite, so it proves little. Give --data.")
+        found.outputs[:0] = [tally.row() for tally in outputs]
+        # A place in the graph is only a guess: other tools fold scales into a tensor and keep the outputs.
+        agree = all(map(self._bound.holds, found.outputs))
+        kept = (tally for tally in self._inner if not (agree and tally.pair.by == "place"))
+        found.layers = [tally.row(first.get(tally.pair.first) or second.get(tally.pair.second)) for tally in kept]
+        found.tensors = len(first or second)
+        return found
 
 
 def _run(sides: tuple[Side, Side], samples: Iterator[Mapping[str, Array]], judge: Callable[..., Any]) -> None:
@@ -160,7 +171,9 @@ def _run(sides: tuple[Side, Side], samples: Iterator[Mapping[str, Array]], judge
 
 def _pair_outputs(first: Side, second: Side, found: Contrast) -> list[Pair]:
     """By name, inside the other too, as for a model that was cut. An output with no counterpart is a difference."""
-    lead, other = (second, first) if isinstance(first, SavedSide) else (first, second)  # that may hold every layer
+    # Saved results may hold every layer, so the side that is run says which are outputs.
+    swap = isinstance(first, SavedSide) and not isinstance(second, SavedSide)
+    lead, other = (second, first) if swap else (first, second)
     pairs = [Pair(name, name, "name") for name in lead.outputs if name in other.tensors]
     missing = [name for name in lead.outputs if name not in other.tensors]
     spare = [name for name in other.outputs if name not in lead.outputs]

@@ -100,12 +100,22 @@ def test_a_log_cut_in_the_engines_layers_has_not_fewer_loadables(audit):
 
 def test_8_5_names_only_the_ends_and_the_model_gives_the_rest(audit):
     log = UNSUPPORTED.format("e", "UNARY") + LISTS_8.format(dla="a...b", gpu="POINTWISE: PWN(e)")
-    log = run_of(log.replace("[I] [TRT] ---------- Layers Running on GPU", "[DlaLayer] {ForeignNode[c...y]}\n"), "8502")
+    log = run_of(
+        log.replace(
+            "[I] [TRT] ---------- Layers Running on GPU", "[DlaLayer] {ForeignNode[c...y]}\n-- Layers Running on GPU"
+        ),
+        "8502",
+    )
     alone, found = audit(log), audit(log, *model())
     assert (alone["tensorrt"], alone["loadables"], alone["dla_layers"]) == ("8.5.2", 2, list("abcy"))
     assert "With --model" in alone["text"]
     assert (found["dla_layers"], found["gpu_layers"], found["undetermined"]) == (list("arbcy"), ["e"], ["j"])
     assert (found["prediction"]["target"], found["prediction"]["misses"]) == ("orin-jp5", [])
+
+
+def test_8_5_without_its_gpu_list_puts_nothing_on_the_dla_by_elimination(audit):
+    found = audit(stamped(LISTS_8.format(dla="a...b", gpu="")).partition("Layers Running on GPU")[0], *model())
+    assert (found["complete"], "e" in found["dla_layers"]) == (False, False)
 
 
 def test_8_5_gives_a_reason_that_names_no_layer_to_the_next_refusal(audit):

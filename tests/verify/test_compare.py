@@ -145,8 +145,11 @@ def test_compare_reads_what_polygraphy_saves(compare, surgery, suffix):
     assert (found["passed"], found["samples"]) == (True, 3)
     assert compare(outputs, net(BODY, v=kernel(8, 8, seed=9)), "--data", inputs, "--layers")["first_divergence"] == "b"
     assert compare(outputs, outputs)["passed"]
+    compare("a.onnx", "a.onnx", "--data", inputs, "--save-outputs", "only_y.json")
+    assert "'a' is missing" in compare(outputs, "only_y.json")["text"]
     np.save("two.npy", samples(2))
     assert "of 3 samples, and there are only 2" in surgery("compare", outputs, "a.onnx", "--data", "two.npy").err
+    assert "not a list of inputs" in surgery("compare", "a.onnx", "a.onnx", "--data", outputs).err
     assert "Give the inputs" in surgery("compare", outputs, "a.onnx").err
     assert "A file of inputs goes after --data" in surgery("compare", inputs, "a.onnx").err
 
