@@ -24,10 +24,17 @@ _MOST = 16
 @click.option("--model", metavar="MODEL", help="The model that was built, to compare the log with the prediction.")
 @flags.target
 @flags.shape
+@click.option("--data", metavar="PATH", help="Samples, of which the first pins the model's dynamic inputs.")
 @flags.as_json
 @click.option("-v", "--verbose", is_flag=True, help="Name every layer.")
 def audit(
-    log: str, model: str | None, target: str | None, shape: tuple[str, ...], as_json: bool, verbose: bool
+    log: str,
+    model: str | None,
+    target: str | None,
+    shape: tuple[str, ...],
+    data: str | None,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
     """Read a real build's log: what ran where and why, and what its errors mean.
 
@@ -36,11 +43,11 @@ def audit(
     from surgery.pipeline.auditing import audit_log
     from surgery.pipeline.settings import parse_shapes
 
-    if model is None and (target or shape):
-        raise SurgeryError("--target and --shape are for the prediction. Name the model with --model.")
+    if model is None and (target or shape or data):
+        raise SurgeryError("--target, --shape and --data are for the prediction. Name the model with --model.")
     shapes = parse_shapes(shape)
     with Terminal() as terminal:
-        found = audit_log(log, model, target=target, shapes=shapes, observer=terminal)
+        found = audit_log(log, model, target=target, shapes=shapes, data=data, observer=terminal)
     if as_json:
         say(json.dumps(found.summary(), indent=1))
     else:

@@ -22,6 +22,7 @@ _MOST_LAYERS = 10
 @click.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
+@click.option("--target", metavar="T", help="Whose INT8 to simulate for a calibration cache. Default: the manifest's.")
 @flags.shape
 @flags.data
 @click.option("--load-inputs", metavar="PATH", help="Polygraphy's name for --data.")

@@ -60,7 +60,7 @@ class Audited:
 
 def audit_log(
     log: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, *, target: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None, observer: Observer | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None, data: str | None = None, observer: Observer | None = None,
 ) -> Audited:  # fmt: skip
     """The model's target is `target`, else its manifest's, else the one that the log shows."""
     record = read_record(as_path(log))
@@ -71,7 +71,9 @@ def audit_log(
     seen = record.tensorrt and target_for(record.tensorrt, record.device or "")
     default = seen.name if seen else DEFAULT_TARGET
     shapes = shapes or _shapes_of(record)
-    findings = check_model(model, target=target, shapes=shapes, observer=observer, default_target=default, cures=False)
+    findings = check_model(
+        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, cures=False
+    )
     return against(record, findings)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from surgery.deploy.loading import load_engine
-from surgery.dla.targets import target_named
+from surgery.dla.targets import Target, target_named
 from surgery.errors import SurgeryError, count, listing, shown
 from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
@@ -81,6 +81,7 @@ class _Opened:
     tolerance: float = EXACT
     min_snr: float | None = None
     restated: bool = False
+    target: Target | None = None  # in place of a manifest's
     stand_ins: StandIns | None = None
     tuned: dict[str, Sequence[int]] = field(default_factory=dict)  # the sizes for noise, where an engine has a range
     read: dict[Path, str] = field(default_factory=dict)
@@ -90,10 +91,14 @@ def compare_files(
     first: str | os.PathLike[str], second: str | os.PathLike[str], *, data: str | Data | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None, layers: bool = False, tolerance: float | None = None,
     min_snr: float | None = None, save_inputs: str | None = None, save_outputs: str | None = None,
-    observer: Observer | None = None,
+    target: str | None = None, observer: Observer | None = None,
 ) -> Compared:  # fmt: skip
     """The first is taken to be right. The files are saved whether or not the two agree."""
-    observer, opened, shapes = observer or Observer(), _Opened(), shapes or {}
+    observer, opened, shapes = (
+        observer or Observer(),
+        _Opened(target=None if target is None else target_named(target)),
+        shapes or {},
+    )
     if not all(math.isfinite(bound) for bound in (tolerance, min_snr) if bound is not None):
         raise SurgeryError("A tolerance or a signal-to-noise must be a finite number. Give one.")
     paths = [as_path(os.fspath(path).rstrip("/") or "/") for path in (first, second)]
@@ -195,7 +200,7 @@ def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _
         _follow(manifest_path(needs.whole or path), opened)
         if (int8 := read_quantization(source, needs)) is not None:
             opened.notices.append(f"{name} is run as its calibration cache would have it: INT8 is simulated.")
-            outline = with_qdq(outline, int8, target_named(needs.target))
+            outline = with_qdq(outline, int8, opened.target or target_named(needs.target))
     opened.stand_ins = opened.stand_ins or StandIns.of(runnable(outline), noise=False)
     return ModelSide(name, outline, opened.stand_ins)
 

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import yaml
@@ -201,6 +202,17 @@ def test_fatal_errors_are_explained_without_their_consequences(audit, error, wor
 )
 def test_layers_are_traced_to_nodes_whatever_those_are_called(layer, nodes):
     assert NodeFinder({"a", "f(x)", "b + c", "wait...what", "x, y", "split", "m.0/conv"}, ())(layer) == nodes
+
+
+@pytest.mark.parametrize("pin", ["", "--shape x=2x4x8x8", "--data x.npy", "in the log"])
+def test_a_dynamic_model_is_predicted_at_the_shapes_that_were_built(audit, pin):
+    onnx.save(parse("(float[N,4,8,8] x) => (float[N,4,8,8] y) { y = Conv(x, w) }", w=noise(4, 4, 1, 1)), "net.onnx")
+    np.save("x.npy", noise(2, 4, 8, 8))
+    log = run_of(
+        LISTS_8.format(dla="y", gpu="COPY: y copy"), flags="--useDLACore=0" + " --shapes=x:2x4x8x8" * ("log" in pin)
+    )
+    found = audit(log, "--model", "net.onnx", *pin.split() * pin.startswith("-"))
+    assert len(found["prediction"]["misses"]) == (0 if pin else 1)
 
 
 def test_the_printed_lines_make_the_prediction_follow_the_build(audit, surgery):

@@ -269,6 +269,7 @@ def test_noise_for_a_dynamic_engine_is_within_its_profile(compare, gpu):
         ("net.onnx net.onnx --shape z=1x3", "not an input"),
         ("net.onnx net.onnx --save-outputs net.onnx", "would be both"),
         ("net.onnx net.onnx --save-outputs a.json --save-inputs a.json", "would be both"),
+        ("net.onnx net.onnx --target nano", "Unknown target"),
         ("net.onnx net.onnx --tolerance nan", "finite number"),
         ("net.onnx net.onnx --preprocess yolo", "Name their folder"),
     ],
