@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from surgery.dla.targets import Target
 from surgery.errors import shown
-from surgery.pipeline.wording import describe_placement, pass_lines, result_lines
+from surgery.pipeline.wording import describe_placement, inert, pass_lines, result_lines
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
@@ -29,16 +29,12 @@ __all__ = ["Terminal", "describe_placement", "say", "show_files", "show_pass", "
 _QUIET_SECONDS = 5.0  # between progress lines, where there is no terminal to redraw
 
 
-def _inert(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-
-
 def say(text: str, *, error: bool = False) -> None:
     """Print a line. A closed pipe or a narrow encoding does not stop the run."""
     stream = sys.stderr if error else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
-        print(_inert(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(inert(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
@@ -72,7 +68,7 @@ class Terminal(Observer):
         if self._status is not None:
             from rich.text import Text
 
-            self._status.update(Text(_inert(self._progress)))
+            self._status.update(Text(inert(self._progress)))
             self._status.start()
 
     def finished(self, report: PassReport) -> None:
@@ -94,7 +90,7 @@ class Terminal(Observer):
         while not self._done.wait(_QUIET_SECONDS):
             if self._task and (seconds := time.monotonic() - self._since) >= _QUIET_SECONDS / 2:
                 with contextlib.suppress(OSError, ValueError):
-                    print(f"... {_inert(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
+                    print(f"... {inert(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
 
 
 def show_result(result: Result, target: Target, *, verbose: bool = False) -> None:

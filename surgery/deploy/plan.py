@@ -39,7 +39,7 @@ class BuildPlan:
     sparsity: bool = False
     timing_cache: str | None = None
     profile: Mapping[str, Range] = field(default_factory=dict)
-    # The nodes that become a layer for each output, and whether NAME_* matches those layers alone.
+    # The pinned nodes that become a layer for each output, and whether NAME_* matches those layers alone.
     several_layers: Mapping[str, bool] = field(default_factory=dict)
 
     @property
@@ -67,7 +67,9 @@ def plan_build(
     names = dict.fromkeys(map(label, graph))
     int8 = None if int8 is None or int8.explicit else _within(int8, names)
     fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, target))} if not target.strongly_typed else set()
-    pinned = tuple(name for name in names if use_dla and (name in gpu_nodes or name in fp32))
+    off_dla = {*gpu_nodes, *fp32} if use_dla else set()
+    pinned = tuple(name for name in names if name in off_dla)
+    addressed = {*pinned, *fp32, *(int8.fp16_nodes if int8 else ())}
     if pinned and options.is_strict:
         raise SurgeryError(
             f"This build has no GPU fallback, and {listing(pinned)} must stay on the GPU. Allow the fallback, "
@@ -104,7 +106,7 @@ def plan_build(
         several_layers={
             label(node): not any(name.startswith(f"{label(node)}_") for name in names)
             for node in graph
-            if node.op_type == "Split" and len(node.outputs) > 1
+            if node.op_type == "Split" and len(node.outputs) > 1 and label(node) in addressed
         },
     )
 

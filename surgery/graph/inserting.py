@@ -10,6 +10,14 @@ from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names, addressable
 
 
+def hand_on_output(graph: ir.Graph, output: ir.Value, heir: ir.Value, new_name: str) -> None:
+    """The heir becomes that output of the graph, under its name. The old tensor keeps its readers."""
+    heir.name, heir.doc_string, output.name = output.name, output.doc_string, new_name
+    heir.metadata_props.update(output.metadata_props)
+    for index in [index for index, value in enumerate(graph.outputs) if value is output]:
+        graph.outputs[index] = heir
+
+
 class Inserter:
     """Each node goes after the one before it, and the first after the tensor's own."""
 

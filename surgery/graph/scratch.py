@@ -51,12 +51,17 @@ class Spool(Generic[T]):
 
 
 @contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with scratch_errors():
+        folder = tempfile.TemporaryDirectory(prefix="surgery-", ignore_cleanup_errors=True)
+    with folder:
+        yield Path(folder.name)
+
+
+@contextlib.contextmanager
 def scratch_copy(outline: Outline) -> Iterator[Path]:
-    with contextlib.ExitStack() as stack:
+    with scratch_folder() as folder:
         with scratch_errors():
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="surgery-", ignore_cleanup_errors=True))
-            )
             for name, pieces in zip(("model.onnx", "weights"), wire.external(outline, "weights"), strict=True):
                 with (folder / name).open("wb") as file:
                     file.writelines(wire.chunks(pieces))

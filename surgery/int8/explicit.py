@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import HALVES, as_tensor, derive, tensor_of
-from surgery.graph.inserting import Inserter
+from surgery.graph.inserting import Inserter, hand_on_output
 from surgery.graph.lineage import descend
 from surgery.graph.names import Names
 from surgery.graph.nodes import operand, remove_dead
@@ -45,10 +45,7 @@ def _round(graph: ir.Graph, names: Names, value: ir.Value, step: float, readers:
         if node in readers:
             node.replace_input_with(index, rounded)
     if None in readers:
-        rounded.name, rounded.doc_string, value.name = value.name, value.doc_string, names.fresh(f"{value.name}.float")
-        rounded.metadata_props.update(value.metadata_props)
-        for index in [index for index, output in enumerate(graph.outputs) if output is value]:
-            graph.outputs[index] = rounded
+        hand_on_output(graph, value, rounded, names.fresh(f"{value.name}.float"))
 
 
 def _dequantized(graph: ir.Graph, names: Names, node: ir.Node, axis: int) -> ir.Value:

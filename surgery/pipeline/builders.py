@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,20 +13,19 @@ from surgery.deploy.board import SCRIPT, Connection, Returned, connect
 from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
 from surgery.deploy.plan import BuildPlan, check_release, check_static
-from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for, script_limits
+from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief, shown
 from surgery.graph.outline import Outline
-from surgery.graph.scratch import scratch_errors
+from surgery.graph.scratch import scratch_folder
 from surgery.pipeline.auditing import Audited, against
 from surgery.pipeline.checking import examine
 from surgery.pipeline.manifest import BuildNeeds
-from surgery.pipeline.planning import Piece
+from surgery.pipeline.planning import FAILED, Piece, with_suffix
 from surgery.report import Observer
 from surgery.storage.save import Companion, Hashes, save_with_companions
-from surgery.storage.transaction import transaction
+from surgery.storage.transaction import write_files
 
-FAILED = ".failed.log"
 _STEM, _TIMING_CACHE = "net", "net.timing.cache"  # on the board
 
 
@@ -62,7 +60,7 @@ class Here:
         if path is not None and tensorrt.is_rtx:
             notice(f"{tensorrt.name} keeps no timings, so the timing cache is left as it is.")
         cache = None if tensorrt.is_rtx else _timing_cache(pieces[0].plan)
-        files, renewed = [], False
+        files = []
         for piece, engine in zip(pieces, engines, strict=True):
             plan = piece.plan
             self.observer.working(f"Building the engine with {tensorrt.name}")
@@ -70,12 +68,12 @@ class Here:
             files.append(Companion(engine, built.engine))
             if cache is not None and built.timing_cache is None:
                 notice(f"The timing cache {path} is from another device or release. It is not used, and stays.")
-            cache, renewed = built.timing_cache, built.timing_cache is not None
+            cache = built.timing_cache
             kind = "standalone DLA loadable" if plan.standalone else "DLA engine" if plan.use_dla else "GPU engine"
             notice(f"{tensorrt.name} built a {kind}{', for RTX cards: it does not run on a Jetson' * tensorrt.is_rtx}.")
             if plan.int8 is not None and is_typed(plan, tensorrt):
                 notice("It reads no calibration cache, so it was given the same scales and INT8 layers as Q/DQ.")
-        return Made([*files, *([Companion(Path(path), cache)] if renewed and path and cache else [])])
+        return Made([*files, *([Companion(Path(path), cache)] if path and cache else [])])
 
 
 @dataclass(frozen=True)
@@ -98,9 +96,7 @@ class OnBoard:
     def build(self, pieces: Sequence[Piece], engines: Sequence[Path]) -> Made:
         for piece in pieces:
             check_static(piece.plan)
-        with contextlib.ExitStack() as stack:
-            with scratch_errors():
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="surgery-")))
+        with scratch_folder() as folder:
             self.observer.working("Packing the model")
             returned = self.connection.build(_pack(pieces, folder), measure=self.measure)
         if returned.status != "0":
@@ -148,11 +144,10 @@ class OnBoard:
         causes: list[str] = []
         with contextlib.suppress(SurgeryError):
             audit = judge(record_of(log, "The log"))
-            causes = [line for each in audit.errors[:4] for line in (each.text, each.meaning) if line] or audit.notices[
-                :1
-            ]
-        with transaction(kept := with_suffix(engine, FAILED)) as work:
-            work.commit(work.stage(kept, [log]), {})
+            explained = [line for each in audit.errors[:4] for line in (each.text, each.meaning) if line]
+            causes = explained or audit.notices[:1]
+        kept = with_suffix(engine, FAILED)
+        write_files({kept: log})
         ending = log.decode(errors="replace").splitlines()[-3:]
         return SurgeryError("\n".join([*lines, *(causes or ending), f"The whole log is {shown(kept)}."]))
 
@@ -191,22 +186,6 @@ def _timing_cache(plan: BuildPlan) -> bytes | None:
     if content and b"\0" not in content:  # TensorRT would start a new cache, which would replace this file
         raise SurgeryError(f"{plan.timing_cache} is text, and not a timing cache. Name another file.")
     return content
-
-
-def with_suffix(engine: Path, suffix: str) -> Path:
-    known = engine.suffix.lower() in (".engine", ".loadable", ".plan", ".trt", ".bin")
-    return engine.with_name((engine.stem if known else engine.name) + suffix)
-
-
-def files_of(engine: Path, role: str, *, remote: bool) -> dict[str, Path]:
-    """What building this engine may write, by role."""
-    kinds = {"log": LOG, "layers": LAYERS, "timings": TIMES, "failed log": FAILED} if remote else {}
-    return {role: engine} | {f"{role}'s {kind}": with_suffix(engine, suffix) for kind, suffix in kinds.items()}
-
-
-def warn_of_limits(pieces: Sequence[Piece], observer: Observer) -> None:
-    for sentence in dict.fromkeys(sentence for piece in pieces for sentence in script_limits(piece.plan)):
-        observer.notice(sentence)
 
 
 @contextlib.contextmanager

@@ -18,14 +18,14 @@ from surgery.dla.placement import predict
 from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
 from surgery.errors import SurgeryError, listing
 from surgery.pipeline.auditing import Audited
-from surgery.pipeline.builders import Here, OnBoard, files_of, on_board, ready_tensorrt, warn_of_limits
+from surgery.pipeline.builders import Here, OnBoard, on_board, ready_tensorrt
 from surgery.pipeline.manager import prepare
 from surgery.pipeline.manifest import BuildNeeds, cache_path, manifest_path, read_build_needs, read_quantization
-from surgery.pipeline.planning import Piece, check_formats, on_the_gpu, plan_for
+from surgery.pipeline.planning import Piece, check_formats, files_of, limits_of, on_the_gpu, plan_for
 from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
-from surgery.storage.transaction import check_destination, transaction
+from surgery.storage.transaction import check_destination, write_files
 
 __all__ = ["Outcome", "build_from", "build_model", "engine_bytes", "ready_tensorrt"]
 
@@ -86,11 +86,10 @@ def build_from(
             )
         pieces = [Piece("", source.model, plan)]
         if board is not None and not plan.dynamic_inputs:
-            warn_of_limits(pieces, observer)
+            for sentence in limits_of(pieces):
+                observer.notice(sentence)
         made = builder.build(pieces, [engine])
-    with transaction(engine) as work:
-        staged = {each.path: work.stage(each.path, [each.content]) for each in made.files}
-        work.commit(staged.pop(engine), staged)
+    write_files({each.path: each.content for each in made.files})
     return Outcome([each.path for each in made.files], made.audits)
 
 

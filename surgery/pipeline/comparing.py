@@ -22,6 +22,7 @@ from surgery.graph.shapes import dynamic_inputs, fits
 from surgery.int8.outcome import with_qdq
 from surgery.pipeline.manager import prepare
 from surgery.pipeline.manifest import OUTPUTS, manifest_path, read_build_needs, read_quantization
+from surgery.pipeline.quantizing import USUAL_SNR
 from surgery.report import Observer
 from surgery.runtime.runner import runnable
 from surgery.runtime.standins import StandIns
@@ -30,14 +31,14 @@ from surgery.storage.declaration import Data
 from surgery.storage.load import load_source
 from surgery.storage.paths import as_path, check_distinct
 from surgery.storage.samples import Input, noise
-from surgery.storage.transaction import check_destination, transaction
+from surgery.storage.transaction import check_destination, write_files
 from surgery.verify.contrast import Bound, Contrast, Row, contrast
 from surgery.verify.exchange import encode_inputs, encode_outputs, read_outputs
 from surgery.verify.sides import EngineSide, ModelSide, SavedSide, Side
 from surgery.verify.verifier import EXACT, IN_FP16, rounding_tolerance
 
 _ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ftrt", b"ptrt", b"vtrt"), (".engine", ".plan", ".trt")
-_USUAL_SNR, _OTHER_DATA = 20.0, 6.0  # decibels: the most that INT8 is asked for, and what other samples may cost
+_OTHER_DATA = 6.0  # decibels that other samples may cost, against those of the simulation
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,8 @@ def compare_files(
     target: str | None = None, observer: Observer | None = None,
 ) -> Compared:  # fmt: skip
     """The first is taken to be right. The files are saved whether or not the two agree."""
-    observer, opened, shapes = (
-        observer or Observer(),
-        _Opened(target=None if target is None else target_named(target)),
-        shapes or {},
-    )
+    observer, shapes = observer or Observer(), shapes or {}
+    opened = _Opened(target=None if target is None else target_named(target))
     if not all(math.isfinite(bound) for bound in (tolerance, min_snr) if bound is not None):
         raise SurgeryError("A tolerance or a signal-to-noise must be a finite number. Give one.")
     paths = [as_path(os.fspath(path).rstrip("/") or "/") for path in (first, second)]
@@ -136,7 +134,10 @@ def compare_files(
             keep=keep if save_outputs else None, progress=lambda done: observer.working("Comparing", done),
         )  # fmt: skip
     found.notices[:0] = opened.notices
-    _save({path: encode_inputs(fed) if role == "the inputs" else encode_outputs(runs) for role, path in saves.items()})
+    if saves:
+        write_files(
+            {path: encode_inputs(fed) if role == "the inputs" else encode_outputs(runs) for role, path in saves.items()}
+        )
     return Compared(names[0], names[1], kind, bound, found, list(saves.values()))
 
 
@@ -144,13 +145,6 @@ def _noted(samples: Iterable[Mapping[str, Array]], fed: list[Mapping[str, Array]
     for feeds in samples:
         fed.append(dict(feeds))
         yield fed[-1]
-
-
-def _save(contents: Mapping[Path, bytes]) -> None:
-    for main in list(contents)[:1]:
-        with transaction(main) as work:
-            staged = {path: work.stage(path, [content]) for path, content in contents.items()}
-            work.commit(staged.pop(main), staged)
 
 
 def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _Opened) -> Side:
@@ -178,8 +172,12 @@ def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _O
 
 
 def _is_engine(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") if path.is_file() else contextlib.nullcontext() as file:
-        return path.suffix.lower() in _ENGINE_SUFFIXES or (file is not None and file.read(4) in _ENGINE_STARTS)
+    if path.suffix.lower() in _ENGINE_SUFFIXES:
+        return True
+    with contextlib.suppress(OSError):  # loading it as a model says what is wrong
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) in _ENGINE_STARTS
     return False
 
 
@@ -214,7 +212,7 @@ def _follow(manifest: Path, opened: _Opened) -> None:
         opened.tolerance = max([opened.tolerance, *(float(check["tolerance"]) for check in checks)])
         if "int8" in record:
             simulated = (record["int8"]["simulation"] or {}).get("snr", {}).values()
-            opened.min_snr = round(min([_USUAL_SNR, *(snr - _OTHER_DATA for snr in simulated)]), 1)
+            opened.min_snr = round(min([USUAL_SNR, *(snr - _OTHER_DATA for snr in simulated)]), 1)
 
 
 def _samples(

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.passes.catalog import Calibrate, StripQdq
-from surgery.pipeline.builders import files_of
 from surgery.pipeline.manifest import (
     INPUTS,
     OUTPUTS,
@@ -22,7 +21,7 @@ from surgery.pipeline.manifest import (
     manifest_path,
     part_path,
 )
-from surgery.pipeline.planning import Piece
+from surgery.pipeline.planning import Piece, files_of
 from surgery.pipeline.settings import Build
 from surgery.pipeline.splitting import Part
 from surgery.storage.load import Source

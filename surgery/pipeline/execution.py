@@ -15,7 +15,6 @@ from surgery.deploy.script import Job, script_for
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.errors import listing
 from surgery.passes.weight_passes import LoadWeights
-from surgery.pipeline.builders import Here, Made, OnBoard, on_board, ready_tensorrt, warn_of_limits
 from surgery.pipeline.destinations import CACHE, MANIFEST, SCRIPT, Destinations
 from surgery.pipeline.manager import PassManager, Result
 from surgery.pipeline.manifest import (
@@ -29,7 +28,7 @@ from surgery.pipeline.manifest import (
     encode,
     stem_of,
 )
-from surgery.pipeline.planning import Piece, formats_between, on_the_gpu, plan_for, plan_pieces
+from surgery.pipeline.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
 from surgery.pipeline.retraining import refuse_if_transformed
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
@@ -38,6 +37,7 @@ from surgery.storage.load import Source, load_source
 from surgery.storage.save import Companion, Hashes, save_with_companions
 
 if TYPE_CHECKING:
+    from surgery.pipeline.builders import Here, OnBoard
     from surgery.pipeline.definition import Pipeline
 
 _KEPT_SAMPLES = 3  # for the golden files and the report
@@ -85,6 +85,8 @@ def _builder_of(pipeline: Pipeline, observer: Observer, stack: contextlib.ExitSt
     build, target = pipeline.settings.build, pipeline.target
     if build is None or build.script_only:
         return None
+    from surgery.pipeline.builders import Here, on_board, ready_tensorrt
+
     if build.host is None:
         use_dla = target.dla is not None and build.device != "gpu"
         return Here(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
@@ -122,11 +124,11 @@ class _Delivery:
         if any(piece.plan.inputs or piece.plan.outputs for piece in self._pieces):
             self._manifest["build"]["engines"] = [piece.summary(self._stem) for piece in self._pieces]
         self._companions: dict[str, bytes] = {}  # by suffix
-        self._made = Made([])
+        self._built: list[Companion] = []
 
     def warn(self) -> None:
-        warn_of_limits(self._pieces, self._observer)
-        for sentence in _cautions(self._result) if self._pipeline.target.dla is not None else ():
+        cautions = _cautions(self._result) if self._pipeline.target.dla is not None else []
+        for sentence in (*limits_of(self._pieces), *cautions):
             self._observer.notice(sentence)
 
     def add_golden(self) -> None:
@@ -160,10 +162,10 @@ class _Delivery:
         if target.dla is not None and self._build.device == "gpu":
             needs = on_the_gpu(self._needs, as_a_part=False)
             pieces = [Piece("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
-        self._made = builder.build(pieces, engines := self._places.claim_engines(pieces))
+        made = builder.build(pieces, engines := self._places.claim_engines(pieces))
         device = "dla" if any(piece.plan.use_dla for piece in pieces) else "gpu"
         self._manifest["engine"] = {"builder": builder.name, "device": device}
-        self._result = replace(result, engine=engines[0], audits=self._made.audits)
+        self._built, self._result = made.files, replace(result, engine=engines[0], audits=made.audits)
 
     def save(self, *, script: bool) -> Result:
         places, result, options = self._places, self._result, self._pipeline.settings.save
@@ -183,7 +185,7 @@ class _Delivery:
                 Companion(places[MANIFEST], encode(self._manifest, hashes, zip(result.parts, of_parts, strict=True))),
                 *([Companion(places[SCRIPT], text, True)] if script else []),
                 *files,
-                *self._made.files,
+                *self._built,
             ]
 
         self._observer.working(f"Saving {output.name}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -11,10 +12,13 @@ import onnx_ir as ir
 from surgery.deploy.bindings import FOR_THE_DLA, check_names
 from surgery.deploy.options import FORMATS, EngineOptions
 from surgery.deploy.plan import BuildPlan, plan_build
+from surgery.deploy.script import LAYERS, LOG, TIMES, script_limits
 from surgery.dla.targets import Target
 from surgery.int8.outcome import Quantization
 from surgery.pipeline.manifest import BuildNeeds
 from surgery.pipeline.splitting import Part
+
+FAILED = ".failed.log"
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,24 @@ def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, 
     if not options.is_strict:
         return {}
     named = [each for each in (options.input_format, options.output_format) if isinstance(each, Mapping)]
-    made, read = {n for part in parts for n in part.outputs}, {n for part in parts for n in part.inputs}
+    between = {n for part in parts for n in part.outputs} & {n for part in parts for n in part.inputs}
     on_dla = (name for part in parts if part.device == "dla" for name in (*part.inputs, *part.outputs))
     return {
-        name: next((each[name] for each in named if name in each), FOR_THE_DLA)
-        for name in on_dla
-        if name in made & read
+        name: next((each[name] for each in named if name in each), FOR_THE_DLA) for name in on_dla if name in between
     }
+
+
+def limits_of(pieces: Sequence[Piece]) -> list[str]:
+    """What the script cannot do for them, each sentence once."""
+    return list(dict.fromkeys(sentence for piece in pieces for sentence in script_limits(piece.plan)))
+
+
+def with_suffix(engine: Path, suffix: str) -> Path:
+    known = engine.suffix.lower() in (".engine", ".loadable", ".plan", ".trt", ".bin")
+    return engine.with_name((engine.stem if known else engine.name) + suffix)
+
+
+def files_of(engine: Path, role: str, *, remote: bool) -> dict[str, Path]:
+    """What building this engine may write, by role."""
+    kinds = {"log": LOG, "layers": LAYERS, "timings": TIMES, "failed log": FAILED} if remote else {}
+    return {role: engine} | {f"{role}'s {kind}": with_suffix(engine, suffix) for kind, suffix in kinds.items()}

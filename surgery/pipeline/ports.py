@@ -18,7 +18,7 @@ from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import FLOATS, HALVES
 from surgery.graph.cutting import tensors_by_name
-from surgery.graph.inserting import Inserter
+from surgery.graph.inserting import Inserter, hand_on_output
 from surgery.graph.names import Names
 from surgery.graph.nodes import VIEWS, is_op, label, operand, remove_dead
 from surgery.graph.shapes import aligned, dynamic_inputs, infer_shapes, rank_of, show, sizes_of, static_shape
@@ -206,11 +206,7 @@ def _reshaped(
 
 
 def _take_over(graph: ir.Graph, names: Names, output: ir.Value, heir: ir.Value) -> None:
-    name, output.name = output.name, names.fresh(f"{output.name}.inner")
-    heir.name, heir.doc_string = name, output.doc_string
-    heir.metadata_props.update(output.metadata_props)
-    for index in [index for index, value in enumerate(graph.outputs) if value is output]:
-        graph.outputs[index] = heir
+    hand_on_output(graph, output, heir, names.fresh(f"{output.name}.inner"))
 
 
 def restored(model: ir.Model, ports: Ports) -> ir.Model:

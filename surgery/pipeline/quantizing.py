@@ -38,7 +38,7 @@ from surgery.runtime.session import RunError
 from surgery.runtime.standins import StandIns
 from surgery.verify.reference import Samples
 
-_USUAL_SNR, _USUAL_TOP1 = 20.0, 0.9  # with no goal from the user; the second where no output is a float
+USUAL_SNR, _USUAL_TOP1 = 20.0, 0.9  # with no goal from the user; the second where no output is a float
 _OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # decibels: what a second rounding may add to a Q/DQ model's own, and a floor
 _FOR_THE_GOAL = "the accuracy goal needs it"
 
@@ -164,11 +164,11 @@ class Int8Run:
             return Goal()
         if not found.snr:
             return Goal(min_top1=_USUAL_TOP1) if found.top1 else Goal()
-        if not self.stripped or min(found.snr.values()) >= _USUAL_SNR:
-            return Goal(min_snr=_USUAL_SNR)
+        if not self.stripped or min(found.snr.values()) >= USUAL_SNR:
+            return Goal(min_snr=USUAL_SNR)
         # The original has rounding noise of its own, which even FP16 does not reproduce.
         ceiling = min(fidelity(frozenset(widest.layers)).snr.values())
-        return Goal(min_snr=round(min(max(ceiling - _OWN_NOISE, _LEAST_SNR), _USUAL_SNR), 1))
+        return Goal(min_snr=round(min(max(ceiling - _OWN_NOISE, _LEAST_SNR), USUAL_SNR), 1))
 
     def _search(
         self, simulator: Simulator, layers: Sequence[Layer], goal: Goal,

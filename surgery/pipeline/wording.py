@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 _MOST_REASONS = 8
 
 
+def inert(text: str) -> str:
+    """With its control characters spelled out: in a name, one could hide or reorder the text around it."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
 def pass_lines(report: PassReport, *, verbose: bool) -> Iterator[str]:
     yield from (f"{what}: {times}" for what, times in report.changes.items())
     yield from _approximations(report.approximations, verbose)

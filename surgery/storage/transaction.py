@@ -14,7 +14,7 @@ import re
 import secrets
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -128,6 +128,14 @@ def transaction(main: Path) -> Iterator[Transaction]:
         ) from problem
     finally:
         work._discard()
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Replace them all, or none. The first is the main file."""
+    main = next(iter(contents))
+    with transaction(main) as work:
+        staged = {path: work.stage(path, [content]) for path, content in contents.items()}
+        work.commit(staged.pop(main), staged)
 
 
 def check_destination(path: Path) -> None:

@@ -65,12 +65,12 @@ class Contrast:
 
 class _Tally:
     def __init__(self, pair: Pair) -> None:
-        self.pair, self._difference, self._noise = pair, Difference(), Noise()
+        self.pair, self.difference, self._noise = pair, Difference(), Noise()
         self._floats = True
 
     def add(self, want: Any, got: Any) -> None:
         self._floats &= all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in (want, got))
-        self._difference.add(want, got)
+        self.difference.add(want, got)
         if self._floats:
             self._noise.add(want, got)
         elif (
@@ -78,16 +78,12 @@ class _Tally:
             and isinstance(got, np.ndarray)
             and (want.dtype.kind == "f") != (got.dtype.kind == "f")
         ):
-            self._difference.mismatch = f"is {got.dtype}, not {want.dtype}"
+            self.difference.mismatch = f"is {got.dtype}, not {want.dtype}"
 
     def row(self, node: ir.Node | None = None) -> Row:
-        pair, difference, snr = self.pair, self._difference, self._noise.decibels if self._floats else None
+        pair, difference, snr = self.pair, self.difference, self._noise.decibels if self._floats else None
         maker = ("", "") if node is None else (label(node), node.op_type)
         return Row(pair.first, pair.second, pair.by, difference.worst()[0], snr, difference.describe(), *maker)
-
-    @property
-    def proves_little(self) -> bool:
-        return self._difference.not_finite * 2 > self._difference.values or not self._difference.values
 
 
 def contrast(
@@ -143,7 +139,7 @@ class _Judge:
             found.notices.append(f"Not compared, because a plugin op computes them: {listing(unjudged)}.")
         if not (outputs := [tally for tally in self._outputs if tally.pair.first not in unjudged]):
             raise SurgeryError("A plugin op computes every output. Cut both models before it, with extract.")
-        if weak := [tally.pair.first for tally in outputs if tally.proves_little]:
+        if weak := [tally.pair.first for tally in outputs if tally.difference.proves_little]:
             found.notices.append(f"{listing(weak)} is empty, or mostly not finite, so it proves little. Give --data.")
         found.outputs[:0] = [tally.row() for tally in outputs]
         # A place in the graph is only a guess: other tools fold scales into a tensor and keep the outputs.

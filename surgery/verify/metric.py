@@ -85,6 +85,11 @@ class Difference:
                 else:
                     self._axes[axis, length] = found
 
+    @property
+    def proves_little(self) -> bool:
+        """Whether the expected tensor is empty, or mostly infinity or NaN."""
+        return self.not_finite * 2 > self.values or not self.values
+
     def worst(self) -> tuple[float, str]:
         """The error, and where it is if that is in a slice with a scale of its own."""
         if self.mismatch:

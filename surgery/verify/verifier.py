@@ -180,7 +180,7 @@ class Verifier:
         if found.left_out:
             self.leave_out(f"Not verified, because a plugin op computes them: {listing(found.left_out)}.")
         for name, difference in found.differences.items():
-            if difference.not_finite * 2 > difference.values or not difference.values:
+            if difference.proves_little:
                 self.leave_out(
                     f"'{name}' is empty, or mostly infinity or NaN, in the original too, so it proves little. "
                     "Give samples that the model is meant for with --data."

@@ -11,7 +11,7 @@ import jinja2
 
 import surgery
 from surgery.deploy.cache import CACHE_SUFFIX
-from surgery.deploy.trtexec import script_limits, trtexec_flags
+from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.targets import target_named
 from surgery.errors import SurgeryError, count
 from surgery.graph.shapes import infer_shapes
@@ -22,8 +22,8 @@ from surgery.pipeline.manifest import BuildNeeds
 from surgery.pipeline.page.causes import causes_of
 from surgery.pipeline.page.chart import chart_of
 from surgery.pipeline.page.network import draw
-from surgery.pipeline.planning import Piece
-from surgery.pipeline.wording import describe_placement, pass_lines, result_lines
+from surgery.pipeline.planning import Piece, limits_of
+from surgery.pipeline.wording import describe_placement, inert, pass_lines, result_lines
 from surgery.report import Observer
 
 
@@ -64,7 +64,7 @@ def render_report(
         passes=[(report, list(pass_lines(report, verbose=False))) for report in result.reports],
         commands=[_command(piece, stem, output) for piece in pieces],
         script=shlex.quote(f"./{stem}.build.sh"),
-        limits=list(dict.fromkeys(sentence for piece in pieces for sentence in script_limits(piece.plan))),
+        limits=limits_of(pieces),
         check=result.check_command,
         **_layers(result, needs, observer),
     )
@@ -73,10 +73,8 @@ def render_report(
 
 def _template() -> jinja2.Template:
     def visible(value: Any) -> Any:
-        """A control character in a name could hide or reorder the text around it."""
-        if not isinstance(value, str) or hasattr(value, "__html__") or value.isprintable():  # a macro's result has that
-            return value
-        return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in value)
+        """A macro's result is markup, whose values have been through here."""
+        return inert(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=visible, trim_blocks=True, lstrip_blocks=True
