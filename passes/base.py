@@ -13,6 +13,7 @@ from surgery.report import PassReport
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from surgery.runtime.ranges import Gauge
     from surgery.weights.freezing import Freezer
 
 Effect = Literal["exact", "approximate", "changes"]
@@ -36,6 +37,7 @@ class Context:
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
     freezer: Freezer | None = None
+    gauge: Gauge | None = None  # if it has had runs, they were of the model as this pass gets it, on all the samples
 
 
 class Pass(Options):

@@ -1,4 +1,4 @@
-from surgery.cli import main
+from surgery.cli import start
 
 if __name__ == "__main__":
-    main()
+    start()

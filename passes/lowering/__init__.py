@@ -111,10 +111,10 @@ def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla)
             left[origin] = "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
 
     def pinned(node: ir.Node) -> bool:
-        return origin_of(node) in pins
+        return bool(pins) and origin_of(node) in pins
 
     def is_left(node: ir.Node) -> bool:
-        return pinned(node) or origin_of(node) in left
+        return pinned(node) or (bool(left) and origin_of(node) in left)
 
     for _ in range(_MOST_TRIALS):
         bounds = Prover(assume_finite=options.assume_finite)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer, most_conv_padding
 from surgery.dla.targets import Dla
-from surgery.graph.constants import array_of
+from surgery.graph.constants import derive, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import known, need
@@ -137,7 +137,11 @@ def _stacked(b: Kit, parts: Sequence[Convolution]) -> ir.Value | None:
     if first.groups > 1 or channels > b.dla.max_dim or len({(each.windows, sizes_of(each.x)) for each in parts}) > 1:
         return None
     weights = [each.weight for each in parts]
-    weight = b.constant(np.concatenate([known(array_of(each), "") for each in weights], 1), weights[0].name, of=weights)
+    tensors, (filters, _, *kernel) = [known(tensor_of(each), "") for each in weights], sizes_of(first.weight)
+    together = derive(
+        tensors[0], lambda own: np.concatenate([own, *map(read, tensors[1:])], 1), shape=(filters, channels, *kernel)
+    )
+    weight = b.constant(together, weights[0].name, of=weights)
     return convolved(b, replace(first, x=joined(b, [each.x for each in parts], CHANNELS), weight=weight))
 
 

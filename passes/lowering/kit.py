@@ -15,7 +15,7 @@ from surgery.dla.support import refusal
 from surgery.dla.targets import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import Array, as_tensor, constant_value, derive, is_constant, read, tensor_of
-from surgery.graph.nodes import VIEWS, is_op
+from surgery.graph.nodes import VIEWS, is_op, sole_reader
 from surgery.graph.rewrite import Builder, Declined, Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.catalog import MAX_STEPS
@@ -51,8 +51,7 @@ class Kit(Builder):
     def sole_feeder(self, value: ir.Value) -> ir.Node | None:
         """The node that makes a rank-4 value, if only one node needs it and it may be replaced."""
         node, shape = value.producer(), static_shape(value)
-        readers = [reader for reader in value.consumers() if reader.graph is not None]
-        if node is None or value.is_graph_output() or len(readers) != 1 or self.pinned(node):
+        if node is None or value.is_graph_output() or sole_reader(value) is None or self.pinned(node):
             return None
         return node if len(node.outputs) == 1 and node.domain == "" and len(shape or ()) == 4 else None
 
@@ -104,18 +103,21 @@ class Kit(Builder):
         )
         return self.constant(tensor, name, of=of)
 
-    def derived(self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str) -> ir.Value:
+    def derived(
+        self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str, *,
+        elementwise: bool = False,
+    ) -> ir.Value:  # fmt: skip
         """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""
         tensor = known(tensor_of(source), "its weights are not constant")
         name = source.name or "weight"
         name += "" if suffix in name else suffix
-        return self.constant(derive(tensor, how, shape=tuple(shape)), name, of=[source])
+        return self.constant(derive(tensor, how, shape=tuple(shape), elementwise=elementwise), name, of=[source])
 
     def reshaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         if tuple(shape) == sizes_of(x):
             return x
         if is_constant(x):
-            return self.derived(x, lambda array: array, shape, ".moved")
+            return self.derived(x, lambda array: array, shape, ".moved", elementwise=True)
         return self.node("Reshape", x, np.array(shape, np.int64))
 
     def transposed(self, x: ir.Value, order: Sequence[int]) -> ir.Value:

@@ -6,7 +6,7 @@ However it is spelled, a rearrangement is recognized by running it on the positi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -90,11 +90,11 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
     return known_positions[value]
 
 
-def _patches(b: Kit, value: ir.Value) -> Iterator[Patches]:
+def _patches(b: Kit, value: ir.Value, wanted: Callable[[ir.Value], object] = lambda _: True) -> Iterator[Patches]:
     """Each way to read a rank-4 tensor as patches of an earlier one, the earliest first."""
     for source, rearranges in reversed(_sources(b, value).items()):
         shape = sizes_of(source)
-        if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0]:
+        if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0] or not wanted(source):
             continue
         positions = _positions(value, {source: np.arange(math.prod(shape), dtype=np.int32).reshape(shape)})
         _, channels, rows, columns = np.unravel_index(positions[0, :, 0, 0], shape)
@@ -187,14 +187,18 @@ def folded_a_rearrangement_backward(b: Kit, node: ir.Node) -> ir.Value | None:
     result = node.outputs[0]
     if len(sizes_of(result)) != 4:
         return None
-    for patches in _patches(b, result):
-        start, layers = channelwise_before(b, patches.source)
+
+    def layers_before(source: ir.Value) -> list[ir.Node]:
+        start, layers = channelwise_before(b, source)
         conv = b.sole_feeder(start)
-        if conv is None or not is_op(conv, "Conv") or attribute(conv, "group", 1) != 1:
-            continue
-        if _only_channels(patches, result) and has_constant_parameters(conv):
-            x = operand(conv)
-            for layer in (conv, *layers):
+        plain = conv is not None and is_op(conv, "Conv") and attribute(conv, "group", 1) == 1
+        return [conv, *layers] if conv is not None and plain and has_constant_parameters(conv) else []
+
+    for patches in _patches(b, result, layers_before):
+        if _only_channels(patches, result):
+            layers = layers_before(patches.source)
+            x = operand(layers[0])
+            for layer in layers:
                 x = on_channels(b, layer, x, patches.channels)
             return x
     return None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.dla import cost
 from surgery.dla.caveats import caveat
-from surgery.dla.placement import io_adapters
+from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import DLA_TYPES, refusal
 from surgery.dla.targets import Dla
 from surgery.graph.bounds import Prover
@@ -98,9 +98,14 @@ class Lowerer:
     def _left_by(self, *, lifts: bool) -> Test:
         return self.pinned if lifts and not self.dla.gpu_fallback else self.left
 
+    @functools.cached_property
+    def _is_quantized(self) -> bool:
+        return is_quantized(self.model)
+
     def _moves_quantized(self, node: ir.Node) -> bool:
         """Whether it is a shuffle of a QuantizeLinear's result. Lifting a Q/DQ pair leaves two, which cancel."""
-        start = shuffles.chain_to(node.outputs[0], self.pinned)[0] if shuffles.is_shuffle(node) else None
+        moves = self._is_quantized and shuffles.is_shuffle(node)
+        start = shuffles.chain_to(node.outputs[0], self.pinned)[0] if moves else None
         return start is not None and is_op(start.producer(), "QuantizeLinear")
 
     def _is_workable(self, node: ir.Node, any_type: bool = False) -> bool:
@@ -134,7 +139,7 @@ class Lowerer:
         left = self._left_by(lifts=lowering.lifts)
         any_type = lowering.any_type or (lowering.lifts and (not dla.gpu_fallback or self._moves_quantized(node)))
         # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
-        if (self.pinned if lowering in _TIDYING else left)(node) or not self._is_workable(node, any_type):
+        if (self.pinned if lowering is _TIDYING[0] else left)(node) or not self._is_workable(node, any_type):
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None

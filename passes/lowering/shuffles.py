@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -94,15 +95,31 @@ def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
             refused += sum(len(shape) != 4 or shape[0] > b.dla.max_batch for shape in _inner_shapes(nodes))
         return refused, sum(refusal(each, b.dla, b.opsets) is not None for each in nodes), seconds
 
-    before = price(chain)
     serves_an_op = any(
         not b.left(each) and (origin := origin_of(each)) and origin.op_type not in SHUFFLES for each in chain
     )
-    if (any(map(b.left, chain)) and not serves_an_op) or (len(chain) == 1 and not before[0]):
+    if any(map(b.left, chain)) and not serves_an_op:
         return None
-    new = shuffled(b, source, [step for each in chain for step in steps_of(each)], sizes_of(result))
-    after = price(b.nodes)
-    return new if (*after[:2], after[2] * (1 + 1e-12)) < before else None
+    before = price(chain)
+    if len(chain) == 1 and not before[0]:
+        return None
+    steps, shape = tuple(step for each in chain for step in steps_of(each)), sizes_of(result)
+    # Most chains are as good as they get, and are met again in each round and each block of a network.
+    known = _prices(b.dla, b.opsets[""], source.dtype, sizes_of(source), source.producer() is None, steps, shape)
+    if known and not known[0] < before:
+        return None
+    new = shuffled(b, source, steps, shape)
+    refused, strictly_refused, seconds = price(b.nodes)
+    after = refused, strictly_refused, seconds * (1 + 1e-12)
+    if b.dla.shuffle_beside_slice and not is_constant(source):  # else the price depends on more than the chain
+        known[:] = [after]
+    return new if after < before else None
+
+
+@functools.lru_cache(maxsize=2**12)
+def _prices(*_: Hashable) -> list[tuple[int, int, float]]:
+    """Where the price of such a chain's best form is kept, once it is known."""
+    return []
 
 
 def _inner_shapes(nodes: Sequence[ir.Node]) -> Iterator[Shape]:

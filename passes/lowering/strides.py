@@ -82,6 +82,11 @@ def _cut(factors: Sequence[Factor], shape: Shape) -> list[tuple[Factor, ...]] | 
 
 def shuffles_of(steps: Iterable[Step]) -> list[Shuffle]:
     """The steps as the fewest shuffles: one, unless a reshape cuts across factors that have been moved."""
+    return list(_shuffles_of(tuple(steps)))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _shuffles_of(steps: tuple[Step, ...]) -> tuple[Shuffle, ...]:
     done: list[Shuffle] = []
     current = None
     for step in steps:
@@ -92,7 +97,7 @@ def shuffles_of(steps: Iterable[Step]) -> list[Shuffle]:
             done.append(current)
             axes = _cut(whole.factors, step.shape) or []
         current = Shuffle(tuple(factor for axis in step.order for factor in axes[axis]))
-    return [each for each in (*done, current) if each is not None and each.moves]
+    return tuple(each for each in (*done, current) if each is not None and each.moves)
 
 
 def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: Sequence[Shape]) -> list[Step] | None:
@@ -100,6 +105,12 @@ def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: Sequence[Shape])
 
     One that starts or ends in one of `shapes` is preferred, as it saves a reshape.
     """
+    steps = _in_rank_4(shuffle, batch, limit, tuple(shapes))
+    return None if steps is None else list(steps)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: tuple[Shape, ...]) -> list[Step] | None:
     inner = shuffle.within(batch)
     if inner is None:
         return None

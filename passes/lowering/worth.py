@@ -13,7 +13,8 @@ from surgery.dla.caveats import is_fenced
 from surgery.dla.islands import Island, find_islands, unwanted
 from surgery.dla.placement import io_adapters
 from surgery.dla.support import ONE_BATCH, refusal
-from surgery.graph.constants import FLOATS, array_of, is_weight, live_inputs
+from surgery.graph.blocks import blocks_of
+from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import Origin, origin_of
 from surgery.passes.lowering.kit import Test
@@ -30,12 +31,13 @@ def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
     """The nodes that may read infinities from a mask. A form that multiplied those by 0 would give NaN."""
     carriers: set[ir.Node | None] = set()
     for node in graph:
-        constants = (array_of(value) for value in node.inputs if value is not None and value.dtype in FLOATS)
+        constants = (tensor_of(value) for value in node.inputs if value is not None and value.dtype in FLOATS)
+        blocks = (block for each in constants if each is not None for block in blocks_of(each))
         fed = any(value.producer() in carriers for value in live_inputs(node))
         if fed and not is_op(node, *_BOUNDED):
             carriers.add(node)
             yield node
-        elif is_op(node, *_MASKS) and any(each is not None and np.isinf(each).any() for each in constants):
+        elif is_op(node, *_MASKS) and any(np.isinf(block).any() for block in blocks):
             carriers.add(node)
 
 

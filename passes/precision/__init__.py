@@ -21,8 +21,9 @@ from surgery.passes.precision.thrift import avoid_casts
 from surgery.passes.selection import select
 from surgery.passes.simplifying.folding import hoisted_a_constant
 from surgery.passes.simplifying.naming import name_nodes
-from surgery.runtime.ranges import Ranges, measure
+from surgery.runtime.ranges import Gauge, Ranges, measure
 from surgery.runtime.session import RunError
+from surgery.runtime.standins import plugin_nodes
 
 _FLOAT = ir.DataType.FLOAT
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": _FLOAT}
@@ -114,12 +115,22 @@ def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
     return None
 
 
-def _ranges(model: ir.Model, context: Context, to: str) -> Ranges:
-    """Measure on the samples, where the conversion can overflow at all."""
+def gauge_for(model: ir.Model, context: Context, to: str) -> Gauge | None:
+    """One with which the verification before this pass can measure for it, and so spare it its own runs."""
+    # Noise stands in for a plugin op's results there, and the pass would first make initializers of Constant nodes.
+    plain = not plugin_nodes(model) and not any(is_op(node, "Constant") or is_random(node) for node in model.graph)
+    return Gauge(divisors(model.graph)) if plain and _can_overflow(model, context, to) else None
+
+
+def _can_overflow(model: ir.Model, context: Context, to: str) -> bool:
     types = {value.dtype for node in model.graph for value in (*node.inputs, *node.outputs) if value is not None}
     narrows_integers = context.real_data and not context.target.int64 and ir.DataType.INT64 in types
     narrows_floats = to == "fp16" or (to == "bf16" and context.real_data)  # noise comes nowhere near BF16's limit
-    if not (narrows_floats or narrows_integers or (to != "keep" and ir.DataType.DOUBLE in types)):
+    return narrows_floats or narrows_integers or (to != "keep" and ir.DataType.DOUBLE in types)
+
+
+def _ranges(model: ir.Model, context: Context, to: str) -> Ranges:
+    if not _can_overflow(model, context, to):
         return Ranges()
     draw = context.samples
     if draw is None:
@@ -135,7 +146,8 @@ def _ranges(model: ir.Model, context: Context, to: str) -> Ranges:
             yield feeds
 
     try:
-        ranges = measure(model, counted(), divisors(model.graph))
+        gauge = context.gauge
+        ranges = gauge.ranges if gauge and gauge.runs else measure(model, counted(), divisors(model.graph))
     except RunError as problem:
         raise SurgeryError(
             f"convert-dtype cannot run the model to measure its ranges: {problem}. "

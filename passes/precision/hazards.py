@@ -8,9 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_constant, read, scalar_of, tensor_of
-from surgery.graph.nodes import VIEWS, attribute, is_op, label, operand
+from surgery.graph.nodes import attribute, is_op, label, operand, walk
 from surgery.graph.origins import approximation_of, stands_for
+from surgery.passes.precision.flow import SUMS, Flow
 from surgery.runtime.ranges import Ranges
 
 FP16_MAX = 65504.0
@@ -29,7 +31,6 @@ _BIASES = {
     "LayerNormalization": (2,),
     "PRelu": (1,),
 }
-_SUMS = ("ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool", "AveragePool")
 _FRAGILE = (
     "Exp",
     "ReduceL2",
@@ -39,8 +40,6 @@ _FRAGILE = (
     "MeanVarianceNormalization",
     "LpNormalization",
 )
-_CARRIERS = (*VIEWS, *_SUMS, "Transpose", "Expand", "Tile", "Concat", "Slice", "Cast", "Sqrt", "Reciprocal", "Neg")
-_ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Pow", "Where")
 # ONNX allows these in BF16. TensorRT 10.1's parser or TensorRT-RTX 1.7's builder does not.
 _NO_BF16 = (
     "ConvTranspose", "DeformConv", "GlobalLpPool", "GridSample", "HardSwish", "InstanceNormalization",
@@ -56,16 +55,18 @@ def divisors(graph: ir.Graph) -> set[str]:
 def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.Node, str]:
     """Each node that must stay FP32, and why. Ranges are `trusted` if they come from the user's data."""
     kept: dict[ir.Node, str] = {}
+    flow = Flow()
     for node in graph:
         tried = approximation_of(node) is not None  # in FP16, where what vanishes in it does no harm
-        for other, why in (*(() if tried else _by_constants(node, ranges)), *_by_ranges(node, ranges, tried=tried)):
+        by_constants = () if tried else _by_constants(node, ranges, flow)
+        for other, why in (*by_constants, *_by_ranges(node, ranges, tried=tried)):
             kept.setdefault(other, why)
+    # Noise says little of the scale that real data gives a sum of squares.
+    flow.mark([*kept, *(node for node in walk(graph) if not trusted and stands_for(node, *SUMS))])
     for node in graph:
         if _is_fragile(node) and approximation_of(node) is None:
-            chain = _downstream(node, through_sums=False)
-            # Noise says little of the scale that real data gives a sum of squares.
-            doubtful = not trusted and any(stands_for(other, *_SUMS) for other in chain)
-            if doubtful or not _measured(node, ranges) or any(other in kept for other in chain):
+            if not _measured(node, ranges) or flow.reaches_a_mark(node):
+                flow.mark(chain := [node, *flow.further(node, through_sums=False)])
                 for other in chain:
                     kept.setdefault(other, f"it is in a pattern, from '{label(node)}' on, that often overflows FP16")
     return kept
@@ -105,9 +106,8 @@ def _largest(constant: ir.Value) -> float:
 
 def _extent(tensor: ir.TensorProtocol) -> float:
     """The largest magnitude, with NaN counted as infinite."""
-    array = read(tensor)
-    size = max(abs(float(array.max()) if array.size else 0), abs(float(array.min()) if array.size else 0))
-    return math.inf if math.isnan(size) else size
+    sizes = [abs(float(end)) for block in blocks_of(tensor) if block.size for end in (block.max(), block.min())]
+    return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
 
 
 def _by_ranges(node: ir.Node, ranges: Ranges, *, tried: bool) -> Iterator[tuple[ir.Node, str]]:
@@ -132,7 +132,7 @@ def _by_ranges(node: ir.Node, ranges: Ranges, *, tried: bool) -> Iterator[tuple[
             )
 
 
-def _by_constants(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
+def _by_constants(node: ir.Node, ranges: Ranges, flow: Flow) -> Iterator[tuple[ir.Node, str]]:
     tensors = [(index, value.name, tensor_of(value)) for index, value in enumerate(node.inputs) if value is not None]
     if is_op(node, "ConstantOfShape"):
         tensors = [(0, node.outputs[0].name, node.attributes.get_tensor("value"))]
@@ -146,16 +146,16 @@ def _by_constants(node: ir.Node, ranges: Ranges) -> Iterator[tuple[ir.Node, str]
             why = f"the constant '{name}' reaches {size:.3g} and would overflow FP16"
             # The samples may have masked nothing, so a mask's way to the Softmax is followed all the same.
             spreads = not measured or (tensor.size == 1 and (read(tensor) < 0).all())
-            reach = _downstream(node, through_sums=True) if spreads else [node]
+            reach = flow.further(node, through_sums=True) if spreads else []
         elif 0 < size < FP16_TINY and not _is_bias(node, index, tensor):
             why = f"the constant '{name}' is at most {size:.3g} and would vanish in FP16"
-            reach = _downstream(node, through_sums=False)  # a guard against zero, needed when the samples have none
+            reach = flow.further(node, through_sums=False)  # a guard against zero, needed when the samples have none
         elif (least := _least_divisor(node, index, tensor)) < FP16_TINY / 16:
-            why, reach = f"it divides by as little as {least:.3g}, from '{name}', which would vanish in FP16", [node]
+            why, reach = f"it divides by as little as {least:.3g}, from '{name}', which would vanish in FP16", []
         else:
             continue
         yield node, why
-        yield from ((other, f"it takes values from '{label(node)}', where {why}") for other in reach[1:])
+        yield from ((other, f"it takes values from '{label(node)}', where {why}") for other in reach)
 
 
 def _is_bias(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> bool:
@@ -179,22 +179,3 @@ def _is_fragile(node: ir.Node) -> bool:
         exponent = scalar_of(node.inputs[1])
         return exponent is None or abs(exponent) > 1
     return is_op(node, *_FRAGILE) or (is_op(node, "Mul") and node.inputs[0] is node.inputs[1])
-
-
-def _downstream(start: ir.Node, *, through_sums: bool) -> list[ir.Node]:
-    """The node, those that carry its extreme values on, and those that finally take them.
-
-    Arithmetic with a constant carries them. With `through_sums`, so does arithmetic with another activation.
-    """
-    found = {start: None}
-    pending = [start]
-    while pending:
-        node = pending.pop()
-        for reader in (reader for value in node.outputs if value.dtype in FLOATS for reader in value.consumers()):
-            if reader not in found:
-                found[reader] = None
-                variables = sum(value is not None and not is_constant(value) for value in reader.inputs)
-                arithmetic = stands_for(reader, *_ARITHMETIC) and (through_sums or variables == 1)
-                if arithmetic or stands_for(reader, *_CARRIERS):
-                    pending.append(reader)
-    return list(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -152,7 +153,7 @@ def _set_attribute(node: ir.Node, dtype: ir.DataType) -> None:
         node.attributes.add(ir.AttrInt64("to", int(dtype)))
     elif is_op(node, "ConstantOfShape"):
         fill = node.attributes.get_tensor("value")
-        number = [0] if fill is None else _saturated(fill.numpy(), dtype)
+        number = [0] if fill is None else _saturated(fill.numpy(), dtype, single=True)
         node.attributes.add(ir.AttrTensor("value", as_tensor(number, dtype)))
 
 
@@ -167,7 +168,8 @@ def _convert_constant(
         assert dtype is not None
         tensor = source
         if dtype != source.dtype:
-            tensor = derive(source, lambda array, dtype=dtype: _saturated(array, dtype), dtype=dtype)  # type: ignore[misc]
+            how = functools.partial(_saturated, dtype=dtype, single=source.size == 1)
+            tensor = derive(source, how, dtype=dtype, elementwise=True)
             tensor.metadata_props.update(source.metadata_props)
         if order == 0:
             value.const_value, value.type = tensor, ir.TensorType(dtype)
@@ -180,11 +182,11 @@ def _convert_constant(
                 node.replace_input_with(index, copy)
 
 
-def _saturated(array: Array, dtype: ir.DataType) -> Array:
+def _saturated(array: Array, dtype: ir.DataType, *, single: bool) -> Array:
     """The only numbers out of range that get here mean "no bound", or are FP32's extremes on the way to BF16."""
     if dtype == ir.DataType.INT32:
         return np.clip(array, dtype.min, dtype.max)
-    if array.size == 1 or dtype == ir.DataType.BFLOAT16:
+    if single or dtype == ir.DataType.BFLOAT16:
         wide = array if array.dtype == np.float64 else array.astype(np.float32)
         return np.where(np.isinf(wide), wide, np.clip(wide, float(dtype.min), float(dtype.max)))
     return array

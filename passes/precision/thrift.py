@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from surgery.graph.constants import is_constant
-from surgery.graph.nodes import VIEWS, is_op
+from surgery.graph.nodes import VIEWS, connected, is_op, uses_of
 from surgery.passes.precision.plan import Plan
 
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention")
@@ -20,7 +20,7 @@ def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> l
 
     A group is a connected run of light nodes, a run of nodes that only move numbers, or one light node.
     """
-    wide = set(wide)
+    wide, beside_wide = set(wide), {value for node in wide for value in connected(node)}
     light = [node for node, choice in plan.choices.items() if choice.dtype == narrow and _is_light(plan, node)]
     movers = [node for node in light if is_op(node, *_MOVERS)]
     moved: list[ir.Node] = []
@@ -28,9 +28,11 @@ def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> l
         if not wide.isdisjoint(group):
             continue
         live = {value for node in group for value in plan.choices[node].ports.values(node) if not is_constant(value)}
-        neighbours = {other for value in live for other in (value.producer(), *value.consumers())} - {None, *group}
-        only_moves = not neighbours and all(is_op(node, *_MOVERS) for node in group)  # from an input to an output
-        if not only_moves and wide.isdisjoint(neighbours):
+        inside = {None, *group}
+        only_moves = all(is_op(node, *_MOVERS) for node in group) and all(  # from an input to an output
+            value.producer() in inside and all(reader in inside for reader, _ in uses_of(value)) for value in live
+        )
+        if not only_moves and beside_wide.isdisjoint(live):
             continue
         before = sum(map(plan.casts, live))
         for node in group:
@@ -38,6 +40,7 @@ def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> l
         if sum(map(plan.casts, live)) < before:
             moved += group
             wide.update(group)
+            beside_wide.update(value for node in group for value in connected(node))
         else:
             for node in group:
                 plan.retype(node, narrow)
@@ -51,14 +54,17 @@ def _is_light(plan: Plan, node: ir.Node) -> bool:
 
 def _groups(plan: Plan, nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
     """The nodes, grouped by the computed float tensors that join them."""
-    unseen = set(nodes)
+    unseen, visited = set(nodes), set[ir.Value]()
     for start in nodes:
         if start in unseen:
             unseen.remove(start)
             group = [start]
             for node in group:
                 for value in plan.choices[node].ports.values(node):
-                    for other in () if is_constant(value) else (value.producer(), *value.consumers()):
+                    if value in visited or is_constant(value):
+                        continue
+                    visited.add(value)
+                    for other in (value.producer(), *value.consumers()):
                         if other is not None and other in unseen:
                             unseen.remove(other)
                             group.append(other)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
-from surgery.graph.constants import dims, tensor_of
+from surgery.graph.constants import dims, is_constant, tensor_of
 from surgery.graph.lineage import is_frozen
-from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead
+from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead, uses_of
 from surgery.graph.scales import hand_on_scale
 
 _BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today
@@ -18,18 +18,30 @@ def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda 
     merged = 0
     for graph in list(graphs(model.graph)):
         first: dict[Hashable, ir.Node] = {}
+        alone: set[ir.Node] = set()
         for node in list(graph):
             # Where each Q/DQ pair stands tells TensorRT what to fuse, so equal ones are not the same.
             if not among(node) or not is_pure(node, model.opset_imports) or node.op_type in QUANTIZERS:
+                continue
+            if any(map(_has_one_reader, node.inputs)):
+                alone.add(node)
                 continue
             twin = first.setdefault(_signature(node), node)
             if twin is not node and not any(value.is_graph_output() for value in node.outputs):
                 for old, new in zip(node.outputs, twin.outputs, strict=True):
                     hand_on_scale(old, new)
+                for reader in alone.intersection(twin.successors()):  # it is about to get company
+                    first.setdefault(_signature(reader), reader)
+                    alone.remove(reader)
                 ir.convenience.replace_all_uses_with(node.outputs, twin.outputs)
                 remove_if_dead(node)
                 merged += 1
     return merged
+
+
+def _has_one_reader(value: ir.Value | None) -> bool:
+    """That reader has no twin so far, which spares most nodes their signature."""
+    return value is not None and len(uses_of(value)) == 1 and not is_constant(value)
 
 
 def _signature(node: ir.Node) -> Hashable:

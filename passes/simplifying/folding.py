@@ -11,7 +11,7 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.lineage import lineage_of
-from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, values
+from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, sole_reader, values
 from surgery.graph.rewrite import Builder, Declined, Rule, need, need_thawed, rule
 from surgery.graph.shapes import static_shape
 from surgery.graph.weights import is_made_up
@@ -43,9 +43,7 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         if not numeric or is_op(node, "Identity", "DynamicQuantizeLinear", *QUANTIZERS):
             return None
         need_thawed(node.inputs)
-        freed = sum(
-            _bytes(tensor_of(value)) for value in inputs if len(value.consumers()) == 1 and not value.is_graph_output()
-        )
+        freed = sum(_bytes(tensor_of(value)) for value in inputs if sole_reader(value) and not value.is_graph_output())
 
         def growth(size: float) -> float:
             added = 0 if size <= _FREE else size - freed

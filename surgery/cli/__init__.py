@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,16 @@ from surgery.cli.printing import say
 from surgery.errors import SurgeryError, brief
 
 _DEBUG = "SURGERY_DEBUG"
+_YOUNG_OBJECTS = 400_000
+
+
+def start() -> NoReturn:
+    """`main`, in a process of its own, where it may spare the collector its walks over modules and graphs."""
+    gc.set_threshold(_YOUNG_OBJECTS, 10, 100)
+    try:
+        main()
+    finally:
+        gc.freeze()  # or the last walk, at exit, would take a tenth of a small model's time
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from surgery.graph.blocks import Streamed, blocks_of, cut
 from surgery.graph.nodes import QUANTIZERS, connected, is_op, reads
 
 Array: TypeAlias = NDArray[Any]
@@ -17,19 +18,25 @@ Array: TypeAlias = NDArray[Any]
 HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 FLOATS = HALVES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 _LAZY_FROM = 4096  # elements; anything smaller is cheaper to keep than to compute again
+_LONGEST_CHAIN = 16  # of lazy tensors, each of which calls the one before it
 
 
 def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     """A constant's tensor, unread, or None if the value is computed or fed."""
-    if value is None or value.is_graph_input():
+    if value is None:
         return None
     producer = value.producer()
     if producer is None:
-        return value.const_value
+        return None if value.is_graph_input() else value.const_value
     if producer.op_type == "Constant" and producer.domain == "" and producer.attributes:
-        if next(iter(producer.attributes.values())).is_ref():
+        attr, *others = producer.attributes.data.values()
+        if attr.is_ref():
             return None
-        return ir.convenience.get_const_tensor(value)
+        if attr.name != "value" or attr.type != ir.AttributeType.TENSOR or others or value.const_value is not None:
+            return ir.convenience.get_const_tensor(value)
+        tensor: ir.TensorProtocol = attr.value  # as that would give it, but for a slow check of its protocol
+        tensor.name = value.name
+        return tensor
     return None
 
 
@@ -117,21 +124,41 @@ def as_tensor(array: Any, dtype: ir.DataType | None = None) -> ir.TensorProtocol
     return ir.Tensor(numbers, dtype)
 
 
+def _itself(array: Array) -> Array:
+    return array
+
+
 def derive(
     source: ir.TensorProtocol,
-    how: Callable[[Array], Array] = lambda array: array,
+    how: Callable[[Array], Array] = _itself,
     *,
     shape: Sequence[int] | None = None,
     dtype: ir.DataType | None = None,
+    elementwise: bool = False,
 ) -> ir.TensorProtocol:
-    """`how(source)`, reshaped and cast. A large tensor is computed each time it is read, and never kept."""
+    """`how(source)`, reshaped and cast. A large tensor is computed each time it is read, and never kept.
+
+    An `elementwise` function may be given the numbers a block at a time.
+    """
     new_shape = dims(source) if shape is None else tuple(shape)
     new_dtype = source.dtype if dtype is None else dtype
 
     def compute() -> ir.TensorProtocol:
         return as_tensor(np.reshape(how(read(source)), new_shape), new_dtype)
 
-    return compute() if source.size < _LAZY_FROM else ir.LazyTensor(compute, new_dtype, ir.Shape(new_shape))
+    def blocks() -> Iterator[Array]:
+        if elementwise or how is _itself:
+            made: Iterator[Array] = map(how, blocks_of(source))
+        else:
+            made = cut(np.reshape(how(read(source)), new_shape))
+        return (as_tensor(block, new_dtype).numpy() for block in made)
+
+    depth = source.depth + 1 if isinstance(source, Streamed) else 0
+    if source.size < _LAZY_FROM or depth > _LONGEST_CHAIN:
+        return compute()
+    lazy = Streamed(compute, blocks, new_dtype, ir.Shape(new_shape))
+    lazy.depth = depth
+    return lazy
 
 
 def constant_value(name: str, tensor: ir.TensorProtocol) -> ir.Value:

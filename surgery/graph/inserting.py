@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import as_tensor, constant_value
@@ -27,7 +28,7 @@ class Inserter:
         self._stem = stem or (after and after.name) or "value"
 
     def constant(self, data: Any, role: str = "const") -> ir.Value:
-        tensor = data if isinstance(data, ir.TensorProtocol) else as_tensor(data)
+        tensor = as_tensor(data) if isinstance(data, (np.ndarray, np.generic, list, tuple, int, float)) else data
         self._graph.register_initializer(value := constant_value(self._names.fresh(f"{self._stem}.{role}"), tensor))
         return value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -31,9 +32,38 @@ class Lineage:
         return cls((name,), exported_as=name)
 
 
+@dataclass(frozen=True, eq=False)
+class _Heir:
+    """A lineage that is worked out when asked for. In a long run of folds, each would copy all the names before it."""
+
+    parents: tuple[Lineage | _Heir, ...]
+
+    def lineage(self) -> Lineage:
+        found, seen, pending = list[Lineage](), set[_Heir](), list[Lineage | _Heir]([self])
+        while pending:
+            if isinstance(each := pending.pop(), Lineage):
+                found.append(each)
+            elif each not in seen:
+                seen.add(each)
+                pending += reversed(each.parents)
+        return descendant(found)
+
+
+def _mark(value: ir.Value | None) -> Lineage | _Heir | None:
+    mark: Lineage | _Heir | None = None if value is None else value.meta.get(_KEY)
+    return mark
+
+
+def has_lineage(value: ir.Value | None) -> bool:
+    return _mark(value) is not None
+
+
 def lineage_of(value: ir.Value | None) -> Lineage | None:
-    lineage: Lineage | None = None if value is None else value.meta.get(_KEY)
-    return lineage
+    if value is None:
+        return None
+    if isinstance(mark := _mark(value), _Heir):
+        set_lineage(value, mark := mark.lineage())
+    return mark
 
 
 def lineage_or_own(value: ir.Value) -> Lineage:
@@ -53,13 +83,13 @@ def hand_on_lineage(old: ir.Value, new: ir.Value) -> None:
 
 def descendant(parents: Iterable[Lineage | None]) -> Lineage:
     known = [parent for parent in parents if parent is not None]
-    sources = dict.fromkeys(name for parent in known for name in parent.sources)
+    sources = dict.fromkeys(itertools.chain.from_iterable(parent.sources for parent in known))
     return Lineage(tuple(sources), tuple(dict.fromkeys(name for each in known for name in each.passes)), fresh=True)
 
 
 def descend(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
     """Mark a constant as computed from these."""
-    set_lineage(new, descendant(map(lineage_of, parents)))
+    new.meta[_KEY] = _Heir(tuple(filter(None, map(_mark, parents))))
     return new
 
 
@@ -69,7 +99,7 @@ def touch(value: ir.Value) -> None:
 
 
 def is_frozen(value: ir.Value | None) -> bool:
-    return (lineage := lineage_of(value)) is not None and lineage.frozen > 0
+    return isinstance(mark := _mark(value), Lineage) and mark.frozen > 0
 
 
 def frozen_among(values: Iterable[ir.Value | None]) -> str | None:

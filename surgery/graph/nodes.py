@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -13,6 +13,8 @@ VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_GRAPHS = frozenset({ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS})
+_PLAIN = frozenset(ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS"))
 _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 )
@@ -42,10 +44,30 @@ def connected(node: ir.Node) -> list[ir.Value]:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value. Lists come back as new lists."""
-    if name not in node.attributes:
+    if (attr := node.attributes.data.get(name)) is None:
         return default
-    value = node.attributes[name].value
+    value = attr.value
     return list(value) if isinstance(value, (list, tuple)) else value
+
+
+def attributes_key(node: ir.Node) -> Hashable:
+    """Equal for nodes with the same attributes. None if one is more than numbers or text."""
+    key: list[Hashable] = []
+    for attr in node.attributes.data.values():
+        if attr.type not in _PLAIN or attr.is_ref():
+            return None
+        key.append((attr.name, attr.type, repr(attr.value)))  # as text, 0.0 is not -0.0
+    return tuple(key)
+
+
+def make_node(op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], **more: Any) -> ir.Node:
+    """As `onnx_ir.node`, which takes ten times as long to tell that an attribute is a list of integers."""
+    known = {
+        name: ir.AttrInt64s(name, value)
+        for name, value in attributes.items()
+        if type(value) in (list, tuple) and value and all(type(item) is int for item in value)
+    }
+    return ir.node(op_type, inputs, {**attributes, **known}, **more)
 
 
 def label(node: ir.Node) -> str:
@@ -53,17 +75,28 @@ def label(node: ir.Node) -> str:
     return node.name or f"{node.op_type}({node.outputs[0].name if node.outputs else ''})"
 
 
+def uses_of(value: ir.Value) -> Collection[tuple[ir.Node, int]]:
+    """As `value.uses()`, but not copied, as one tensor may have thousands. Do not edit the graph while reading it."""
+    uses: Collection[tuple[ir.Node, int]] | None = getattr(value, "_uses", None)
+    return value.uses() if uses is None else uses
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The node that reads it, once or more, if no other in a graph does."""
+    readers = (node for node, _ in uses_of(value) if node.graph is not None)
+    first = next(readers, None)
+    return first if all(other is first for other in readers) else None
+
+
 def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
+    return bool(uses_of(value)) or value.is_graph_output()
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for attr in node.attributes.values():
-        if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
-            found.append(attr.value)
-        elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():
-            found.extend(attr.value)
+    for attr in node.attributes.data.values():
+        if attr.type in _GRAPHS and not attr.is_ref():
+            found += [attr.value] if attr.type == ir.AttributeType.GRAPH else attr.value
     return found
 
 
@@ -132,7 +165,7 @@ def dying_with(root: ir.Node, kept: Container[ir.Value | None] = ()) -> list[ir.
             source = None if value is None else value.producer()
             if source is None or source in dying or any(v.is_graph_output() or v in kept for v in source.outputs):
                 continue
-            if all(use.node in dying for each in source.outputs for use in each.uses()):
+            if all(reader in dying for each in source.outputs for reader, _ in uses_of(each)):
                 dying[source] = None
                 pending.append(source)
     return list(dying)

@@ -7,8 +7,10 @@ verification compares, the way to copy a model, and the form in which ONNX's own
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -18,8 +20,24 @@ from surgery.graph.nodes import graphs
 
 LARGE = 1024  # bytes; smaller tensors stay in the message, where shape inference can read them
 _HELD = "#held"  # ONNX's checker takes a location that starts with '#' to be in memory
+_TENSORS = frozenset({ir.AttributeType.TENSOR, ir.AttributeType.TENSORS})
 
 Swap = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+
+
+@dataclass(slots=True)
+class _Small:
+    """All that the serializer asks of a tensor."""
+
+    name: str | None
+    doc_string: str | None
+    dtype: ir.DataType
+    shape: ir.ShapeProtocol
+    metadata_props: dict[str, str]
+    data: bytes
+
+    def tobytes(self) -> bytes:
+        return self.data
 
 
 @dataclass(frozen=True)
@@ -44,20 +62,15 @@ class Outline:
 
         def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             # Small tensors get one too: the serializer renames what it is given, and repeats its metadata.
-            if tensor.dtype == ir.DataType.STRING:
+            if (dtype := tensor.dtype) == ir.DataType.STRING:
                 return tensor
-            shape, props = ir.Shape(tensor.shape.numpy()), dict(tensor.metadata_props)
-            if tensor.nbytes < LARGE:
-                raw = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=shape.numpy())
-                raw.raw_data = bytes_of(tensor)
-                return ir.LazyTensor(
-                    lambda: ir.serde.TensorProtoTensor(raw), tensor.dtype, shape,
-                    name=tensor.name, doc_string=tensor.doc_string, metadata_props=props,
-                )  # fmt: skip
+            name, text, shape, props = tensor.name, tensor.doc_string, tensor.shape, dict(tensor.metadata_props)
+            if math.prod(sizes := cast("tuple[int, ...]", shape.dims)) * dtype.itemsize <= LARGE - 1:
+                return cast("ir.TensorProtocol", _Small(name, text, dtype, shape, props, bytes_of(tensor)))
             held.append(tensor)
             return ir.ExternalTensor(
-                _HELD, len(held) - 1, None, tensor.dtype, shape=shape,
-                name=tensor.name or "", doc_string=tensor.doc_string, metadata_props=props,
+                _HELD, len(held) - 1, None, dtype, shape=ir.Shape(sizes),
+                name=name or "", doc_string=text, metadata_props=props,
             )  # fmt: skip
 
         with contextlib.ExitStack() as undo:
@@ -120,10 +133,10 @@ def own_data(tensor: onnx.TensorProto) -> ir.TensorProtocol:
 
 def bytes_of(tensor: ir.TensorProtocol) -> bytes:
     """A tensor's raw bytes, checked against its shape."""
-    data = tensor.tobytes() if tensor.nbytes else b""
-    if len(data) != tensor.nbytes:
+    data = tensor.tobytes() if (wanted := tensor.nbytes) else b""
+    if len(data) != wanted:
         raise SurgeryError(
-            f"Tensor '{tensor.name}' holds {len(data)} bytes where its shape needs {tensor.nbytes}: "
+            f"Tensor '{tensor.name}' holds {len(data)} bytes where its shape needs {wanted}: "
             "its data is truncated or damaged. Load the model again from a whole copy."
         )
     return data
@@ -134,7 +147,7 @@ def swap_tensors(model: ir.Model, swap: Swap, undo: contextlib.ExitStack | None 
     holders: list[MutableMapping[str, ir.Attr]] = [function.attributes for function in model.functions.values()]
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in graphs(root):
-            holders += [node.attributes for node in graph]
+            holders += [node.attributes.data for node in graph]
             for value in graph.initializers.values():
                 if value.const_value is None:
                     raise SurgeryError(f"Initializer '{value.name}' has no data. Set its const_value.")
@@ -143,7 +156,7 @@ def swap_tensors(model: ir.Model, swap: Swap, undo: contextlib.ExitStack | None 
                 value.const_value = swap(value.const_value)
     for attributes in holders:
         for name, attr in list(attributes.items()):
-            if attr.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and attr.value is not None:
+            if attr.type in _TENSORS and attr.value is not None:
                 if undo is not None:
                     undo.callback(attributes.__setitem__, name, attr)
                 new = swap(attr.value) if attr.type == ir.AttributeType.TENSOR else [swap(t) for t in attr.value]

@@ -18,9 +18,21 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS, as_tensor, constant_value
-from surgery.graph.lineage import descend, frozen_among, lineage_of, lineage_or_own, set_lineage
+from surgery.graph.lineage import descend, frozen_among, has_lineage, lineage_or_own, set_lineage
 from surgery.graph.names import Names
-from surgery.graph.nodes import PRODUCTS, VIEWS, dying_with, is_op, is_used, label, remove_if_dead, values, walk
+from surgery.graph.nodes import (
+    PRODUCTS,
+    VIEWS,
+    dying_with,
+    is_op,
+    is_used,
+    label,
+    make_node,
+    remove_if_dead,
+    uses_of,
+    values,
+    walk,
+)
 from surgery.graph.origins import hand_on_origin
 from surgery.graph.scales import hand_on_scale
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
@@ -93,7 +105,7 @@ class Builder:
         operands = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         while operands and operands[-1] is None:
             operands.pop()
-        node = ir.node(op_type, operands, attributes, num_outputs=outputs)
+        node = make_node(op_type, operands, attributes, num_outputs=outputs)
         self.nodes.append(node)
         for value in node.outputs:
             value.name = f"{self.root.outputs[0].name}.{op_type}"
@@ -109,7 +121,8 @@ class Builder:
         return functools.partial(self.node, op_type)
 
     def discard(self) -> None:
-        self.keep_only([])
+        if self.nodes or self.constants:
+            self.keep_only([])
 
     def ancestry(self, *results: ir.Value | None, start: int = 0) -> list[ir.Node]:
         """The nodes built since `start` that these values need, the last first."""
@@ -136,7 +149,7 @@ class Builder:
         self.keep_only(results)
         kept = {*results, *(value for node in self.nodes for value in node.inputs)}
         read = (value for node in dying_with(self.root, kept) for value in node.inputs[: _READ.get(node.op_type)])
-        lost = [value for value in dict.fromkeys(read) if value and value not in kept and lineage_of(value)]
+        lost = [value for value in dict.fromkeys(read) if value and value not in kept and has_lineage(value)]
         need_thawed(lost)
         return lost
 
@@ -155,7 +168,7 @@ def rewrite(
 ) -> int:
     """Apply the rules until none applies, in subgraphs too. Returns the number of rewrites."""
     rules = list(rules)
-    splicer = _Splicer(model)
+    splicer = functools.cache(lambda: _Splicer(model))  # it collects every name, and most calls rewrite nothing
     work = deque(walk(model.graph))
     queued, total, made = set(work), len(work), 0
     declines: dict[ir.Node, str] = {}
@@ -171,7 +184,7 @@ def rewrite(
             progress(max(total - len(work), 0), total)
         if node.graph is None:
             continue
-        if any(value.name and static_shape(value) is None for value in node.outputs):
+        if any(static_shape(value) is None and value.name for value in node.outputs):
             infer_if_it_fits(node, model.opset_imports)  # an input may have become constant
         declines.pop(node, None)
         for each in rules_for(node.op_type) if node.domain == "" else ():
@@ -183,7 +196,7 @@ def rewrite(
             except Declined as why:
                 declines.setdefault(node, f"{declined} because {why}")
                 replacement = None
-            touched = None if replacement is None else splicer.splice(node, builder, replacement)
+            touched = None if replacement is None else splicer().splice(node, builder, replacement)
             if touched is None:
                 builder.discard()
                 continue
@@ -204,7 +217,7 @@ def rewrite(
 def _trace(built: Builder, replacement: Replacement) -> None:
     """A weight that vanishes into no constant that says so is a source of each that names none."""
     unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
-    for value in (value for value in built.constants if lineage_of(value) is None):
+    for value in (value for value in built.constants if not has_lineage(value)):
         if is_op(built.root, "Constant"):
             set_lineage(value, lineage_or_own(built.root.outputs[0]))
         elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
@@ -257,7 +270,7 @@ class _Splicer:
         sources = [value for value in root.inputs if value is not None and value.producer() is not None]
         self._name_nodes(root, built.nodes, remove_if_dead(root))
         # A value with one reader fewer may now be fused into its last one.
-        alone = [use.node for value in sources if len(uses := value.uses()) == 1 for use in uses]
+        alone = [reader for value in sources if len(uses := uses_of(value)) == 1 for reader, _ in uses]
         return [*built.nodes, *readers, *alone]
 
     def _name_nodes(self, root: ir.Node, new: list[ir.Node], gone: list[ir.Node]) -> None:
@@ -294,6 +307,6 @@ def only_feeder(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     if value is None or producer is None or not is_op(producer, *op_types):
         return None
     need(not value.is_graph_output(), f"the {producer.op_type} before it is also a graph output")
-    need(len(value.uses()) == 1, f"the {producer.op_type} before it has other readers")
+    need(len(uses_of(value)) == 1, f"the {producer.op_type} before it has other readers")
     need(value.consumers()[0].graph is producer.graph, f"the {producer.op_type} before it is outside its subgraph")
     return producer

@@ -6,25 +6,44 @@ edited. The exception is a plugin op's outputs, about which nothing else is know
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError, brief, suggest
 from surgery.graph.constants import dims, tensor_of
-from surgery.graph.nodes import attribute, graphs, is_op, label, operand, schema_of, subgraphs, walk
+from surgery.graph.nodes import (
+    PRODUCTS,
+    attribute,
+    attributes_key,
+    graphs,
+    is_op,
+    label,
+    operand,
+    schema_of,
+    subgraphs,
+    walk,
+)
 
 _SHAPE_DATA = 64  # elements; a larger constant is a weight, whose values shape nothing
 _SIZE_LISTS = ("Split", "SplitToSequence")  # but these take one size for each output
+_ARITHMETIC = PRODUCTS | {"BatchNormalization", "Add", "Sub", "Mul", "Div"}  # whose constants shape nothing
+_Answers: TypeAlias = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
+_ANSWERS: dict[Hashable, _Answers] = {}
+_MOST_ANSWERS = 2**13
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     if value is None or (shape := value.shape) is None:
         return None
     sizes: tuple[Any, ...] = shape.dims
-    return None if ir.SymbolicDim in map(type, sizes) else sizes
+    for size in sizes:
+        if type(size) is not int:
+            return None
+    return sizes
 
 
 def sizes_of(value: ir.Value | None) -> tuple[int, ...]:
@@ -100,28 +119,16 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
 
 
 def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> None:
-    if is_op(node, "GreaterOrEqual", "LessOrEqual"):  # before opset 16, ONNX infers nothing for these
-        schema = onnx.defs.get_schema("Greater", opsets[""])
-    proto = onnx.NodeProto(op_type=schema.name, domain=node.domain)
-    proto.output.extend(f"out{index}" if value.name else "" for index, value in enumerate(node.outputs))
-    proto.attribute.extend(ir.serde.serialize_attribute(attr) for attr in node.attributes.values())
-    types, data = {}, {}
-    for index, value in enumerate(node.inputs):
-        proto.input.append("" if value is None else (name := f"in{index}"))
-        if value is not None:
-            types[name] = ir.serde.serialize_value(value, name=name).type
-            tensor = tensor_of(value)
-            if tensor is not None and (tensor.size <= _SHAPE_DATA or (index == 1 and is_op(node, *_SIZE_LISTS))):
-                data[name] = ir.serde.serialize_tensor(tensor)
-    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    try:
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as problem:
-        raise MisfitError(node, brief(problem)) from None
-    for index, value in enumerate(node.outputs):
-        kind = found.get(f"out{index}", onnx.TypeProto())
-        value.type = ir.serde.deserialize_type_proto_for_type(kind) or value.type
-        value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
+    data = {index: tensor for index in range(len(node.inputs)) if (tensor := _shape_data(node, index)) is not None}
+    question = _question(node, data, opsets)
+    if (answers := _ANSWERS.get(question)) is None:
+        answers = _ask_onnx(node, schema, data, opsets)
+        if question is not None:
+            if len(_ANSWERS) >= _MOST_ANSWERS:
+                _ANSWERS.clear()
+            _ANSWERS[question] = answers
+    for value, (kind, sizes) in zip(node.outputs, answers, strict=True):
+        value.type, value.shape = _copied(kind) or value.type, None if sizes is None else sizes.copy()
         if (shape := static_shape(value)) is not None and min(shape, default=0) < 0:
             raise MisfitError(node, f"its output would be {show(shape)}")
     if is_op(node, "MaxPool", "AveragePool", "LpPool") and attribute(node, "ceil_mode"):
@@ -129,6 +136,60 @@ def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[
             for value in node.outputs:
                 if value.shape is not None:
                     value.shape = ir.Shape([None if i == axis + 2 else dim for i, dim in enumerate(value.shape)])
+
+
+def _shape_data(node: ir.Node, index: int) -> ir.TensorProtocol | None:
+    tensor = None if node.op_type in _ARITHMETIC else tensor_of(node.inputs[index])
+    small = tensor is not None and (tensor.size <= _SHAPE_DATA or (index == 1 and is_op(node, *_SIZE_LISTS)))
+    return tensor if small else None
+
+
+def _question(node: ir.Node, data: Mapping[int, ir.TensorProtocol], opsets: Mapping[str, int]) -> Hashable:
+    """All that ONNX's answer depends on, as a network asks the same few questions again and again. None if unusual."""
+    attributes = attributes_key(node)
+    if attributes is None or any(tensor.dtype == ir.DataType.STRING for tensor in data.values()):
+        return None
+    inputs: list[Hashable] = []
+    for index, value in enumerate(node.inputs):
+        if value is None:
+            inputs.append(None)
+        elif type(kind := value.type) is ir.TensorType:
+            shape, tensor = value.shape, data.get(index)
+            sizes = None if shape is None else (shape.dims, *map(shape.get_denotation, range(len(shape))))
+            numbers = None if tensor is None else (tensor.dtype, tensor.shape.dims, tensor.tobytes())
+            inputs.append((kind.dtype, kind.denotation, sizes, numbers))
+        else:
+            return None
+    outputs = [bool(value.name) for value in node.outputs]
+    return node.domain, node.op_type, attributes, tuple(opsets.items()), tuple(inputs), tuple(outputs)
+
+
+def _ask_onnx(
+    node: ir.Node, schema: onnx.defs.OpSchema, data: Mapping[int, ir.TensorProtocol], opsets: Mapping[str, int]
+) -> _Answers:
+    if is_op(node, "GreaterOrEqual", "LessOrEqual"):  # before opset 16, ONNX infers nothing for these
+        schema = onnx.defs.get_schema("Greater", opsets[""])
+    proto = onnx.NodeProto(op_type=schema.name, domain=node.domain)
+    proto.output.extend(f"out{index}" if value.name else "" for index, value in enumerate(node.outputs))
+    proto.attribute.extend(ir.serde.serialize_attribute(attr) for attr in node.attributes.values())
+    types = {}
+    for index, value in enumerate(node.inputs):
+        proto.input.append("" if value is None else (name := f"in{index}"))
+        if value is not None:
+            types[name] = ir.serde.serialize_value(value, name=name).type
+    numbers = {f"in{index}": ir.serde.serialize_tensor(tensor) for index, tensor in data.items()}
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, numbers, opset_imports=imports)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as problem:
+        raise MisfitError(node, brief(problem)) from None
+    kinds = (found.get(name, onnx.TypeProto()) for name in proto.output)
+    return [(ir.serde.deserialize_type_proto_for_type(k), ir.serde.deserialize_type_proto_for_shape(k)) for k in kinds]
+
+
+def _copied(kind: ir.TypeProtocol | None) -> ir.TypeProtocol | None:
+    """Setting a value's dtype edits its type in place, so no two may share one."""
+    return ir.TensorType(kind.dtype, denotation=kind.denotation) if type(kind) is ir.TensorType else copy.deepcopy(kind)
 
 
 class MisfitError(SurgeryError):

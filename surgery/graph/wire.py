@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from surgery.graph.blocks import Streamed, blocks_of, is_plain
 from surgery.graph.outline import LARGE, Outline, bytes_of, own_data
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -25,15 +27,22 @@ _PLAIN_ATTRIBUTES = frozenset(
 )
 
 Piece: TypeAlias = bytes | ir.TensorProtocol
+Chunk: TypeAlias = bytes | memoryview
 
 
 def size(pieces: Iterable[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+def chunks(pieces: Iterable[Piece]) -> Iterator[Chunk]:
     """The file's bytes. Each weight is read when its turn comes."""
-    return (piece if isinstance(piece, bytes) else bytes_of(piece) for piece in pieces)
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        elif isinstance(piece, (Streamed, ir.Tensor)) and is_plain(piece):  # their arrays always fit their shapes
+            yield from (block.view(np.uint8).data for block in blocks_of(piece))
+        else:
+            yield bytes_of(piece)
 
 
 def inline(outline: Outline) -> list[Piece]:
@@ -113,10 +122,10 @@ def _encode(message: Any, tensor: Callable[[onnx.TensorProto], list[Piece]]) -> 
 
 def _field(number: int, body: list[Piece]) -> list[Piece]:
     """A length-delimited protobuf field."""
-    return [_varint(number << 3 | 2) + _varint(size(body)), *body]
+    return [varint(number << 3 | 2) + varint(size(body)), *body]
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

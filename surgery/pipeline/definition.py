@@ -16,6 +16,7 @@ from surgery.pipeline.document import Document
 from surgery.pipeline.settings import Settings, default_passes
 from surgery.pipeline.steps import resolve
 from surgery.report import Observer
+from surgery.startup import import_onnx_ir
 
 if TYPE_CHECKING:
     from surgery.pipeline.manager import Result
@@ -56,6 +57,7 @@ class Pipeline:
 
     def run(self, observer: Observer | None = None) -> Result:
         """Load, run the passes, verify, build and save. If any step fails, no file changes."""
+        import_onnx_ir()
         from surgery.pipeline.execution import execute
 
         return execute(self, observer or Observer())

@@ -54,7 +54,7 @@ def execute(pipeline: Pipeline, observer: Observer, *, to_build: bool = True) ->
         places.spare(source)
         if any(isinstance(step, LoadWeights) for step in pipeline.passes):
             refuse_if_transformed(source)
-        result = manager.run(source.model, observer)
+        result = manager.run_in_place(source.model, observer)
         run = _Delivery(pipeline, places, source, result, observer)
         if to_build:
             run.warn()

@@ -28,6 +28,7 @@ from surgery.graph.sparse import densify
 from surgery.int8.outcome import Quantization
 from surgery.passes.base import Context, Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
+from surgery.passes.precision import gauge_for
 from surgery.passes.quantizing import is_quantized_in_any_way
 from surgery.pipeline.custody import Custody
 from surgery.pipeline.ports import Ports, adapt_ports, require_static, restored
@@ -134,9 +135,12 @@ class PassManager:
         self, model: ir.Model | onnx.ModelProto | str | os.PathLike[str], observer: Observer | None = None
     ) -> Result:
         """Run the passes on a copy of the model, which shares its weights."""
-        observer = observer or Observer()
+        own = load_onnx_model(model) if isinstance(model, (str, os.PathLike)) else _copy(model)
+        return self.run_in_place(own, observer or Observer())
+
+    def run_in_place(self, model: ir.Model, observer: Observer) -> Result:
+        """For a model that was just loaded, and that nothing else needs."""
         observer.working("Inferring shapes")
-        model = load_onnx_model(model) if isinstance(model, (str, os.PathLike)) else _copy(model)
         with contextlib.closing(_Run(self, self._work, (self._data, self._test), model, observer)) as run:
             for step in self.passes:
                 run.apply(step)
@@ -220,8 +224,10 @@ class _Run:
             report.note(f"Skipped: {why}.")
             self._observer.finished(report)
             return
+        gauge = None
         if verifier is not None and self._has_reference and step.effect != "exact":
-            verifier.check()
+            gauge = gauge_for(model, self._context, step.to) if type(step) is ConvertDtype else None
+            verifier.check(gauge)
         if step.effect != "changes":
             self._take_reference()
         elif isinstance(step, Extract):
@@ -233,7 +239,7 @@ class _Run:
         started = time.perf_counter()
         scales = scales_by_name(model.graph)
         self._custody.before(step)
-        self._guarded(step, replace(self._context, report=report, progress=progress))
+        self._guarded(step, replace(self._context, report=report, progress=progress, gauge=gauge))
         self._custody.after(step)
         restore_scales(model.graph, scales)
         report.seconds, report.nodes_after = time.perf_counter() - started, sum(1 for _ in walk(model.graph))

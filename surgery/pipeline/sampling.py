@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
@@ -36,7 +37,8 @@ class Sampler:
     def of(self, model: ir.Model) -> Samples:
         dataset, inputs = self._dataset, inputs_of(model)
         if dataset is None:
-            return lambda: noise(inputs)
+            drawn = functools.cache(lambda: list(noise(inputs)))
+            return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
         return self._past_a_cut or (lambda: dataset.read(inputs, singly=self._singly))
 
     def cut(self, model: ir.Model, names: Sequence[str]) -> None:

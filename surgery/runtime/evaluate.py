@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from surgery.graph.constants import HALVES, as_tensor, constant_value, tensor_of
+from surgery.graph.constants import HALVES, as_tensor, constant_value, dims, tensor_of
 from surgery.graph.names import Names
+from surgery.graph.nodes import attributes_key
 from surgery.graph.outline import Outline
 from surgery.runtime.rounding import cast, force_rounding
 from surgery.runtime.session import RunError, open_session
+
+_SMALL, _MOST_ANSWERS = 64, 2**12
+_ANSWERS: dict[Hashable, list[ir.TensorProtocol | None]] = {}
 
 
 def evaluate(node: ir.Node, opsets: Mapping[str, int]) -> list[ir.TensorProtocol | None]:
     """The node's outputs, by the runtime that verification uses. Raises RunError if it cannot."""
     tensors = [tensor_of(value) for value in node.inputs]
+    if (question := _question(node, tensors, opsets)) not in _ANSWERS:
+        results = _computed(node, tensors, opsets)
+        if question is None or not all(map(_is_small, results)) or len(_ANSWERS) >= _MOST_ANSWERS:
+            return results
+        _ANSWERS[question] = results
+    return [None if each is None else as_tensor(each.numpy().copy(), each.dtype) for each in _ANSWERS[question]]
+
+
+def _is_small(tensor: ir.TensorProtocol | None) -> bool:
+    return tensor is None or (tensor.dtype != ir.DataType.STRING and tensor.size <= _SMALL)
+
+
+def _question(node: ir.Node, tensors: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int]) -> Hashable:
+    """All that the result depends on, if that is little: each block of a network repeats the same shape arithmetic."""
+    if (attributes := attributes_key(node)) is None or not all(map(_is_small, tensors)):
+        return None
+    inputs = tuple(None if each is None else (each.dtype, dims(each), each.tobytes()) for each in tensors)
+    return node.op_type, opsets[""], attributes, inputs, tuple((bool(v.name), v.dtype) for v in node.outputs)
+
+
+def _computed(
+    node: ir.Node, tensors: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int]
+) -> list[ir.TensorProtocol | None]:
     inputs = [None if tensor is None else constant_value(f"in{i}", tensor) for i, tensor in enumerate(tensors)]
     outputs = [ir.Value(name=f"out{i}" if value.name else "", type=value.type) for i, value in enumerate(node.outputs)]
     nodes = [ir.node(node.op_type, inputs, node.attributes, outputs=outputs)]

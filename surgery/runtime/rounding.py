@@ -13,10 +13,13 @@ import onnx_ir as ir
 
 from surgery.graph.constants import HALVES, as_tensor, constant_value, derive
 from surgery.graph.names import Names
-from surgery.graph.nodes import PRODUCTS, connected, is_op, subgraphs, walk
+from surgery.graph.nodes import PRODUCTS, VIEWS, connected, is_op, remove_if_dead, subgraphs, walk
 
 _FLOAT = ir.DataType.FLOAT
 _TYPED_BY_ATTRIBUTE = ("Cast", "CastLike", "BitCast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear")
+# These give only numbers of their inputs, or 0, and those are rounded already.
+_CHOOSERS = (*VIEWS, "Transpose", "Concat", "Split", "Slice", "Gather", "Relu", "MaxPool")
+_Wide = dict[tuple[ir.Graph, ir.Value], ir.Value]  # a tensor's numbers in FP32, for all its readers in a graph
 
 
 def cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
@@ -29,14 +32,18 @@ def cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
 
 def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType] = HALVES) -> None:
     """Compute every node on these types in FP32, and round each result. Half inputs become FP32."""
+    wide: _Wide = {}
     for node in list(walk(model.graph)):
         ports = connected(node)
         tensors_only = all(value.type is None or isinstance(value.type, ir.TensorType) for value in ports)
         if any(value.dtype in types for value in ports) and tensors_only and not subgraphs(node):
             if node.domain == "" and not is_op(node, *_TYPED_BY_ATTRIBUTE):
-                _widen(node, names, types)
+                _widen(node, names, types, wide)
             elif is_op(node, "QuantizeLinear"):
                 _quantize_in_fp32(node, names)
+    for _, value in wide:
+        if is_op(rounding := value.producer(), "Cast") and rounding is not None:
+            remove_if_dead(rounding)
     for index, value in enumerate(model.graph.inputs):
         if isinstance(value.type, ir.TensorType) and value.dtype in HALVES:
             fed = ir.Value(name=value.name, type=ir.TensorType(_FLOAT), shape=value.shape)
@@ -78,14 +85,15 @@ def sharpen_sigmoids(model: ir.Model, names: Names) -> None:
             node.replace_input_with(0, value)
 
 
-def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType]) -> None:
+def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType], wide: _Wide) -> None:
     graph = node.graph
     assert graph is not None
     for index, value in enumerate(node.inputs):
         if value is not None and value.dtype in types:
-            widening = cast(value, _FLOAT, names)
-            graph.insert_before(node, widening)
-            node.replace_input_with(index, widening.outputs[0])
+            if (graph, value) not in wide:
+                graph.insert_before(node, widening := cast(value, _FLOAT, names))
+                wide[graph, value] = widening.outputs[0]
+            node.replace_input_with(index, wide[graph, value])
     if node.attributes.get_int("dtype") in types:
         node.attributes.add(ir.AttrInt64("dtype", int(_FLOAT)))
     if is_op(node, "ConstantOfShape") and (fill := node.attributes.get_tensor("value")) is not None:
@@ -98,3 +106,5 @@ def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType]) -> None:
             rounding.replace_input_with(0, value)
             rounded.name, value.name, value.type = value.name, rounded.name, ir.TensorType(_FLOAT)
             graph.insert_after(node, rounding)
+            if is_op(node, *_CHOOSERS) and rounded.dtype in HALVES:
+                wide[graph, rounded] = value

@@ -59,29 +59,33 @@ class Runner:
         return {key: results[name] for key, name in self._keys.items()}
 
     def run_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
-        """As `run`, in order, with a few under way at once. Random ops draw in turn, so their models run singly."""
+        """As `run`, in order, with a few under way at once."""
+        return (each.result() for each in self.start_each(samples))
+
+    def start_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[Future[dict[str, Any]]]:
+        """Random ops draw in turn, so their models run singly."""
         with ThreadPoolExecutor(1 if self.cut.random else AT_ONCE) as pool:
             pending = deque[Future[dict[str, Any]]]()
             for feeds in samples:
                 pending.append(pool.submit(self.run, feeds))
                 if len(pending) > AT_ONCE:
-                    yield pending.popleft().result()
+                    yield pending.popleft()
             while pending:
-                yield pending.popleft().result()
+                yield pending.popleft()
 
 
 @contextlib.contextmanager
 def open_runner(
-    outline: Outline, stand_ins: StandIns, probe: Probe = outputs, *, busy: bool = False
+    outline: Outline, stand_ins: StandIns, probe: Probe = outputs, *, busy: bool = False, few: bool = False
 ) -> Iterator[Runner]:
     with contextlib.ExitStack() as stack:
         try:
-            runner = _start(stack, outline, stand_ins, probe, HALVES, busy)
+            runner = _start(stack, outline, stand_ins, probe, HALVES, busy, few)
         except RunError as problem:
             if "NOT_IMPLEMENTED" not in str(problem):
                 raise
             # ONNX Runtime has no DOUBLE kernel for Conv and many others.
-            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE}, busy)
+            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE}, busy, few)
         yield runner
 
 
@@ -92,6 +96,7 @@ def _start(
     probe: Probe,
     widen: frozenset[ir.DataType],
     busy: bool,
+    few: bool,
 ) -> Runner:
     model = runnable(outline)
     graph, cut = model.graph, stand_ins.apply(model)
@@ -122,5 +127,5 @@ def _start(
     if any(map(subgraphs, graph)):  # it would refuse a branch that the pinned sizes neither fit nor take
         for value in graph.inputs:
             keep_rank_only(value)
-    session = stack.enter_context(open_session(Outline.of(model), busy=busy)) if read else None
+    session = stack.enter_context(open_session(Outline.of(model), busy=busy, few=few)) if read else None
     return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys)

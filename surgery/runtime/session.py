@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
-from surgery.graph.constants import Array
+from surgery.graph.constants import Array, read
 from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_copy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 AT_ONCE = 2  # runs of a busy session. One alone leaves cores idle in small layers, and while its results are read
 _IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
+_MOST_FED = 2**30  # bytes
+_FED = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 _SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
 
@@ -55,11 +59,15 @@ def _options(*, tiny: bool, busy: bool) -> ort.SessionOptions:
 
 
 class Session:
-    def __init__(self, model: bytes | Path, *, tiny: bool = False, busy: bool = False) -> None:
+    def __init__(
+        self, model: bytes | Path, *, tiny: bool = False, busy: bool = False, weights: Mapping[str, Array] | None = None
+    ) -> None:
         with _translated():
             self._session = ort.InferenceSession(model, _options(tiny=tiny, busy=busy), [CPU] if tiny else providers())
         self.provider: str = self._session.get_providers()[0]
-        self._inputs = {item.name: _FLOATS.get(item.type) for item in self._session.get_inputs()}
+        self._weights = dict(weights or {})
+        inputs = (item for item in self._session.get_inputs() if item.name not in self._weights)
+        self._inputs = {item.name: _FLOATS.get(item.type) for item in inputs}
         self._outputs = [item.name for item in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
@@ -67,23 +75,39 @@ class Session:
         feeds = dict(feeds)  # a sample may be read only now, and its faults are not the runtime's
         with _translated():
             typed = {name: np.asarray(feeds[name], dtype) for name, dtype in self._inputs.items()}
-            results = self._session.run(self._outputs, typed)
+            results = self._session.run(self._outputs, typed | self._weights)
         return dict(zip(self._outputs, results, strict=True))
 
 
 @contextlib.contextmanager
-def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False) -> Iterator[Session]:
+def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False, few: bool = False) -> Iterator[Session]:
     """Start a session, which takes over the outline's message.
 
     A `tiny` one uses one CPU thread. A `busy` one keeps its memory ready, and its threads are for AT_ONCE runs.
+    One for a `few` runs is fed its weights, so it starts without copying or packing them.
     """
     outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
-    if sum(tensor.nbytes for tensor in outline.tensors) <= _IN_MEMORY:
-        pieces = wire.inline(outline) if outline.tensors else [outline.proto.SerializeToString()]
-        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny, busy=busy)
+    size = sum(tensor.nbytes for tensor in outline.tensors)
+    weights = _as_inputs(outline) if few and size <= _MOST_FED and providers() == [CPU] else {}
+    if size - sum(array.nbytes for array in weights.values()) <= _IN_MEMORY:
+        pieces = wire.inline(outline) if len(outline.tensors) > len(weights) else [outline.proto.SerializeToString()]
+        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny, busy=busy, weights=weights)
         return
     with scratch_copy(outline) as path:
-        yield Session(path, tiny=tiny, busy=busy)
+        yield Session(path, tiny=tiny, busy=busy, weights=weights)
+
+
+def _as_inputs(outline: Outline) -> dict[str, Array]:
+    """Make inputs of the large float initializers in the outline's message. Returns their numbers."""
+    graph, fed = outline.proto.graph, {}
+    for index in reversed(range(len(graph.initializer))):
+        own = graph.initializer[index]
+        if own.data_type in _FED and (tensor := outline.held(own)) is not None:
+            graph.input.append(onnx.helper.make_tensor_value_info(own.name, own.data_type, own.dims))
+            fed[own.name] = tensor
+            del graph.initializer[index]
+    with ThreadPoolExecutor(AT_ONCE) as pool:  # most are computed only now
+        return dict(zip(fed, pool.map(read, fed.values()), strict=True))
 
 
 @contextlib.contextmanager

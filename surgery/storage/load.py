@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import io
 import math
 import os
 import stat
@@ -18,6 +20,7 @@ from surgery.graph.outline import Outline, bytes_of, has_data, own_data, proto_t
 from surgery.graph.sparse import densify
 from surgery.graph.wire import PROTOBUF_LIMIT
 from surgery.storage.paths import as_path, sidecar_path
+from surgery.storage.scanning import Scan
 from surgery.storage.sidecar import LFS_POINTER, Sidecar, Sidecars
 
 _IMPOSTORS = {
@@ -55,14 +58,18 @@ def load_onnx_model(path: str | os.PathLike[str]) -> ir.Model:
 
 def load_source(path: str | os.PathLike[str]) -> Source:
     path = as_path(path)
-    proto, sha256, before = _parse(path)
+    scan, before = _parse(path)
     files = Sidecars()
     sidecars: dict[str, Sidecar] = {}
     weights: list[ir.TensorProtocol] = []
     try:
-        for tensor in proto_tensors(proto):
+        for tensor in proto_tensors(scan.proto):
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"tensor '{tensor.name}' has a negative dimension")
+            if (weight := scan.redeem(tensor)) is not None:
+                weights.append(weight)
+                refer(tensor, len(weights) - 1)
+                continue
             if tensor.data_location != onnx.TensorProto.EXTERNAL or has_data(tensor):
                 _check_inline(tensor)
                 continue
@@ -74,43 +81,46 @@ def load_source(path: str | os.PathLike[str]) -> Source:
             like = ir.serde.TensorProtoTensor(tensor)
             weights.append(sidecars[location].tensor(like, int(entries.get("offset", 0)), length))
             refer(tensor, len(weights) - 1)
-        model = densify(Outline(proto, tuple(weights))).into_model()
+        model = densify(Outline(scan.proto, tuple(weights))).into_model()
         if sidecars and not os.path.samestat(before, path.stat()):
             raise SurgeryError(f"{path} was replaced while it was being read. Try again.")
     except (ValueError, TypeError, KeyError, IndexError, OSError, RuntimeError) as problem:
         cause = brief(problem.__cause__ or problem)
         raise SurgeryError(f"{path} is not a valid ONNX model: {cause}. Export it again.") from None
-    return Source(model, path, sha256, sidecars)
+    return Source(model, path, scan.sha256, sidecars)
 
 
-def _parse(path: Path) -> tuple[onnx.ModelProto, str, os.stat_result]:
+def _parse(path: Path) -> tuple[Scan, os.stat_result]:
     try:
         found = path.stat()
         if not stat.S_ISREG(found.st_mode):
             raise SurgeryError(f"{path} is not a regular file. Name an .onnx file.")
         if found.st_size > PROTOBUF_LIMIT:
             raise SurgeryError(f"{path} is not an ONNX model: none can pass 2 GiB. Name the .onnx file, not its data.")
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            found = os.fstat(file.fileno())
+            return _scan(path, file, found.st_size), found
     except FileNotFoundError:
         others = [other.name for other in path.parent.glob("*.onnx") if other != path]
         cure = suggest(path.name, others) if others else "Check the path."
         raise SurgeryError(f"The model {path} does not exist. {cure}") from None
     except OSError as problem:
         raise SurgeryError(f"Cannot read the model {path}: {brief(problem)}. Check its path and permissions.") from None
-    if not content:
+
+
+def _scan(path: Path, file: io.BufferedReader, size: int) -> Scan:
+    if not (first := file.peek()):
         raise SurgeryError(f"{path} is empty, so it is not an ONNX model. Export or download it again.")
     for start, verdict in _IMPOSTORS.items():
-        if content.startswith(start):
+        if first.startswith(start):
             raise SurgeryError(f"{path} {verdict}.")
-    try:
-        proto = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        proto = onnx.ModelProto()
-    if not (proto.HasField("graph") and proto.opset_import):
-        if content[0] == 0x08:  # every writer starts with the IR version
-            raise SurgeryError(f"{path} is a truncated or damaged ONNX model. Export or download it again.")
-        raise SurgeryError(f"{path} is not an ONNX model. Export one, for example with torch.onnx.export.")
-    return proto, hashlib.sha256(content).hexdigest(), found
+    with contextlib.suppress(DecodeError):
+        scan = Scan(file, size)
+        if scan.proto.HasField("graph") and scan.proto.opset_import:
+            return scan
+    if first[0] == 0x08:  # every writer starts with the IR version
+        raise SurgeryError(f"{path} is a truncated or damaged ONNX model. Export or download it again.")
+    raise SurgeryError(f"{path} is not an ONNX model. Export one, for example with torch.onnx.export.")
 
 
 def _check_inline(tensor: onnx.TensorProto) -> None:

@@ -7,6 +7,7 @@ import io
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ import onnx
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError, brief
+from surgery.graph.blocks import BLOCK, Streamed, cut
+from surgery.graph.constants import Array
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -84,10 +87,15 @@ class Sidecar:
                 return ir.serde.TensorProtoTensor(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=data))
             return ir.Tensor(np.frombuffer(data, dtype.numpy()).reshape(shape), dtype)
 
-        props = dict(like.metadata_props)
-        return ir.LazyTensor(
-            load, dtype, ir.Shape(shape), name=like.name, doc_string=like.doc_string, metadata_props=props
-        )
+        def blocks() -> Iterator[Array]:
+            if dtype.bitwidth % 8:
+                yield from cut(load().numpy())
+                return
+            for start in range(0, nbytes, step := BLOCK * dtype.bitwidth // 8):
+                yield np.frombuffer(self.read(offset + start, min(step, nbytes - start)), dtype.numpy())
+
+        about = {"name": like.name, "doc_string": like.doc_string, "metadata_props": dict(like.metadata_props)}
+        return Streamed(load, blocks, dtype, ir.Shape(shape), **about)
 
 
 class Sidecars(dict[Path, Sidecar]):

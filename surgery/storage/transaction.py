@@ -14,11 +14,16 @@ import re
 import secrets
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 from surgery.errors import SurgeryError, brief
+
+Chunk: TypeAlias = bytes | memoryview
+_BATCH = 2**21  # bytes
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Transaction:
     _staged: list[Path] = field(default_factory=list)
     _folders: list[Path] = field(default_factory=list)  # those made here, outermost first
 
-    def stage(self, destination: Path, content: Iterable[bytes], *, executable: bool = False) -> Staged:
+    def stage(self, destination: Path, content: Iterable[Chunk], *, executable: bool = False) -> Staged:
         """Write and sync a hidden file that will become `destination`."""
         check_destination(destination)
         owner = self._owner(destination)
@@ -51,9 +56,7 @@ class Transaction:
             if destination.is_file():  # a private model stays private
                 with contextlib.suppress(OSError):  # some file systems have no modes
                     path.chmod(stat.S_IMODE(destination.stat().st_mode) | (0o100 if executable else 0))
-            for chunk in content:
-                digest.update(chunk)
-                file.write(chunk)
+            _pour(content, digest.update, file.write)
             file.flush()
             os.fsync(file.fileno())
         return Staged(path, digest.hexdigest(), executable)
@@ -156,6 +159,28 @@ def file_sha256(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _pour(content: Iterable[Chunk], *sinks: Callable[[Chunk], object]) -> None:
+    """Give each chunk to the sinks in another thread, while this one computes the next few."""
+
+    def take(batch: list[Chunk]) -> None:
+        for chunk in batch:
+            for sink in sinks:
+                sink(chunk)
+
+    batch, size, taking = list[Chunk](), 0, None
+    with ThreadPoolExecutor(1) as pool:
+        for chunk in content:
+            batch.append(chunk)
+            size += len(chunk)
+            if size >= _BATCH:
+                if taking is not None:
+                    taking.result()
+                batch, size, taking = [], 0, pool.submit(take, batch)
+        if taking is not None:
+            taking.result()
+    take(batch)
 
 
 def _holds(path: Path, staged: Staged) -> bool:

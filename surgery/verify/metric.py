@@ -72,14 +72,18 @@ class Difference:
     def _add_floats(self, want: Array, got: Array) -> None:
         finite = np.isfinite(want)
         with np.errstate(all="ignore"):
-            gap = np.where((want == got) | (np.isnan(want) & np.isnan(got)), 0, np.abs(want - got))
-        gap, size = np.where(np.isnan(gap), np.inf, gap), np.where(finite, np.abs(want), 0)
+            gap, size = np.abs(want - got), np.abs(want)
+        if not np.isfinite(gap).all():
+            gap = np.where((want == got) | (np.isnan(want) & np.isnan(got)), 0, gap)
+            gap, size = np.where(np.isnan(gap), np.inf, gap), np.where(finite, size, 0)
         self.not_finite += int(want.size - np.count_nonzero(finite))
-        self._samples.append((float(size.max()), float(gap.max()), int(np.count_nonzero(size))))
+        filled = size > 0
+        self._samples.append((float(size.max()), float(gap.max()), int(np.count_nonzero(filled))))
         for axis, length in enumerate(want.shape):
             if length > 1:
                 rest = tuple(other for other in range(want.ndim) if other != axis)
-                found = _Slices(size.max(rest).astype(float), gap.max(rest).astype(float), (size > 0).sum(rest))
+                counts = np.full(length, want.size // length) if filled.all() else filled.sum(rest)
+                found = _Slices(size.max(rest).astype(float), gap.max(rest).astype(float), counts)
                 if (axis, length) in self._axes:
                     self._axes[axis, length].add(found)
                 else:

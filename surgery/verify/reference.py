@@ -14,7 +14,8 @@ from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
 from surgery.graph.scratch import Spool
 from surgery.graph.shapes import infer_shapes, pin_shapes
-from surgery.runtime.runner import Runner, open_runner, runnable
+from surgery.runtime.ranges import Gauge
+from surgery.runtime.runner import Runner, open_runner, outputs, runnable
 from surgery.runtime.session import RunError
 from surgery.runtime.standins import StandIns, plugin_nodes
 from surgery.verify.metric import Difference
@@ -89,7 +90,7 @@ class Reference:
     def _record(self) -> None:
         self._accepted.clear()
         self._answers.clear()
-        with open_runner(self.outline, self.stand_ins, busy=self._real_data) as runner:
+        with open_runner(self.outline, self.stand_ins, busy=True, few=not self._real_data) as runner:
             for index, answer in (self._on_data if self._real_data else self._on_noise)(runner):
                 self._progress(index, None)
                 self._answers.append(answer)
@@ -121,9 +122,9 @@ class Reference:
 
     def _on_noise(self, runner: Runner) -> Iterator[tuple[int, dict[str, Any]]]:
         refused = None
-        for index, feeds in enumerate(self._all_samples()):
+        for index, started in enumerate(runner.start_each(self._all_samples())):
             try:
-                yield index, runner.run(feeds)
+                yield index, started.result()
             except RunError as problem:
                 refused = problem  # noise may be no valid input, and a "dynamic" batch may only work at 1
         if refused is not None and not self._accepted:
@@ -132,20 +133,26 @@ class Reference:
     def answer(self, index: int) -> dict[str, Any]:
         return self._answers[index]
 
-    def compare(self, *chain: Outline, amend: Amend | None = None) -> Comparison:
-        """Compare one model, or several of which each reads the outputs of those before it by name."""
+    def compare(self, *chain: Outline, amend: Amend | None = None, gauge: Gauge | None = None) -> Comparison:
+        """Compare one model, or several of which each reads the outputs of those before it by name.
+
+        A `gauge` measures one model on the same runs.
+        """
         found = Comparison()
         differences: dict[str, Difference] = defaultdict(Difference)
         try:
             with contextlib.ExitStack() as stack:
-                busy = self._real_data and len(chain) == 1
-                runners = [stack.enter_context(open_runner(outline, self.stand_ins, busy=busy)) for outline in chain]
+                busy, probe = len(chain) == 1, outputs if gauge is None else gauge.beside(outputs)
+                opened = (
+                    open_runner(each, self.stand_ins, probe, busy=busy, few=not self._real_data) for each in chain
+                )
+                runners = list(map(stack.enter_context, opened))
                 if altered := [name for name in runners[0].cut.altered if all(name in r.cut.altered for r in runners)]:
                     return Comparison(broken=f"the plugin node {listing(altered)} is changed or gone")
                 left_out = {key for runner in runners for key in runner.left_out}
                 run = runners[0].run if len(chain) == 1 else functools.partial(_run_chain, runners, chain)
                 results = runners[0].run_each(self.samples()) if busy else map(run, self.samples())
-                for index, actual in enumerate(results):
+                for index, actual in enumerate(results if gauge is None else map(gauge.take, results)):
                     self._progress(index, len(self))
                     expected = self._answers[index]
                     for key in expected.keys() & actual.keys():

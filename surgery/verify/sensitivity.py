@@ -27,9 +27,9 @@ _MOST = 0.001  # of a tensor's values
 def without_the_unsteady(reference: Reference, chain: Sequence[Outline]) -> tuple[Comparison, str]:
     """The comparison without those values, and which they are. That is empty if there are none, or too many."""
     rng, movements = np.random.RandomState(0), list[dict[str, Array]]()
-    with open_runner(reference.outline, reference.stand_ins) as runner:
+    with open_runner(reference.outline, reference.stand_ins, busy=True) as runner:
         for index, feeds in enumerate(reference.samples()):
-            nudged = [runner.run(_nudged(feeds, rng)) for _ in range(_NUDGES)]
+            nudged = list(runner.run_each(_nudged(feeds, rng) for _ in range(_NUDGES)))
             movements.append(
                 {
                     key: np.max([np.abs(each[key] - answer) for each in nudged], axis=0)

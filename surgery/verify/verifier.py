@@ -20,6 +20,7 @@ from surgery.errors import VerificationError, listing
 from surgery.graph.nodes import QUANTIZERS, is_op, walk
 from surgery.graph.outline import Outline
 from surgery.report import Observer
+from surgery.runtime.ranges import Gauge
 from surgery.verify.divergence import first_divergence
 from surgery.verify.reference import Comparison, Reference, Samples
 from surgery.verify.sensitivity import without_the_unsteady
@@ -112,8 +113,8 @@ class Verifier:
         tolerance = self._tolerance if self._override is None else self._override
         self._steps.append(_Step(name, Outline.of(model), tolerance, cure, allowed_error > 0, rounding))
 
-    def check(self) -> None:
-        """Compare the latest snapshot with the reference, unless that is done already."""
+    def check(self, gauge: Gauge | None = None) -> None:
+        """Compare the latest snapshot with the reference, unless that is done already. A gauge shares those runs."""
         reference = self._reference
         assert reference is not None
         if self._checked == len(self._steps):
@@ -122,7 +123,7 @@ class Verifier:
         self._task = f"Verifying after {last.name}"
         self._observer.working(self._task)
         if not (self._checked and last.outline.is_same(self._steps[self._checked - 1].outline)):
-            self._found = self._compare(reference, last.tolerance, last.outline)
+            self._found = self._compare(reference, last.tolerance, last.outline, gauge=gauge)
         found = self._found
         if found.error > last.tolerance:
             raise self._blame(reference, self._steps, self._checked, found)
@@ -130,8 +131,10 @@ class Verifier:
         self._checked = len(self._steps)
         self._accept(found, [step.name for step in self._steps], last.tolerance)
 
-    def _compare(self, reference: Reference, tolerance: float, *chain: Outline) -> Comparison:
-        found = reference.compare(*chain)
+    def _compare(
+        self, reference: Reference, tolerance: float, *chain: Outline, gauge: Gauge | None = None
+    ) -> Comparison:
+        found = reference.compare(*chain, gauge=gauge)
         on_noise = not self._real_data and self._override is None
         if on_noise and EXACT < tolerance < found.error < math.inf:
             steadier, left_out = without_the_unsteady(reference, chain)

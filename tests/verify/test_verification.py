@@ -77,7 +77,7 @@ def test_only_each_pass_sees_faults_that_cancel():
 
 def test_a_model_that_no_pass_changed_is_not_run_again(monkeypatch):
     compared, compare = [], Reference.compare
-    monkeypatch.setattr(Reference, "compare", lambda *arguments: compared.append(1) or compare(*arguments))
+    monkeypatch.setattr(Reference, "compare", lambda *given, **more: compared.append(1) or compare(*given, **more))
     found = verify(two_layers(), "simplify", {"convert-dtype": {"to": "keep"}}, "place-layers")
     assert (len(found.checks), len(compared)) == (2, 1)
 

@@ -1,0 +1,138 @@
+"""What a layout costs: for an op that works in it, and for a tensor that moves from one to another.
+
+A network repeats a few blocks many times. So costs are asked of plain values, not of nodes, and each is found once.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from surgery.dla.support import broadcasts, fits_the_buffer
+from surgery.dla.targets import Dla
+from surgery.graph.constants import is_constant
+from surgery.graph.nodes import is_op
+from surgery.graph.shapes import sizes_of
+from surgery.graph.windows import windows_of
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.layout.layouts import Layout
+from surgery.passes.lowering.layout.ops import BROADCASTING, Op
+from surgery.passes.lowering.strides import Shape, Step, shuffles_of
+
+# Costs are in reshapes. Each of these outweighs any number of the one before it.
+_ELEMENT, REFUSED, IMPOSSIBLE = 2**16, 2**64, 2**96
+
+
+class _Facts(NamedTuple):
+    live_axes: frozenset[int]
+    axes: Shape
+    anchors: tuple[tuple[int, Shape], ...]
+    homes: Shape
+    together: bool
+    broadcasts: int
+    live: tuple[Shape, ...]  # of the inputs that are computed
+    spread: tuple[Shape, ...]  # of all the inputs, if the op broadcasts
+    outputs: tuple[Shape, ...]
+    weighted: bool  # it multiplies one input by constant weights, so it must fit the convolution buffer
+    kernel: Shape | None  # for a Conv: one filter's shape
+    reach: int  # and its window's along the first spatial axis
+
+
+class Work:
+    """What an op itself costs in each layout, beyond what it costs in any. Ops that are alike share one."""
+
+    def __init__(self, facts: _Facts, dla: Dla) -> None:
+        self._facts, self._dla = facts, dla
+        self._costs: dict[Layout, int] = {}
+
+    def cost(self, layout: Layout) -> int:
+        if (found := self._costs.get(layout)) is None:
+            found = self._costs[layout] = self._worked_out(layout)
+        return found
+
+    def _worked_out(self, layout: Layout) -> int:
+        op, dla, anchors = self._facts, self._dla, dict(self._facts.anchors)
+        slots = [[axis for axis in axes if axis in op.live_axes] for axes in layout.slots]
+        for axis in (*op.axes, *anchors):
+            slot = layout.slot_of(axis)
+            alone = slots[slot] == [axis] or (op.together and set(slots[slot]) <= set(op.axes))
+            if not alone or slot not in anchors.get(axis, (CHANNELS, HEIGHT, WIDTH)):
+                return IMPOSSIBLE
+        full = layout.physical(op.outputs[0])
+        passes = 2 * sum(layout.slot_of(axis) not in op.homes for axis in op.axes)
+        shared = [slot for slot, axes in enumerate(slots) if all(axis < op.broadcasts for axis in axes)]
+        if any(layout.physical(shape)[slot] not in (1, full[slot]) for shape in op.live for slot in shared):
+            return IMPOSSIBLE
+        for shape in op.spread:
+            spread = [1 if size == 1 else full[slot] for slot, size in enumerate(layout.physical(shape))]
+            passes += not broadcasts(spread, full)
+        if op.weighted and not self._is_buffered(layout):
+            passes += 2
+        shapes = [layout.physical(shape) for shape in (*op.live, *op.outputs)]
+        refused = any(
+            shape[0] != full[0] or shape[0] > dla.max_batch or max(shape[HEIGHT:]) > dla.max_dim for shape in shapes
+        )
+        passes += 4 * any(shape[CHANNELS] > dla.max_dim for shape in shapes)  # it can still go in pieces
+        return REFUSED * refused + _ELEMENT * passes * max(map(math.prod, shapes))
+
+    def _is_buffered(self, layout: Layout) -> bool:
+        op = self._facts
+        _, channels, _, width = layout.physical(op.live[0])
+        if op.kernel is None:
+            return fits_the_buffer(channels, width, (channels,), 1, self._dla)
+        rows = op.reach if layout.slot_of(2) == HEIGHT else 1
+        return len(op.outputs[0]) == 4 or fits_the_buffer(channels, width, op.kernel, rows, self._dla)
+
+
+_shared_work = functools.lru_cache(maxsize=2**12)(Work)
+
+
+def work_of(op: Op, dla: Dla) -> Work:
+    node = op.node
+    live = tuple(shape for index, shape in op.inputs.items() if not is_constant(node.inputs[index]))
+    weighted = is_op(node, "Conv", "Gemm", "MatMul") and len(op.inputs) == len(live) == 1
+    is_conv = weighted and is_op(node, "Conv")
+    facts = _Facts(
+        op.live_axes, tuple(op.axes), tuple((axis, tuple(slots)) for axis, slots in op.anchors.items()),
+        tuple(op.homes), op.together, op.broadcasts, live,
+        spread=tuple(op.inputs.values()) if is_op(node, *BROADCASTING) else (),
+        outputs=tuple(op.outputs),
+        weighted=weighted,
+        kernel=sizes_of(node.inputs[1])[1:] if is_conv else None,
+        reach=windows_of(node)[0].reach if is_conv and op.rank != 4 else 1,
+    )  # fmt: skip
+    return _shared_work(facts, dla)
+
+
+class Way:
+    """What it costs a tensor to go through some shuffles, between two layouts. None is an op that has no layout."""
+
+    def __init__(self, made: Shape, steps: tuple[Step, ...], read: Shape, fuses: bool) -> None:
+        self._made, self._steps, self._read = made, steps, read
+        self._fuses = fuses  # an activation after a layer with weights, which a transpose between them would keep apart
+        self._costs: dict[tuple[Layout | None, Layout | None], int] = {}
+        self.is_direct = not steps and made == read
+
+    def cost(self, before: Layout | None, after: Layout | None) -> int:
+        if (found := self._costs.get((before, after))) is None:
+            found = self._costs[before, after] = self._worked_out(before, after) * (5 if self._fuses else 4) // 4
+        return found
+
+    def _worked_out(self, before: Layout | None, after: Layout | None) -> int:
+        made, read = self._made, self._read
+        start, end = (made if before is None else before.physical(made)), (after.physical(read) if after else read)
+        batches = {shape[0] for shape, layout in ((start, before), (end, after)) if layout is not None}
+        whole = (*([before.leaving(made)] if before else []), *self._steps, *([after.entering(read)] if after else []))
+        passes, crosses_batch = _passes(whole, max(batches))
+        reshapes = sorted(start) != sorted(end) if passes else start != end
+        return REFUSED * (len(batches) > 1 or crosses_batch) + _ELEMENT * passes * math.prod(made) + reshapes
+
+
+way_of = functools.lru_cache(maxsize=2**12)(Way)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _passes(steps: tuple[Step, ...], batch: int) -> tuple[int, bool]:
+    inner = [shuffle.within(batch) for shuffle in shuffles_of(steps)]
+    return sum(1 if each is not None and len(each.merged().factors) <= 3 else 2 for each in inner), None in inner
