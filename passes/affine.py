@@ -133,7 +133,12 @@ def _weight(layer: ir.Node) -> ir.TensorProtocol:
 
 
 def _times(factor: Array) -> Callable[[Array], Array]:
-    return lambda weight: weight * factor.astype(np.float64 if weight.dtype == np.float64 else np.float32)
+    def times(weight: Array) -> Array:
+        with np.errstate(all="ignore"):  # the fold checks its result
+            product: Array = weight * factor.astype(np.float64 if weight.dtype == np.float64 else np.float32)
+        return product
+
+    return times
 
 
 def _scaled(b: Builder, layer: ir.Node, how: Callable[[Array], Array], affine: Affine) -> ir.Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import typing
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from surgery.errors import SurgeryError, suggest
 
+MOST_MISTAKES = 50  # that are reported at once
 Location = tuple[str | int, ...]
 M = TypeVar("M", bound="Options")
 
@@ -94,7 +96,7 @@ class Options(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as problem:
-            raise OptionError(list(_mistakes(cls, problem, owner))) from None
+            raise OptionError(list(itertools.islice(_mistakes(cls, problem, owner), MOST_MISTAKES))) from None
 
 
 def _mistakes(record: type[BaseModel], problem: ValidationError, owner: str) -> Iterator[tuple[Location, str]]:

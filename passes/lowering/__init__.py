@@ -19,18 +19,21 @@ from surgery.dla.support import refusal
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
-from surgery.graph.nodes import is_op, label, schema_of, values
+from surgery.graph.constants import live_ports
+from surgery.graph.nodes import attribute, is_op, label, schema_of, values
 from surgery.graph.origins import Origin, mark_origins, origin_of
-from surgery.graph.shapes import dynamic_inputs
+from surgery.graph.shapes import dynamic_inputs, static_shape
 from surgery.passes.base import Context
 from surgery.passes.catalog import LowerForDla
 from surgery.passes.lowering.rules import Lowerer
+from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.passes.lowering.worth import infinite, regrets
 from surgery.passes.opset import convert_opset
 from surgery.passes.selection import is_named
 from surgery.report import PassReport
 
 _MOST_TRIALS = 6
+_LONGEST_AXIS = 2**20  # rules list an axis's positions, and cut it into pieces of some thousands
 # The rules were checked against this opset. A later one may give an op an attribute that they would ignore.
 _NEWEST_OPSET = 29
 
@@ -94,6 +97,11 @@ def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
     return len([*_refused(model, dla)]), seen, len(caveats), round(cost.seconds(model.graph), 13)
 
 
+def _longest_axis(node: ir.Node) -> int:
+    window = (size for name in ("kernel_shape", "pads") for size in attribute(node, name, ()) if not node.domain)
+    return max((*window, *(size for value in live_ports(node) for size in static_shape(value) or ())), default=0)
+
+
 def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla) -> Lowerer:
     """The last trial, with a reason for each node that it left."""
     originals = {origin: node for node in source.graph if (origin := origin_of(node)) is not None}
@@ -107,6 +115,8 @@ def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla)
         if schema is not None and schema.since_version > _NEWEST_OPSET:
             pins.add(origin)
             left[origin] = f"opset {schema.since_version} has changed its op, and the rules are older"
+        elif _longest_axis(node) > _LONGEST_AXIS and not is_op(node, *SHUFFLES, "Gemm", "MatMul"):
+            left[origin] = f"an axis of {_longest_axis(node)} is too long for any form that the DLA runs"
         elif node in masked and refusal(node, dla, source.opset_imports) is not None:
             left[origin] = "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
 

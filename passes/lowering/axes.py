@@ -108,7 +108,8 @@ def _repeated_channels(b: Kit, x: ir.Value, index: Array) -> ir.Value:
 
 
 def _runs(b: Kit, x: ir.Value, index: Array) -> ir.Value:
-    runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)]
+    starts = np.flatnonzero(np.diff(index) != 1) + 1
+    runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(index, starts[: _MOST_RUNS * 4])]
     need(len(set(runs)) <= _MOST_RUNS and len(runs) <= _MOST_RUNS * 4, "it would take too many slices")
     pieces = {run: b.cropped(x, {CHANNELS: run}) for run in dict.fromkeys(runs)}
     return joined(b, [pieces[run] for run in runs], CHANNELS)

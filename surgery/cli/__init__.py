@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ _YOUNG_OBJECTS = 400_000
 
 def start() -> NoReturn:
     """`main`, in a process of its own, where it may spare the collector its walks over modules and graphs."""
+    logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # a refusal says what its warnings would
     gc.set_threshold(_YOUNG_OBJECTS, 10, 100)
     try:
         main()
@@ -30,11 +32,15 @@ def start() -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 done, 1 a verification or a requirement failed, 2 anything else was refused."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files go
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {each: signal.getsignal(each) for each in endings if signal.getsignal(each) != signal.SIG_IGN}
+    for each in previous:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))  # so that temporary files go
     try:
         sys.exit(_run(arguments))
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -43,15 +49,22 @@ def _run(arguments: Sequence[str] | None) -> int:
     except click.ClickException as problem:
         problem.show()
         return 2
-    except click.Abort:
-        say("Interrupted.", error=True)
-        return 130
     except Exception as problem:
+        if _is_interrupt(problem):
+            say("Interrupted.", error=True)
+            return 130
         if os.environ.get(_DEBUG):
             raise
         for index, line in enumerate(_explain(problem).split("\n")):
             say(line if index else f"Error: {line}", error=True)
         return problem.exit_status if isinstance(problem, SurgeryError) else 2
+
+
+def _is_interrupt(problem: BaseException | None) -> bool:
+    """A library that Ctrl-C reaches, as it is imported or as it calls back, may raise an error of its own."""
+    while problem is not None and not isinstance(problem, (click.Abort, KeyboardInterrupt)):
+        problem = problem.__cause__ or problem.__context__
+    return problem is not None
 
 
 def _explain(problem: Exception) -> str:

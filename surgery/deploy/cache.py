@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import re
 import struct
 from collections.abc import Mapping
 
 from surgery.dla.targets import Target
+from surgery.errors import SurgeryError
 
 CACHE_SUFFIX = ".calib.cache"
 
@@ -21,7 +24,26 @@ def cache_sha256(scales: Mapping[str, float], target: Target) -> str:
     return hashlib.sha256(encode_cache(scales, target)).hexdigest()
 
 
-def decode_cache(content: bytes) -> dict[str, float]:
-    """Of a cache that `encode_cache` wrote."""
-    entries = (line.rpartition(": ") for line in content.decode().split("\n")[1:-1])
-    return {name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, _, bits in entries}
+def decode_cache(content: bytes, name: str = "The calibration cache") -> dict[str, float]:
+    """Refuses anything of which a scale could be misread or lost."""
+
+    def refusal(why: str) -> SurgeryError:
+        return SurgeryError(f"{name} {why}. Copy it along with the model, or convert the model again.")
+
+    try:
+        header, *lines = re.split(r"\r?\n", content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise refusal("is not UTF-8 text") from None
+    if not re.fullmatch(r"TRT-[0-9]+-\w+", header):
+        raise refusal("does not begin as a calibration cache does")
+    scales: dict[str, float] = {}
+    for number, line in enumerate(lines, start=2):
+        if found := re.fullmatch(r"(.+): ([0-9a-fA-F]{8})", line):
+            (scale,) = struct.unpack(">f", bytes.fromhex(found[2]))
+            if not 0 < scale < math.inf:
+                raise refusal(f"has the scale {scale} on line {number}")
+            if scales.setdefault(found[1], scale) != scale:
+                raise refusal(f"gives '{found[1]}' a second scale on line {number}")
+        elif line:
+            raise refusal(f"is damaged or cut short on line {number}")
+    return scales

@@ -109,6 +109,12 @@ formats() {
     if [ "$major" -lt 11 ]; then printf %s "$1"; else printf %s "$2"; fi # from 11, with no types
 }
 """
+# The script does not read the manifest, so it need not be there. One from another run may have other options.
+_SAME_RUN = """\
+manifest={}
+if [ -f "$manifest" ] && [ "$(sha256sum <"$manifest" | cut -c 1-64)" != {} ]; then
+    printf 'Warning: %s was not written with this script, which may be out of date. Convert again.\\n' "$manifest" >&2
+fi"""
 _NEEDS_SHAPES = """\
 case $* in
 *[sS]hapes*) ;;
@@ -130,13 +136,17 @@ def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
     return script_for([Job(stem, plan, hashes)], stem + CACHE_SUFFIX)
 
 
-def script_for(jobs: Sequence[Job], cache: str) -> str:
-    """The script for models of one target, which share a calibration cache. It replaces every engine, or none."""
+def script_for(jobs: Sequence[Job], cache: str, manifest: tuple[str, str] | None = None) -> str:
+    """The script for models of one target, which share a calibration cache. It replaces every engine, or none.
+
+    `manifest` is the name and the SHA-256 of the one that is written with it.
+    """
     target = jobs[0].plan.target
     hashes = {name: digest for job in jobs for name, digest in job.hashes.items()}
     # Without its cache, trtexec calibrates on random numbers and succeeds.
     hashes |= {} if (int8 := jobs[0].plan.int8) is None else {cache: cache_sha256(int8.scales, target)}
     checks = [f"check {_here(name)} {digest}" for name, digest in hashes.items()]
+    checks += [] if manifest is None else [_SAME_RUN.format(_here(manifest[0]), manifest[1])]
     timed = [job for job in jobs if not job.plan.standalone]  # trtexec cannot run a loadable
     steps = [
         *(" \\\n    ".join(_build(job, cache)) for job in jobs),

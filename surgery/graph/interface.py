@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from surgery.errors import SurgeryError, brief, listing
+from surgery.graph.limits import check_functions
 from surgery.graph.names import Names
 from surgery.graph.nodes import graphs, label, reads, values, walk
 from surgery.graph.outline import Outline
@@ -24,6 +25,7 @@ def normalize(model: ir.Model) -> list[str]:
     Returns the names of the initializers that were listed as inputs. Refuses a broken graph.
     """
     graph = model.graph
+    check_functions(model)
     if "ai.onnx" in graph.opset_imports:
         graph.opset_imports.setdefault("", graph.opset_imports.pop("ai.onnx"))
     graph.opset_imports.setdefault("", 17)  # a graph of plugin ops alone may import no standard opset

@@ -131,11 +131,20 @@ def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[
         value.type, value.shape = _copied(kind) or value.type, None if sizes is None else sizes.copy()
         if (shape := static_shape(value)) is not None and min(shape, default=0) < 0:
             raise MisfitError(node, f"its output would be {show(shape)}")
+    if is_op(node, "PRelu") and _may_enlarge(operand(node, 1).shape, operand(node).shape):
+        node.outputs[0].shape = None  # ONNX gives it the input's shape, and ONNX Runtime broadcasts both ways
     if is_op(node, "MaxPool", "AveragePool", "LpPool") and attribute(node, "ceil_mode"):
         for axis in disputed_axes(node):
             for value in node.outputs:
                 if value.shape is not None:
                     value.shape = ir.Shape([None if i == axis + 2 else dim for i, dim in enumerate(value.shape)])
+
+
+def _may_enlarge(slope: ir.Shape | None, x: ir.Shape | None) -> bool:
+    if slope is None or x is None:
+        return False
+    pairs = zip(reversed(slope.dims), reversed(x.dims), strict=False)
+    return len(slope) > len(x) or any(size == 1 and isinstance(own, int) and own != 1 for own, size in pairs)
 
 
 def _shape_data(node: ir.Node, index: int) -> ir.TensorProtocol | None:

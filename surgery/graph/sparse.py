@@ -12,17 +12,21 @@ from surgery.errors import SurgeryError
 from surgery.graph.outline import Outline, own_data, proto_parts, refer
 from surgery.graph.wire import PROTOBUF_LIMIT
 
+_MOST_IN_ALL = 2**34  # bytes
+
 
 def densify(outline: Outline) -> Outline:
     """Edit the outline's message so that sparse tensors become dense ones, filled in when read."""
-    tensors = list(outline.tensors)
+    tensors, sizes = list(outline.tensors), list[int]()
 
     def fill(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:
         numbers, places = ((outline.held(half) or own_data(half)).numpy() for half in (sparse.values, sparse.indices))
         shape, name = tuple(sparse.dims), sparse.values.name
-        if math.prod(shape) * numbers.itemsize > PROTOBUF_LIMIT:
+        sizes.append(math.prod(shape) * numbers.itemsize)
+        if sizes[-1] > PROTOBUF_LIMIT or sum(sizes) > _MOST_IN_ALL:
+            limit = "2 GiB" if sizes[-1] > PROTOBUF_LIMIT else f"{_MOST_IN_ALL >> 30} GiB, with the others,"
             raise SurgeryError(
-                f"Sparse tensor '{name}' would pass 2 GiB when dense. Export the model with dense weights."
+                f"Sparse tensor '{name}' would pass {limit} when dense. Export the model with dense weights."
             )
         flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape)
         if flat.shape != numbers.shape or ((flat < 0) | (flat >= math.prod(shape))).any():

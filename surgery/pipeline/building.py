@@ -26,6 +26,7 @@ from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
 from surgery.storage.transaction import check_destination, write_files
+from surgery.weights.record import passes_on_record
 
 __all__ = ["Outcome", "build_from", "build_model", "engine_bytes", "ready_tensorrt"]
 
@@ -66,7 +67,11 @@ def build_from(
     check_destination(engine)
     observer.working("Loading the model")
     source = load_source(model)
-    stored = read_build_needs(source)
+    if (stored := read_build_needs(source)) is None and "place-layers" in passes_on_record(source.model):
+        observer.notice(
+            f"{source.path.name} was converted, but its manifest is not beside it. So this build has none of its "
+            "pinned layers, options or INT8 scales. Copy the manifest along with the model, or convert it again."
+        )
     with contextlib.ExitStack() as stack:
         board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
         platform = platform or (target_named(stored.target) if stored else _target_of(board))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import copy
 import re
 from collections.abc import Sequence
@@ -12,22 +11,14 @@ from typing import Any
 
 import yaml
 
-from surgery.errors import SurgeryError, brief, suggest
+from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
+from surgery.pipeline.syntax import MOST_DEPTH, MOST_VALUES, TOO_MUCH, compose, read_text
 
-_MOST_BYTES = 2**24
-_MOST_VALUES = 200_000  # aliases can make a few lines stand for billions
-_MOST_DEPTH = 32
+_MOST_CHARACTERS = 2**26
 _HOLD_NAMES = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # their keys keep their case
 _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
-_CURES = {
-    "'\\t'": "Indent with spaces, not tabs.",
-    "'`'": "Remove the Markdown fence around the file.",
-    "alias": "Put a pattern that starts with * in quotes.",
-    "escape": "Put text with backslashes in 'single quotes'.",
-    "single document": "Keep one pipeline in a file.",
-}
 
 
 class _Decimal(float):
@@ -38,6 +29,8 @@ class _Decimal(float):
     def __str__(self) -> str:
         return self.text
 
+    __repr__ = __str__
+
 
 @dataclass
 class Document:
@@ -45,11 +38,12 @@ class Document:
     data: Any = None
     _origins: dict[Location, str] = field(default_factory=dict)
     _values: int = 0
+    _characters: int = 0
 
     @classmethod
     def read(cls, path: Path) -> Document:
         document = cls(str(path))
-        document.data = document._parse(_text(path), (), None)
+        document.data = document._parse(read_text(path), (), None)
         if document.data is None:
             raise SurgeryError(f"{path} is empty. 'surgery init MODEL' prints a pipeline file to start from.")
         return document
@@ -126,24 +120,7 @@ class Document:
         return [index, names[index], *option.split(".", 1)]
 
     def _parse(self, text: str, where: Location, origin: str | None) -> Any:
-        try:
-            root = yaml.compose(text, Loader=yaml.SafeLoader)
-        except yaml.MarkedYAMLError as problem:
-            marks = [mark.line + 1 for mark in (problem.context_mark, problem.problem_mark) if mark is not None]
-            why = ", ".join(filter(None, (problem.context, problem.problem)))
-            unclosed = "flow" in why or "quoted scalar" in why or "simple key" in why
-            cure = next((cure for word, cure in _CURES.items() if word in why), None)
-            if cure is None and "\xa0" in text:  # pasted from a web page
-                line = len(text[: text.index("\xa0") + 1].splitlines())
-                cure = f"Line {line} has a non-breaking space. Replace each with a plain one."
-            cure = cure or "Check the indentation, colons, brackets and quotes there."
-            place = origin or f"{self.name}, line {marks[0 if unclosed else -1]}"
-            raise SurgeryError(f"{place}: this is not valid YAML ({why}). {cure}") from None
-        except yaml.reader.ReaderError as problem:
-            place = origin or f"{self.name}, line {len(text[: problem.position + 1].splitlines())}"
-            raise SurgeryError(f"{place}: there is a control character. Remove it.") from None
-        except (RecursionError, ValueError, OverflowError) as problem:
-            raise SurgeryError(f"{origin or self.name} is not valid YAML ({brief(problem)}). Simplify it.") from None
+        root = compose(text, origin or self.name, by_line=origin is None)
         return None if root is None else self._construct(root, where, origin)
 
     def _construct(self, node: yaml.Node, where: Location, origin: str | None) -> Any:
@@ -151,8 +128,9 @@ class Document:
             return origin or f"{self.name}, line {of.start_mark.line + 1}"
 
         self._values += 1
-        if self._values > _MOST_VALUES or len(where) > _MOST_DEPTH:
-            raise SurgeryError(f"{place(node)}: this is nested too deeply, or expands too far. Write it out plainly.")
+        self._characters += len(node.value)
+        if self._values > MOST_VALUES or self._characters > _MOST_CHARACTERS or len(where) > MOST_DEPTH:  # by aliases
+            raise SurgeryError(f"{place(node)}: {TOO_MUCH}")
         if node.tag not in _CORE_TAGS:
             raise SurgeryError(f"{place(node)}: the tag {node.tag} is not supported. Remove it, or quote the text.")
         if isinstance(node, yaml.ScalarNode):
@@ -164,21 +142,38 @@ class Document:
             return [self._construct(item, (*where, index), origin) for index, item in enumerate(node.value)]
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        for key, value in node.value:
+        for key, value in _with_whole_shapes(node.value) if {"shapes", "profile"} & {*_folded(where)} else node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise SurgeryError(f"{place(key)}: a key must be text. Put it in quotes.")
-            if key.value in own:
-                raise SurgeryError(f"{place(key)}: '{key.value}' is given twice. Keep one.")
+            self._characters += len(key.value)
             self._origins[_folded((*where, key.value))] = place(key)
             item = self._construct(value, (*where, key.value), origin)
             if key.tag != _TAG + "merge":
-                own[key.value] = item
+                if repr(own.setdefault(key.value, item)) != repr(item):
+                    raise SurgeryError(f"{place(key)}: '{key.value}' is given twice, with two values. Keep one.")
                 continue
             for part in item if isinstance(item, list) else [item]:
                 if not isinstance(part, dict):
                     raise SurgeryError(f"{place(key)}: '<<' takes a mapping. Give it one, or remove it.")
                 merged = part | merged
         return merged | own
+
+
+def _with_whole_shapes(pairs: Sequence[tuple[yaml.Node, yaml.Node]]) -> list[tuple[yaml.Node, yaml.Node]]:
+    """In {x: 1,3,8,8}, YAML takes each size after the first for a key with no value."""
+    joined: list[tuple[yaml.Node, yaml.Node]] = []
+    for key, value in pairs:
+        last = joined[-1][1] if joined else None
+        if last and value.value == "" and re.fullmatch(r"[0-9,]+ [0-9]+", f"{_scalar(last)} {_scalar(key)}"):
+            whole = yaml.ScalarNode(last.tag, f"{last.value},{key.value}", last.start_mark, key.end_mark)
+            joined[-1] = joined[-1][0], whole
+        else:
+            joined.append((key, value))
+    return joined
+
+
+def _scalar(node: yaml.Node) -> str:
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else ""
 
 
 def _plain(text: str) -> Any:
@@ -196,21 +191,3 @@ def _plain(text: str) -> Any:
 
 def _folded(where: Sequence[str | int]) -> Location:
     return tuple(map(key_of, where))
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except FileNotFoundError:
-        raise SurgeryError(f"The pipeline file {path} does not exist. 'surgery init MODEL' prints one.") from None
-    except (OSError, ValueError) as problem:
-        raise SurgeryError(f"Cannot read the pipeline file {path}: {brief(problem)}. Name a YAML file.") from None
-    if content.startswith(b"\x08") or len(content) > _MOST_BYTES:
-        raise SurgeryError(f"{path} is not a pipeline file. If it is a model, use: surgery convert MODEL -o OUT")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's > writes
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as problem:
-        line = content.count(b"\n", 0, problem.start) + 1
-        raise SurgeryError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

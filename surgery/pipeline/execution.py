@@ -180,9 +180,11 @@ class _Delivery:
         def companions(hashes: Hashes, *of_parts: Hashes) -> list[Companion]:
             models = of_parts if self._pieces[0].tag else [hashes]
             jobs = [Job(self._stem + each.tag, each.plan, own) for each, own in zip(self._pieces, models, strict=True)]
-            text = script_for(jobs, cache_path(output).name).encode(errors="surrogateescape")
+            manifest = encode(self._manifest, hashes, zip(result.parts, of_parts, strict=True))
+            record = places[MANIFEST].name, hashlib.sha256(manifest).hexdigest()
+            text = script_for(jobs, cache_path(output).name, record).encode(errors="surrogateescape")
             return [
-                Companion(places[MANIFEST], encode(self._manifest, hashes, zip(result.parts, of_parts, strict=True))),
+                Companion(places[MANIFEST], manifest),
                 *([Companion(places[SCRIPT], text, True)] if script else []),
                 *files,
                 *self._built,

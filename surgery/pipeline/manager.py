@@ -20,6 +20,7 @@ from surgery.dla.targets import DEFAULT_TARGET, target_named
 from surgery.errors import SurgeryError, VerificationError, count, listing
 from surgery.graph.constants import Array, read_only
 from surgery.graph.interface import Interface, checker_complaint, normalize
+from surgery.graph.limits import check_nesting, check_sizes
 from surgery.graph.nodes import walk
 from surgery.graph.outline import Outline, swap_tensors
 from surgery.graph.scales import restore_scales, scales_by_name
@@ -148,6 +149,8 @@ class PassManager:
 
 
 def _copy(model: ir.Model | onnx.ModelProto) -> ir.Model:
+    if isinstance(model, (ir.Model, onnx.ModelProto)):
+        check_nesting(model)
     outline = Outline.of(model)
     if outline.proto is model:
         outline = Outline(onnx.ModelProto())
@@ -167,7 +170,8 @@ def prepare(model: ir.Model, shapes: Mapping[str, Sequence[int]], observer: Obse
     if shapes:
         sizes = pin_shapes(model, shapes)
         infer_shapes(model)
-        return replace(declared, inputs=Interface.of(model).inputs, pinned=sizes)
+        declared = replace(declared, inputs=Interface.of(model).inputs, pinned=sizes)
+    check_sizes(model)
     return declared
 
 
@@ -241,6 +245,7 @@ class _Run:
         self._custody.before(step)
         self._guarded(step, replace(self._context, report=report, progress=progress, gauge=gauge))
         self._custody.after(step)
+        check_sizes(model)  # folding shows more of them
         restore_scales(model.graph, scales)
         report.seconds, report.nodes_after = time.perf_counter() - started, sum(1 for _ in walk(model.graph))
         self._observer.finished(report)

@@ -204,8 +204,16 @@ def read_build_needs(source: Source) -> BuildNeeds | None:
         parts = {each["path"]: each for each in manifest.get("parts", ())}
         if part and source.path.name not in parts:
             return None
-        if (parts[source.path.name] if part else manifest["output"])["sha256"] != source.sha256:
+        written = parts[source.path.name] if part else manifest["output"]
+        if written["sha256"] != source.sha256:
             raise SurgeryError(f"{path} was written for another version of {source.path.name}. {cure}")
+        if other := [
+            name for name, own in source.sidecar_hashes().items() if written["external_data"].get(name) != own
+        ]:
+            raise SurgeryError(
+                f"{other[0]} does not hold the weights that {source.path.name} was saved with, as {path} records them. "
+                f"Copy it along with the model. Or: {cure[0].lower()}{cure[1:]}"
+            )
         needs = _needs_in(manifest, path.parent)
         if part:
             return replace(needs, part=part[2], whole=whole)
@@ -246,4 +254,4 @@ def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:
         raise SurgeryError(f"Cannot read the calibration cache {path}: {brief(problem)}. {cure}") from None
     if hashlib.sha256(content).hexdigest() != needs.cache_sha256:
         raise SurgeryError(f"{path} is not the calibration cache that was written for {source.path.name}. {cure}")
-    return Quantization(False, decode_cache(content), needs.int8_nodes, needs.fp16_nodes)
+    return Quantization(False, decode_cache(content, str(path)), needs.int8_nodes, needs.fp16_nodes)

@@ -8,11 +8,13 @@ from typing import Any
 
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, listing, suggest
-from surgery.options import Location, OptionError, key_of
+from surgery.options import MOST_MISTAKES, Location, OptionError, key_of
 from surgery.passes.base import Pass
 from surgery.passes.catalog import PASSES, Calibrate, misordered
 from surgery.passes.user import as_pass, load_pass
 from surgery.passes.weight_passes import NamingPass
+
+_MOST_PASSES = 1000
 
 
 def builtin_pass(name: str) -> type[Pass]:
@@ -24,9 +26,15 @@ def builtin_pass(name: str) -> type[Pass]:
 
 def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
     """The passes. Raises one OptionError with every mistake, located from the `passes` key."""
+    if len(entries) > _MOST_PASSES:
+        raise OptionError(
+            [(("passes",), f"There are {len(entries)} passes, and the limit is {_MOST_PASSES}. List fewer.")]
+        )
     steps: list[Pass] = []
     mistakes: list[tuple[Location, str]] = []
     for index, entry in enumerate(entries):
+        if len(mistakes) >= MOST_MISTAKES:
+            break
         try:
             step = _step(entry, folder)
             if why := misordered(step, steps, target):

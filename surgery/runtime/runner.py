@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,12 +19,13 @@ from surgery.graph.nodes import RECURRENT, attribute, is_op, remove_dead, subgra
 from surgery.graph.outline import Outline
 from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import rewrite
-from surgery.graph.shapes import keep_rank_only
+from surgery.graph.shapes import keep_rank_only, static_shape
 from surgery.report import PassReport
 from surgery.runtime.rounding import cast, force_rounding, sharpen_sigmoids
 from surgery.runtime.session import AT_ONCE, RunError, Session, open_session
 from surgery.runtime.standins import Cut, StandIns
 
+_LARGE = 2**26  # elements
 # Chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
 Probe = Callable[[ir.Model, Cut, Names], Mapping[str, ir.Value]]
 
@@ -48,6 +50,7 @@ class Runner:
     doubles_narrowed: bool
     _session: Session | None
     _keys: Mapping[str, str]
+    _singly: bool = False
 
     @property
     def provider(self) -> str | None:
@@ -63,8 +66,8 @@ class Runner:
         return (each.result() for each in self.start_each(samples))
 
     def start_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[Future[dict[str, Any]]]:
-        """Random ops draw in turn, so their models run singly."""
-        with ThreadPoolExecutor(1 if self.cut.random else AT_ONCE) as pool:
+        pool = ThreadPoolExecutor(1 if self._singly else AT_ONCE)
+        try:
             pending = deque[Future[dict[str, Any]]]()
             for feeds in samples:
                 pending.append(pool.submit(self.run, feeds))
@@ -72,6 +75,8 @@ class Runner:
                     yield pending.popleft()
             while pending:
                 yield pending.popleft()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # closing the session ends what is under way
 
 
 @contextlib.contextmanager
@@ -117,6 +122,9 @@ def _start(
     graph.outputs.extend(read.values())
     remove_dead(graph)
     order = {value: index for index, value in enumerate(read)}
+    # Random ops draw in turn, and a second run at a time would double what a large model takes.
+    large = any(math.prod(static_shape(value) or ()) > _LARGE for node in graph for value in node.outputs)
+    singly, busy = large or bool(cut.random), busy and not large
     force_rounding(model, names, widen)
     sharpen_sigmoids(model, names)
     keys = {key: graph.outputs[order[value]].name or "" for key, value in wanted.items() if value in read}
@@ -128,4 +136,4 @@ def _start(
         for value in graph.inputs:
             keep_rank_only(value)
     session = stack.enter_context(open_session(Outline.of(model), busy=busy, few=few)) if read else None
-    return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys)
+    return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys, singly)

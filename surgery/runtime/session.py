@@ -65,6 +65,8 @@ class Session:
         with _translated():
             self._session = ort.InferenceSession(model, _options(tiny=tiny, busy=busy), [CPU] if tiny else providers())
         self.provider: str = self._session.get_providers()[0]
+        self._running = ort.RunOptions()
+        self._running.log_severity_level = 4
         self._weights = dict(weights or {})
         inputs = (item for item in self._session.get_inputs() if item.name not in self._weights)
         self._inputs = {item.name: _FLOATS.get(item.type) for item in inputs}
@@ -75,8 +77,12 @@ class Session:
         feeds = dict(feeds)  # a sample may be read only now, and its faults are not the runtime's
         with _translated():
             typed = {name: np.asarray(feeds[name], dtype) for name, dtype in self._inputs.items()}
-            results = self._session.run(self._outputs, typed | self._weights)
+            results = self._session.run(self._outputs, typed | self._weights, self._running)
         return dict(zip(self._outputs, results, strict=True))
+
+    def close(self) -> None:
+        """End the runs that other threads have under way. After Ctrl-C, the process would wait for them."""
+        self._running.terminate = True
 
 
 @contextlib.contextmanager
@@ -89,12 +95,15 @@ def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False, fe
     outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
     size = sum(tensor.nbytes for tensor in outline.tensors)
     weights = _as_inputs(outline) if few and size <= _MOST_FED and providers() == [CPU] else {}
-    if size - sum(array.nbytes for array in weights.values()) <= _IN_MEMORY:
-        pieces = wire.inline(outline) if len(outline.tensors) > len(weights) else [outline.proto.SerializeToString()]
-        yield Session(b"".join(wire.chunks(pieces)), tiny=tiny, busy=busy, weights=weights)
-        return
-    with scratch_copy(outline) as path:
-        yield Session(path, tiny=tiny, busy=busy, weights=weights)
+    with contextlib.ExitStack() as stack:
+        model: bytes | Path
+        if size - sum(array.nbytes for array in weights.values()) > _IN_MEMORY:
+            model = stack.enter_context(scratch_copy(outline))
+        elif len(outline.tensors) > len(weights):
+            model = b"".join(wire.chunks(wire.inline(outline)))
+        else:
+            model = outline.proto.SerializeToString()
+        yield stack.enter_context(contextlib.closing(Session(model, tiny=tiny, busy=busy, weights=weights)))
 
 
 def _as_inputs(outline: Outline) -> dict[str, Array]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import io
 import math
@@ -13,9 +12,10 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from surgery.errors import SurgeryError, brief, suggest
+from surgery.graph.limits import TOO_DEEP
 from surgery.graph.outline import Outline, bytes_of, has_data, own_data, proto_tensors, refer
 from surgery.graph.sparse import densify
 from surgery.graph.wire import PROTOBUF_LIMIT
@@ -63,6 +63,7 @@ def load_source(path: str | os.PathLike[str]) -> Source:
     sidecars: dict[str, Sidecar] = {}
     weights: list[ir.TensorProtocol] = []
     try:
+        _check_text(scan.proto)
         for tensor in proto_tensors(scan.proto):
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"tensor '{tensor.name}' has a negative dimension")
@@ -103,6 +104,7 @@ def _parse(path: Path) -> tuple[Scan, os.stat_result]:
     except FileNotFoundError:
         others = [other.name for other in path.parent.glob("*.onnx") if other != path]
         cure = suggest(path.name, others) if others else "Check the path."
+        cure = "Write it with / between its folders." if "\\" in path.name else cure
         raise SurgeryError(f"The model {path} does not exist. {cure}") from None
     except OSError as problem:
         raise SurgeryError(f"Cannot read the model {path}: {brief(problem)}. Check its path and permissions.") from None
@@ -114,13 +116,37 @@ def _scan(path: Path, file: io.BufferedReader, size: int) -> Scan:
     for start, verdict in _IMPOSTORS.items():
         if first.startswith(start):
             raise SurgeryError(f"{path} {verdict}.")
-    with contextlib.suppress(DecodeError):
+    try:
         scan = Scan(file, size)
         if scan.proto.HasField("graph") and scan.proto.opset_import:
             return scan
+    except DecodeError as problem:
+        if "depth" in str(problem).lower():
+            raise SurgeryError(f"{path} {TOO_DEEP}.") from None
     if first[0] == 0x08:  # every writer starts with the IR version
         raise SurgeryError(f"{path} is a truncated or damaged ONNX model. Export or download it again.")
     raise SurgeryError(f"{path} is not an ONNX model. Export one, for example with torch.onnx.export.")
+
+
+def _check_text(model: onnx.ModelProto) -> None:
+    """Protobuf gives a name that is not UTF-8 as bytes, which nothing could write again."""
+    pending: list[Message] = [model]
+    texts: list[str | bytes]
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorShapeProto):
+            texts = [each for dim in message.dim for each in (dim.dim_param, dim.denotation)]
+        elif isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+            texts = [message.name, message.doc_string]
+            pending += [*message.external_data, *message.metadata_props]
+        else:
+            texts = []
+            for field, value in message.ListFields():
+                if field.type == field.TYPE_STRING:
+                    texts += [value] if isinstance(value, (str, bytes)) else value
+                elif field.type == field.TYPE_MESSAGE:
+                    pending += [value] if isinstance(value, Message) else value
+        if bytes in map(type, texts):
+            raise ValueError(f"the text {next(each for each in texts if isinstance(each, bytes))[:60]!r} is not UTF-8")
 
 
 def _check_inline(tensor: onnx.TensorProto) -> None:

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
+from surgery.graph.limits import check_nesting
 from surgery.graph.outline import Outline, proto_tensors, swap_tensors
 from surgery.storage.paths import as_path, same_file, sidecar_path
 from surgery.storage.sidecar import Sidecars
@@ -137,6 +138,8 @@ class _Encoded:
 
 def _outline(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Outline:
     """Outline the model, reading onnx-ir's own external tensors through checked, open files."""
+    if isinstance(model, (ir.Model, onnx.ModelProto)):
+        check_nesting(model)  # nothing could read the file
     if not isinstance(model, ir.Model):
         return Outline.of(model)
     files = Sidecars()

@@ -151,6 +151,10 @@ def check_destination(path: Path) -> None:
     nearest = next(folder for folder in path.parents if os.path.lexists(folder))
     if not nearest.is_dir():
         raise SurgeryError(f"Cannot write {path}: {nearest} is not a folder. Choose another path.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise SurgeryError(
+            f"Cannot write {path}: the folder {nearest} is read-only. Change its permissions, or choose another."
+        )
 
 
 def file_sha256(path: Path) -> str:

@@ -71,13 +71,37 @@ def test_every_key(read, tmp_path):
         FULL.replace("max_segments", "Max-Segments").replace("fold-batchnorm", "fold_batchnorm"),
         FULL.replace("[1, 3, 640, 640]", "1x3x640x640").replace("fp16", "Float16"),
         FULL.replace('["/head/*"]', "/head/*").replace("- simplify", "- simplify:"),
+        FULL.encode("utf-16-be"),
+        FULL.replace("\n", "\r"),
+        FULL.replace("  - ", "\t-\t").replace(": ", ":\t").replace("\n", "\t# it's so\n"),
+        FULL.replace(" {to: fp16}", "\n\t\tto: fp16").replace("  - ", "\t- "),
+        FULL.replace(" {each_pass: false}", "\n\teach_pass: false"),
+        FULL.replace(" {each_pass: false}", "\n\xa0\xa0each_pass: false"),
+        FULL.replace("[1, 3, 640, 640]", "1,3,640,640"),
+        FULL.replace("{images: [1, 3, 640, 640]}", "\n  images: 1, 3, 640, 640"),
+        FULL.replace("orin", "ORIN").replace("simplify", "Simplify").replace("false", "No").replace("auto", "AUTO"),
+        FULL + "target: orin\nrequire: {max_segments: 1}",
     ],
-    ids=range(7),
+    ids=range(17),
 )
 def test_other_spellings_mean_the_same(read, text):
     found, plain = read(text), read(FULL)
     assert found.passes == plain.passes
     assert found.settings.model_dump(exclude={"passes"}) == plain.settings.model_dump(exclude={"passes"})
+
+
+def test_a_tab_in_quotes_stays_one(read):
+    pipeline = read(HEAD + "passes:\n\t- place-layers: {gpu:\t['a\tb',\t\"c\td\"]}")
+    assert pipeline.passes[0].gpu == ("a\tb", "c\td")
+
+
+def test_shapes_with_commas_end_at_the_next_name(read):
+    assert read(HEAD + "shapes: {a: 1,3,3, 7: 2, b: 4, 5}").settings.shapes == {"a": (1, 3, 3), "7": (2,), "b": (4, 5)}
+
+
+@pytest.mark.parametrize("text", ["1e-3", "1E-03", "0.001", ".001", "'1e-3'"])
+def test_a_number_in_any_spelling(read, text):
+    assert read(HEAD + f"verify: {{tolerance: {text}}}").settings.verify.tolerance == 0.001
 
 
 def test_names_that_look_like_other_types_stay_as_written(read):
@@ -108,7 +132,8 @@ def test_names_that_look_like_other_types_stay_as_written(read):
         ("target: gpu\nbuild:\n  device: dla", 5, "has no DLA"),
         ("version: 2", 3, "reads version 1"),
         ("output: other.onnx", 3, "given twice"),
-        ("verify:\n\teach_pass: true", 4, "not tabs"),
+        ("build:\n  memory:\n\tsparsity: true", 5, "not tabs"),
+        ("verify:\n\teach_pass: true\n\t\ttolerance: 1", 5, "not valid YAML"),
         ("target:\xa0gpu\ndata: x.npy", 3, "Line 3 has a non-breaking space"),
         ("```", 3, "Markdown fence"),
         ("shapes: {x: [1, 2}\ntarget: gpu", 3, "not valid YAML"),
@@ -175,8 +200,25 @@ def test_a_mistake_in_set_names_the_flag(read, override, words):
         read(FULL, override)
 
 
-def test_validating_imports_no_heavy_library(tmp_path):
-    (tmp_path / "p.yaml").write_text(FULL)
-    code = "import sys, surgery.cli; surgery.Pipeline.from_yaml(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code, tmp_path / "p.yaml"], text=True).split()
-    assert not {"onnx", "onnx_ir", "onnxruntime", "polygraphy", "numpy"} & set(modules)
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run late.yaml", "is missing"),
+        ("run early.yaml", "Did you mean 'simplify'"),
+        ("convert a.onnx -o b.onnx --target orn", "Did you mean 'orin'"),
+        ("passes", "fold-batchnorm"),
+        *(
+            (f"{each} --help", "Usage")
+            for each in ("", "run", "convert", "check", "compare", "build", "audit", "weights")
+        ),
+    ],
+)
+def test_help_and_mistakes_import_no_heavy_library(tmp_path, arguments, words):
+    (tmp_path / "late.yaml").write_text(FULL.replace("output: build/net.onnx\n", ""))
+    (tmp_path / "early.yaml").write_text(FULL.replace("simplify", "simplfy"))
+    command = [sys.executable, "-X", "importtime", "-m", "surgery", *arguments.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert words in done.stdout + done.stderr
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in modules
+    assert not {"onnx", "onnx_ir", "onnxruntime", "polygraphy", "numpy"} & modules

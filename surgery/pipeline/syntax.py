@@ -1,0 +1,134 @@
+"""From a pipeline file's bytes to YAML's nodes: encodings, tabs, limits, and words for what is not YAML."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from surgery.errors import SurgeryError, brief
+
+MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**24, 200_000, 32
+TOO_MUCH = (
+    f"this is nested too deeply, or expands too far: the limits are {MOST_DEPTH} levels and {MOST_VALUES:,} values. "
+    "Write it out plainly."
+)
+_INDENT = re.compile(r"^[ \t\xa0]+", re.MULTILINE)
+_TAB_OR_QUOTED = re.compile(r"""((?<![^\s\[{,])(?:"(?:\\.|[^"\\\n])*"|'(?:''|[^'\n])*'))|\t""")
+_CURES = {
+    "'`'": "Remove the Markdown fence around the file.",
+    "alias": "Put a pattern that starts with * in quotes.",
+    "escape": "Put text with backslashes in 'single quotes'.",
+    "single document": "Keep one pipeline in a file.",
+}
+
+
+class _TooMuchError(yaml.MarkedYAMLError):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Stops at the limits, and not after megabytes."""
+
+    _values = _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._values += index is not None  # a key has none
+        if self._values > MOST_VALUES or self._depth > MOST_DEPTH:
+            raise _TooMuchError(problem_mark=self.get_mark())
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise SurgeryError(f"The pipeline file {path} does not exist. 'surgery init MODEL' prints one.") from None
+    except (OSError, ValueError) as problem:
+        raise SurgeryError(f"Cannot read the pipeline file {path}: {brief(problem)}. Name a YAML file.") from None
+    if content.startswith(b"\x08") or len(content) > MOST_BYTES:
+        why = "" if content.startswith(b"\x08") else f": the limit is {MOST_BYTES >> 20} MiB"
+        raise SurgeryError(f"{path} is not a pipeline file{why}. If it is a model, use: surgery convert MODEL -o OUT")
+    try:
+        return content.decode(json.detect_encoding(content))  # YAML has JSON's rules. PowerShell's > writes UTF-16
+    except UnicodeDecodeError as problem:
+        line = content.count(b"\n", 0, problem.start) + 1
+        raise SurgeryError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def compose(text: str, name: str, *, by_line: bool) -> yaml.Node | None:
+    """`name` is what messages call the text."""
+
+    def place(line: int) -> str:
+        return f"{name}, line {line}" if by_line else name
+
+    text = _INDENT.sub(lambda found: found[0].replace("\xa0", " "), text)  # pasted from a web page
+    try:
+        try:
+            return _composed(text)
+        except yaml.scanner.ScannerError as problem:
+            if "'\\t'" not in str(problem.problem):
+                raise
+        return _with_tabs(text, place)
+    except _TooMuchError as problem:
+        raise SurgeryError(
+            f"{place(problem.problem_mark.line + 1 if problem.problem_mark else 1)}: {TOO_MUCH}"
+        ) from None
+    except yaml.MarkedYAMLError as problem:
+        marks = [mark.line + 1 for mark in (problem.context_mark, problem.problem_mark) if mark is not None]
+        why = ", ".join(filter(None, (problem.context, problem.problem)))
+        unclosed = "flow" in why or "quoted scalar" in why or "simple key" in why
+        cure = next((cure for word, cure in _CURES.items() if word in why), None)
+        if cure is None and "\xa0" in text:
+            cure = (
+                f"Line {_line_at(text, text.index(chr(0xA0)))} has a non-breaking space. Replace each with a plain one."
+            )
+        cure = cure or "Check the indentation, colons, brackets and quotes there."
+        raise SurgeryError(f"{place(marks[0 if unclosed else -1])}: this is not valid YAML ({why}). {cure}") from None
+    except yaml.reader.ReaderError as problem:
+        raise SurgeryError(
+            f"{place(_line_at(text, problem.position))}: there is a control character. Remove it."
+        ) from None
+    except (RecursionError, ValueError, OverflowError) as problem:
+        raise SurgeryError(f"{name} is not valid YAML ({brief(problem)}). Simplify it.") from None
+
+
+def _composed(text: str) -> yaml.Node | None:
+    root: yaml.Node | None = yaml.compose(text, Loader=_Loader)
+    return root
+
+
+def _with_tabs(text: str, place: Callable[[int], str]) -> yaml.Node | None:
+    """YAML has no tabs. They are read as spaces, if every usual width that makes sense of them makes the same sense."""
+    indents = [found for found in _INDENT.finditer(text) if text[found.end() : found.end() + 1] not in "#\r\n"]
+    tabbed = [found for found in indents if "\t" in found[0]]
+    # Where only tabs indent, one is always deeper than the dash of a list.
+    widths = (2, 4, 8) if tabbed and len(tabbed) < len(indents) else (4,)
+    texts = [_TAB_OR_QUOTED.sub(lambda found: found[1] or " ", _expanded(text, width)) for width in widths]
+    readings: dict[str, str] = {}
+    for each in texts:
+        with contextlib.suppress(yaml.YAMLError):
+            _composed(each)
+            readings.setdefault(repr(list(yaml.parse(each, Loader=yaml.SafeLoader))), each)
+    if len(readings) > 1:
+        raise SurgeryError(
+            f"{place(_line_at(text, tabbed[0].start()))}: tabs and spaces are mixed, so the meaning depends on a tab's "
+            "width. Indent with spaces, not tabs."
+        )
+    return _composed(next(iter(readings.values()), texts[0]))
+
+
+def _expanded(text: str, width: int) -> str:
+    return _INDENT.sub(lambda found: found[0].expandtabs(width), text)
+
+
+def _line_at(text: str, position: int) -> int:
+    return len(text[: position + 1].splitlines())

@@ -1,0 +1,16 @@
+"""The first seeds of each kind. tools/fuzz.py goes on from there."""
+
+import pytest
+
+from tests.fuzz import KINDS
+
+QUICK = {"graph": 120, "log": 600, "cache": 600, "manifest": 120, "model": 200, "pipeline-file": 600}
+SHARES = 4
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("kind", KINDS)
+def test_seeds(kind, share):
+    for seed in range(share, QUICK[kind], SHARES):
+        print(f"python tools/fuzz.py {kind} --first {seed} --seeds 1")
+        KINDS[kind](seed)
