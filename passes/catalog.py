@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from surgery.dla.targets import Target
-from surgery.options import Number, Shape, Texts, Word
+from surgery.options import Number, Shape, Texts, Word, type_word
 from surgery.passes.base import Context, Effect, Pass
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 from surgery.usercode import find_code
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 MAX_STEPS = 512
-_TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
 
 
 class Simplify(Pass):
@@ -88,7 +87,7 @@ class ConvertDtype(Pass):
     def _other_spellings(cls, word: object) -> object:
         if str(word).strip().lower() == "int8":
             raise ValueError("INT8 is not a float type. Add the calibrate pass; 'init --precision int8' shows where")
-        return _TYPE_WORDS.get(word.lower(), word) if isinstance(word, str) else word
+        return type_word(word) if isinstance(word, str) else word
 
     def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if self.to == "bf16" and not target.bf16:

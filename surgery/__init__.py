@@ -10,11 +10,12 @@ from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
     from surgery.passes import Context, GraphSurgeonPass, Pass
-    from surgery.pipeline.auditing import audit_log
-    from surgery.pipeline.building import build_from
-    from surgery.pipeline.comparing import compare_files
     from surgery.pipeline.definition import Pipeline
-    from surgery.pipeline.manager import PassManager, Result
+    from surgery.pipeline.engines.building import build_from
+    from surgery.pipeline.inspection.auditing import audit_log
+    from surgery.pipeline.inspection.comparing import compare_files
+    from surgery.pipeline.running.manager import PassManager
+    from surgery.pipeline.running.result import Result
     from surgery.storage.load import load_onnx_model
     from surgery.storage.save import save_onnx_model
 
@@ -43,12 +44,12 @@ _HOMES = {
     "Context": "passes",
     "GraphSurgeonPass": "passes",
     "Pass": "passes",
-    "PassManager": "pipeline.manager",
+    "PassManager": "pipeline.running.manager",
     "Pipeline": "pipeline.definition",
-    "Result": "pipeline.manager",
-    "audit_log": "pipeline.auditing",
-    "build_from": "pipeline.building",
-    "compare_files": "pipeline.comparing",
+    "Result": "pipeline.running.result",
+    "audit_log": "pipeline.inspection.auditing",
+    "build_from": "pipeline.engines.building",
+    "compare_files": "pipeline.inspection.comparing",
     "load_onnx_model": "storage.load",
     "save_onnx_model": "storage.save",
 }

@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from surgery.errors import SurgeryError, suggest
 
 MOST_MISTAKES = 50  # that are reported at once
+_TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
 Location = tuple[str | int, ...]
 M = TypeVar("M", bound="Options")
 
@@ -51,6 +52,11 @@ def _not_a_switch(given: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(path_text)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+
+
+def type_word(word: str) -> str:
+    """A float type as the code spells it."""
+    return _TYPE_WORDS.get(word.strip().lower(), word)
 
 
 def key_of(word: object) -> str:

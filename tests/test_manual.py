@@ -13,7 +13,7 @@ from surgery import Pipeline
 from surgery.deploy.options import FORMATS, EngineOptions, Memory
 from surgery.dla.targets import TARGETS
 from surgery.passes import PASSES
-from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
+from surgery.pipeline.schema.settings import Build, Require, Save, Settings, Verify
 from surgery.storage.declaration import PRESETS, Data
 from tests.models import noise, ops, parse
 from tests.weights.nets import error, export, saved, state

@@ -14,7 +14,7 @@ from surgery.errors import SurgeryError, count, listing
 
 if TYPE_CHECKING:
     from surgery.audit.verdict import Audit
-    from surgery.pipeline.auditing import Agreement, Audited
+    from surgery.pipeline.inspection.auditing import Agreement, Audited
 
 _MOST = 16
 
@@ -24,7 +24,7 @@ _MOST = 16
 @click.option("--model", metavar="MODEL", help="The model that was built, to compare the log with the prediction.")
 @flags.target
 @flags.shape
-@click.option("--data", metavar="PATH", help="Samples, of which the first pins the model's dynamic inputs.")
+@flags.pinning_data
 @flags.as_json
 @click.option("-v", "--verbose", is_flag=True, help="Name every layer.")
 def audit(
@@ -40,8 +40,8 @@ def audit(
 
     LOG is from trtexec or TensorRT's API, plain or gzipped, or the JSON of --exportLayerInfo.
     """
-    from surgery.pipeline.auditing import audit_log
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.inspection.auditing import audit_log
+    from surgery.pipeline.schema.settings import parse_shapes
 
     if model is None and (target or shape or data):
         raise SurgeryError("--target, --shape and --data are for the prediction. Name the model with --model.")

@@ -22,6 +22,7 @@ _FORMAT = "[NAME=]TYPE:FORMAT"
 @click.option("--no-timing", is_flag=True, help="With --on: do not run the engine to time it.")
 @flags.target
 @flags.shape
+@flags.pinning_data
 @click.option(
     "--device", type=click.Choice(["dla", "gpu"], case_sensitive=False), help="Default: the DLA, if the target has one."
 )
@@ -48,45 +49,35 @@ _FORMAT = "[NAME=]TYPE:FORMAT"
 )
 def build(
     model: str, output: str, host: str | None, no_timing: bool, target: str | None, shape: tuple[str, ...],
-    device: str | None, **options: Any,
+    data: str | None, device: str | None, **options: Any,
 ) -> None:  # fmt: skip
     """Build a TensorRT engine or DLA loadable from a model, here or on a board.
 
     The manifest beside a converted model gives its target, its pinned layers, its INT8 scales and the options of its
     pipeline's build section. These flags replace those options.
     """
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.schema.settings import parse_shapes
 
     options |= {key: _formats(options[key]) for key in ("input_format", "output_format")}
-    options["memory"] = _pairs(options["memory"], "--memory", "dla_sram=512KiB")
+    options["memory"] = flags.pairs(options["memory"], "--memory", "dla_sram=512KiB")
     options["profile"] = {
-        name: _range(ends) for name, ends in _pairs(options["profile"], "--profile", "x=1x8:2x8:4x8").items()
+        name: _range(ends) for name, ends in flags.pairs(options["profile"], "--profile", "x=1x8:2x8:4x8").items()
     }
     given, shapes = {key: value for key, value in options.items() if value not in (None, {})}, parse_shapes(shape)
-    from surgery.pipeline.building import build_from
+    from surgery.pipeline.engines.building import build_from
 
     with Terminal() as terminal:
         outcome = build_from(
             model, output, target=target, device=device, shapes=shapes, host=host, measure=not no_timing,
-            options=given, observer=terminal,
+            options=given, data=data, observer=terminal,
         )  # fmt: skip
     show_audits(outcome.audits)
     show_files(outcome.files)
 
 
-def _pairs(given: Sequence[str], flag: str, example: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, _, value in (each.rpartition("=") for each in given):
-        if not name:
-            raise SurgeryError(f"{flag} {value} names nothing. Write it like {flag} {example}.")
-        if found.setdefault(name, value) != value:
-            raise SurgeryError(f"{flag} gives '{name}' two values. Keep one.")
-    return found
-
-
 def _formats(given: Sequence[str]) -> str | dict[str, str]:
     """One for all, or each by name."""
-    return given[0] if len(given) == 1 and "=" not in given[0] else _pairs(given, "A format", "images=fp16:chw16")
+    return given[0] if len(given) == 1 and "=" not in given[0] else flags.pairs(given, "A format", "images=fp16:chw16")
 
 
 def _range(text: str) -> dict[str, str]:

@@ -66,7 +66,7 @@ def run(
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
     from surgery.pipeline.definition import Pipeline, read_document
-    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
+    from surgery.pipeline.schema.settings import parse_preprocessing, parse_shapes
 
     path = Path(os.path.expanduser(file))
     document = read_document(path, overrides)
@@ -110,7 +110,7 @@ def init(model: str, output: str | None, **given: Any) -> None:
 @click.argument("model")
 @flags.target
 @flags.shape
-@click.option("--data", metavar="PATH", help="Samples, of which the first pins the dynamic inputs.")
+@flags.pinning_data
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document, with every node.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every cause, and name every node.")
 def check(
@@ -121,8 +121,8 @@ def check(
     Writes nothing. The manifest beside a converted model gives its target and its pinned layers.
     """
     from surgery.cli.findings import show_findings
-    from surgery.pipeline.checking import check_model
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.inspection.checking import check_model
+    from surgery.pipeline.schema.settings import parse_shapes
 
     shapes = parse_shapes(shape)
     with Terminal() as terminal:
@@ -151,7 +151,7 @@ def passes(name: str | None) -> None:
     """
     from surgery.passes.catalog import PASSES
     from surgery.passes.user import find_pass
-    from surgery.pipeline.steps import builtin_pass
+    from surgery.pipeline.schema.steps import builtin_pass
 
     if name is not None:
         show_pass(find_pass(name, Path.cwd()) if ":" in name else builtin_pass(name), full=True)
@@ -167,7 +167,7 @@ def _default_pipeline(
     **switches: bool,
 ) -> Pipeline:  # fmt: skip
     from surgery.dla.targets import target_named
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.schema.settings import parse_shapes
     from surgery.pipeline.template import default_pipeline
 
     name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)

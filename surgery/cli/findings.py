@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from surgery.cli.printing import say
 from surgery.errors import count, listing
-from surgery.pipeline.wording import describe_placement
+from surgery.pipeline.delivery.wording import describe_placement
 
 if TYPE_CHECKING:
-    from surgery.pipeline.checking import Finding, Findings
+    from surgery.pipeline.inspection.checking import Finding, Findings
 
 _MOST_CAUSES = 12
 _TITLES = {"gpu": "Off the DLA", "unknown": "Not known", "dla": "On the DLA, with a caveat"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +10,7 @@ import click
 from surgery.dla.targets import DEFAULT_TARGET, TARGETS
 from surgery.errors import SurgeryError
 
+Split = Callable[[str, str], tuple[str, str, str]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -25,6 +26,7 @@ data = click.option(
     metavar="PATH",
     help="Samples: images, .npz, .npy, Polygraphy's .json, a folder of them, or LOADER.py:NAME. The default is noise.",
 )
+pinning_data = click.option("--data", metavar="PATH", help="Samples, of which the first pins the dynamic inputs.")
 preprocess = click.option(
     "--preprocess",
     multiple=True,
@@ -69,8 +71,20 @@ def of_a_conversion(command: F) -> F:
 
 def samples_from(path: str | None, preprocessing: tuple[str, ...]) -> str | dict[str, str] | None:
     """--data and --preprocess, as a pipeline's `data`."""
-    from surgery.pipeline.settings import parse_preprocessing
+    from surgery.pipeline.schema.settings import parse_preprocessing
 
     if path is None and preprocessing:
         raise SurgeryError("--preprocess is for images. Name their folder with --data.")
     return {**parse_preprocessing(preprocessing), "path": path} if path is not None and preprocessing else path
+
+
+def pairs(given: Iterable[str], flag: str, example: str, *, split: Split = str.rpartition) -> dict[str, str]:
+    """A repeated NAME=VALUE. By default it is the name that may hold a further '='."""
+    found: dict[str, str] = {}
+    for pair in given:
+        name, _, value = split(pair, "=")
+        if not (name and value):
+            raise SurgeryError(f"{flag} {pair} is not NAME=VALUE. Write it like {flag} {example}.")
+        if found.setdefault(name, value) != value:
+            raise SurgeryError(f"{flag} gives '{name}' two values. Keep one.")
+    return found

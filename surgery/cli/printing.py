@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING
 
 from surgery.dla.targets import Target
 from surgery.errors import shown
-from surgery.pipeline.wording import describe_placement, inert, pass_lines, result_lines
+from surgery.pipeline.delivery.wording import describe_placement, inert, pass_lines, result_lines
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
     from rich.status import Status
 
     from surgery.passes.base import Pass
-    from surgery.pipeline.manager import Result
+    from surgery.pipeline.running.result import Result
 
 __all__ = ["Terminal", "describe_placement", "say", "show_files", "show_pass", "show_result"]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from surgery.cli import flags
 from surgery.cli.printing import Terminal, say, show_files
-from surgery.errors import SurgeryError, count, listing, nearest
+from surgery.errors import count, listing, nearest
 
 if TYPE_CHECKING:
     from surgery.weights.listing import Weight
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @click.argument("model")
 @click.argument("patterns", nargs=-1, metavar="[PATTERN]...")
 @click.option("--filter", "filters", multiple=True, metavar="PATTERN", help="As a PATTERN. Repeatable.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@flags.as_json
 @click.option("--stubs", is_flag=True, help="Print rename rules to paste under a pipeline file's 'passes', and edit.")
 def list_(model: str, patterns: tuple[str, ...], filters: tuple[str, ...], as_json: bool, stubs: bool) -> None:
     """List the weights by path, with shape, type, size and origin.
@@ -65,10 +66,11 @@ def load(
     be accounted for. Convert the result as you did the export.
     """
     from surgery.pipeline.definition import Pipeline
-    from surgery.pipeline.execution import execute
+    from surgery.pipeline.delivery.execution import execute
     from surgery.weights.listing import list_weights
 
-    passes = [{"load-weights": options | {"map": _map(pairs)}}]
+    names = flags.pairs(pairs, "--map", "fc.weight=head.weight", split=str.partition)
+    passes = [{"load-weights": options | {"map": names}}]
     settings = {"input": model, "output": output, "passes": passes, "frozen": frozen, "verify": False}
     with Terminal(verbose=verbose) as terminal:
         result = execute(Pipeline.from_dict(settings), terminal, to_build=False)
@@ -77,17 +79,6 @@ def load(
     if result.frozen is not None:
         say(result.frozen.describe())
     show_files(result.files)
-
-
-def _map(pairs: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for pair in pairs:
-        tensor, _, weight = pair.partition("=")
-        if not (tensor and weight):
-            raise SurgeryError(f"--map {pair} is not TENSOR=WEIGHT. Write it like --map fc.weight=head.weight.")
-        if found.setdefault(tensor, weight) != weight:
-            raise SurgeryError(f"--map gives '{tensor}' two names. Keep one.")
-    return found
 
 
 def _table(weights: Sequence[Weight]) -> Iterator[str]:
@@ -102,7 +93,7 @@ def _table(weights: Sequence[Weight]) -> Iterator[str]:
 
 def _stubs(weights: Sequence[Weight]) -> Iterator[str]:
     """Each name maps to itself until it is edited."""
-    from surgery.pipeline.template import quoted
+    from surgery.pipeline.schema.syntax import quoted
 
     if not weights:
         yield "  # There is no weight to rename."

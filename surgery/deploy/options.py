@@ -11,12 +11,11 @@ from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, m
 
 from surgery.dla.targets import Target
 from surgery.errors import suggest
-from surgery.options import Count, Options, PathText, Shape
+from surgery.options import Count, Options, PathText, Shape, type_word
 
 MIB = 2**20
 _UNITS = {"b": 1, "k": 2**10, "m": MIB, "g": 2**30}
 _LEAST_POOL = 4096
-_TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ FORMATS = {
 def _format_from(given: Any) -> str:
     """`TYPE:FORMAT`. A linear tensor keeps its own type unless one is given."""
     kind, _, word = str(given).strip().lower().replace("-", "_").rpartition(":")
-    kind, word = _TYPE_WORDS.get(kind, kind), {"chw": "linear", "hwc4": "dla_hwc4"}.get(word, word)
+    kind, word = type_word(kind), {"chw": "linear", "hwc4": "dla_hwc4"}.get(word, word)
     if word not in FORMATS:
         raise ValueError(f"{given!r} is not a format. {suggest(word, FORMATS)}")
     types = FORMATS[word].types

@@ -1,1 +1,5 @@
-"""The pipeline file, the pass manager, and what a run leaves beside the model."""
+"""A pipeline file, its run, and what `check`, `compare`, `build` and `audit` do with a model."""
+
+from surgery.pipeline import former
+
+former.install()

@@ -12,14 +12,14 @@ from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
 from surgery.errors import SurgeryError
 from surgery.options import OptionError, key_of
 from surgery.passes.base import Pass
-from surgery.pipeline.document import Document
-from surgery.pipeline.settings import Settings, default_passes
-from surgery.pipeline.steps import resolve
+from surgery.pipeline.schema.document import Document
+from surgery.pipeline.schema.settings import Settings, default_passes
+from surgery.pipeline.schema.steps import resolve
 from surgery.report import Observer
 from surgery.startup import import_onnx_ir
 
 if TYPE_CHECKING:
-    from surgery.pipeline.manager import Result
+    from surgery.pipeline.running.result import Result
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Pipeline:
     def run(self, observer: Observer | None = None) -> Result:
         """Load, run the passes, verify, build and save. If any step fails, no file changes."""
         import_onnx_ir()
-        from surgery.pipeline.execution import execute
+        from surgery.pipeline.delivery.execution import execute
 
         return execute(self, observer or Observer())
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from surgery.dla.targets import TARGETS
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype
 from surgery.pipeline.definition import Pipeline
-from surgery.pipeline.settings import FORMAT_VERSION, default_passes
+from surgery.pipeline.schema.settings import FORMAT_VERSION, default_passes
+from surgery.pipeline.schema.syntax import quoted
 from surgery.storage.declaration import Data
 
 _TEMPLATE = """\
@@ -113,7 +111,7 @@ def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
     """
     from surgery.graph.interface import normalize
     from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
-    from surgery.pipeline.manifest import beside
+    from surgery.pipeline.records.companions import beside
     from surgery.storage.load import load_onnx_model
 
     settings, model = pipeline.settings, load_onnx_model(pipeline.path(pipeline.settings.input))
@@ -156,8 +154,3 @@ def _data(data: str | Data) -> str:
 def _flow(options: Mapping[str, Any]) -> str:
     entries = (f"{key}: {quoted(value) if key == 'path' else value}" for key, value in options.items())
     return "{" + ", ".join(entries) + "}"
-
-
-def quoted(text: Any) -> str:
-    """Any text as one line of ASCII that YAML reads back as the same text."""
-    return yaml.safe_dump(str(text), default_style='"', width=math.inf).strip()

@@ -19,7 +19,7 @@ from PIL import Image
 
 from surgery import Observer, SurgeryError
 from surgery.deploy.board import Board
-from surgery.pipeline.building import build_from
+from surgery.pipeline.engines.building import build_from
 from tests.audit.logs import LISTS_8, TIMING, stamped
 from tests.conftest import TRTEXEC
 from tests.deploy.test_options import in_parts

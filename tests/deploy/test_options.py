@@ -12,10 +12,10 @@ from surgery import SurgeryError
 from surgery.deploy.configure import configure, not_taken
 from surgery.deploy.options import EngineOptions
 from surgery.dla.targets import TARGETS
-from surgery.pipeline.builders import Here
-from surgery.pipeline.building import build_from
-from surgery.pipeline.manifest import read_build_needs
-from surgery.pipeline.planning import plan_for
+from surgery.pipeline.engines.builders import Here
+from surgery.pipeline.engines.building import build_from
+from surgery.pipeline.engines.planning import plan_for
+from surgery.pipeline.records.manifest import read_build_needs
 from surgery.storage.load import load_source
 from tests.deploy.test_script import PINS, chain
 from tests.int8.nets import classifier, net, quantize
@@ -187,10 +187,10 @@ def test_what_cannot_be_built_is_refused_before_anything_is_written(convert, set
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--memory 1MiB", "names nothing"),
+        ("--memory 1MiB", "is not NAME=VALUE"),
         ("--memory dla_sram=1 --memory dla_sram=2", "two values"),
         ("--profile x=1x3", "three shapes"),
-        ("--input-format chw16 --input-format chw32", "names nothing"),
+        ("--input-format chw16 --input-format chw32", "is not NAME=VALUE"),
         ("--standalone --device gpu", "is for the DLA"),
         ("--timing-cache net.onnx", "both the model and the timing cache"),
         ("--on -oProxyCommand=false", "is not a host"),
@@ -262,7 +262,7 @@ def test_a_part_is_built_by_the_manifest_of_the_whole(folder, monkeypatch):
         plans.extend(piece.plan for piece in pieces)
         raise SurgeryError("far enough")
 
-    monkeypatch.setattr("surgery.pipeline.building.ready_tensorrt", lambda **_: None)
+    monkeypatch.setattr("surgery.pipeline.engines.building.ready_tensorrt", lambda **_: None)
     monkeypatch.setattr(Here, "build", build)
     for name, words in (("out.0.dla", "far enough"), ("out.1.gpu", "far enough"), ("out", "built in parts")):
         with pytest.raises(SurgeryError, match=words):

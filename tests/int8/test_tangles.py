@@ -6,7 +6,7 @@ import pytest
 
 from surgery import Pipeline, SurgeryError
 from surgery.int8.fidelity import Noise
-from surgery.pipeline.settings import default_passes
+from surgery.pipeline.schema.settings import default_passes
 from tests.int8.nets import as_built, quantizing_in_fp32
 from tests.lowering import generators
 from tests.lowering.properties import SEEDS

@@ -195,7 +195,7 @@ def test_a_renamed_model_loads_under_either_set_of_names():
     [
         (["new.npz", "-o", "new.npz"], "both a checkpoint and the output"),
         (["nwe.npz", "-o", "out.onnx"], "Did you mean 'new.npz'"),
-        (["new.npz", "-o", "out.onnx", "--map", "w"], "not TENSOR=WEIGHT"),
+        (["new.npz", "-o", "out.onnx", "--map", "w"], "not NAME=VALUE"),
         (["new.npz", "-o", "out.onnx", "--epsilon", "1e-3"], "Give 'base' too"),
         (["net.onnx", "-o", "out.onnx"], "not a checkpoint of a known kind"),
     ],

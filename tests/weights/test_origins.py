@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from surgery import PassManager, SurgeryError
-from surgery.pipeline.settings import default_passes
+from surgery.pipeline.schema.settings import default_passes
 from surgery.weights.listing import list_weights
 from tests.models import noise, parse, weights
 from tests.weights.nets import chain, export, loading, named, state, through

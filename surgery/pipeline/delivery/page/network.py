@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from surgery.dla.placement import Place, Placement
 from surgery.graph.nodes import label, reads
-from surgery.pipeline.page.causes import Cause, key_of
+from surgery.pipeline.delivery.page.causes import Cause, key_of
 
 WIDTH = 1080
 _LANES = 8  # a wider step of the graph takes several columns

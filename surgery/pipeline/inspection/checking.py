@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,12 +47,10 @@ from surgery.passes.catalog import (
 from surgery.passes.quantizing.stripping import fuse_qdq
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.naming import name_nodes
-from surgery.pipeline.manager import prepare
-from surgery.pipeline.manifest import BuildNeeds, read_build_needs
+from surgery.pipeline.records.needs import BuildNeeds, read_build_needs
+from surgery.pipeline.running.preparing import prepare
 from surgery.report import Observer, PassReport
-from surgery.storage.dataset import Dataset
 from surgery.storage.load import load_source
-from surgery.storage.samples import inputs_of
 
 _MOST_FOLDED = 2**28  # bytes
 _PIN_SHAPES = "--shape"
@@ -134,11 +131,7 @@ def check_model(
     except SurgeryError as problem:
         notices.notice(f"The manifest is ignored. {problem}")
     model, platform = source.model, platform or target_named(needs.target)
-    prepare(model, shapes or {}, notices)
-    if data is not None:
-        with contextlib.closing(Dataset(data)) as dataset:
-            sample = {} if dataset.holds_images else next(dataset.read(inputs_of(model)))  # images have no one size
-        prepare(model, {name: array.shape for name, array in sample.items()}, notices)
+    prepare(model, shapes or {}, notices, data)
     findings = examine(model, platform, needs, observer, cures=cures)
     return replace(findings, notices=[*notices.sentences, *findings.notices])
 

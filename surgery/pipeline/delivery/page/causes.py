@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from surgery.dla.placement import IN_FP32, Place
 from surgery.errors import listing
-from surgery.pipeline.checking import Finding, Findings
+from surgery.pipeline.inspection.checking import Finding, Findings
 from surgery.report import PassReport
 
 _BY_HELP = {

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from surgery.pipeline.page.network import WIDTH
+from surgery.pipeline.delivery.page.network import WIDTH
 from surgery.verify.contrast import Row
 
 _LEFT, _TOP, _HEIGHT = 44, 8, 150

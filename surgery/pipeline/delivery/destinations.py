@@ -10,20 +10,20 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.passes.catalog import Calibrate, StripQdq
-from surgery.pipeline.manifest import (
+from surgery.pipeline.engines.planning import Piece, files_of
+from surgery.pipeline.records.companions import (
     INPUTS,
     OUTPUTS,
     REPORT,
     beside,
     cache_path,
-    checkpoints_of,
     earlier_parts,
     manifest_path,
     part_path,
 )
-from surgery.pipeline.planning import Piece, files_of
-from surgery.pipeline.settings import Build
-from surgery.pipeline.splitting import Part
+from surgery.pipeline.records.manifest import checkpoints_of
+from surgery.pipeline.running.splitting import Part
+from surgery.pipeline.schema.settings import Build
 from surgery.storage.load import Source
 from surgery.storage.paths import as_path, check_distinct, same_file
 from surgery.storage.save import check_output

@@ -13,8 +13,8 @@ from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
 from surgery.int8.outcome import with_qdq
-from surgery.pipeline.manager import Result
-from surgery.pipeline.ports import PortChange
+from surgery.pipeline.running.ports import PortChange
+from surgery.pipeline.running.result import Result
 from surgery.runtime.runner import runnable
 from surgery.runtime.standins import StandIns
 from surgery.verify.contrast import Bound, Contrast, Keep, contrast

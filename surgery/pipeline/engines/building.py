@@ -17,11 +17,12 @@ from surgery.deploy.plan import BuildPlan
 from surgery.dla.placement import predict
 from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
 from surgery.errors import SurgeryError, listing
-from surgery.pipeline.auditing import Audited
-from surgery.pipeline.builders import Here, OnBoard, on_board, ready_tensorrt
-from surgery.pipeline.manager import prepare
-from surgery.pipeline.manifest import BuildNeeds, cache_path, manifest_path, read_build_needs, read_quantization
-from surgery.pipeline.planning import Piece, check_formats, files_of, limits_of, on_the_gpu, plan_for
+from surgery.pipeline.engines.builders import Here, OnBoard, on_board, ready_tensorrt
+from surgery.pipeline.engines.planning import Piece, check_formats, files_of, limits_of, on_the_gpu, plan_for
+from surgery.pipeline.inspection.auditing import Audited
+from surgery.pipeline.records.companions import cache_path, manifest_path
+from surgery.pipeline.records.needs import BuildNeeds, read_build_needs, read_quantization
+from surgery.pipeline.running.preparing import prepare
 from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
@@ -56,6 +57,7 @@ def build_from(
     model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None = None,
     device: str | None = None, shapes: Mapping[str, Sequence[int]] | None = None, host: str | None = None,
     measure: bool = True, options: Mapping[str, Any] | None = None, observer: Observer | None = None,
+    data: str | None = None,
 ) -> Outcome:  # fmt: skip
     """Build a model as it is, here or on a `host`. Its manifest gives the target, the pins and the options.
 
@@ -82,7 +84,7 @@ def build_from(
         core = needs.options.dla_core
         builder = board or Here(ready_tensorrt(use_dla=use_dla, dla_core=core, observer=observer), observer)
 
-        prepare(source.model, shapes or {}, observer).declare_outputs(source.model)
+        prepare(source.model, shapes or {}, observer, data).declare_outputs(source.model)
         check_formats(given, [source.model])
         plan = plan_for(source.model, platform, needs, read_quantization(source, needs), use_dla=use_dla)
         if plan.no_fallback and (off := predict(source.model, platform).on("gpu")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -132,3 +133,8 @@ def _expanded(text: str, width: int) -> str:
 
 def _line_at(text: str, position: int) -> int:
     return len(text[: position + 1].splitlines())
+
+
+def quoted(text: object) -> str:
+    """Any text as one line of ASCII that YAML reads back as the same text."""
+    return yaml.safe_dump(str(text), default_style='"', width=math.inf).strip()

@@ -15,30 +15,23 @@ from surgery.deploy.script import Job, script_for
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.errors import listing
 from surgery.passes.weight_passes import LoadWeights
-from surgery.pipeline.destinations import CACHE, MANIFEST, SCRIPT, Destinations
-from surgery.pipeline.manager import PassManager, Result
-from surgery.pipeline.manifest import (
-    INPUTS,
-    OUTPUTS,
-    REPORT,
-    BuildNeeds,
-    beside,
-    cache_path,
-    describe_run,
-    encode,
-    stem_of,
-)
-from surgery.pipeline.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
-from surgery.pipeline.retraining import refuse_if_transformed
-from surgery.pipeline.settings import Build
+from surgery.pipeline.delivery.destinations import CACHE, MANIFEST, SCRIPT, Destinations
+from surgery.pipeline.delivery.retraining import refuse_if_transformed
+from surgery.pipeline.engines.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
+from surgery.pipeline.records.companions import INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
+from surgery.pipeline.records.manifest import describe_run, encode
+from surgery.pipeline.records.needs import BuildNeeds
+from surgery.pipeline.running.manager import PassManager
+from surgery.pipeline.running.result import Result
+from surgery.pipeline.schema.settings import Build
 from surgery.report import Observer
 from surgery.storage.declaration import moved
 from surgery.storage.load import Source, load_source
 from surgery.storage.save import Companion, Hashes, save_with_companions
 
 if TYPE_CHECKING:
-    from surgery.pipeline.builders import Here, OnBoard
     from surgery.pipeline.definition import Pipeline
+    from surgery.pipeline.engines.builders import Here, OnBoard
 
 _KEPT_SAMPLES = 3  # for the golden files and the report
 
@@ -85,7 +78,7 @@ def _builder_of(pipeline: Pipeline, observer: Observer, stack: contextlib.ExitSt
     build, target = pipeline.settings.build, pipeline.target
     if build is None or build.script_only:
         return None
-    from surgery.pipeline.builders import Here, on_board, ready_tensorrt
+    from surgery.pipeline.engines.builders import Here, on_board, ready_tensorrt
 
     if build.host is None:
         use_dla = target.dla is not None and build.device != "gpu"
@@ -132,7 +125,7 @@ class _Delivery:
             self._observer.notice(sentence)
 
     def add_golden(self) -> None:
-        from surgery.pipeline.golden import golden_of
+        from surgery.pipeline.delivery.golden import golden_of
         from surgery.verify.exchange import check_command
 
         self._observer.working("Computing the golden outputs")
@@ -151,7 +144,7 @@ class _Delivery:
             )
 
     def add_report(self) -> None:
-        from surgery.pipeline.page import render_report
+        from surgery.pipeline.delivery.page import render_report
 
         self._observer.working("Writing the report")
         names = {"source": self._places.model.name, "output": self._places.output.name, "stem": self._stem}

@@ -14,13 +14,13 @@ from surgery.audit.record import Record
 from surgery.audit.verdict import Audit, judge
 from surgery.dla.targets import DEFAULT_TARGET, runs_on, target_for
 from surgery.errors import SurgeryError, count, listing
-from surgery.pipeline.settings import parse_shapes
-from surgery.pipeline.template import quoted
+from surgery.pipeline.schema.settings import parse_shapes
+from surgery.pipeline.schema.syntax import quoted
 from surgery.report import Observer
 from surgery.storage.paths import as_path
 
 if TYPE_CHECKING:
-    from surgery.pipeline.checking import Finding, Findings
+    from surgery.pipeline.inspection.checking import Finding, Findings
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def audit_log(
     record = read_record(as_path(log))
     if model is None:
         return Audited(judge(record))
-    from surgery.pipeline.checking import check_model
+    from surgery.pipeline.inspection.checking import check_model
 
     seen = record.tensorrt and target_for(record.tensorrt, record.device or "")
     default = seen.name if seen else DEFAULT_TARGET

@@ -10,7 +10,7 @@ from pathlib import Path
 from surgery.errors import SurgeryError, shown
 from surgery.passes.load import FROM_THE_SOURCE, transformed
 from surgery.passes.weight_passes import transforming
-from surgery.pipeline.manifest import manifest_path
+from surgery.pipeline.records.companions import manifest_path
 from surgery.storage.load import Source
 from surgery.storage.paths import same_file
 from surgery.weights.record import passes_on_record

@@ -14,7 +14,7 @@ from surgery.report import Approximation, PassReport
 if TYPE_CHECKING:
     from surgery.dla.placement import Placement
     from surgery.int8.outcome import Quantization
-    from surgery.pipeline.manager import Result
+    from surgery.pipeline.running.result import Result
 
 _MOST_REASONS = 8
 

@@ -20,9 +20,10 @@ from surgery.graph.constants import Array
 from surgery.graph.outline import Outline
 from surgery.graph.shapes import dynamic_inputs, fits
 from surgery.int8.outcome import with_qdq
-from surgery.pipeline.manager import prepare
-from surgery.pipeline.manifest import OUTPUTS, manifest_path, read_build_needs, read_quantization
-from surgery.pipeline.quantizing import USUAL_SNR
+from surgery.pipeline.records.companions import OUTPUTS, manifest_path
+from surgery.pipeline.records.needs import read_build_needs, read_quantization
+from surgery.pipeline.running.preparing import prepare
+from surgery.pipeline.running.quantizing import USUAL_SNR
 from surgery.report import Observer
 from surgery.runtime.runner import runnable
 from surgery.runtime.standins import StandIns

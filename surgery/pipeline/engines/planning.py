@@ -15,8 +15,8 @@ from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import LAYERS, LOG, TIMES, script_limits
 from surgery.dla.targets import Target
 from surgery.int8.outcome import Quantization
-from surgery.pipeline.manifest import BuildNeeds
-from surgery.pipeline.splitting import Part
+from surgery.pipeline.records.needs import BuildNeeds
+from surgery.pipeline.running.splitting import Part
 
 FAILED = ".failed.log"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from surgery.dla.placement import Place, Placement
 from surgery.dla.targets import Target
 from surgery.errors import RequirementError, count, listing
-from surgery.pipeline.settings import Require
+from surgery.pipeline.schema.settings import Require
 from surgery.report import Observer
 
 

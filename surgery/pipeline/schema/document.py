@@ -13,7 +13,7 @@ import yaml
 
 from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
-from surgery.pipeline.syntax import MOST_DEPTH, MOST_VALUES, TOO_MUCH, compose, read_text
+from surgery.pipeline.schema.syntax import MOST_DEPTH, MOST_VALUES, TOO_MUCH, compose, read_text
 
 _MOST_CHARACTERS = 2**26
 _HOLD_NAMES = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # their keys keep their case

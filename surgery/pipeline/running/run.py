@@ -1,54 +1,47 @@
-"""Running passes over a model, under verification. Nothing here writes a file."""
+"""One model on its way through the passes: what is verified when, and what follows the last pass."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
-import onnx
 import onnx_ir as ir
 
-from surgery.dla.placement import Place, Placement, place_nodes, placement_of
-from surgery.dla.targets import DEFAULT_TARGET, target_named
-from surgery.errors import SurgeryError, VerificationError, count, listing
-from surgery.graph.constants import Array, read_only
+from surgery.dla.placement import Place, place_nodes, placement_of
+from surgery.errors import SurgeryError, VerificationError, listing
+from surgery.graph.constants import read_only
 from surgery.graph.interface import Interface, checker_complaint, normalize
-from surgery.graph.limits import check_nesting, check_sizes
+from surgery.graph.limits import check_sizes
 from surgery.graph.nodes import walk
 from surgery.graph.outline import Outline, swap_tensors
 from surgery.graph.scales import restore_scales, scales_by_name
-from surgery.graph.shapes import infer_shapes, pin_shapes
-from surgery.graph.sparse import densify
+from surgery.graph.shapes import infer_shapes
 from surgery.int8.outcome import Quantization
 from surgery.passes.base import Context, Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Extract, StripQdq, is_builtin, wishes
 from surgery.passes.precision import gauge_for
 from surgery.passes.quantizing import is_quantized_in_any_way
-from surgery.pipeline.custody import Custody
-from surgery.pipeline.ports import Ports, adapt_ports, require_static, restored
-from surgery.pipeline.quantizing import Int8Run, complete_scales
-from surgery.pipeline.requirements import check_needs_no_gpu, check_requirements
-from surgery.pipeline.sampling import Sampler
-from surgery.pipeline.settings import Require, Verify, Work
-from surgery.pipeline.splitting import Part, split_model
-from surgery.pipeline.steps import resolve
+from surgery.pipeline.running.custody import Custody
+from surgery.pipeline.running.ports import Ports, adapt_ports, require_static, restored
+from surgery.pipeline.running.preparing import prepare
+from surgery.pipeline.running.quantizing import Int8Run, complete_scales
+from surgery.pipeline.running.requirements import check_needs_no_gpu, check_requirements
+from surgery.pipeline.running.result import Result, Trace
+from surgery.pipeline.running.sampling import Sampler
+from surgery.pipeline.running.splitting import Part, split_model
+from surgery.pipeline.schema.settings import Work
 from surgery.report import Observer, PassReport
-from surgery.storage.dataset import Dataset, Loader, is_loader
-from surgery.storage.declaration import Data
-from surgery.storage.load import load_onnx_model
+from surgery.storage.dataset import Dataset
 from surgery.usercode import describe
-from surgery.verify.verifier import Verification, Verifier
-from surgery.weights.freezing import Freezing
+from surgery.verify.verifier import Verifier
 
 if TYPE_CHECKING:
-    from surgery.pipeline.auditing import Audited
+    from surgery.pipeline.running.manager import PassManager
+
 
 _DECLARE = "If it is meant to change what the model computes, give it the effect 'changes'."
 _NO_DATA = (
@@ -58,126 +51,7 @@ _NO_DATA = (
 _NEW_TENSOR = "Weights are shared, so give the value a new tensor: value.const_value = onnx_ir.tensor(array)."
 
 
-@dataclass(frozen=True)
-class Trace:
-    """What a result can be held against once the run is over."""
-
-    original: Outline  # with its shapes pinned
-    reference: Outline  # what the result must compute: the original, unless a pass changed that on purpose
-    samples: list[Mapping[str, Array]]  # the first few, for the reference
-
-
-@dataclass(frozen=True)
-class Result:
-    model: ir.Model
-    reports: list[PassReport]
-    verification: Verification | None  # None if it was turned off
-    placement: Placement  # predicted
-    fp32_nodes: frozenset[str]  # those that the build must keep in FP32
-    files: list[Path] = field(default_factory=list)  # what a pipeline wrote, the model first
-    engine: Path | None = None
-    parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
-    int8: Quantization | None = None
-    frozen: Freezing | None = None  # if the run had such patterns
-    ports: Ports | None = None  # if the inputs and outputs were made the DLA's
-    trace: Trace | None = None
-    audits: list[Audited] = field(default_factory=list)  # of a build on a board
-    check_command: str | None = None  # checks the engine against the golden files
-
-    @property
-    def gpu_nodes(self) -> frozenset[str]:
-        """The nodes that the build must keep on the GPU."""
-        return frozenset(place.name for place in self.placement.nodes if place.pinned)
-
-
-class PassManager:
-    """Passes in a checked order. The arguments are the pipeline file's keys of the same names.
-
-    `keep_samples` is how many samples the result's trace holds.
-    """
-
-    def __init__(
-        self,
-        passes: Sequence[Any] | None = None,
-        *,
-        target: str = DEFAULT_TARGET,
-        shapes: Mapping[str, Sequence[int] | str] | None = None,
-        data: str | os.PathLike[str] | Mapping[str, Any] | Data | Loader | None = None,
-        verify: bool | Mapping[str, Any] | Verify = True,
-        split: bool = False,
-        require: Mapping[str, int | None] | Require | None = None,
-        frozen: str | Sequence[str] = (),
-        io: str | None = None,
-        gpu_fallback: bool = True,
-        keep_samples: int = 0,
-    ) -> None:
-        given = {
-            "passes": passes,
-            "target": target,
-            "shapes": shapes,
-            "data": None if is_loader(data) else data,
-            "verify": verify,
-            "split": split,
-            "require": require,
-            "frozen": frozen,
-            "io": io or ("keep" if gpu_fallback else "dla"),
-        }
-        self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
-        self._work = Work.parse(given, "PassManager")
-        self.target = target_named(self._work.target)
-        self.passes = resolve(self._work.passes, self.target, Path.cwd())
-        source = cast("Loader", data) if is_loader(data) else self._work.data
-        self._data = None if source is None else Dataset(source)
-        test = self._work.verify.test_data
-        self._test = None if test is None else Dataset(test, like=self._work.data)
-        self.data_files = [file for each in (self._data, self._test) if each is not None for file in each.files]
-
-    def run(
-        self, model: ir.Model | onnx.ModelProto | str | os.PathLike[str], observer: Observer | None = None
-    ) -> Result:
-        """Run the passes on a copy of the model, which shares its weights."""
-        own = load_onnx_model(model) if isinstance(model, (str, os.PathLike)) else _copy(model)
-        return self.run_in_place(own, observer or Observer())
-
-    def run_in_place(self, model: ir.Model, observer: Observer) -> Result:
-        """For a model that was just loaded, and that nothing else needs."""
-        observer.working("Inferring shapes")
-        with contextlib.closing(_Run(self, self._work, (self._data, self._test), model, observer)) as run:
-            for step in self.passes:
-                run.apply(step)
-            return run.finish()
-
-
-def _copy(model: ir.Model | onnx.ModelProto) -> ir.Model:
-    if isinstance(model, (ir.Model, onnx.ModelProto)):
-        check_nesting(model)
-    outline = Outline.of(model)
-    if outline.proto is model:
-        outline = Outline(onnx.ModelProto())
-        outline.proto.CopyFrom(model)
-    return densify(outline).into_model()
-
-
-def prepare(model: ir.Model, shapes: Mapping[str, Sequence[int]], observer: Observer) -> Interface:
-    """Check the graph, pin its inputs and infer its shapes. Returns the interface that must be kept."""
-    if listed := normalize(model):
-        observer.notice(
-            f"{count(len(listed), 'initializer')} also listed as input ({listing(listed, 3)}) "
-            "will be constant, as in TensorRT."
-        )
-    declared = Interface.of(model)
-    infer_shapes(model)
-    if shapes:
-        sizes = pin_shapes(model, shapes)
-        infer_shapes(model)
-        declared = replace(declared, inputs=Interface.of(model).inputs, pinned=sizes)
-    check_sizes(model)
-    return declared
-
-
-class _Run:
-    """One model on its way through the passes."""
-
+class Run:
     def __init__(
         self, manager: PassManager, work: Work, data: Sequence[Dataset | None], model: ir.Model, observer: Observer
     ) -> None:

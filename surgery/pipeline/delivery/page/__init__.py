@@ -15,15 +15,15 @@ from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.targets import target_named
 from surgery.errors import SurgeryError, count
 from surgery.graph.shapes import infer_shapes
-from surgery.pipeline.checking import examine
-from surgery.pipeline.golden import against_the_reference
-from surgery.pipeline.manager import Result
-from surgery.pipeline.manifest import BuildNeeds
-from surgery.pipeline.page.causes import causes_of
-from surgery.pipeline.page.chart import chart_of
-from surgery.pipeline.page.network import draw
-from surgery.pipeline.planning import Piece, limits_of
-from surgery.pipeline.wording import describe_placement, inert, pass_lines, result_lines
+from surgery.pipeline.delivery.golden import against_the_reference
+from surgery.pipeline.delivery.page.causes import causes_of
+from surgery.pipeline.delivery.page.chart import chart_of
+from surgery.pipeline.delivery.page.network import draw
+from surgery.pipeline.delivery.wording import describe_placement, inert, pass_lines, result_lines
+from surgery.pipeline.engines.planning import Piece, limits_of
+from surgery.pipeline.inspection.checking import examine
+from surgery.pipeline.records.needs import BuildNeeds
+from surgery.pipeline.running.result import Result
 from surgery.report import Observer
 
 

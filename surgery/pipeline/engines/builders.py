@@ -18,10 +18,10 @@ from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief, shown
 from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_folder
-from surgery.pipeline.auditing import Audited, against
-from surgery.pipeline.checking import examine
-from surgery.pipeline.manifest import BuildNeeds
-from surgery.pipeline.planning import FAILED, Piece, with_suffix
+from surgery.pipeline.engines.planning import FAILED, Piece, with_suffix
+from surgery.pipeline.inspection.auditing import Audited, against
+from surgery.pipeline.inspection.checking import examine
+from surgery.pipeline.records.needs import BuildNeeds
 from surgery.report import Observer
 from surgery.storage.save import Companion, Hashes, save_with_companions
 from surgery.storage.transaction import write_files

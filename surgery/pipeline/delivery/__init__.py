@@ -1,0 +1,1 @@
+"""A pipeline from start to end, and the files that it leaves."""

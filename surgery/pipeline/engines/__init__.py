@@ -1,0 +1,1 @@
+"""From a converted model to its engines, here or on a board."""

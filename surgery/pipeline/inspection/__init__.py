@@ -1,0 +1,1 @@
+"""What check, audit and compare find. They change no model."""

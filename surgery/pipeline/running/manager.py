@@ -1,0 +1,96 @@
+"""Running passes over a model, under verification."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import onnx
+import onnx_ir as ir
+
+from surgery.dla.targets import DEFAULT_TARGET, target_named
+from surgery.graph.limits import check_nesting
+from surgery.graph.outline import Outline
+from surgery.graph.sparse import densify
+from surgery.pipeline.running.preparing import prepare
+from surgery.pipeline.running.result import Result, Trace
+from surgery.pipeline.running.run import Run
+from surgery.pipeline.schema.settings import Require, Verify, Work
+from surgery.pipeline.schema.steps import resolve
+from surgery.report import Observer
+from surgery.storage.dataset import Dataset, Loader, is_loader
+from surgery.storage.declaration import Data
+from surgery.storage.load import load_onnx_model
+
+__all__ = ["PassManager", "Result", "Trace", "prepare"]
+
+
+class PassManager:
+    """Passes in a checked order. The arguments are the pipeline file's keys of the same names.
+
+    `keep_samples` is how many samples the result's trace holds.
+    """
+
+    def __init__(
+        self,
+        passes: Sequence[Any] | None = None,
+        *,
+        target: str = DEFAULT_TARGET,
+        shapes: Mapping[str, Sequence[int] | str] | None = None,
+        data: str | os.PathLike[str] | Mapping[str, Any] | Data | Loader | None = None,
+        verify: bool | Mapping[str, Any] | Verify = True,
+        split: bool = False,
+        require: Mapping[str, int | None] | Require | None = None,
+        frozen: str | Sequence[str] = (),
+        io: str | None = None,
+        gpu_fallback: bool = True,
+        keep_samples: int = 0,
+    ) -> None:
+        given = {
+            "passes": passes,
+            "target": target,
+            "shapes": shapes,
+            "data": None if is_loader(data) else data,
+            "verify": verify,
+            "split": split,
+            "require": require,
+            "frozen": frozen,
+            "io": io or ("keep" if gpu_fallback else "dla"),
+        }
+        self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
+        self._work = Work.parse(given, "PassManager")
+        self.target = target_named(self._work.target)
+        self.passes = resolve(self._work.passes, self.target, Path.cwd())
+        source = cast("Loader", data) if is_loader(data) else self._work.data
+        self._data = None if source is None else Dataset(source)
+        test = self._work.verify.test_data
+        self._test = None if test is None else Dataset(test, like=self._work.data)
+        self.data_files = [file for each in (self._data, self._test) if each is not None for file in each.files]
+
+    def run(
+        self, model: ir.Model | onnx.ModelProto | str | os.PathLike[str], observer: Observer | None = None
+    ) -> Result:
+        """Run the passes on a copy of the model, which shares its weights."""
+        own = load_onnx_model(model) if isinstance(model, (str, os.PathLike)) else _copy(model)
+        return self.run_in_place(own, observer or Observer())
+
+    def run_in_place(self, model: ir.Model, observer: Observer) -> Result:
+        """For a model that was just loaded, and that nothing else needs."""
+        observer.working("Inferring shapes")
+        with contextlib.closing(Run(self, self._work, (self._data, self._test), model, observer)) as run:
+            for step in self.passes:
+                run.apply(step)
+            return run.finish()
+
+
+def _copy(model: ir.Model | onnx.ModelProto) -> ir.Model:
+    if isinstance(model, (ir.Model, onnx.ModelProto)):
+        check_nesting(model)
+    outline = Outline.of(model)
+    if outline.proto is model:
+        outline = Outline(onnx.ModelProto())
+        outline.proto.CopyFrom(model)
+    return densify(outline).into_model()
