@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.dla.targets import Target
-from surgery.options import Number, PathText, Texts
+from surgery.options import Number, PathText, Texts, one_or_several
 from surgery.passes.base import Context, Effect, Pass
 
 if TYPE_CHECKING:
@@ -108,6 +108,7 @@ class DedupeInitializers(Pass):
 _Epsilons = Annotated[
     tuple[Annotated[Number, Field(ge=0)], ...],
     BeforeValidator(lambda given: given if isinstance(given, (list, tuple)) else [given]),
+    one_or_several("number", "string"),
 ]
 
 

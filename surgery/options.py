@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from surgery.errors import SurgeryError, suggest
 
@@ -18,9 +18,17 @@ _TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "f
 Location = tuple[str | int, ...]
 M = TypeVar("M", bound="Options")
 
+
+def one_or_several(*types: str) -> WithJsonSchema:
+    """What an editor should accept, where a validator takes more than the field's type."""
+    return WithJsonSchema({"type": [*types, "array"], "items": {"type": list(types)}})
+
+
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Texts = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, (str, int, float)) else value)
+    tuple[str, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, (str, int, float)) else value),
+    one_or_several("string", "number"),
 ]
 
 
@@ -33,7 +41,7 @@ def sizes_from(given: Any) -> tuple[int, ...]:
     return tuple(map(int, words))
 
 
-Shape = Annotated[tuple[int, ...], BeforeValidator(sizes_from)]
+Shape = Annotated[tuple[int, ...], BeforeValidator(sizes_from), one_or_several("integer", "string")]
 
 
 def path_text(given: Any) -> Any:

@@ -10,11 +10,11 @@ import onnx
 import yaml
 
 from surgery import Pipeline
-from surgery.deploy.options import FORMATS, EngineOptions, Memory
+from surgery.deploy.options import FORMATS
 from surgery.dla.targets import TARGETS
-from surgery.passes import PASSES
-from surgery.pipeline.schema.settings import Build, Require, Save, Settings, Verify
-from surgery.storage.declaration import PRESETS, Data
+from surgery.graph import limits
+from surgery.pipeline.schema import syntax
+from surgery.storage.declaration import PRESETS
 from tests.models import noise, ops, parse
 from tests.weights.nets import error, export, saved, state
 
@@ -29,17 +29,19 @@ def words(page):
     return set(re.findall(r"[\w-]+(?:\.0)?", " ".join(re.findall(r"`(.+?)`", (DOCS / page).read_text()))))
 
 
-def test_every_key_option_and_target_is_named():
-    keys = {key for section in (Settings, Require, Verify, Save, Build) for key in section.model_fields}
-    assert keys <= words("pipeline.md")
-    assert {*PASSES, *(key for kind in PASSES.values() for key in kind.model_fields)} <= words("passes.md")
-    assert {*Data.model_fields, *PRESETS} <= words("data.md")
-    assert {*EngineOptions.model_fields, *Memory.model_fields, *FORMATS} <= words("engines.md")
+def test_every_preset_format_and_target_is_named():
+    assert set(PRESETS) <= words("data.md")
+    assert set(FORMATS) <= words("engines.md")
     assert set(TARGETS) <= words("targets.md")
 
 
-def test_the_table_of_rules_is_the_codes():
-    subprocess.run([sys.executable, DOCS.parent / "tools/rule_table.py", "--check"], check=True)
+def test_the_generated_pages_are_the_codes():
+    subprocess.run([sys.executable, DOCS.parent / "tools/reference.py", "--check"], check=True)
+
+
+def test_the_limits_are_the_codes():
+    numbers = limits.MOST_ELEMENTS, limits.MOST_NESTING, limits.MOST_INLINED, syntax.MOST_VALUES, syntax.MOST_DEPTH
+    assert {f"{each:,}" for each in numbers} <= set(re.findall(r"\d(?:[\d,]*\d)?", (DOCS / "limits.md").read_text()))
 
 
 def test_the_pipeline_file_is_valid(folder):

@@ -8,12 +8,12 @@ A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": 
 from __future__ import annotations
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from benchmark import shapes_for
 
 from surgery import PassManager, Pipeline, VerificationError
 from surgery.dla.cost import elements, multiply_adds
@@ -24,12 +24,6 @@ from surgery.pipeline.inspection.checking import check_model
 from surgery.pipeline.schema.settings import default_passes
 
 COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error", "DLA parts")
-
-
-def shapes_for(path: Path) -> dict[str, list[int]]:
-    index = path.with_name("inputs.json")
-    inputs = json.loads(index.read_text()).get(path.stem, {}) if index.exists() else {}
-    return {name: spec["shape"] for name, spec in inputs.items()}
 
 
 def work_of(model: ir.Model) -> tuple[int, int]:

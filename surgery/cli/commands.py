@@ -161,6 +161,14 @@ def passes(name: str | None) -> None:
     say("\n'surgery passes NAME' says more.")
 
 
+@program.command()
+def schema() -> None:
+    """Print the JSON Schema of a pipeline file, for editors."""
+    from surgery.pipeline.schema.editors import json_schema
+
+    say(json.dumps(json_schema(), indent=1))
+
+
 def _default_pipeline(
     model: str, output: str, target: str | None, shape: tuple[str, ...], data: str | None, preprocess: tuple[str, ...],
     precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator, model_validator
 
 from surgery.dla.targets import Target
 from surgery.errors import suggest
@@ -59,14 +59,23 @@ def _bytes_from(given: Any) -> int:
     return int(float(found[1]) * _UNITS[(found[2] or "m")[0]])
 
 
-Size = Annotated[int, BeforeValidator(_bytes_from), PlainSerializer(lambda size: f"{size}B")]
+Size = Annotated[
+    int,
+    BeforeValidator(_bytes_from),
+    PlainSerializer(lambda size: f"{size}B"),
+    WithJsonSchema({"type": ["number", "string"]}),
+]
 
 
 class Memory(Options):
     dla_sram: Size | None = None
+    """For each loadable: a power of two from 4KiB. A bare number is MiB. By default, TensorRT's own."""
     dla_local_dram: Size | None = None
+    """For each loadable, written like `dla_sram`."""
     dla_global_dram: Size | None = None
+    """For each loadable, written like `dla_sram`."""
     workspace: Size | None = None
+    """The GPU's pool, of any size."""
 
     @field_validator("dla_sram", "dla_local_dram", "dla_global_dram")
     @classmethod
@@ -99,14 +108,23 @@ class EngineOptions(Options):
     """The keys of a `build` section that describe the engine, wherever and however it is built."""
 
     dla_core: Count = 0
-    gpu_fallback: bool = True  # where the target has one
+    """The DLA core."""
+    gpu_fallback: bool = True
+    """With false, nothing may run on the GPU, not even a reformat."""
     standalone: bool = False
-    input_format: Any = None  # one for all, or a mapping by name
+    """Build a loadable for cuDLA, which has no fallback either."""
+    input_format: Any = None
+    """`TYPE:FORMAT` for all the inputs, or a mapping by name. By default, linear in the model's type."""
     output_format: Any = None
+    """For the outputs, written like `input_format`."""
     memory: Memory = Field(default_factory=Memory)
+    """Limits for TensorRT's memory pools."""
     sparsity: bool = False
+    """Use sparse kernels for weights that are 2:4 already. No weight changes. Not on Xavier."""
     timing_cache: PathText | None = None
+    """A file of timings to reuse and bring up to date. The script keeps one of that name beside the model."""
     profile: dict[str, Range] = Field(default_factory=dict)
+    """For the GPU, by input: `{min: 1x3x64x64, opt: 4x3x64x64, max: 8x3x64x64}`."""
 
     @field_validator("input_format", "output_format")
     @classmethod

@@ -90,13 +90,13 @@ TARGETS = {
     )
 }  # fmt: skip
 DEFAULT_TARGET = "orin-jp6"
-_ALIASES = {"orin": DEFAULT_TARGET}
+ALIASES = {"orin": DEFAULT_TARGET}
 
 
 def target_named(name: str) -> Target:
     word = name.strip().lower().replace("_", "-")
-    if (target := TARGETS.get(_ALIASES.get(word, word))) is None:
-        raise SurgeryError(f"Unknown target '{name}'. {suggest(word, [*TARGETS, *_ALIASES])}")
+    if (target := TARGETS.get(ALIASES.get(word, word))) is None:
+        raise SurgeryError(f"Unknown target '{name}'. {suggest(word, [*TARGETS, *ALIASES])}")
     return target
 
 

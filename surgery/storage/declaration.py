@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from surgery.options import Count, Number, Options, PathText, Shape, Word, path_text
+from surgery.options import Count, Number, Options, PathText, Shape, Word, one_or_several, path_text
 
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"fit": "crop", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
@@ -26,25 +26,38 @@ def _listed(given: Any) -> Any:
 
 
 Positive = Annotated[Count, Field(gt=0)]
-Numbers = Annotated[tuple[Number, ...], BeforeValidator(_listed)]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_listed), one_or_several("number", "string")]
 
 
 class Data(Options):
     """Every key after `limit` is for images. One that is not given comes from the preset, or else from the model."""
 
     path: PathText
+    """An image, an .npz, an .npy, Polygraphy's .json, a folder of those, or a loader as `FILE.py:NAME`."""
     limit: Positive | None = None
+    """The most samples to take: the first ones, or images spread evenly over the folder."""
     preset: Annotated[Literal["imagenet", "yolo", "unit", "raw"], Word] | None = None
+    """How images are fitted and scaled. The keys below override it."""
     size: Shape | None = None
+    """`[height, width]`, or one number for a square. By default, the input's."""
     fit: Annotated[Literal["stretch", "crop", "letterbox"], Word] | None = None
+    """By default `stretch`. `crop` takes the centre."""
     resize: Annotated[Positive, Field(le=2**14)] | None = None
+    """The shorter side before a crop, in pixels. It implies `fit: crop`. By default, just enough."""
     interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], Word] | None = None
+    """As Pillow computes it. By default `bilinear`."""
     fill: Annotated[Count, Field(le=255)] | None = None
+    """The grey of a letterbox's bars, from 0 to 255. By default 114."""
     channels: Annotated[Literal["rgb", "bgr", "gray"], Word] | None = None
+    """By default `rgb`, or `gray` for one channel."""
     layout: Annotated[Literal["nchw", "nhwc"], Word] | None = None
+    """By default, as the input's shape shows."""
     range: Annotated[Number, Field(gt=0)] | None = None
+    """The number for white, before `mean` and `std`. By default 1."""
     mean: Numbers | None = None
+    """One number, or three in the model's order of channels. By default 0."""
     std: Numbers | None = None
+    """Written like `mean`. By default 1."""
 
     @field_validator("size")
     @classmethod

@@ -38,19 +38,27 @@ def _switch(given: Any) -> bool | None:
 
 class Require(Options):
     max_segments: Count | None = None
+    """Fails if more DLA segments are predicted, or none at all."""
     max_gpu_nodes: Count | None = None
+    """Fails if more nodes are predicted off the DLA."""
 
 
 class Verify(Options):
     enabled: bool = True
+    """Compare the result with the original. `verify: false` is short for turning this off."""
     each_pass: bool = False
+    """Compare after every pass, so that a fault stops the run sooner."""
     tolerance: Annotated[Number, Field(ge=0)] | None = None
+    """Replaces the tolerance that the model's types would give."""
     test_data: Samples | None = None
+    """Samples on which to judge INT8, written like `data`. By default, a share of `data`."""
 
 
 class Save(Options):
     external_data: bool | None = None
+    """Whether the weights go to a sidecar. By default, or with `auto`, only past 2 GiB."""
     external_data_name: PathText | None = None
+    """The sidecar's path from the output's folder. By default it is named after its content."""
 
     @field_validator("external_data", mode="before")
     @classmethod
@@ -68,9 +76,13 @@ class Save(Options):
 
 class Build(EngineOptions):
     engine: PathText | None = None
+    """Where the engine goes. By default, beside the output."""
     device: Annotated[Literal["dla", "gpu"], Word] | None = None
+    """By default the DLA, if the target has one."""
     host: PathText | None = None
+    """A board to build on, through ssh. By default, this machine."""
     script_only: bool = False
+    """Build nothing, and leave this section's options to the script and the manifest."""
 
     @model_validator(mode="after")
     def _one_place(self) -> Build:
@@ -83,14 +95,23 @@ class Work(Options):
     """What the pass manager needs: everything that does not concern output files."""
 
     target: str = DEFAULT_TARGET
+    """The platform."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
+    """Sizes by input name. The DLA needs every input static."""
     data: Samples | None = None
+    """Samples for verification, FP16 ranges and INT8 scales: a path, or a section. By default, seeded noise."""
     frozen: Texts = ()
+    """Patterns for the weights whose bytes nothing may change."""
     passes: list[Any] = Field(default_factory=default_passes)
+    """Each a name or `name: {options}`; one of your own is `FILE.py:NAME`. By default, what `convert` runs."""
     verify: Verify = Field(default_factory=Verify)
+    """A section, or `false`."""
     split: bool = False
-    io: Annotated[Literal["keep", "dla"], Word] | None = None  # by default, what the build needs
+    """Also write each DLA loadable, and the rest, as models of their own."""
+    io: Annotated[Literal["keep", "dla"], Word] | None = None
+    """`dla` makes the inputs and outputs FP16 and rank 4. That is the default only for a build with no GPU."""
     require: Require = Field(default_factory=Require)
+    """Bounds on the predicted placement. On a target with no DLA, they are skipped with a notice."""
 
     @field_validator("target")
     @classmethod
@@ -108,12 +129,19 @@ class Work(Options):
 
 class Settings(Work):
     version: Count = FORMAT_VERSION
+    """The format of this file."""
     input: PathText
+    """The model to read. Paths are relative to this file."""
     output: PathText
+    """The model to write. It may be the input."""
     save: Save = Field(default_factory=Save)
+    """How the weights are stored."""
     build: Build | None = None
+    """A section, or `true` for every default. Without it, no engine is built."""
     golden: bool = False
+    """Also write inputs and outputs with which Polygraphy checks the engine."""
     report: bool = False
+    """Also write a page that shows the conversion."""
 
     @field_validator("version")
     @classmethod

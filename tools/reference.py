@@ -1,0 +1,134 @@
+"""Write the parts of the manual that come from the code: the reference, the JSON Schema and the table of rules."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import re
+import sys
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from surgery.cli.commands import program
+from surgery.deploy.options import Memory
+from surgery.passes.catalog import PASSES
+from surgery.passes.lowering.rules import RULES
+from surgery.pipeline.schema.editors import json_schema
+from surgery.pipeline.schema.settings import Build, Require, Save, Settings, Verify
+from surgery.storage.declaration import Data
+
+DOCS = Path(__file__).parents[1] / "docs"
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "data": Data,
+    "require": Require,
+    "verify": Verify,
+    "save": Save,
+    "build": Build,
+    "build.memory": Memory,
+}
+_WHEN = {"refused": "needed", "cheaper": "no dearer", "always": "it helps"}
+_MOST_OPS = 16
+_HEAD = """\
+# Reference
+
+Every command, key and option. `tools/reference.py` writes this page from the code. [The pipeline file](pipeline.md) and
+[Passes](passes.md) explain them.
+"""
+
+
+def _text(text: str) -> str:
+    """What Markdown would take for markup stays text, except in `code`."""
+    pieces = re.split(r"(`[^`]*`)", " ".join(text.replace("\b", "").split()))
+    return "".join(piece if piece.startswith("`") else re.sub(r"([*<\\])", r"\\\1", piece) for piece in pieces)
+
+
+def _table(head: str, rows: Iterable[Iterable[str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in rows]
+    return f"| {head} |\n|{'---|' * (head.count('|') + 1)}\n{''.join(lines)}" if lines else ""
+
+
+def _commands(group: click.Group, prefix: str = "") -> Iterator[str]:
+    for name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from _commands(command, f"{name} ")
+            continue
+        context = click.Context(command)
+        usage = " ".join(command.collect_usage_pieces(context)[1:])
+        flags = filter(
+            None, (each.get_help_record(context) for each in command.params if isinstance(each, click.Option))
+        )
+        yield f"### `{prefix}{name}{usage and ' '}{usage}`\n\n{_text(command.help or '')}\n"
+        yield _table("Flag | Meaning", ((f"`{flag}`", _text(meaning)) for flag, meaning in flags))
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is Literal:
+        return [f"`{each}`" for each in typing.get_args(annotation)]
+    return [choice for each in typing.get_args(annotation) for choice in _choices(each)]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return (
+        "" if field.default_factory or field.default in (None, ()) else f"`{json.dumps(field.default).strip(chr(34))}`"
+    )
+
+
+def _keys(record: type[BaseModel]) -> str:
+    rows = []
+    for key, field in sorted(record.model_fields.items(), key=lambda item: not item[1].is_required()):
+        if field.description is None:
+            sys.exit(f"{record.__name__}.{key} has no docstring. Give it one.")
+        choices = ", ".join(_choices(field.annotation))
+        rows.append((f"`{key}`", _default(field), _text(field.description) + (choices and f" One of {choices}.")))
+    return _table("Key | Default | Meaning", rows)
+
+
+def reference() -> str:
+    parts = [_HEAD, "## Pipeline file\n", _keys(Settings)]
+    parts += [f"### `{name}`\n\n{_keys(record)}" for name, record in _SECTIONS.items()]
+    parts.append("## Passes\n")
+    for name, kind in PASSES.items():
+        paragraphs = map(_text, inspect.cleandoc(kind.__doc__ or "").split("\n\n"))
+        parts += [f"### `{name}`\n", *(f"{each}\n" for each in paragraphs), f"Effect: `{kind.effect}`.\n", _keys(kind)]
+    return "\n".join(filter(None, [*parts, "## Commands\n", *_commands(program)]))
+
+
+def with_the_rules(page: str) -> str:
+    rows = []
+    for rule in RULES:
+        ops = ", ".join(rule.op_types) if len(rule.op_types) <= _MOST_OPS else f"{len(rule.op_types)} types"
+        rows.append((rule.name, ops, _WHEN[rule.when], _text(rule.summary)))
+    table = _table("Rule | Ops | When | Form", rows)
+    new, found = re.subn(r"^\| Rule \|.*\n(?:\|.*\n)*", lambda _: table, page, flags=re.MULTILINE)
+    if found != 1:
+        sys.exit("lowering.md must have one table that begins with '| Rule |'.")
+    return new
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a page is out of date")
+    check = parser.parse_args().check
+    pages = {
+        DOCS / "reference.md": reference(),
+        DOCS / "pipeline.schema.json": json.dumps(json_schema(), indent=1, sort_keys=True) + "\n",
+        DOCS / "lowering.md": with_the_rules((DOCS / "lowering.md").read_text("utf-8")),
+    }
+    for path, text in pages.items():
+        if not check:
+            path.write_text(text, "utf-8")
+        elif not path.exists() or path.read_text("utf-8") != text:
+            sys.exit(f"{path} is out of date. Run: python tools/reference.py")
+
+
+if __name__ == "__main__":
+    main()
