@@ -14,7 +14,7 @@ from surgery.graph.origins import hand_on_origin
 from surgery.graph.outline import Outline
 from surgery.graph.rewrite import Declined, known, need
 from surgery.graph.scales import restore_scales, scales_by_name
-from surgery.graph.shapes import infer_shapes, rank_of
+from surgery.graph.shapes import infer_shapes, outgrown_axes, rank_of
 from surgery.report import PassReport
 
 _SHELTER = "surgery.plugin"  # the converter stops at an unknown op in the standard domain, and skips other domains
@@ -56,6 +56,8 @@ def _converted(model: ir.Model, old: int, opset: int) -> ir.Model:
         elif is_op(node, "Hardmax") and old < 13 <= opset:
             last = known(rank_of(node.inputs[0]), f"the rank of '{label(node)}' is not known") - 1
             need(attribute(node, "axis", 1) in (-1, last), f"'{label(node)}' would change its meaning")
+        elif is_op(node, "AveragePool") and attribute(node, "count_include_pad") and (old < 19) != (opset < 19):
+            need(not outgrown_axes(node), f"'{label(node)}' has a window larger than its input, and would change")
     before = Outline.of(copy)
     result = Outline(onnx.version_converter.convert_version(before.proto, opset), before.tensors).into_model()
     minimum = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])

@@ -9,7 +9,7 @@ from surgery.graph.constants import dims, is_constant, read, tensor_of
 from surgery.graph.indexing import pad_sizes
 from surgery.graph.nodes import attribute, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, Declined, known, need, only_feeder, rule
-from surgery.graph.shapes import aligned, disputed_axes, rank_of
+from surgery.graph.shapes import aligned, disputed_axes, pool_sides, rank_of
 from surgery.passes.affine import (
     ARITHMETIC,
     LAYERS,
@@ -70,7 +70,11 @@ def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
         return None
     rank = len(attribute(pool, "kernel_shape"))
     attributes: dict[str, object] = dict(pool.attributes)
-    if len(disputed) == rank:
+    sides = pool_sides(pool).items()
+    even = {
+        axis for axis, (size, before, after, reach, stride) in sides if (size + before + after - reach) % stride == 0
+    }
+    if len(disputed) == rank or (min(disputed.values()) < 0 and len({*disputed, *even}) == rank):
         attributes["ceil_mode"] = 0
     else:
         need(min(disputed.values()) >= 0, "runtimes disagree on its last window, and no padding settles that")

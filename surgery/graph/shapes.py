@@ -133,8 +133,8 @@ def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[
             raise MisfitError(node, f"its output would be {show(shape)}")
     if is_op(node, "PRelu") and _may_enlarge(operand(node, 1).shape, operand(node).shape):
         node.outputs[0].shape = None  # ONNX gives it the input's shape, and ONNX Runtime broadcasts both ways
-    if is_op(node, "MaxPool", "AveragePool", "LpPool") and attribute(node, "ceil_mode"):
-        for axis in disputed_axes(node):
+    if is_op(node, "MaxPool", "AveragePool", "LpPool"):
+        for axis in disputed_axes(node) if attribute(node, "ceil_mode") else outgrown_axes(node):
             for value in node.outputs:
                 if value.shape is not None:
                     value.shape = ir.Shape([None if i == axis + 2 else dim for i, dim in enumerate(value.shape)])
@@ -240,19 +240,33 @@ def disputed_axes(pool: ir.Node) -> dict[int, int]:
     ONNX Runtime and PyTorch drop that window, and ONNX before opset 22 counts it. Each axis maps to
     the end padding with which the remaining windows fit exactly; it may be negative.
     """
+    disputed = {}
+    for axis, (size, before, after, reach, stride) in pool_sides(pool).items():
+        last_start = -(-(size + before + after - reach) // stride) * stride
+        if last_start >= size + before:
+            disputed[axis] = last_start - stride + reach - size - before
+    return disputed
+
+
+def outgrown_axes(pool: ir.Node) -> list[int]:
+    """Where an average's window passes the padded input. ONNX has none there, and ONNX Runtime's varies by opset."""
+    sides = {} if is_op(pool, "MaxPool") else pool_sides(pool)
+    return [axis for axis, (size, before, after, reach, _) in sides.items() if reach > size + before + after]
+
+
+def pool_sides(pool: ir.Node) -> dict[int, tuple[int, int, int, int, int]]:
+    """For each static spatial axis: its size, the padding before and after, the window's reach, and the stride."""
     shape, kernel = operand(pool).shape, attribute(pool, "kernel_shape")
     if shape is None or attribute(pool, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return {}
-    rank, disputed = len(kernel), {}
+    rank = len(kernel)
     pads = attribute(pool, "pads", [0] * 2 * rank)
     strides, dilations = (attribute(pool, name, [1] * rank) for name in ("strides", "dilations"))
-    for axis, size in enumerate(shape[2:]):
-        if isinstance(size, int):
-            reach, stride = (kernel[axis] - 1) * dilations[axis] + 1, strides[axis]
-            last_start = -(-(size + pads[axis] + pads[axis + rank] - reach) // stride) * stride
-            if last_start >= size + pads[axis]:
-                disputed[axis] = last_start - stride + reach - size - pads[axis]
-    return disputed
+    return {
+        axis: (size, pads[axis], pads[axis + rank], (kernel[axis] - 1) * dilations[axis] + 1, strides[axis])
+        for axis, size in enumerate(shape[2:])
+        if isinstance(size, int)
+    }
 
 
 def pin_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

@@ -190,7 +190,7 @@ def test_the_jetson_guide_runs(surgery, jetson):
     for seed in range(8):
         Image.fromarray(np.random.RandomState(seed).randint(0, 256, (60, 90, 3), np.uint8)).save(f"photos/{seed}.png")
     jetson.behave(stamped(LISTS_8.format(dla="a...b", gpu="COPY: x copy")))
-    lines = [line for block in blocks("jetson.md", "sh") for line in block.splitlines() if line.startswith("surgery ")]
+    lines = [line.partition("#")[0].strip() for block in blocks("jetson.md", "sh") for line in block.splitlines()]
     for line in lines:
         if "board.json" in line:  # the converted model's simulated results stand in for the board's
             flags = "--data", "build/yolo.inputs.json", "--save-outputs", "board.json"

@@ -145,6 +145,8 @@ def _with_a_constant(d, x):
     if op == "Div":
         return d.Div(x, numbers + np.copysign(0.5, numbers))
     numbers = np.full_like(numbers, d.choice([0, 1, -1])) if d.random() < 0.2 else numbers
+    if op == "PRelu" and numbers.ndim > len(d.shape(x)):
+        raise InvalidError  # to ONNX, though ONNX Runtime takes it
     return d.node(op, *([x, numbers] if op == "PRelu" else d.sample([x, numbers], 2)))
 
 

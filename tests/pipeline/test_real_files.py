@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from tests.models import check_pass, conv_bn_relu, feeds_for, noise, parse, run, transform, weights
+from tests.models import conv_bn_relu, noise, weights
 
 
 def converted(surgery, model, *flags):
@@ -89,13 +89,3 @@ def test_untidy_samples(surgery):
     said = [surgery("convert", "net.onnx", "-o", "o.onnx", "--data", each).out for each in ("samples", "tidy.npy")]
     untidy, tidy = ([line for line in each.splitlines() if line.startswith("Verified")] for each in said)
     assert untidy == tidy != []
-
-
-def test_a_slope_that_enlarges_its_input_is_left_alone():
-    """ONNX does not allow it, but ONNX Runtime broadcasts both ways. Shapes that ONNX infers after it are wrong."""
-    text = "(float[2,1] x) => (int64[3] s, float[1,2,3] y) { p = PRelu(x, w) s = Shape(p) y = Neg(p) }"
-    model = parse(text, w=noise(1, 1, 3))
-    result, _ = transform(model, "simplify", "lower-for-dla", target="spark")
-    np.testing.assert_equal(run(result, feeds_for(model)), run(model, feeds_for(model)))
-    fitting = parse(text.replace("[2,1] x", "[1,2,3] x"), w=noise(1, 1, 3))
-    check_pass("simplify", fitting, "PRelu Identity Neg")

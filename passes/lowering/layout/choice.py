@@ -88,7 +88,7 @@ class _Problem:
 
     def solve(self, *, any_batch: bool) -> Layouts:
         """With `any_batch`, N may hold an op's first axis though that is not the model's batch."""
-        layouts = {node: NCHW for node, op in self.ops.items() if len(op.anchors) == 4}
+        layouts = {node: NCHW for node, op in self.ops.items() if len(op.anchors) == op.rank == 4}
         regions = _regions([node for node in self.ops if node not in layouts], self)
         singles = [[node] for region in regions if len(region) > 1 for node in region]
         for groups in (regions, singles):  # an op may still leave its region where that costs only reshapes

@@ -1,0 +1,106 @@
+"""Every command in the manual is run as it is written, unless its comment says that it needs a board."""
+
+import glob
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.models import conv_bn_relu, noise, parse, weights
+from tests.weights.nets import named, saved
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs/jetson.md"  # tests/deploy/test_board.py runs it whole, through ssh
+# A tool's whole run takes minutes.
+SMALLER = {
+    "benchmark.py peers": "--rounds 1",
+    "benchmark.py scale": "--rounds 1 --nodes 60 --mib 16",
+    "benchmark.py save": "--rounds 1 --mib 16",
+    "fuzz.py": "--seeds 2",
+    "int8_benchmark.py": "--rounds 1 --calibration 4 --test 4 --peers MinMax -- classifier.onnx",
+}
+WITH_PYTORCH = ("int8_benchmark.py", "retraining.py")
+
+
+def commands_in(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
+    lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
+    return [line for line in lines if not re.search(r"#.*needs a board", line)]
+
+
+def starting(start):
+    return [line for page in PAGES for line in commands_in(page) if line.startswith(start)]
+
+
+def test_each_is_of_a_kind_that_is_run():
+    assert sum(len(starting(kind)) for kind in ("surgery ", "python tools/", "python3 -m venv")) == len(starting(""))
+    assert [line in (ROOT / ".ci/run").read_text() for line in starting("python3 -m venv")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != GUIDE and any(line.startswith("surgery ") for line in commands_in(page))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_commands(surgery, page, request):
+    model = conv_bn_relu()
+    onnx.save(named(model, {"w": "stem.weight"}), "net.onnx")
+    for name, factor in (("exported", 1), ("new", 2)):
+        Path(saved(name, {key: array * factor for key, array in weights(model).items()})).rename(f"{name}.pt")
+    np.savez("samples.npz", x=noise(4, 3, 6, 6))
+    Path("photos").mkdir()
+    for seed in range(16):
+        Image.fromarray(np.random.RandomState(seed).randint(0, 256, (30, 40, 3), np.uint8)).save(f"photos/{seed}.png")
+    assert surgery("convert", "net.onnx", "-o", "build/net.onnx").status == 0
+    saving = "--save-inputs", "inputs.json", "--save-outputs", "saved.json"
+    assert surgery("compare", "net.onnx", "net.onnx", *saving).status == 0
+    for line in (line for line in commands_in(page) if line.startswith("surgery ")):
+        if line.startswith("surgery build"):
+            request.getfixturevalue("tensorrt")
+        command, _, file = line.partition("#")[0].partition(" > ")
+        done = surgery(*shlex.split(command)[1:])
+        assert (done.status, bool(done.out)) == (0, True), (line, done.err)
+        if file:
+            Path(file.strip()).write_text(done.out)
+
+
+def run_tool(line):
+    Path("models").mkdir()
+    shutil.copy("net.onnx", "models")
+    line = line.partition("#")[0] + next((f" {flags}" for start, flags in SMALLER.items() if f"/{start}" in line), "")
+    _, tool, *words = shlex.split(line)
+    arguments = [each for word in words for each in (glob.glob(word) if "*" in word else [word])]
+    done = subprocess.run([sys.executable, ROOT / tool, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + done.stdout
+    assert "--check" in words or re.search(r"\d", done.stdout)
+
+
+def title(line):
+    return " ".join(line.partition("#")[0].split()[1:3]).removeprefix("tools/")
+
+
+@pytest.mark.parametrize(
+    "line", [line for line in starting("python tools/") if not title(line).startswith(WITH_PYTORCH)], ids=title
+)
+def test_a_tool(folder, tensorrt, line):
+    run_tool(line)
+
+
+@pytest.mark.parametrize(
+    "line", [line for line in starting("python tools/") if title(line).startswith(WITH_PYTORCH)], ids=title
+)
+def test_a_tool_that_needs_pytorch(folder, line):
+    for module in ("torch", "skimage"):
+        pytest.importorskip(module)
+    nodes = "c = Conv<strides=[8,8]>(x, w) r = Relu(c) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm(f, d)"
+    text = f"(float[1,3,224,224] x) => (float[1,10] y) {{ {nodes} }}"
+    onnx.save(parse(text, w=noise(8, 3, 3, 3), d=noise(8, 10)), "classifier.onnx")
+    run_tool(re.sub(r"(retraining.py example).*", r"\1", line))  # the other names need torchvision
