@@ -45,6 +45,7 @@ def test_blocks_are_the_numbers_in_order(monkeypatch, shape):
     pieces = list(blocks.cut(array))
     assert max(piece.size for piece in pieces) <= 6
     np.testing.assert_equal(np.concatenate(pieces), array.ravel())
+    np.testing.assert_equal(np.concatenate(list(blocks.cut(array, any_order=True))), array.T.ravel())
 
 
 def test_a_large_weight_is_never_whole_in_memory(folder):

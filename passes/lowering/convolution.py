@@ -54,7 +54,8 @@ def part_of(b: Kit, weight: ir.Value, axis: int, kept: range) -> ir.Value:
     if len(kept) == shape[axis]:
         return weight
     shape[axis] = len(kept)
-    return b.derived(weight, lambda array: array.take(kept, axis), shape, ".part")
+    index = (*[slice(None)] * axis, slice(kept.start, kept.stop, kept.step))
+    return b.derived(weight, lambda array: array[index], shape, ".part")
 
 
 def spans(sizes: Sequence[int]) -> list[range]:

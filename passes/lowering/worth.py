@@ -32,7 +32,7 @@ def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
     carriers: set[ir.Node | None] = set()
     for node in graph:
         constants = (tensor_of(value) for value in node.inputs if value is not None and value.dtype in FLOATS)
-        blocks = (block for each in constants if each is not None for block in blocks_of(each))
+        blocks = (block for each in constants if each is not None for block in blocks_of(each, any_order=True))
         fed = any(value.producer() in carriers for value in live_inputs(node))
         if fed and not is_op(node, *_BOUNDED):
             carriers.add(node)

@@ -106,7 +106,8 @@ def _largest(constant: ir.Value) -> float:
 
 def _extent(tensor: ir.TensorProtocol) -> float:
     """The largest magnitude, with NaN counted as infinite."""
-    sizes = [abs(float(end)) for block in blocks_of(tensor) if block.size for end in (block.max(), block.min())]
+    blocks = blocks_of(tensor, any_order=True)
+    sizes = [abs(float(end)) for block in blocks if block.size for end in (block.max(), block.min())]
     return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from surgery.graph.blocks import Streamed, blocks_of, cut
+from surgery.graph.blocks import Streamed, blocks_of, cut, view_of
 from surgery.graph.nodes import QUANTIZERS, connected, is_op, reads
 
 Array: TypeAlias = NDArray[Any]
@@ -143,22 +143,22 @@ def derive(
     new_shape = dims(source) if shape is None else tuple(shape)
     new_dtype = source.dtype if dtype is None else dtype
 
-    def compute() -> ir.TensorProtocol:
-        return as_tensor(np.reshape(how(read(source)), new_shape), new_dtype)
+    def typed(array: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray(array, new_dtype.numpy())
 
-    def blocks() -> Iterator[Array]:
+    def made() -> Array:
+        return np.reshape(how(view_of(source)), new_shape)
+
+    def blocks(any_order: bool) -> Iterator[Array]:
         if elementwise or how is _itself:
-            made: Iterator[Array] = map(how, blocks_of(source))
-        else:
-            made = cut(np.reshape(how(read(source)), new_shape))
-        return (as_tensor(block, new_dtype).numpy() for block in made)
+            return (typed(how(block)) for block in blocks_of(source, any_order=any_order))
+        return map(typed, cut(made(), any_order=any_order))
 
     depth = source.depth + 1 if isinstance(source, Streamed) else 0
     if source.size < _LAZY_FROM or depth > _LONGEST_CHAIN:
-        return compute()
-    lazy = Streamed(compute, blocks, new_dtype, ir.Shape(new_shape))
-    lazy.depth = depth
-    return lazy
+        return as_tensor(made(), new_dtype)
+    return Streamed(lambda: typed(made()), blocks, new_dtype, new_shape, depth=depth)
 
 
 def constant_value(name: str, tensor: ir.TensorProtocol) -> ir.Value:

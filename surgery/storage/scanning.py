@@ -17,6 +17,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from surgery.graph.blocks import is_plain
 from surgery.graph.constants import Array
 from surgery.graph.wire import varint
 
@@ -50,7 +51,7 @@ class Scan:
         if data is None:
             return None
         like = ir.serde.TensorProtoTensor(tensor)
-        if like.dtype == ir.DataType.STRING or like.dtype.bitwidth % 8 or like.nbytes != len(data):
+        if not is_plain(like) or like.nbytes != len(data):
             tensor.raw_data = data.tobytes()
             return None
         tensor.ClearField("raw_data")

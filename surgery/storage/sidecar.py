@@ -9,13 +9,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError, brief
-from surgery.graph.blocks import BLOCK, Streamed, cut
+from surgery.graph.blocks import BLOCK, Streamed, is_plain
 from surgery.graph.constants import Array
 
 LFS_POINTER = b"version https://git-lfs"
@@ -81,21 +82,22 @@ class Sidecar:
                 f"but the file has {self.size}. Copy or download it again."
             )
 
-        def load() -> ir.TensorProtocol:
-            data = self.read(offset, nbytes)
-            if dtype.bitwidth % 8:  # packed
-                return ir.serde.TensorProtoTensor(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=data))
-            return ir.Tensor(np.frombuffer(data, dtype.numpy()).reshape(shape), dtype)
+        def whole() -> Array:
+            return np.frombuffer(self.read(offset, nbytes), dtype.numpy()).reshape(shape)
 
-        def blocks() -> Iterator[Array]:
-            if dtype.bitwidth % 8:
-                yield from cut(load().numpy())
-                return
+        def blocks(_: bool) -> Iterator[Array]:
             for start in range(0, nbytes, step := BLOCK * dtype.bitwidth // 8):
                 yield np.frombuffer(self.read(offset + start, min(step, nbytes - start)), dtype.numpy())
 
-        about = {"name": like.name, "doc_string": like.doc_string, "metadata_props": dict(like.metadata_props)}
-        return Streamed(load, blocks, dtype, ir.Shape(shape), **about)
+        def packed() -> ir.TensorProtocol:
+            data = self.read(offset, nbytes)
+            return ir.serde.TensorProtoTensor(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=data))
+
+        about: dict[str, Any] = {"name": like.name, "doc_string": like.doc_string}
+        about["metadata_props"] = dict(like.metadata_props)
+        if is_plain(like):
+            return Streamed(whole, blocks, dtype, shape, **about)
+        return ir.LazyTensor(packed, dtype, ir.Shape(shape), **about)
 
 
 class Sidecars(dict[Path, Sidecar]):
