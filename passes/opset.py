@@ -9,12 +9,13 @@ from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import array_of
 from surgery.graph.interface import checker_complaint, normalize
 from surgery.graph.lineage import hand_on_lineage
-from surgery.graph.nodes import attribute, input_at, is_op, label, schema_of, values, walk
+from surgery.graph.nodes import attribute, connected, input_at, is_op, label, schema_of, values, walk
 from surgery.graph.origins import hand_on_origin
 from surgery.graph.outline import Outline
 from surgery.graph.rewrite import Declined, known, need
 from surgery.graph.scales import restore_scales, scales_by_name
-from surgery.graph.shapes import infer_shapes, outgrown_axes, rank_of
+from surgery.graph.shapes import infer_shapes, outgrown_axes, rank_of, static_shape
+from surgery.graph.windows import windows_of
 from surgery.report import PassReport
 
 _SHELTER = "surgery.plugin"  # the converter stops at an unknown op in the standard domain, and skips other domains
@@ -56,8 +57,8 @@ def _converted(model: ir.Model, old: int, opset: int) -> ir.Model:
         elif is_op(node, "Hardmax") and old < 13 <= opset:
             last = known(rank_of(node.inputs[0]), f"the rank of '{label(node)}' is not known") - 1
             need(attribute(node, "axis", 1) in (-1, last), f"'{label(node)}' would change its meaning")
-        elif is_op(node, "AveragePool") and attribute(node, "count_include_pad") and (old < 19) != (opset < 19):
-            need(not outgrown_axes(node), f"'{label(node)}' has a window larger than its input, and would change")
+        elif is_op(node, "AveragePool") and (old < 19) != (opset < 19):
+            need(not _varies_at_19(node), f"runtimes treat the windows of '{label(node)}' otherwise from opset 19 on")
     before = Outline.of(copy)
     result = Outline(onnx.version_converter.convert_version(before.proto, opset), before.tensors).into_model()
     minimum = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
@@ -75,6 +76,15 @@ def _converted(model: ir.Model, old: int, opset: int) -> ir.Model:
         node.domain = "" if node.domain == _SHELTER else node.domain
     result.opset_imports.pop(_SHELTER, None)
     return result
+
+
+def _varies_at_19(pool: ir.Node) -> bool:
+    """Whether it counts a window that passes its padded input, or its auto_pad would be negative."""
+    if attribute(pool, "auto_pad", "NOTSET").startswith("SAME"):
+        static = None not in map(static_shape, connected(pool))
+        return static and any(each.after < 0 for each in windows_of(pool))
+    counts_padding = attribute(pool, "count_include_pad") and not attribute(pool, "ceil_mode")
+    return bool(counts_padding and outgrown_axes(pool))
 
 
 def _restore_old_resize(node: ir.Node) -> None:

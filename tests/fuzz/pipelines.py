@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from surgery import Pipeline
+from surgery import Pipeline, SurgeryError
 from surgery.pipeline.schema.settings import default_passes
 from tests.fuzz.graphs import random_model, unnamed
 from tests.models import interface, run
@@ -32,23 +32,38 @@ def complaint(model):
         return problem
 
 
+def converted(model, folder, target, precision, **settings):
+    settings |= {
+        "input": "in.onnx",
+        "output": "out.onnx",
+        "target": target,
+        "passes": default_passes(precision, target),
+    }
+    try:
+        Pipeline.from_dict(settings, folder).run()
+    except SurgeryError as problem:
+        # FP16 cannot hold a small difference of two large numbers. Where ONNX and its runtime disagree on the shapes,
+        # nothing can be verified. Both refusals are right, if the result is good on the scale of the model's numbers.
+        too_fine = "Verification failed in pass 'convert-dtype'" in str(problem)
+        if not (too_fine or ("cannot run the original" in str(problem) and complaint(model))):
+            raise
+        Pipeline.from_dict(settings | {"verify": False, "data": None}, folder).run()
+    return onnx.load(folder / "out.onnx")
+
+
 def converts_rightly(seed):
-    """Our own verification is off, so that it hides nothing. With it on, no exact pass may be blamed."""
+    """With no change of precision our own verification is off, so that it hides nothing."""
     stored, feeds = random_model(seed)
-    model = unnamed(stored)
-    target, wanted = TARGETS[seed % len(TARGETS)], run(model, feeds)
+    model, target = unnamed(stored), TARGETS[seed % len(TARGETS)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         onnx.save(stored, folder / "in.onnx")
         np.savez(folder / "in.npz", **feeds)
-        for precision, tolerance, step in (("keep", 1e-4, 2**-20), ("fp16", 0.03, 2**-9)):
-            settings = {"input": "in.onnx", "output": "out.onnx", "target": target}
-            settings |= {"passes": default_passes(precision, target)}
-            checked = {"data": "in.npz", "split": seed % 2 == 1}
-            Pipeline.from_dict(settings | (checked if precision == "fp16" else {"verify": False}), folder).run()
-            result = onnx.load(folder / "out.onnx")
-            assert complaint(result) is None or complaint(model) is not None
-            assert interface(result) == interface(model)
-            for want, got, moved in zip(wanted, run(result, feeds), movement(model, feeds, step), strict=True):
-                assert (got.shape, got.dtype) == (want.shape, want.dtype)
-                np.testing.assert_allclose(got, want, 0, tolerance * max(np.abs(want).max(), 0.1) + 4 * moved)
+        exact = converted(model, folder, target, "keep", verify=False)
+        halved = converted(model, folder, target, "fp16", data="in.npz", split=seed % 2 == 1)
+    for result, tolerance, step in ((exact, 1e-4, 2**-20), (halved, 0.03, 2**-9)):
+        assert complaint(result) is None or complaint(model) is not None
+        assert interface(result) == interface(model)
+        for want, got, moved in zip(run(model, feeds), run(result, feeds), movement(model, feeds, step), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            np.testing.assert_allclose(got, want, 0, tolerance * max(np.abs(want).max(), 0.1) + 4 * moved)

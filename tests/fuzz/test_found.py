@@ -38,3 +38,14 @@ def test_a_disputed_window_on_one_axis_where_the_other_fits_evenly():
     pool = "MaxPool<ceil_mode=1, kernel_shape=[2,9], pads=[0,4,1,1], strides=[3,1]>"
     result = check_pass("simplify", parse(f"(float[1,8,12,12] x) => (float[1,8,4,9] y) {{ y = {pool}(x) }}"), "MaxPool")
     assert [each.i for each in result.graph.node[0].attribute if each.name == "ceil_mode"] == [0]
+
+
+def test_a_trilinear_resize_where_every_op_gets_rank_4():
+    text = '(float[1,1,2,2,2] x) => (float[1,1,4,4,4] y) { r = Resize<mode="linear">(x, , s) y = Relu(r) }'
+    assert_converts_rightly(parse(text, s=f32([1, 1, 2, 2, 2])), "spark")
+
+
+def test_an_average_whose_auto_pad_is_negative():
+    pool = 'AveragePool<auto_pad="SAME_LOWER", kernel_shape=[1,3,3], strides=[3,1,1]>'
+    text = f"(float[1,3,3,6,6] x) => (float[1,3,1,6,6] y) {{ y = {pool}(x) }}"
+    assert_converts_rightly(parse(text, opset=19, ir_version=9), "xavier")

@@ -224,6 +224,8 @@ def _repeat(node: ir.Node) -> Op:
 @_describes("Resize")
 def _resize(node: ir.Node) -> Op:
     axes = resized_axes(node, known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes"))
+    blends = attribute(node, "mode", "nearest") != "nearest" and len(sizes_of(operand(node))) != 4
+    need(len(axes) <= 2 or not blends, "it interpolates along three axes, which runtimes do not do in rank 4")
 
     def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
         by_slot = {layout.slot_of(axis): axis for axis in axes}
