@@ -5,8 +5,10 @@ However it is spelled, a rearrangement is recognized by running it on the positi
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,11 +24,13 @@ from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
 from surgery.passes.lowering.channelwise import channelwise_before, on_channels
 from surgery.passes.lowering.convolution import Convolution, convolved
 from surgery.passes.lowering.kit import Kit, lowering
-from surgery.passes.lowering.shuffles import SHUFFLES, steps_of
+from surgery.passes.lowering.shuffles import SHUFFLES, chain_to, steps_of
+from surgery.passes.lowering.strides import Shape, Step
 
 _MOVES = (*SHUFFLES, "Slice", "Split", "Gather", "Concat")
 _DEEPEST = 8  # nodes
 _MOST_ELEMENTS = 2**25
+_Geometry = tuple[Array, tuple[Array, Array], tuple[int, int]]  # the fields of Patches, after its source
 
 
 @dataclass(frozen=True)
@@ -84,8 +88,7 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
         for axis, kept in known(slice_ranges(node), "").items():
             result = result.take(kept, axis)
     else:
-        for step in steps_of(node):
-            result = result.reshape(step.shape).transpose(step.order)
+        result = _stepped(result, steps_of(node))
     known_positions[value] = np.reshape(result, sizes_of(value))
     return known_positions[value]
 
@@ -96,20 +99,41 @@ def _patches(b: Kit, value: ir.Value, wanted: Callable[[ir.Value], object] = lam
         shape = sizes_of(source)
         if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0] or not wanted(source):
             continue
-        positions = _positions(value, {source: np.arange(math.prod(shape), dtype=np.int32).reshape(shape)})
-        _, channels, rows, columns = np.unravel_index(positions[0, :, 0, 0], shape)
-        _, _, height, width = positions.shape
-        down = int(positions[0, 0, 1, 0] - positions[0, 0, 0, 0]) // shape[WIDTH] if height > 1 else shape[HEIGHT]
-        across = int(positions[0, 0, 0, 1] - positions[0, 0, 0, 0]) if width > 1 else shape[WIDTH]
-        inside = (
-            rows.max() + (height - 1) * down < shape[HEIGHT] and columns.max() + (width - 1) * across < shape[WIDTH]
-        )
-        if min(down, across) < 1 or not inside:
-            continue
-        corners = np.add.outer(np.arange(shape[0]) * math.prod(shape[1:]), positions[0, :, 0, 0])
-        grid = np.add.outer(np.arange(height) * down * shape[WIDTH], np.arange(width) * across)
-        if positions[0].max() < math.prod(shape[1:]) and np.array_equal(positions, np.add.outer(corners, grid)):
-            yield Patches(source, channels, (rows, columns), (down, across))
+        start, chain = chain_to(value, functools.partial(operator.is_, source.producer()))
+        if start is source:
+            found = _after_shuffles(shape, tuple(step for each in chain for step in steps_of(each)), sizes_of(value))
+        else:
+            found = _geometry(shape, _positions(value, {source: _counted(shape)}))
+        if found is not None:
+            yield Patches(source, *found)
+
+
+def _counted(shape: Shape) -> Array:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _after_shuffles(shape: Shape, steps: tuple[Step, ...], result: Shape) -> _Geometry | None:
+    """Each block of a network has the same ones."""
+    return _geometry(shape, _stepped(_counted(shape), steps).reshape(result))
+
+
+def _stepped(positions: Array, steps: Iterable[Step]) -> Array:
+    return functools.reduce(lambda array, step: array.reshape(step.shape).transpose(step.order), steps, positions)
+
+
+def _geometry(shape: Shape, positions: Array) -> _Geometry | None:
+    _, channels, rows, columns = np.unravel_index(positions[0, :, 0, 0], shape)
+    _, _, height, width = positions.shape
+    down = int(positions[0, 0, 1, 0] - positions[0, 0, 0, 0]) // shape[WIDTH] if height > 1 else shape[HEIGHT]
+    across = int(positions[0, 0, 0, 1] - positions[0, 0, 0, 0]) if width > 1 else shape[WIDTH]
+    inside = rows.max() + (height - 1) * down < shape[HEIGHT] and columns.max() + (width - 1) * across < shape[WIDTH]
+    if min(down, across) < 1 or not inside:
+        return None
+    corners = np.add.outer(np.arange(shape[0]) * math.prod(shape[1:]), positions[0, :, 0, 0])
+    grid = np.add.outer(np.arange(height) * down * shape[WIDTH], np.arange(width) * across)
+    regular = positions[0].max() < math.prod(shape[1:]) and np.array_equal(positions, np.add.outer(corners, grid))
+    return (channels, (rows, columns), (down, across)) if regular else None
 
 
 def _only_channels(patches: Patches, value: ir.Value) -> bool:

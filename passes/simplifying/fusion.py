@@ -62,6 +62,9 @@ def _spatial_padding(pad: ir.Node) -> tuple[list[int], float]:
     return starts[2:] + ends[2:], fill
 
 
+_UNSETTLED = "runtimes disagree on its last window, and no padding settles that"
+
+
 @rule("MaxPool", "AveragePool", "LpPool")
 def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
     """Drop the padding from which `ceil_mode` would start one more window in some runtimes and not in others."""
@@ -70,16 +73,22 @@ def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
         return None
     rank = len(attribute(pool, "kernel_shape"))
     attributes: dict[str, object] = dict(pool.attributes)
-    sides = pool_sides(pool).items()
-    even = {
-        axis for axis, (size, before, after, reach, stride) in sides if (size + before + after - reach) % stride == 0
-    }
-    if len(disputed) == rank or (min(disputed.values()) < 0 and len({*disputed, *even}) == rank):
+    pads = attribute(pool, "pads", [0] * 2 * rank)
+    if len(disputed) == rank:
         attributes["ceil_mode"] = 0
-    else:
-        need(min(disputed.values()) >= 0, "runtimes disagree on its last window, and no padding settles that")
-        pads = attribute(pool, "pads", [0] * 2 * rank)
+    elif min(disputed.values()) >= 0:
         attributes["pads"] = [disputed.get(index - rank, size) for index, size in enumerate(pads)]
+    else:  # those axes round down, so the others need the padding that `ceil_mode` gave them
+        sides = pool_sides(pool)
+        more = {
+            a: (reach - size - before - after) % stride for a, (size, before, after, reach, stride) in sides.items()
+        }
+        more |= dict.fromkeys(disputed, 0)
+        plain = "auto_pad" not in attributes and max(attribute(pool, "dilations", [1])) == 1
+        may_pad = plain and not attribute(pool, "count_include_pad")
+        need(len(sides) == rank and (may_pad or not any(more.values())), _UNSETTLED)
+        padded = [size + more.get(index - rank, 0) for index, size in enumerate(pads)]
+        attributes |= {"ceil_mode": 0} | ({"pads": padded} if padded != pads else {})
     return b.node(pool.op_type, pool.inputs[0], **attributes)
 
 

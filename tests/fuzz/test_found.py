@@ -34,9 +34,11 @@ def test_a_resize_along_four_axes_of_six():
     assert_converts_rightly(parse(text, s=f32([1, 1, 2, 2, 2, 2])), "orin-jp6")
 
 
-def test_a_disputed_window_on_one_axis_where_the_other_fits_evenly():
-    pool = "MaxPool<ceil_mode=1, kernel_shape=[2,9], pads=[0,4,1,1], strides=[3,1]>"
-    result = check_pass("simplify", parse(f"(float[1,8,12,12] x) => (float[1,8,4,9] y) {{ y = {pool}(x) }}"), "MaxPool")
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("stride", "width"), [(1, 9), (3, 4)])
+def test_a_disputed_window_on_one_axis_of_two(op, stride, width):
+    pool = f"{op}<ceil_mode=1, kernel_shape=[2,9], pads=[0,4,1,1], strides=[3,{stride}]>"
+    result = check_pass("simplify", parse(f"(float[1,8,12,12] x) => (float[1,8,4,{width}] y) {{ y = {pool}(x) }}"), op)
     assert [each.i for each in result.graph.node[0].attribute if each.name == "ceil_mode"] == [0]
 
 

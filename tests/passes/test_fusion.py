@@ -108,7 +108,6 @@ def test_ceil_mode_shapes_follow_the_runtime(width):
 
 
 def test_a_ceil_mode_that_no_padding_settles_is_reported():
-    text = (
-        "(float[1,1,5,4] x) => (float[1,1,H,W] y) { y = MaxPool <kernel_shape=[1,3], strides=[3,2], ceil_mode=1> (x) }"
-    )
+    pool = "AveragePool <kernel_shape=[1,3], strides=[3,2], ceil_mode=1, count_include_pad=1>"
+    text = f"(float[1,1,5,4] x) => (float[1,1,H,W] y) {{ y = {pool} (x) }}"
     assert "runtimes disagree" in transform(parse(text), "simplify", verify=True)[1].declines["y"]
