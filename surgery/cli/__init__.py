@@ -62,9 +62,11 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 def _is_interrupt(problem: BaseException | None) -> bool:
     """A library that Ctrl-C reaches, as it is imported or as it calls back, may raise an error of its own."""
-    while problem is not None and not isinstance(problem, (click.Abort, KeyboardInterrupt)):
+    seen: list[BaseException] = []  # `raise error from error` makes a circle
+    while problem is not None and problem not in seen:
+        seen.append(problem)
         problem = problem.__cause__ or problem.__context__
-    return problem is not None
+    return any(isinstance(each, (click.Abort, KeyboardInterrupt)) for each in seen)
 
 
 def _explain(problem: Exception) -> str:

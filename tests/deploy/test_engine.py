@@ -5,12 +5,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 from surgery.deploy.engine import configure_dla
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets import TARGETS
+from surgery.pipeline.engines.builders import Here
 from tests.models import i64, noise, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -126,3 +128,12 @@ def test_says_how_to_get_tensorrt(surgery, monkeypatch):
     done = surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu")
     assert done.status == 2
     assert "pip install tensorrt-rtx-cu12" in " ".join(done.err.split())
+
+
+def test_data_pins_a_dynamic_input_for_a_build(surgery, monkeypatch):
+    onnx.save(parse("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"), "net.onnx")
+    np.save("data.npy", np.zeros((3, 4), np.float32))
+    shapes, build = [], Here.build
+    monkeypatch.setattr(Here, "build", lambda *a: shapes.append(a[1][0].model.graph.inputs[0].shape) or build(*a))
+    assert surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu", "--data", "data.npy").status == 0
+    assert shapes == [[3, 4]]

@@ -188,3 +188,9 @@ def test_runs_on_one_output_take_turns(folder):
     assert [run.communicate() and run.returncode for run in runs] == [0] * 3
     assert as_a_build_reads_them() in whole
     assert (len(os.listdir("out")), load_onnx_model("out/net.onnx").graph.outputs[0].name) == (5, "y")
+
+
+@pytest.mark.parametrize(("cause", "status"), [("KeyboardInterrupt()", 130), ("error", 2)])
+def test_ctrl_c_is_told_from_an_error_that_wraps_it(convert, cause, status):
+    Path("own.py").write_text(f"def fails(model):\n    error = ImportError('no')\n    raise error from {cause}")
+    assert ("Interrupted" in convert(status=status, passes=["own.py:fails"])) == (status == 130)
