@@ -17,6 +17,7 @@ from surgery.graph import blocks
 from surgery.graph.shapes import infer_shapes
 from surgery.passes import precision
 from surgery.pipeline.former import MOVED
+from surgery.runtime import session
 from surgery.storage.load import load_source
 from tests.models import check_pass, f32, i64, noise, parse, weights
 
@@ -115,3 +116,14 @@ def test_modules_keep_their_former_names():
     for former, present in MOVED.items():
         assert importlib.import_module(former) is importlib.import_module(present)
         assert importlib.import_module(former).__spec__.name == present
+
+
+@pytest.mark.parametrize(("limit", "through_a_file"), [("max", False), ("4096", True)])
+def test_weights_that_would_crowd_the_memory_go_through_a_file(folder, monkeypatch, limit, through_a_file):
+    Path("memory.max").write_text(limit)
+    copies, copy = [], session.scratch_copy
+    for name, value in {"_ALWAYS_FED": 0, "_IN_MEMORY": 0, "_CONTAINER_LIMITS": ["memory.max"]}.items():
+        monkeypatch.setattr(session, name, value)
+    monkeypatch.setattr(session, "scratch_copy", lambda outline: copies.append(outline) or copy(outline))
+    assert PassManager().run("net.onnx").verification.verified
+    assert bool(copies) == through_a_file

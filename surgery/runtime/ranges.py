@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,47 +37,59 @@ class Gauge:
     def __init__(self, smallest_of: Collection[str] = ()) -> None:
         self.ranges, self.runs = Ranges(), 0
         self._smallest_of = smallest_of
-        self._keys: dict[str, tuple[str, bool]] = {}  # to a tensor's name, and whether the whole of it is read
+        self._whole: dict[str, str] = {}  # by key, a tensor that is read for its smallest magnitude
+        self._ends: dict[str, list[list[str]]] = {}  # by key, for each number, the tensors that it is an end of
 
     def beside(self, other: Probe | None = None) -> Probe:
         """A probe for what the other one reads, and for the ranges."""
 
         def probe(model: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
-            wanted = {} if other is None else dict(other(model, cut, names))
-            keys, self._keys = Names(wanted), {}
-            for value, read, whole in self._probes(model.graph, cut, names):
-                wanted[key := keys.fresh("range")] = read
-                self._keys[key] = value.name or "", whole
+            wanted, graph = {} if other is None else dict(other(model, cut, names)), model.graph
+            keys, self._whole, self._ends = Names(wanted), {}, {}
+            values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+            values = [value for value in values if _is_measured(value) and value not in cut.lost]
+            for value in (value for value in values if value.name in self._smallest_of):
+                wanted[key := keys.fresh("whole")], self._whole[key] = value, value.name or ""
+            for ends in _ends_by_rank(graph, values, names):  # ONNX Runtime's start grows with outputs times nodes
+                result = ir.Value(name=names.fresh("ends"), type=ir.TensorType(ir.DataType.FLOAT))
+                graph.append(ir.node("Concat", list(ends), {"axis": 0}, outputs=[result]))
+                wanted[key := keys.fresh("ends")], self._ends[key] = result, list(ends.values())
             return wanted
 
         return probe
 
-    def _probes(self, graph: ir.Graph, cut: Cut, names: Names) -> Iterator[tuple[ir.Value, ir.Value, bool]]:
-        ends: dict[ir.Value | None, tuple[ir.Value, ir.Value]] = {}
-        for value in [*graph.inputs, *(value for node in graph for value in node.outputs)]:
-            measured = isinstance(value.type, ir.TensorType) and value.dtype in _MEASURED
-            if value.name and measured and value not in cut.lost:
-                node = value.producer()
-                same = ends.get(node.inputs[0]) if node is not None and is_op(node, "Transpose", *VIEWS) else None
-                ends[value] = same or extremes(Inserter(graph, names, value), value)
-                yield from ((value, end, False) for end in ends[value])
-                if value.name in self._smallest_of:
-                    yield value, value, True
-
     def take(self, results: dict[str, Any]) -> dict[str, Any]:
         """One run's results, less those that were for the ranges."""
         largest, smallest = self.ranges.largest, self.ranges.smallest
-        for key, (name, whole) in self._keys.items():
-            if (found := results.pop(key, None)) is None:
-                continue
-            if whole:
-                sizes = np.abs(found)
-                smallest[name] = min(float(sizes[sizes > 0].min(initial=math.inf)), smallest.get(name, math.inf))
-            else:
-                size = abs(float(found))
-                largest[name] = max(math.inf if math.isnan(size) else size, largest.get(name, 0))
+        for key, name in self._whole.items():
+            sizes = np.abs(results.pop(key))
+            smallest[name] = min(float(sizes[sizes > 0].min(initial=math.inf)), smallest.get(name, math.inf))
+        for key, owners in self._ends.items():
+            for names, size in zip(owners, np.abs(results.pop(key)).ravel().tolist(), strict=True):
+                for name in names:
+                    largest[name] = max(math.inf if math.isnan(size) else size, largest.get(name, 0))
         self.runs += 1
         return results
+
+
+def _is_measured(value: ir.Value) -> bool:
+    return bool(value.name) and isinstance(value.type, ir.TensorType) and value.dtype in _MEASURED
+
+
+def _ends_by_rank(graph: ir.Graph, values: Iterable[ir.Value], names: Names) -> Iterable[dict[ir.Value, list[str]]]:
+    """Probes that can be joined, each with the tensors that it is the maximum or the minimum of."""
+    groups: dict[int, dict[ir.Value, list[str]]] = defaultdict(dict)
+    alike: dict[ir.Value | None, list[str]] = {}
+    for value in values:
+        node = value.producer()
+        if node is not None and is_op(node, "Transpose", *VIEWS) and node.inputs[0] in alike:
+            alike[value] = alike[node.inputs[0]]
+        else:
+            shape, alike[value] = static_shape(value), []
+            ends = extremes(Inserter(graph, names, value), value, keepdims=True)
+            groups[len(shape) if shape and all(shape) else 1] |= dict.fromkeys(ends, alike[value])
+        alike[value].append(value.name or "")
+    return groups.values()
 
 
 def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of: Collection[str] = ()) -> Ranges:
@@ -87,11 +100,11 @@ def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of
     return gauge.ranges
 
 
-def extremes(after: Inserter, value: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Probes for a tensor's maximum and minimum."""
+def extremes(after: Inserter, value: ir.Value, *, keepdims: bool = False) -> tuple[ir.Value, ir.Value]:
+    """Probes for a tensor's maximum and minimum. With `keepdims`, those of one that may be empty have rank 1."""
     wide = after.cast(value)
     if not all(static_shape(value) or [0]):  # it may be empty, and an empty tensor has no maximum
         wide = after.add(
             "Concat", after.add("Reshape", wide, np.array([-1], np.int64)), np.zeros(1, np.float32), axis=0
         )
-    return after.add("ReduceMax", wide, keepdims=0), after.add("ReduceMin", wide, keepdims=0)
+    return after.add("ReduceMax", wide, keepdims=int(keepdims)), after.add("ReduceMin", wide, keepdims=int(keepdims))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +23,8 @@ from surgery.graph.scratch import scratch_copy
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 AT_ONCE = 2  # runs of a busy session. One alone leaves cores idle in small layers, and while its results are read
 _IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
-_MOST_FED = 2**30  # bytes
+_ALWAYS_FED = 2**30  # bytes
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FED = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 _SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
@@ -94,7 +96,9 @@ def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False, fe
     """
     outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
     size = sum(tensor.nbytes for tensor in outline.tensors)
-    weights = _as_inputs(outline) if few and size <= _MOST_FED and providers() == [CPU] else {}
+    weights = (
+        _as_inputs(outline) if few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU] else {}
+    )
     with contextlib.ExitStack() as stack:
         model: bytes | Path
         if size - sum(array.nbytes for array in weights.values()) > _IN_MEMORY:
@@ -104,6 +108,20 @@ def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False, fe
         else:
             model = outline.proto.SerializeToString()
         yield stack.enter_context(contextlib.closing(Session(model, tiny=tiny, busy=busy, weights=weights)))
+
+
+def _memory() -> int:
+    """The bytes that this process may use, or 0 if that is not known. Fed weights cannot be paged out as a file can."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(each for each in limits if each > 0)
 
 
 def _as_inputs(outline: Outline) -> dict[str, Array]:
