@@ -25,6 +25,7 @@ _KINDS = "an image, an .npz, an .npy or Polygraphy's .json, a folder of those, o
 _FREE_SIZE = 64  # for a dynamic dimension other than the batch: strided networks need a multiple of 32
 _MOST_NOISE = 2**28  # elements
 _FRESH_SEEDS = 1000
+NOISE_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,11 @@ def inputs_of(model: ir.Model) -> list[Input]:
     return found
 
 
-def noise(inputs: Sequence[Input], *, fresh: bool = False) -> Iterator[Feeds]:
+def noise(inputs: Sequence[Input], *, fresh: bool = False, every: bool = False) -> Iterator[Feeds]:
     """Seeded samples: normal and uniform in turn, with a dynamic batch of 1 and 2 in turn.
 
-    `fresh` ones have other seeds than those that verification uses.
+    `fresh` ones have other seeds than those that verification uses. Large inputs get only the first two,
+    unless `every` one is asked for.
     """
     shapes = [[_noise_shape(spec, batch) for spec in inputs] for batch in (1, 2)]
     elements = sum(map(math.prod, shapes[0]))
@@ -59,7 +61,7 @@ def noise(inputs: Sequence[Input], *, fresh: bool = False) -> Iterator[Feeds]:
         raise SurgeryError(
             f"The inputs have {elements} elements, too many to draw. Pin smaller shapes, or give --data."
         )
-    for seed in range(2 if elements >= 2**14 else 8):
+    for seed in range(2 if elements >= 2**14 and not every else NOISE_SAMPLES):
         rng = np.random.RandomState(seed + fresh * _FRESH_SEEDS)  # its stream is the same in every numpy release
         feeds = {}
         for spec, shape in zip(inputs, shapes[seed % 2], strict=True):

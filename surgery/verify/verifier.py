@@ -8,6 +8,7 @@ Exact passes that follow an approximate one are also compared with what that one
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,9 +22,10 @@ from surgery.graph.nodes import QUANTIZERS, is_op, walk
 from surgery.graph.outline import Outline
 from surgery.report import Observer
 from surgery.runtime.ranges import Gauge
+from surgery.storage.samples import NOISE_SAMPLES, inputs_of, noise
 from surgery.verify.divergence import first_divergence
 from surgery.verify.reference import Comparison, Reference, Samples
-from surgery.verify.sensitivity import without_the_unsteady
+from surgery.verify.sensitivity import needs_more_noise, without_the_unsteady
 
 EXACT = 1e-4
 IN_FP16 = 0.05
@@ -137,12 +139,14 @@ class Verifier:
         found = reference.compare(*chain, gauge=gauge)
         on_noise = not self._real_data and self._override is None
         if on_noise and EXACT < tolerance < found.error < math.inf:
-            steadier, left_out = without_the_unsteady(reference, chain)
-            if left_out and steadier.error <= tolerance:
-                self.leave_out(
-                    f"On noise, {left_out} move in the original itself when its input moves by one FP16 step, so they "
-                    f"were left out. With them the error is {found.error:.2g}. Real samples say more: use --data."
-                )
+            with contextlib.ExitStack() as stack:
+                if len(reference) < NOISE_SAMPLES and needs_more_noise(found, tolerance):
+                    more = functools.partial(noise, inputs_of(reference.outline.model()), every=True)
+                    reference = Reference(reference.outline, more, real_data=False, progress=self._progress)
+                    stack.callback(reference.close)
+                steadier, notice = without_the_unsteady(reference, chain, tolerance)
+            if notice and steadier.error <= tolerance:
+                self.leave_out(notice)
                 return steadier
         return found
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from surgery import Pass, PassManager, VerificationError
+from surgery.storage import samples
 from tests.models import f32, noise, parse
 
 
@@ -43,3 +44,53 @@ def test_real_samples_and_a_stated_tolerance_are_held_in_full(tmp_path):
     for settings in ({"data": tmp_path / "x.npy"}, {"verify": {"tolerance": 0.05}}):
         with pytest.raises(VerificationError):
             PassManager(["convert-dtype"], **settings).run(cliffs(1.7))
+
+
+DRAWN = np.stack(
+    [each["x"] for each in samples.noise([samples.Input("x", ir.DataType.FLOAT, ir.Shape([2**14]))], every=True)]
+)
+
+
+def boxes(size, ties, low_ties=0):
+    """A small output of a large input. In the first sample, so many of its values sit on a step, or on a low one."""
+    first = DRAWN[0, :size]
+    rounded = first.astype(np.float16).astype(np.float32)
+    steps, heights = np.full(size, 5, np.float32), np.ones(size, np.float32)
+    tied = np.argsort(-np.abs(first - rounded))[: ties + low_ties]
+    steps[tied], heights[tied[ties:]] = rounded[tied], 0.03
+    text = f"""(float[16384] x) => (float[{size}] y) {{
+        a = Slice(x, start, end)  b = Sub(a, steps)  c = Mul(b, s)  d = Tanh(c)  y = Mul(d, heights)
+    }}"""
+    return parse(text, start=np.array([0]), end=np.array([size]), steps=steps, s=f32(2000), heights=heights)
+
+
+def test_a_small_output_is_judged_on_more_noise():
+    (sentence,) = PassManager(["convert-dtype"]).run(boxes(400, ties=3)).verification.left_out
+    assert sentence.startswith("On 8 samples of noise, 3 of 3200 values of 'y' move")
+
+
+@pytest.mark.parametrize(("size", "ties"), [(400, 4), (100, 1)])
+def test_more_noise_never_raises_the_share(size, ties):
+    with pytest.raises(VerificationError, match="'convert-dtype'"):
+        PassManager(["convert-dtype"]).run(boxes(size, ties))
+
+
+def test_a_fault_that_only_the_further_noise_shows_fails():
+    (late, *_) = np.flatnonzero((DRAWN[:2, :400].max(0) < 1) & (DRAWN[2:, :400].max(0) > 2.1))
+
+    class LowerAStep(Pass):
+        def run(self, model, context):
+            steps = model.graph.initializers["steps"].const_value.numpy().copy()
+            steps[late] = 2
+            model.graph.initializers["steps"].const_value = ir.tensor(steps)
+
+    assert PassManager(["convert-dtype", LowerAStep()]).run(boxes(400, ties=0)).verification.verified
+    assert PassManager(["convert-dtype"]).run(boxes(400, ties=1)).verification.verified
+    with pytest.raises(VerificationError):
+        PassManager(["convert-dtype", LowerAStep()]).run(boxes(400, ties=1))
+
+
+def test_only_the_worst_are_left_out_where_more_move_within_the_tolerance():
+    verification = PassManager(["convert-dtype"]).run(boxes(400, ties=2, low_ties=10)).verification
+    assert "3 of 3200" in verification.left_out[0]
+    assert 0.01 < verification.checks[-1].error <= 0.03
