@@ -51,13 +51,14 @@ DRAWN = np.stack(
 )
 
 
-def boxes(size, ties, low_ties=0):
+def boxes(size, ties, low_ties=0, low=0.0125):
     """A small output of a large input. In the first sample, so many of its values sit on a step, or on a low one."""
     first = DRAWN[0, :size]
     rounded = first.astype(np.float16).astype(np.float32)
     steps, heights = np.full(size, 5, np.float32), np.ones(size, np.float32)
     tied = np.argsort(-np.abs(first - rounded))[: ties + low_ties]
-    steps[tied], heights[tied[ties:]] = rounded[tied], 0.03
+    # By default a low step's jump is over 1% of the whole, and under 5% of the finest scale that a slice is judged on.
+    steps[tied], heights[tied[ties:]] = rounded[tied], low
     text = f"""(float[16384] x) => (float[{size}] y) {{
         a = Slice(x, start, end)  b = Sub(a, steps)  c = Mul(b, s)  d = Tanh(c)  y = Mul(d, heights)
     }}"""
@@ -93,4 +94,9 @@ def test_a_fault_that_only_the_further_noise_shows_fails():
 def test_only_the_worst_are_left_out_where_more_move_within_the_tolerance():
     verification = PassManager(["convert-dtype"]).run(boxes(400, ties=2, low_ties=10)).verification
     assert "3 of 3200" in verification.left_out[0]
-    assert 0.01 < verification.checks[-1].error <= 0.03
+    assert 0.04 < verification.checks[-1].error <= 0.05
+
+
+def test_the_rest_are_held_to_the_tolerance():
+    with pytest.raises(VerificationError, match="'convert-dtype'"):
+        PassManager(["convert-dtype"]).run(boxes(400, ties=2, low_ties=10, low=0.03))
