@@ -7,6 +7,7 @@ A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": 
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib.util
 import json
 import os
@@ -50,6 +51,14 @@ def measure(arguments: Sequence[str], folder: Path) -> Cost:
         said = (folder / "log").read_text(errors="replace")[-1000:]
         raise SystemExit(f"This wrote no model: python {' '.join(arguments)}\n{said}")
     return Cost(seconds, usage.ru_maxrss / 1024)
+
+
+def compile_ours() -> None:
+    """pip wrote the peers' bytecode. An editable install has none, and gets none under PYTHONDONTWRITEBYTECODE."""
+    spec = importlib.util.find_spec("surgery")
+    if spec is None or spec.origin is None:
+        raise SystemExit("dla-surgery is not installed. Run: pip install '.[peers]'")
+    compileall.compile_dir(Path(spec.origin).parent, quiet=1)
 
 
 def medians(contenders: Mapping[str, Sequence[str]], folder: Path, rounds: int) -> dict[str, Cost]:
@@ -138,6 +147,7 @@ def main() -> None:
     for task in (peers, scale, save):
         task.add_argument("--rounds", type=lambda text: max(int(text), 1), default=3)
     given = parser.parse_args()
+    compile_ours()
     with tempfile.TemporaryDirectory() as name:
         if given.task == "peers":
             if not all(map(importlib.util.find_spec, ("onnxslim", "onnxsim", "onnx_graphsurgeon"))):
