@@ -2,8 +2,6 @@
 
 import hashlib
 import importlib
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -16,7 +14,6 @@ from surgery import PassManager, Pipeline, load_onnx_model, save_onnx_model
 from surgery.graph import blocks
 from surgery.graph.shapes import infer_shapes
 from surgery.passes import precision
-from surgery.pipeline.former import MOVED
 from surgery.runtime import session
 from surgery.runtime.ranges import Gauge
 from surgery.storage.load import load_source
@@ -96,27 +93,6 @@ def test_ranges_from_the_verifications_runs_are_those_of_the_passs_own(monkeypat
     assert (measured, found[0]) == ([1], found[1])
     assert found[0].largest["t"] == found[0].largest["a"] > 65504
     assert results[0].fp32_nodes == results[1].fp32_nodes >= {"a", "t"}
-
-
-def test_sympy_is_imported_only_when_it_is_used(folder):
-    code = """
-import sys, surgery
-surgery.Pipeline.from_dict({"input": "net.onnx", "output": "out.onnx"}).run()
-assert "sympy" not in sys.modules
-import onnx_ir as ir
-assert (ir.SymbolicDim("n") * 2 + 1).evaluate({"n": 3}) == 7
-import sympy
-assert ir.SymbolicDim(sympy.Symbol("m")).value == "m"
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_modules_keep_their_former_names():
-    code = "import surgery.pipeline.page.chart; from surgery.pipeline import manager; manager.Result, manager.prepare"
-    subprocess.run([sys.executable, "-c", code], check=True)
-    for former, present in MOVED.items():
-        assert importlib.import_module(former) is importlib.import_module(present)
-        assert importlib.import_module(former).__spec__.name == present
 
 
 @pytest.mark.parametrize(("limit", "through_a_file"), [("max", False), ("4096", True)])

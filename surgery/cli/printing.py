@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief, shown
-from surgery.pipeline.delivery.wording import describe_placement, inert, pass_lines, result_lines
+from surgery.pipeline.delivery.wording import inert, pass_lines, result_lines
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from surgery.passes.base import Pass
     from surgery.pipeline.running.result import Result
 
-__all__ = ["Terminal", "describe_placement", "only_json", "say", "show_files", "show_pass", "show_result"]
 
 _QUIET_SECONDS = 5.0  # between progress lines, where there is no terminal to redraw
 

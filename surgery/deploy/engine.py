@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from surgery.deploy.configure import configure, configure_dla, configure_precision, not_taken
+from surgery.deploy.configure import configure, not_taken
 from surgery.deploy.plan import BuildPlan, check_release, check_static
 from surgery.dla.targets import DLA_COMPILER, NO_DLA_COMPILER
 from surgery.errors import SurgeryError, brief, listing
@@ -16,11 +16,6 @@ from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_copy
 from surgery.int8.outcome import with_qdq
 from surgery.runtime.quiet import logged
-
-__all__ = [
-    "Built", "TensorRT", "build_engine", "build_with_cache", "check_can_build", "configure_dla", "configure_precision",
-    "find_tensorrt", "is_typed",
-]  # fmt: skip
 
 _RTX_SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
 
@@ -82,10 +77,6 @@ def check_can_build(tensorrt: TensorRT, *, use_dla: bool, dla_core: int) -> None
 class Built:
     engine: bytes
     timing_cache: bytes | None = None  # brought up to date, if TensorRT took the one that it was given
-
-
-def build_engine(outline: Outline, plan: BuildPlan, tensorrt: TensorRT) -> bytes:
-    return build_with_cache(outline, plan, tensorrt, None).engine
 
 
 def build_with_cache(outline: Outline, plan: BuildPlan, tensorrt: TensorRT, timing_cache: bytes | None) -> Built:

@@ -7,32 +7,18 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256
+from surgery.deploy.cache import cache_sha256
 from surgery.deploy.plan import BuildPlan
 from surgery.deploy.provenance import RECORD_SUFFIX, STALE, Provenance
 from surgery.deploy.trtexec import (
     needs_lookup,
     newest_format,
     pin_flags,
-    script_limits,
     script_obstacles,
     timing_flags,
     trtexec_flags,
 )
 from surgery.dla.targets import describe_releases
-
-__all__ = [
-    "FIND_TRTEXEC",
-    "LAYERS",
-    "LOG",
-    "TIMES",
-    "Job",
-    "Neighbours",
-    "build_script",
-    "script_for",
-    "script_limits",
-    "trtexec_flags",
-]
 
 LOG, LAYERS, TIMES = ".build.log", ".layers.json", ".times.json"
 
@@ -216,11 +202,6 @@ class Neighbours:
     optional: Collection[str]  # the suffixes of the files that only some runs write
     inputs: Collection[str]  # the names of the user's own files that the run read
     conversions: Collection[str]  # of the model and its parts, as an engine's record has them
-
-
-def build_script(plan: BuildPlan, hashes: Mapping[str, str], stem: str) -> str:
-    """The script for one model."""
-    return script_for([Job(stem, plan, hashes)], stem + CACHE_SUFFIX)
 
 
 def script_for(jobs: Sequence[Job], cache: str, neighbours: Neighbours | None = None) -> str:

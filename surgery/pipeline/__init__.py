@@ -1,5 +1,1 @@
-"""A pipeline file, its run, and what `check`, `compare`, `build` and `audit` do with a model."""
-
-from surgery.pipeline import former
-
-former.install()
+"""The pipeline file and the pass manager. Nothing here writes a file."""

@@ -16,7 +16,6 @@ from surgery.pipeline.schema.document import Document
 from surgery.pipeline.schema.settings import Settings, default_passes
 from surgery.pipeline.schema.steps import resolve
 from surgery.report import Observer
-from surgery.startup import import_onnx_ir
 
 if TYPE_CHECKING:
     from surgery.pipeline.running.result import Result
@@ -57,7 +56,6 @@ class Pipeline:
 
     def run(self, observer: Observer | None = None) -> Result:
         """Load, run the passes, verify, build and save. If any step fails, no file changes."""
-        import_onnx_ir()
         from surgery.pipeline.delivery.execution import execute
 
         return execute(self, observer or Observer())

@@ -109,11 +109,8 @@ def default_output(model: str) -> str:
     return (output.with_stem(f"{output.stem}.converted") if output.resolve() == source.resolve() else output).as_posix()
 
 
-def commented_file(pipeline: Pipeline, precision: str | None = None) -> str:
-    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs.
-
-    `precision` is accepted for earlier callers. The pipeline's own passes say what it is.
-    """
+def commented_file(pipeline: Pipeline) -> str:
+    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
     from surgery.graph.interface import normalize
     from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
     from surgery.pipeline.records.companions import beside

@@ -20,7 +20,7 @@ from surgery.int8.outcome import Quantization
 from surgery.pipeline.engines.builders import Here
 from surgery.pipeline.engines.building import build_from
 from surgery.pipeline.engines.planning import plan_for
-from surgery.pipeline.records.manifest import read_build_needs
+from surgery.pipeline.records.needs import read_build_needs
 from surgery.storage.load import load_source
 from tests.deploy.test_script import PINS, chain
 from tests.int8.nets import classifier, net, quantize

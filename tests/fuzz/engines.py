@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from surgery import PassManager, SurgeryError
-from surgery.deploy.engine import build_engine, find_tensorrt
+from surgery.deploy.engine import build_with_cache, find_tensorrt
 from surgery.deploy.plan import plan_build
 from surgery.dla.buildable import find_problems
 from surgery.dla.targets import target_named
@@ -79,4 +79,4 @@ def builds_or_says_why_not(seed):
     here = target_named("gpu")  # the installed TensorRT may have a limit that a board's has not
     if not said and not any(each.kind == "doubtful" for each in find_problems(result.model, here).values()):
         plan = plan_build(result.model, here, use_dla=False)
-        assert build_engine(Outline.of(result.model), plan, find_tensorrt())
+        assert build_with_cache(Outline.of(result.model), plan, find_tensorrt(), None).engine

@@ -9,11 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-from surgery.deploy.engine import TensorRT
 from surgery.deploy.options import EngineOptions
-from surgery.deploy.plan import BuildPlan
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.placement import predict
 from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
@@ -40,8 +36,6 @@ from surgery.storage.paths import as_path, check_distinct
 from surgery.storage.transaction import check_destination, write_files
 from surgery.weights.record import passes_on_record
 
-__all__ = ["Outcome", "build_from", "build_model", "engine_bytes", "ready_tensorrt"]
-
 # After one of these passes, the model alone does not say how it must be built.
 _NEED_THE_MANIFEST = frozenset(each.pass_name for each in (Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq))
 
@@ -50,21 +44,6 @@ _NEED_THE_MANIFEST = frozenset(each.pass_name for each in (Calibrate, ConvertDty
 class Outcome:
     files: list[Path]  # the engine first
     audits: list[Audited]  # of a build on a board
-
-
-def engine_bytes(model: ir.Model, plan: BuildPlan, tensorrt: TensorRT, observer: Observer) -> bytes:
-    return Here(tensorrt, observer).build([Piece("", model, plan)], [Path()]).files[0].content
-
-
-def build_model(
-    model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None, device: str | None,
-    dla_core: int, shapes: Mapping[str, Sequence[int]], observer: Observer,
-) -> Path:  # fmt: skip
-    """`build_from`, on this machine and with no further options."""
-    options = {"dla_core": dla_core}
-    return build_from(
-        model, engine, target=target, device=device, shapes=shapes, options=options, observer=observer
-    ).files[0]
 
 
 def build_from(

@@ -18,20 +18,9 @@ from surgery.passes.base import Pass
 from surgery.passes.catalog import is_builtin
 from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.records.companions import (
-    COMPANIONS,
     FORMAT_VERSION,
-    INPUTS,
-    OUTPUTS,
-    REPORT,
-    beside,
-    cache_path,
-    earlier_parts,
-    manifest_path,
-    part_path,
     relative,
-    stem_of,
 )
-from surgery.pipeline.records.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.pipeline.running.result import Result
 from surgery.pipeline.running.splitting import Part
 from surgery.report import PassReport
@@ -43,26 +32,6 @@ from surgery.weights.listing import list_weights
 if TYPE_CHECKING:
     from surgery.pipeline.definition import Pipeline
 
-
-__all__ = [
-    "COMPANIONS",
-    "FORMAT_VERSION",
-    "INPUTS",
-    "OUTPUTS",
-    "REPORT",
-    "BuildNeeds",
-    "beside",
-    "cache_path",
-    "checkpoints_of",
-    "describe_run",
-    "earlier_parts",
-    "encode",
-    "manifest_path",
-    "part_path",
-    "read_build_needs",
-    "read_quantization",
-    "stem_of",
-]
 
 _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 

@@ -19,9 +19,8 @@ from surgery.graph.sparse import densify
 from surgery.passes.base import Pass
 from surgery.passes.catalog import Extract, Legalize, Simplify, is_builtin
 from surgery.passes.sequence import coordinated, places_layers, sets_a_precision
-from surgery.pipeline.running.preparing import prepare
 from surgery.pipeline.running.requirements import check_buildable, check_lasting_problems
-from surgery.pipeline.running.result import Result, Trace
+from surgery.pipeline.running.result import Result
 from surgery.pipeline.running.run import Run
 from surgery.pipeline.schema.settings import Require, Verify, Work
 from surgery.pipeline.schema.steps import resolve
@@ -29,8 +28,6 @@ from surgery.report import Observer
 from surgery.storage.dataset import Dataset, Loader, is_loader
 from surgery.storage.declaration import Data
 from surgery.storage.load import load_onnx_model
-
-__all__ = ["PassManager", "Result", "Trace", "prepare"]
 
 
 class PassManager:
