@@ -13,10 +13,11 @@ from surgery.report import PassReport
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from surgery.runtime.ranges import Gauge
+    from surgery.runtime.ranges import RangeCollector
     from surgery.weights.freezing import Freezer
 
 Effect = Literal["exact", "approximate", "changes"]
+MAX_STEPS = 512  # the default limit on the time steps into which one recurrent layer is unrolled
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Context:
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
     freezer: Freezer | None = None
-    gauge: Gauge | None = None  # if it has had runs, they were of the model as this pass gets it, on all the samples
+    collector: RangeCollector | None = (
+        None  # if it has had runs, they were of the model as this pass gets it, on all the samples
+    )
     # Verifies a model that the pass is considering. Gives its error as a multiple of the tolerance: it passes up to 1.
     trial: Callable[[ir.Model], float] | None = None
 
@@ -59,11 +62,11 @@ class Pass(Options):
     def title(self) -> str:
         return self.pass_name or type(self).__name__
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         """Why this pass cannot follow those passes on this target, with the cure. Asked before any model is read."""
         return None
 
-    def unmet(self, model: ir.Model, context: Context) -> str | None:
+    def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
         """Why this pass has nothing to work on in this model. It is then skipped, with this as the notice."""
         return None
 

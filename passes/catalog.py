@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.targets import Target
 from surgery.options import Number, Shape, Texts, Word, type_word
-from surgery.passes.base import Context, Effect, Pass
+from surgery.passes.base import MAX_STEPS, Context, Effect, Pass
+from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
-from surgery.usercode import find_code
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-MAX_STEPS = 512
 
 
 class Simplify(Pass):
@@ -40,7 +35,7 @@ class Simplify(Pass):
     """Leave fused normalizations, Gelu and Mish whole even if the parser lacks them. Set if `approximate` follows."""
 
     def run(self, model: ir.Model, context: Context) -> None:
-        from surgery.passes.simplifying import simplify
+        from surgery.passes.simplify import simplify
 
         simplify(model, context, self.max_growth, keep_fused=self.keep_fused)
 
@@ -54,7 +49,7 @@ class FoldBatchnorm(Pass):
 
     pass_name: ClassVar[str] = "fold-batchnorm"
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         types = [each.to for each in earlier if isinstance(each, ConvertDtype) and each.to != "keep"]
         if types and types[-1] != "fp32":
             return "It would round the weights twice and outdate the measured ranges. Move it before convert-dtype."
@@ -93,7 +88,7 @@ class ConvertDtype(Pass):
             raise ValueError("INT8 is not a float type. Add the calibrate pass; 'init --precision int8' shows where")
         return type_word(word) if isinstance(word, str) else word
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if self.to == "bf16" and not target.bf16:
             return f"TensorRT {target.tensorrt}, which {target.name} has, has no BF16. Use fp16."
         return None
@@ -123,18 +118,18 @@ class Approximate(Pass):
     keep_exact: Texts = ()
     """Patterns for the names of nodes to leave as they are."""
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if any(isinstance(each, Calibrate) for each in earlier):
             return "Its layers would have no INT8 scales. Move it before lower-for-dla."
         return None
 
-    def unmet(self, model: ir.Model, context: Context) -> str | None:
-        return LowerForDla().unmet(model, context)
+    def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
+        return LowerForDla().unmet_precondition(model, context)
 
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.approximating import approximate
 
-        approximate(model, context, self)
+        approximate(model, context, **dict(self), lowered=LowerForDla.pass_name in context.history)
 
 
 class LowerForDla(Pass):
@@ -153,7 +148,7 @@ class LowerForDla(Pass):
     assume_finite: bool = False
     """Your promise that no input holds NaN or infinity, and that nothing overflows. More logic is then lowered."""
 
-    def unmet(self, model: ir.Model, context: Context) -> str | None:
+    def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
         from surgery.passes.lowering import obstacle
 
         return obstacle(model, context.target)
@@ -162,11 +157,11 @@ class LowerForDla(Pass):
         from surgery.passes.legalizing import split_ahead_of_placement
         from surgery.passes.lowering import lower_for_dla
 
-        lower_for_dla(model, context, self)
+        lower_for_dla(model, context, max_steps=self.max_steps, assume_finite=self.assume_finite)
         split_ahead_of_placement(model, context)
 
 
-class Calibrate(Pass):
+class Calibrate(Pass, Int8Options):
     """Measure INT8 scales on the data, and choose the layers that stay in FP16.
 
     A target up to JetPack 6 gets a float model and a calibration cache, and a strongly typed one gets
@@ -176,71 +171,7 @@ class Calibrate(Pass):
 
     pass_name: ClassVar[str] = "calibrate"
 
-    method: Annotated[Literal["mse", "entropy", "percentile", "minmax"], Word] = "mse"
-    """How a tensor's range is chosen: by least squared error, by least divergence, by a percentile, or its peak."""
-    percentile: Annotated[Number, Field(gt=50, le=100)] = 99.999
-    """For that method: the share, in percent, of the values other than 0 that are not clipped."""
-    equalize: bool = True
-    """Even out each tensor's channels first, by moving gains between convolutions. This is exact."""
-    average_by_conv: bool = True
-    """Write a global average as a depthwise Conv, whose result need not share the scale of its input."""
-    correct_bias: bool = True
-    """Take the mean error of each INT8 convolution's rounded weights out of its bias."""
-    keep_fp16: Texts = ()
-    """Patterns for the names of nodes to keep out of INT8."""
-    holdout: Annotated[Number, Field(ge=0, le=0.9)] = 0.25
-    """The share of the samples that is kept for judging, unless verify.test_data gives others."""
-    min_snr: Number | None = None
-    """A goal: the least signal-to-noise at any output, in decibels."""
-    min_top1: Annotated[Number, Field(ge=0, le=1)] | None = None
-    """A goal: the least share, from 0 to 1, of predicted classes that agree with the original's."""
-    class_axis: int | None = None
-    """The axis of the outputs that holds the classes. An output that is one vector of scores needs none."""
-    metric: Any = None
-    """Your own measure, as FILE.py:NAME: a function of the original's outputs and the simulated ones."""
-    min_metric: Number | None = None
-    """A goal: the least value of that metric."""
-
-    _metric: Any = PrivateAttr(None)
-
-    @field_validator("method", mode="before")
-    @classmethod
-    def _other_spellings(cls, word: object) -> object:
-        return re.sub(r"^(min[-_ ]?)?max$", "minmax", word.strip().lower()) if isinstance(word, str) else word
-
-    @field_validator("metric")
-    @classmethod
-    def _is_code(cls, metric: Any) -> Any:
-        if not callable(metric) and not (isinstance(metric, str) and ":" in metric):
-            raise ValueError("it names a function of yours. Write it FILE.py:NAME")
-        return metric
-
-    @model_validator(mode="after")
-    def _options_are_used(self) -> Calibrate:
-        if self.min_metric is not None and self.metric is None:
-            raise ValueError("min_metric bounds a metric of your own. Name one with 'metric'")
-        if self.percentile != Calibrate.model_fields["percentile"].default and self.method != "percentile":
-            raise ValueError(f"{self.method} uses no percentile. Add 'method: percentile'")
-        return self
-
-    @property
-    def bounds(self) -> dict[str, float]:
-        """The goals that were given."""
-        return {key: value for key, value in self if key.startswith("min_") and value is not None}
-
-    @property
-    def loaded_metric(self) -> Any:
-        return self._metric
-
-    def load_metric(self, folder: Path) -> None:
-        if self._metric is None and self.metric is not None:
-            self._metric = self.metric if callable(self.metric) else find_code(self.metric, folder, "metric")[0]
-
-    def holds_out(self, index: int) -> bool:
-        """Whether this sample is for judging. Those are spread evenly, from the second on."""
-        return math.ceil(index * self.holdout) > math.ceil((index - 1) * self.holdout)
-
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if target.dla is not None and not target.dla.int8:
             return f"The DLA of target {target.name} computes in FP16 only. Use fp16."
         if any(isinstance(each, Calibrate) for each in earlier):
@@ -264,13 +195,13 @@ class StripQdq(Pass):
     pass_name: ClassVar[str] = "strip-qdq"
     effect: ClassVar[Effect] = "changes"
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if any(isinstance(each, Calibrate) for each in earlier):
             return "The model's own scales come first. Move it before calibrate."
         return None
 
-    def unmet(self, model: ir.Model, context: Context) -> str | None:
-        from surgery.passes.quantizing import is_quantized_in_any_way
+    def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
+        from surgery.passes.quantizing.qdq import is_quantized_in_any_way
 
         return None if is_quantized_in_any_way(model) else "the model has no Q/DQ"
 
@@ -295,7 +226,7 @@ class PlaceLayers(Pass):
     dla: Texts = ()
     """Patterns for nodes to lower and keep on the DLA wherever it can run them, worth it or not. `gpu` wins."""
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if self.gpu and target.dla is not None and not target.dla.gpu_fallback:
             return f"Target {target.name} has no GPU fallback. Remove 'gpu'."
         return None

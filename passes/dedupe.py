@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator
 import onnx_ir as ir
 
 from surgery.graph.constants import digest, dims, read
-from surgery.graph.lineage import frozen_among, is_frozen, touch
 from surgery.graph.nodes import QUANTIZERS, is_used
+from surgery.graph.provenance import frozen_among, is_frozen, touch
 from surgery.graph.weights import is_made_up, stood_for, stored, weights
 from surgery.report import PassReport
 from surgery.weights.aliases import merge

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError
 from surgery.graph import wire
 from surgery.graph.nodes import walk
-from surgery.graph.outline import Outline, bytes_of, proto_tensors
+from surgery.graph.snapshot import Snapshot, bytes_of, proto_tensors
 
 
 def through_graphsurgeon(model: ir.Model, edit: Callable[[Any], Any]) -> None:
@@ -19,20 +19,20 @@ def through_graphsurgeon(model: ir.Model, edit: Callable[[Any], Any]) -> None:
         import onnx_graphsurgeon as gs
     except ImportError:
         raise SurgeryError("This pass needs onnx-graphsurgeon. Run: pip install onnx-graphsurgeon") from None
-    outline = Outline.of(model)
-    if sum(tensor.nbytes for tensor in outline.tensors) > wire.PROTOBUF_LIMIT:
+    snapshot = Snapshot.of(model)
+    if sum(tensor.nbytes for tensor in snapshot.tensors) > wire.PROTOBUF_LIMIT:
         raise SurgeryError(
             "The model is too large for onnx-graphsurgeon, which loads it whole. Write the pass on onnx-ir."
         )
-    for tensor in proto_tensors(outline.proto):
-        if (held := outline.held(tensor)) is not None:
+    for tensor in proto_tensors(snapshot.proto):
+        if (held := snapshot.held(tensor)) is not None:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
             tensor.raw_data = bytes_of(held)
-    graph = gs.import_onnx(outline.proto)
+    graph = gs.import_onnx(snapshot.proto)
     returned = edit(graph)
     graph = returned if isinstance(returned, gs.Graph) else graph
-    edited = Outline(gs.export_onnx(graph.toposort(), do_type_check=False)).into_model()
+    edited = Snapshot(gs.export_onnx(graph.toposort(), do_type_check=False)).into_model()
 
     edited.graph.metadata_props.update(model.graph.metadata_props)
     for domain, version in model.opset_imports.items():
@@ -49,7 +49,7 @@ def through_graphsurgeon(model: ir.Model, edit: Callable[[Any], Any]) -> None:
 def adopt(model: ir.Model, result: object) -> None:
     """If a pass returned a new model, make its graph this model's. The metadata stays."""
     if isinstance(result, onnx.ModelProto):
-        result = Outline.of(result).model()
+        result = Snapshot.of(result).model()
     if isinstance(result, ir.Model) and result is not model:
         model.graph = result.graph
         model.functions.clear()

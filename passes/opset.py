@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from surgery.graph.opsets import change_opset
-from surgery.graph.rewrite import Declined
+from surgery.graph.rewrite import MatchFailure
 from surgery.report import PassReport
 
 
@@ -16,7 +16,7 @@ def convert_opset(model: ir.Model, opset: int, report: PassReport) -> bool:
         return True
     try:
         change_opset(model, opset)
-    except Declined as why:
+    except MatchFailure as why:
         report.note(f"The opset stays {old}, not {opset}, because {why}.")
         return False
     report.changed(f"converted opset {old} to {opset}")

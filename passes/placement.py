@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from surgery.dla.islands import find_islands, unwanted
+from surgery.dla.grouping import group_nodes, unwanted
 from surgery.dla.placement import io_adapters, place_nodes
 from surgery.errors import listing
 from surgery.graph.nodes import label
@@ -27,7 +27,7 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     )
     report.changed("pinned to the GPU", len(chosen))
     places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
-    islands = find_islands(model.graph, {node for node, place in places.items() if place.device == "dla"})
+    islands = group_nodes(model.graph, {node for node, place in places.items() if place.device == "dla"})
     adapters, count = io_adapters(model.graph), sum(place.device == "gpu" for place in places.values())
     dropped = list(unwanted(model.graph, islands, adapters, dla, wanted.__contains__))
     if (

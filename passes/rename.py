@@ -10,8 +10,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError, listing, suggest
-from surgery.graph.lineage import lineage_or_own, set_lineage, touch
 from surgery.graph.nodes import graphs, input_at, values
+from surgery.graph.provenance import provenance_or_own, set_provenance, touch
 from surgery.graph.weights import own_uses, parts_of, weights
 from surgery.report import PassReport
 from surgery.storage.checkpoint import Checkpoint, open_checkpoint
@@ -99,9 +99,11 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
         proved, key=lambda each: (each not in matches or not matches[each].named, _is_turned(proved[each]))
     ):
         recipe = proved[value]
-        lineage = lineage_or_own(value)
-        changed = (lineage.sources, lineage.form) != (recipe.sources, recipe.form)
-        set_lineage(value, replace(lineage, sources=recipe.sources, form=recipe.form, fresh=lineage.fresh or changed))
+        provenance = provenance_or_own(value)
+        changed = (provenance.sources, provenance.form) != (recipe.sources, recipe.form)
+        set_provenance(
+            value, replace(provenance, sources=recipe.sources, form=recipe.form, fresh=provenance.fresh or changed)
+        )
         name = recipe.sources[0] + ("" if isinstance(recipe, Arranged) else f".{recipe.form}")
         name += ".transposed" if name in names and _is_turned(recipe) else ""
         if names.setdefault(name, value) is not value:

@@ -51,5 +51,5 @@ def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | Non
         return (
             f"{step.title()} comes after place-layers, whose placement it would outdate. Move place-layers to the end."
         )
-    objection = step.objection(earlier, target)
-    return objection and f"{step.title()} cannot run here. {objection}"
+    order_error = step.order_error(earlier, target)
+    return order_error and f"{step.title()} cannot run here. {order_error}"

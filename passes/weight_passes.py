@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.dla.targets import Target
+from surgery.errors import SurgeryError, listing
 from surgery.options import Number, PathText, Texts, one_or_several
 from surgery.passes.base import Context, Effect, Pass
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+FROM_THE_SOURCE = "Load the checkpoint into its source, the exported model, and run its pipeline again."
 
 
 class NamingPass(Pass):
@@ -139,18 +142,29 @@ class LoadWeights(NamingPass):
             raise ValueError("epsilon is for folding, which must be proved first. Give 'base' too")
         return self
 
-    def objection(self, earlier: Sequence[Pass], target: Target) -> str | None:
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if done := transforming(each.title() for each in earlier):
             return f"It would write raw weights into what {done[0]} has transformed. Move it before {done[0]}."
         return None
 
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.load import load_weights
+        from surgery.weights.naming import Rules
 
-        load_weights(model, context, self)
+        if done := transforming(context.history):
+            raise SurgeryError(f"{transformed('this model', done)} {FROM_THE_SOURCE}")
+        rules = Rules(self.strip_prefix, self.map, self.regex)
+        load_weights(model, context, rules, self.checkpoint, self.base, self.key, self.ignore, self.epsilon)
 
 
 def transforming(passes: Iterable[str]) -> list[str]:
     """Those of these passes after which a model may no longer hold its weights as the exporter did."""
     raw = (RenameInitializers.pass_name, DedupeInitializers.pass_name, LoadWeights.pass_name)
     return [name for name in passes if name not in raw]
+
+
+def transformed(model: str, passes: Iterable[str]) -> str:
+    return (
+        f"dla-surgery has transformed {model} ({listing(dict.fromkeys(passes), 6)}). "
+        "Its weights may be folded, moved or converted, so a checkpoint's raw tensors would corrupt it."
+    )

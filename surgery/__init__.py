@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from surgery.errors import RequirementError, SurgeryError, VerificationError
 from surgery.report import Observer, PassReport
+from surgery.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from surgery.commands.audit import audit_log
+    from surgery.commands.build import build_from
+    from surgery.commands.compare import compare_files
+    from surgery.commands.pipeline import Pipeline
     from surgery.passes import Context, GraphSurgeonPass, Pass
-    from surgery.pipeline.definition import Pipeline
-    from surgery.pipeline.engines.building import build_from
-    from surgery.pipeline.inspection.auditing import audit_log
-    from surgery.pipeline.inspection.comparing import compare_files
-    from surgery.pipeline.running.manager import PassManager
-    from surgery.pipeline.running.result import Result
+    from surgery.pipeline.manager import PassManager
+    from surgery.pipeline.result import Result
     from surgery.storage.load import load_onnx_model
     from surgery.storage.save import save_onnx_model
 
-__version__ = "0.1.0"
 __all__ = [
     "Context",
     "GraphSurgeonPass",
@@ -44,12 +44,12 @@ _HOMES = {
     "Context": "passes",
     "GraphSurgeonPass": "passes",
     "Pass": "passes",
-    "PassManager": "pipeline.running.manager",
-    "Pipeline": "pipeline.definition",
-    "Result": "pipeline.running.result",
-    "audit_log": "pipeline.inspection.auditing",
-    "build_from": "pipeline.engines.building",
-    "compare_files": "pipeline.inspection.comparing",
+    "PassManager": "pipeline.manager",
+    "Pipeline": "commands.pipeline",
+    "Result": "pipeline.result",
+    "audit_log": "commands.audit",
+    "build_from": "commands.build",
+    "compare_files": "commands.compare",
     "load_onnx_model": "storage.load",
     "save_onnx_model": "storage.save",
 }

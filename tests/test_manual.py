@@ -10,11 +10,11 @@ import onnx
 import yaml
 
 from surgery import Pipeline
+from surgery.data.declaration import PRESETS
 from surgery.deploy.options import FORMATS
 from surgery.dla.targets import TARGETS
+from surgery.documents import syntax
 from surgery.graph import limits
-from surgery.pipeline.schema import syntax
-from surgery.storage.declaration import PRESETS
 from tests.models import noise, ops, parse
 from tests.weights.nets import error, export, saved, state
 

@@ -15,7 +15,7 @@ from surgery.graph import blocks
 from surgery.graph.shapes import infer_shapes
 from surgery.passes import precision
 from surgery.runtime import session
-from surgery.runtime.ranges import Gauge
+from surgery.runtime.ranges import RangeCollector
 from surgery.storage.load import load_source
 from tests.models import check_pass, f32, i64, noise, parse, weights
 
@@ -86,9 +86,9 @@ def test_twins_of_twins_merge_in_one_round():
 def test_ranges_from_the_verifications_runs_are_those_of_the_passs_own(monkeypatch):
     text = "(float[4,4] x) => (float[4,4] y) { a = Mul(x, k) t = Transpose(a) s = Tanh(t) r = Erf(x) y = Div(s, r) }"
     model, found, measured = parse(text, k=f32(1e5 / 2)), [], []
-    hazards, measure = precision.fp16_hazards, Gauge.measure
+    hazards, measure = precision.fp16_hazards, RangeCollector.measure
     monkeypatch.setattr(precision, "fp16_hazards", lambda *a, **k: found.append(a[1]) or hazards(*a, **k))
-    monkeypatch.setattr(Gauge, "measure", lambda *a: measured.append(len(found)) or measure(*a))
+    monkeypatch.setattr(RangeCollector, "measure", lambda *a: measured.append(len(found)) or measure(*a))
     results = [PassManager(passes).run(model) for passes in (["simplify", "convert-dtype"], ["convert-dtype"])]
     assert (measured, found[0]) == ([1], found[1])
     assert found[0].largest["t"] == found[0].largest["a"] > 65504
@@ -101,6 +101,6 @@ def test_weights_that_would_crowd_the_memory_go_through_a_file(folder, monkeypat
     copies, copy = [], session.scratch_copy
     for name, value in {"_ALWAYS_FED": 0, "_IN_MEMORY": 0, "_CONTAINER_LIMITS": ["memory.max"]}.items():
         monkeypatch.setattr(session, name, value)
-    monkeypatch.setattr(session, "scratch_copy", lambda outline: copies.append(outline) or copy(outline))
+    monkeypatch.setattr(session, "scratch_copy", lambda snapshot: copies.append(snapshot) or copy(snapshot))
     assert PassManager().run("net.onnx").verification.verified
     assert bool(copies) == through_a_file

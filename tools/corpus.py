@@ -16,12 +16,12 @@ import onnx_ir as ir
 from benchmark import shapes_for
 
 from surgery import PassManager, Pipeline, VerificationError
+from surgery.commands.check.findings import check_model
 from surgery.dla.cost import elements, multiply_adds
 from surgery.dla.placement import Placement
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.graph.nodes import VIEWS, is_op
-from surgery.pipeline.inspection.checking import check_model
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 
 COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error", "DLA parts")
 

@@ -124,7 +124,7 @@ def score(expected: Sequence[Sequence[float]], actual: Sequence[Sequence[float]]
 def ours(model: Path, data: Path | None, *, verify: bool, **options: Any) -> list[str]:
     """Python's arguments for what `convert --precision int8` runs."""
     code = (
-        "import json, sys; from surgery import Pipeline; from surgery.pipeline.schema.settings import default_passes; "
+        "import json, sys; from surgery import Pipeline; from surgery.pipeline.settings import default_passes; "
         "settings, options = map(json.loads, sys.argv[1:]); "
         "Pipeline.from_dict(settings | {'passes': default_passes('int8', **options)}).run()"
     )

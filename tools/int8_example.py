@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
 from surgery import Pipeline
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 
 MODEL = Path(__file__).parents[1] / "examples" / "digits.onnx"
 _HELD_OUT, _CALIBRATION = 360, 256

@@ -21,7 +21,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from surgery.pipeline.inspection.auditing import Audited, audit_log
+from surgery.commands.audit import audit_log
+from surgery.deploy.audit.agreement import Audited
 
 Tensor = tuple[str, tuple[int, ...], str]  # its name, shape and type
 _SIDE = re.compile(r"\[TRT\] (.*) \[(\w+)\] (inputs|outputs): (.*)")

@@ -17,12 +17,12 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from surgery.cli.commands import program
+from surgery.data.declaration import Data
 from surgery.deploy.options import Memory
 from surgery.passes.catalog import PASSES
 from surgery.passes.lowering.rules import RULES
-from surgery.pipeline.schema.editors import json_schema
-from surgery.pipeline.schema.settings import Build, Require, Save, Settings, Verify
-from surgery.storage.declaration import Data
+from surgery.pipeline.schema import json_schema
+from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
 
 DOCS = Path(__file__).parents[1] / "docs"
 _SECTIONS: dict[str, type[BaseModel]] = {

@@ -18,14 +18,13 @@ from surgery.graph.bounds import Prover
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.nodes import VIEWS, is_op, label
 from surgery.graph.origins import approximation_of, mark_approximation
-from surgery.graph.rewrite import Builder, Declined, Rule, need, rewrite
+from surgery.graph.rewrite import Builder, MatchFailure, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating.finding import find_sites
 from surgery.passes.approximating.measuring import measure_sites
-from surgery.passes.approximating.probing import kit_for
+from surgery.passes.approximating.probing import builder_for
 from surgery.passes.approximating.sites import Demands, Form, Site, Span
 from surgery.passes.base import Context
-from surgery.passes.catalog import Approximate, LowerForDla
 from surgery.passes.lowering import lower_for_dla
 from surgery.passes.opset import convert_opset
 from surgery.passes.placement import place_layers
@@ -36,13 +35,22 @@ _MARGIN = 4
 _EXACT = "stays exact"
 
 
-def approximate(model: ir.Model, context: Context, options: Approximate) -> None:
+def approximate(
+    model: ir.Model,
+    context: Context,
+    *,
+    margin: float | None,
+    tolerance: float,
+    keep_exact: Sequence[str],
+    lowered: bool,
+) -> None:
+    """`lowered` says that the model has been through lower-for-dla."""
     source, report, preparation = model.clone(), context.report, PassReport("")
     if not convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation):
         report.notes += preparation.notes
         return
-    sites = _allowed(find_sites(source.graph), select(source.graph, options.keep_exact, report), context)
-    spans, forms = _chosen(source, sites, context, options)
+    sites = _allowed(find_sites(source.graph), select(source.graph, keep_exact, report), context)
+    spans, forms = _chosen(source, sites, context, margin or _MARGIN, tolerance)
     result, kept, declines, off = _tried(source, forms, context)
     if context.max_gpu_nodes is not None and off > context.max_gpu_nodes:
         result, kept, declines, _ = _tried(source, forms, replace(context, on_dla=("*",)))
@@ -58,7 +66,7 @@ def approximate(model: ir.Model, context: Context, options: Approximate) -> None
         report.approximations.append(
             Approximation(name, site.function, form.made_of, of, (low, high), spans.get(site), form.error, form.floor)
         )
-    if LowerForDla.pass_name in context.history:  # the new layers would stay in a rank that the DLA refuses
+    if lowered:  # the new layers would stay in a rank that the DLA refuses
         lower_for_dla(model, context)
 
 
@@ -75,12 +83,12 @@ def _allowed(sites: Iterable[Site], named: Mapping[ir.Node, str], context: Conte
 
 
 def _chosen(
-    model: ir.Model, sites: Sequence[Site], context: Context, options: Approximate
+    model: ir.Model, sites: Sequence[Site], context: Context, margin: float, tolerance: float
 ) -> tuple[dict[Site, Span], dict[Site, Form]]:
     spans, unmeasured = dict[Site, Span](), "no sample reached it, so its range is not known"
     try:
         spans = measure_sites(model, sites, context) if sites else {}
-    except Declined as why:
+    except MatchFailure as why:
         unmeasured = str(why)
     prover, tensors, forms = Prover(assume_finite=True), tensors_by_name(model.graph), {}
 
@@ -89,10 +97,10 @@ def _chosen(
         return bounds.low, bounds.high
 
     for site in sites:
-        span, margin = spans.get(site), options.margin or _MARGIN
+        span = spans.get(site)
         try:
-            forms[site] = site.choose(Demands(options.tolerance, margin, span, unmeasured, partial(proven, site)))
-        except Declined as why:
+            forms[site] = site.choose(Demands(tolerance, margin, span, unmeasured, partial(proven, site)))
+        except MatchFailure as why:
             context.report.declined(label(site.nodes[0]), f"{_EXACT} because {why}")
     return spans, forms
 
@@ -128,7 +136,7 @@ def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report
     def replaced(builder: Builder, node: ir.Node) -> ir.Value | None:
         if (site := roots.get(node)) is None:
             return None
-        b, form = kit_for(builder, dla), forms[site]
+        b, form = builder_for(builder, dla), forms[site]
         y = form.build(b, tensors[site.source])
         for each in b.nodes:
             mark_approximation(each, site.result)

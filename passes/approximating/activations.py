@@ -15,7 +15,7 @@ import onnx_ir as ir
 from surgery.graph.constants import Array
 from surgery.passes.approximating.probing import fp16_numbers, outcome, worst_error
 from surgery.passes.approximating.sites import Build, Form
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.precision.hazards import FP16_MAX
 
 _SAME = 1e-3  # a curve this close to a form is that form's function. The two kinds of GELU are 5e-4 apart
@@ -24,11 +24,11 @@ _DEFINED = 64  # up to here an activation is finite in FP32, even if it is spell
 _MILD = 64  # the largest gain, and 1 over the smallest
 
 
-def _times(b: Kit, x: ir.Value, gain: float) -> ir.Value:
+def _times(b: LoweringBuilder, x: ir.Value, gain: float) -> ir.Value:
     return x if math.isclose(gain, 1, rel_tol=1e-5) else b.Mul(x, b.numbers(gain, x))
 
 
-def _polynomial(b: Kit, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
+def _polynomial(b: LoweringBuilder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
     """By Horner's rule, from the coefficient of x to that of the highest power."""
     y = _times(b, x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -36,35 +36,35 @@ def _polynomial(b: Kit, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
     return y
 
 
-def _bent(b: Kit, x: ir.Value, rate: float, linear: float, cubic: float) -> ir.Value:
+def _bent(b: LoweringBuilder, x: ir.Value, rate: float, linear: float, cubic: float) -> ir.Value:
     """t (linear + cubic t^2), with t = Tanh(rate x): a cubic in x that levels off."""
     t = b.Tanh(_times(b, x, rate))
     return b.Mul(b.Add(_times(b, b.Mul(t, t), cubic), b.numbers(linear, x)), t)
 
 
-def _gelu(b: Kit, x: ir.Value) -> ir.Value:
+def _gelu(b: LoweringBuilder, x: ir.Value) -> ir.Value:
     return b.Mul(x, b.Sigmoid(_bent(b, x, 0.125, 12.737677, 43.633914)))
 
 
-def _erf(b: Kit, x: ir.Value) -> ir.Value:
+def _erf(b: LoweringBuilder, x: ir.Value) -> ir.Value:
     return b.Tanh(_bent(b, x, 0.1875, 6.009678, 18.465158))
 
 
-def _softplus(b: Kit, x: ir.Value) -> ir.Value:
+def _softplus(b: LoweringBuilder, x: ir.Value) -> ir.Value:
     """Relu(x) - log(1 - s), with s = Sigmoid(-|x|)."""
     s = b.Sigmoid(_times(b, b.Abs(x), -1))
     return b.Add(b.Relu(x), _polynomial(b, s, (0.999688, 0.518808, 0.164337, 0.685482)))
 
 
-def _log_sigmoid(b: Kit, x: ir.Value) -> ir.Value:
+def _log_sigmoid(b: LoweringBuilder, x: ir.Value) -> ir.Value:
     return _times(b, _softplus(b, _times(b, x, -1)), -1)
 
 
-def _mish(b: Kit, x: ir.Value) -> ir.Value:
+def _mish(b: LoweringBuilder, x: ir.Value) -> ir.Value:
     return b.Mul(x, b.Tanh(_softplus(b, x)))
 
 
-def _elu(depth: float, width: float, b: Kit, x: ir.Value) -> ir.Value:
+def _elu(depth: float, width: float, b: LoweringBuilder, x: ir.Value) -> ir.Value:
     """Relu(x) + depth (exp(Min(x, 0) / width) - 1)."""
     t = b.Tanh(_times(b, b.Min(x, b.numbers(0, x)), 0.5125 / width))
     fit = (1.95076, 1.879238, 1.662102, 1.048197, 0.314678)
@@ -91,7 +91,7 @@ def _is_mild(gain: float) -> bool:
     return 1 / _MILD <= abs(gain) <= _MILD
 
 
-def _multiple(build: Build, gain: float, b: Kit, x: ir.Value) -> ir.Value:
+def _multiple(build: Build, gain: float, b: LoweringBuilder, x: ir.Value) -> ir.Value:
     return _times(b, build(b, x), gain)
 
 

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, array_of, is_constant, live_inputs, scalar_of
 from surgery.graph.nodes import attribute, dying_with, is_op, operand
-from surgery.graph.rewrite import Declined
+from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import static_shape
 from surgery.passes.approximating.activations import activation
 from surgery.passes.approximating.probing import fp16_numbers, outcome
 from surgery.passes.approximating.ramps import over_the_range
 from surgery.passes.approximating.sites import Demands, Form, Site
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.precision.hazards import FP16_TINY
 
 _SMOOTH = (
@@ -46,7 +46,7 @@ class _Cone:
     source: ir.Value
     nodes: Sequence[ir.Node]  # the last first
 
-    def copy(self, b: Kit, x: ir.Value) -> ir.Value:
+    def copy(self, b: LoweringBuilder, x: ir.Value) -> ir.Value:
         copies = {self.source: x}
         for node in reversed(self.nodes):
             inputs = (value and (copies.get(value) or _in_fp32(value)) for value in node.inputs)
@@ -90,7 +90,7 @@ class Curves:
 
     def activation_at(self, root: ir.Node) -> Site | None:
         for cone in reversed(list(self._cones(root))):
-            with contextlib.suppress(Declined):
+            with contextlib.suppress(MatchFailure):
                 if (found := self._probed(cone)[1]) is not None:
                     name, form = found
                     return Site(name, cone.nodes, cone.source.name or "", lambda _, form=form: form)  # type: ignore[misc]
@@ -140,6 +140,6 @@ class Curves:
         return self._known[key]
 
 
-def times_the_dividend(b: Kit, inverse: ir.Value) -> ir.Value:
+def times_the_dividend(b: LoweringBuilder, inverse: ir.Value) -> ir.Value:
     dividend = operand(b.root)
     return inverse if scalar_of(dividend) == 1 and not static_shape(dividend) else b.Mul(dividend, inverse)

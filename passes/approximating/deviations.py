@@ -20,7 +20,7 @@ from surgery.graph.shapes import sizes_of
 from surgery.passes.approximating.probing import fp16_numbers
 from surgery.passes.approximating.ramps import LARGEST, Ramps, ramp_form
 from surgery.passes.approximating.sites import Demands, Deviation, Form
-from surgery.passes.lowering.kit import Kit, largest_divisor
+from surgery.passes.lowering.builder import LoweringBuilder, largest_divisor
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
 _STEP = 4  # between coarse knots
@@ -52,7 +52,7 @@ class Normalized:
     shrink: float  # d is the deviation's tensor times this
 
 
-Use = Callable[[Kit, Normalized], ir.Value]
+Use = Callable[[LoweringBuilder, Normalized], ir.Value]
 
 
 @functools.lru_cache(maxsize=64)
@@ -90,7 +90,7 @@ def spread_form(spread: Spread, use: Use, demands: Demands) -> Form:
     need(lowest >= 4 * FP16_TINY, f"it reduces {length} numbers at once, too many for FP16")
     fine = _inverse_root(lowest, 2 * (_SAG * peak) ** 2 * _SLACK, spread.gain, demands.tolerance)
 
-    def build(b: Kit, x: ir.Value) -> ir.Value:
+    def build(b: LoweringBuilder, x: ir.Value) -> ir.Value:
         shape, axes = within(spread.of, b.dla.max_dim)
         d = b.reshaped(x if shrink == 1 else b.Mul(x, b.numbers(shrink, x)), shape)
         d = b.Sub(d, b.reduced("ReduceMean", d, axes)) if spread.of.centred else d
@@ -130,18 +130,18 @@ def within(deviation: Deviation, limit: int) -> tuple[tuple[int, ...], tuple[int
     return tuple(shape), tuple(axes)
 
 
-def normalized(b: Kit, built: Normalized) -> ir.Value:
+def normalized(b: LoweringBuilder, built: Normalized) -> ir.Value:
     """d over the spread."""
     return b.Mul(built.d, built.inverse)
 
 
-def inverse(shape: tuple[int, ...], b: Kit, built: Normalized) -> ir.Value:
+def inverse(shape: tuple[int, ...], b: LoweringBuilder, built: Normalized) -> ir.Value:
     """1 over the spread."""
     result = built.inverse
     return b.reshaped(result if built.shrink == 1 else b.Mul(result, b.numbers(built.shrink, result)), shape)
 
 
-def _root(spread: Spread, b: Kit, built: Normalized) -> ir.Value:
+def _root(spread: Spread, b: LoweringBuilder, built: Normalized) -> ir.Value:
     """The spread itself, as its square over itself. d / |d| is at most 1, so no product is larger than d."""
     length = math.prod(sizes_of(built.d)[axis] for axis in built.axes)
     share = math.sqrt(spread.gain / length)

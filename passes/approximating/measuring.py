@@ -13,14 +13,14 @@ from surgery.graph.constants import Array
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
-from surgery.graph.outline import Outline
-from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.rewrite import MatchFailure, known, need
+from surgery.graph.snapshot import Snapshot
 from surgery.passes.approximating.sites import Site, Span
 from surgery.passes.base import Context
 from surgery.runtime.ranges import extremes
 from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import Cut, StandIns
+from surgery.runtime.stubs import Cut, Stubs
 
 _HELD_OUT_OF = 4  # one sample in this many, from the second on, as calibration holds them out by default
 
@@ -50,14 +50,14 @@ def measure_sites(model: ir.Model, sites: Sequence[Site], context: Context) -> d
     spans: dict[Site, Span] = {}
     samples = _samples(context)
     try:
-        with open_runner(Outline.of(model), StandIns(), probe) as runner:
+        with open_runner(Snapshot.of(model), Stubs(), probe) as runner:
             for done, feeds in enumerate(samples):
                 context.progress(done, None)
                 for key, found in runner.run(feeds).items():
                     site = sites[int(key.split()[0])]
                     spans[site] = _including(spans.get(site), found if site.deviation is None else found[found != 0])
     except RunError as problem:
-        raise Declined(f"ONNX Runtime cannot measure its range: {problem}") from None
+        raise MatchFailure(f"ONNX Runtime cannot measure its range: {problem}") from None
     return {site: span for site, span in spans.items() if span[0] <= span[1]}
 
 

@@ -18,7 +18,7 @@ from surgery.passes.approximating import deviations
 from surgery.passes.approximating.curves import times_the_dividend
 from surgery.passes.approximating.deviations import Spread, root_form, spread_form
 from surgery.passes.approximating.sites import Demands, Deviation, Form, Site
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization")
 _BY_LAST_AXES = ("LayerNormalization", "RMSNormalization")
@@ -54,7 +54,7 @@ def _fused_spread(node: ir.Node) -> Spread | None:
     return Spread(Deviation(shape, tuple(axes), not is_op(node, "RMSNormalization")), 1, epsilon) if axes else None
 
 
-def _scaled_and_shifted(b: Kit, y: ir.Value) -> ir.Value:
+def _scaled_and_shifted(b: LoweringBuilder, y: ir.Value) -> ir.Value:
     shape = sizes_of(y)
     for op_type, parameter in (("Mul", input_at(b.root, 1)), ("Add", input_at(b.root, 2))):
         if parameter is None:

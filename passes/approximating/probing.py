@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from surgery.dla.targets import Dla
 from surgery.graph.constants import Array
-from surgery.graph.outline import Outline
-from surgery.graph.rewrite import Builder, Declined
+from surgery.graph.rewrite import Builder, MatchFailure
+from surgery.graph.snapshot import Snapshot
 from surgery.passes.approximating.sites import Build
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import StandIns
+from surgery.runtime.stubs import Stubs
 
 _FORM_OPSET = 17
 
@@ -27,8 +27,8 @@ def fp16_numbers() -> Array:
     return np.unique(numbers[np.isfinite(numbers)].astype(np.float64))
 
 
-def kit_for(builder: Builder, dla: Dla) -> Kit:
-    return Kit(builder, dla, pinned=lambda _: False, left=lambda _: False)
+def builder_for(builder: Builder, dla: Dla) -> LoweringBuilder:
+    return LoweringBuilder(builder, dla, pinned=lambda _: False, left=lambda _: False)
 
 
 def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM_OPSET) -> Array:
@@ -36,17 +36,17 @@ def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM
     x = ir.Value(name="x", type=ir.TensorType(dtype), shape=ir.Shape(numbers.shape))
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": opset}, name="probe")
     model = ir.Model(graph, ir_version=10)
-    b = kit_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), Dla())
+    b = builder_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), Dla())
     graph.outputs.append(build(b, x))
     for index, value in enumerate((*b.constants, *(value for node in b.nodes for value in node.outputs))):
         value.name = f"v{index}"
     graph.initializers.update({value.name or "": value for value in b.constants})
     graph.extend(b.nodes)
     try:
-        with open_runner(Outline.of(model), StandIns()) as runner:
+        with open_runner(Snapshot.of(model), Stubs()) as runner:
             (result,) = runner.run({"x": numbers.astype(np.float32)}).values()
     except RunError:
-        raise Declined("ONNX Runtime cannot compute it") from None
+        raise MatchFailure("ONNX Runtime cannot compute it") from None
     return np.asarray(result, np.float64)
 
 

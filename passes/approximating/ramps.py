@@ -16,11 +16,11 @@ import onnx_ir as ir
 
 from surgery.errors import count
 from surgery.graph.constants import Array
-from surgery.graph.rewrite import Declined, need
+from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.approximating.probing import fp16_numbers, outcome, worst_error
 from surgery.passes.approximating.sites import Demands, Form, Span
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
 MOST_RAMPS = 256
@@ -39,7 +39,7 @@ class Ramps:
     def __len__(self) -> int:
         return len(self.knots) - 1
 
-    def build(self, b: Kit, x: ir.Value) -> ir.Value:
+    def build(self, b: LoweringBuilder, x: ir.Value) -> ir.Value:
         """Min stops each ramp's input before it can overflow. With Clip, it also keeps the slopes from being folded."""
         shape, knots, heights = sizes_of(x), self.knots, self.heights
         need(len(shape) < _MOST_AXES, "it has too many axes")
@@ -99,8 +99,8 @@ def over_the_range(curve: Array, demands: Demands) -> Form:
     try:
         # A proven range may be far wider than the real one, so its largest result must not excuse a coarse table.
         return _table(curve, demands.proven(), 1, demands.tolerance, most_floor=_MOST_PROVEN_FLOOR)
-    except Declined:
-        raise Declined(f"its form holds only over a range, and {demands.unmeasured}") from None
+    except MatchFailure:
+        raise MatchFailure(f"its form holds only over a range, and {demands.unmeasured}") from None
 
 
 def _table(curve: Array, span: Span, margin: float, tolerance: float, most_floor: float = math.inf) -> Form:
@@ -119,9 +119,9 @@ def _table(curve: Array, span: Span, margin: float, tolerance: float, most_floor
         for floor in sorted({min(each, most_floor) for each in _floors(curve[inside], peak)}):
             try:
                 return ramp_form(x[inside], curve[inside], tolerance, floor)
-            except Declined as failure:
+            except MatchFailure as failure:
                 why = str(failure)
-    raise Declined(f"{reach}, and with a margin of {margin:g} {why}")
+    raise MatchFailure(f"{reach}, and with a margin of {margin:g} {why}")
 
 
 def _leaps(curve: Array) -> Array:

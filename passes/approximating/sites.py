@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 
 Span = tuple[float, float]
-Build = Callable[[Kit, ir.Value], ir.Value]
+Build = Callable[[LoweringBuilder, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Deviation:
     centred: bool  # the mean is taken off first
 
 
-def _as_it_is(_: Kit, value: ir.Value) -> ir.Value:
+def _as_it_is(_: LoweringBuilder, value: ir.Value) -> ir.Value:
     return value
 
 

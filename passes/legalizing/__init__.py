@@ -20,7 +20,6 @@ from surgery.graph.opsets import first_opset
 from surgery.graph.origins import is_marked_fp32, mark_as_part_of
 from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import Builder, Replacement, Rule, rewrite
-from surgery.int8.explicit import HALF_OPSET
 from surgery.passes.base import Context
 from surgery.passes.legalizing import attributes, definitions, layers, norms, quantizers, runtime, sequences, uint8
 from surgery.passes.legalizing.bodies import written_as_its_function
@@ -31,6 +30,7 @@ from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.fusion import settled_a_ceil_mode
 from surgery.passes.simplifying.identities import resolved_a_cast_like
 from surgery.passes.simplifying.naming import name_nodes
+from surgery.quant.explicit import HALF_OPSET
 from surgery.report import PassReport
 
 _BF16_OPSET = 22  # the first in which Conv takes BF16

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, is_constant
 from surgery.graph.nodes import attribute, is_op, is_used, operand, schema_of
-from surgery.graph.rewrite import Builder, Declined, known, need, rule
+from surgery.graph.rewrite import Builder, MatchFailure, known, need, rule
 from surgery.graph.shapes import static_shape
 from surgery.passes.legalizing.spelling import cast, ints, type_of
 from surgery.runtime.evaluate import evaluate
@@ -92,5 +92,5 @@ def _node(
         try:
             return [None if tensor is None else b.constant(tensor) for tensor in evaluate(node, b.opsets)]
         except RunError:
-            raise Declined("ONNX Runtime cannot compute a part of its function") from None
+            raise MatchFailure("ONNX Runtime cannot compute a part of its function") from None
     return outputs

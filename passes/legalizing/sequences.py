@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import array_of, scalar_of
 from surgery.graph.nodes import attribute, input_at, is_op, operand
-from surgery.graph.rewrite import Builder, Declined, known, need, rule
+from surgery.graph.rewrite import Builder, MatchFailure, known, need, rule
 from surgery.passes.legalizing.spelling import size_of, sliced, with_axes
 
 _Element = Callable[[], ir.Value]  # builds the tensor, as most readers need only one of many
@@ -35,7 +35,7 @@ def _elements(b: Builder, sequence: ir.Value) -> list[_Element]:
     elif source is not None and is_op(source, "SequenceConstruct", "SequenceEmpty"):
         elements = [_itself(value) for value in source.inputs if value is not None]
     else:
-        raise Declined("its sequence is an input, or comes from a loop")
+        raise MatchFailure("its sequence is an input, or comes from a loop")
     for edit in reversed(edits):
         if is_op(edit, "SequenceInsert"):
             elements.insert(_position(input_at(edit, 2), len(elements)), _itself(operand(edit, 1)))

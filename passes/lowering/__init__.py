@@ -15,16 +15,15 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters, is_quantized
-from surgery.dla.support import refusal
+from surgery.dla.support import unsupported_reason
 from surgery.dla.targets import Dla, Target
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
-from surgery.graph.constants import live_ports
+from surgery.graph.constants import live_io
 from surgery.graph.nodes import attribute, is_op, label, schema_of, values
 from surgery.graph.origins import Origin, mark_origins, origin_of
 from surgery.graph.shapes import dynamic_inputs, static_shape
-from surgery.passes.base import Context
-from surgery.passes.catalog import LowerForDla
+from surgery.passes.base import MAX_STEPS, Context
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
@@ -53,7 +52,9 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
     return None
 
 
-def lower_for_dla(model: ir.Model, context: Context, options: LowerForDla | None = None) -> None:
+def lower_for_dla(
+    model: ir.Model, context: Context, *, max_steps: int = MAX_STEPS, assume_finite: bool = False
+) -> None:
     assert context.target.dla is not None
     dla = replace(context.target.dla, ops_known=True)  # a DLA whose ops are not known is given Orin's
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
@@ -62,10 +63,9 @@ def lower_for_dla(model: ir.Model, context: Context, options: LowerForDla | None
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     mark_origins(source.graph)
-    options = options or LowerForDla()
-    result = _lowered(source, dla, context, options)
+    result = _lowered(source, dla, context, max_steps, assume_finite)
     if context.max_gpu_nodes is not None and len([*_refused(result.model, dla)]) > context.max_gpu_nodes:
-        result = _lowered(source, dla, replace(context, on_dla=("*",)), options)
+        result = _lowered(source, dla, replace(context, on_dla=("*",)), max_steps, assume_finite)
     for node in _refused(result.model, dla):
         if why := result.declines.get(node):
             fate = "stays on the GPU" if dla.gpu_fallback else "has no form that Orin's DLA runs,"
@@ -89,7 +89,7 @@ def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
 def _refused(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
     adapters = io_adapters(model.graph)
     nodes = (node for node in model.graph if node not in adapters and not is_op(node, "Constant"))
-    return (node for node in nodes if refusal(node, dla, model.opset_imports) is not None)
+    return (node for node in nodes if unsupported_reason(node, dla, model.opset_imports) is not None)
 
 
 def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
@@ -100,10 +100,10 @@ def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
 
 def _longest_axis(node: ir.Node) -> int:
     window = (size for name in ("kernel_shape", "pads") for size in attribute(node, name, ()) if not node.domain)
-    return max((*window, *(size for value in live_ports(node) for size in static_shape(value) or ())), default=0)
+    return max((*window, *(size for value in live_io(node) for size in static_shape(value) or ())), default=0)
 
 
-def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla) -> Lowerer:
+def _lowered(source: ir.Model, dla: Dla, context: Context, max_steps: int, assume_finite: bool) -> Lowerer:
     """The last trial, with a reason for each node that it left."""
     originals = {origin: node for node in source.graph if (origin := origin_of(node)) is not None}
     pins, wants = (
@@ -118,7 +118,7 @@ def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla)
             left[origin] = f"opset {schema.since_version} has changed its op, and the rules are older"
         elif _longest_axis(node) > _LONGEST_AXIS and not is_op(node, *SHUFFLES, "Gemm", "MatMul"):
             left[origin] = f"an axis of {_longest_axis(node)} is too long for any form that the DLA runs"
-        elif node in masked and refusal(node, dla, source.opset_imports) is not None:
+        elif node in masked and unsupported_reason(node, dla, source.opset_imports) is not None:
             left[origin] = "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
 
     def pinned(node: ir.Node) -> bool:
@@ -127,12 +127,12 @@ def _lowered(source: ir.Model, dla: Dla, context: Context, options: LowerForDla)
     def is_left(node: ir.Node) -> bool:
         return pinned(node) or (bool(left) and origin_of(node) in left)
 
-    infinities = None if options.assume_finite else Infinities(source.graph, originals)
+    infinities = None if assume_finite else Infinities(source.graph, originals)
     for _ in range(_MOST_TRIALS):
-        bounds = Prover(assume_finite=options.assume_finite)
+        bounds = Prover(assume_finite=assume_finite)
         trial = Lowerer(
             source.clone(), dla, pinned, is_left, context.progress, bounds=bounds, infinities=infinities,
-            max_steps=options.max_steps,
+            max_steps=max_steps,
         )  # fmt: skip
         untouched = set(trial.model.graph)
         trial.run()

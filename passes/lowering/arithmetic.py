@@ -16,35 +16,35 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.affine import variable_operand
 from surgery.passes.lowering.axes import expanded
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
 _LARGEST_POWER = 8
 _UNBOUNDED = 3e38  # exporters write FP32's extremes for "no bound"
 
 
-def _scalar(b: Kit, number: float, like: ir.Value) -> ir.Value:
+def _scalar(b: LoweringBuilder, number: float, like: ir.Value) -> ir.Value:
     return b.numbers(np.full((1, 1, 1, 1), number), like)
 
 
-def _unit_ramp(b: Kit, x: ir.Value, slope: float, middle: float) -> ir.Value:
+def _unit_ramp(b: LoweringBuilder, x: ir.Value, slope: float, middle: float) -> ir.Value:
     return b.Clip(b.scaled(x, slope, middle), b.numbers(0, x), b.numbers(1, x))
 
 
 @lowering("HardSigmoid")
-def hard_sigmoid_as_clip(b: Kit, node: ir.Node) -> ir.Value:
+def hard_sigmoid_as_clip(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Clip(alpha * x + beta, 0, 1)."""
     return _unit_ramp(b, operand(node), attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
 
 
 @lowering("HardSwish")
-def hard_swish_as_clip(b: Kit, node: ir.Node) -> ir.Value:
+def hard_swish_as_clip(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """x * Clip(x / 6 + 1 / 2, 0, 1)."""
     return b.Mul(operand(node), _unit_ramp(b, operand(node), 1 / 6, 0.5))
 
 
 @lowering("Clip")
-def clip_as_max_and_min(b: Kit, node: ir.Node) -> ir.Value:
+def clip_as_max_and_min(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Min(Max(x, low), high), with Relu for a bound of 0. Scaling into the DLA's own Clip would lose digits."""
     need(has_constant_parameters(node), "its bounds are not constant")
     x = operand(node)
@@ -56,13 +56,13 @@ def clip_as_max_and_min(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("Neg")
-def negation_as_scale(b: Kit, node: ir.Node) -> ir.Value:
+def negation_as_scale(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """x * -1."""
     return b.scaled(operand(node), -1)
 
 
 @lowering("Div")
-def division_as_product(b: Kit, node: ir.Node) -> ir.Value:
+def division_as_product(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """x / c becomes x * (1 / c), for a constant c."""
     x, divisor = operand(node), operand(node, 1)
     sizes = np.abs(known(array_of(divisor), "the DLA has no FP16 division, and its divisor is not constant"))
@@ -73,7 +73,7 @@ def division_as_product(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("Pow")
-def power_as_products(b: Kit, node: ir.Node) -> ir.Value:
+def power_as_products(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A whole exponent from 1 to 8 becomes repeated squaring."""
     x, exponent = operand(node), scalar_of(node.inputs[1])
     whole = exponent is not None and exponent in range(1, _LARGEST_POWER + 1)
@@ -86,7 +86,7 @@ def power_as_products(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("Sum", "Mean", "Max", "Min")
-def many_inputs_in_pairs(b: Kit, node: ir.Node) -> ir.Value | None:
+def many_inputs_in_pairs(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Two inputs at a time. A Mean is then scaled."""
     if is_op(node, "Max", "Min") and len(node.inputs) == 2:
         return None
@@ -100,7 +100,7 @@ def many_inputs_in_pairs(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Add", "Sub", "Mul")
-def affine_as_scale(b: Kit, node: ir.Node) -> ir.Value | None:
+def affine_as_scale(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Arithmetic with one constant for each channel becomes a BatchNormalization, which TensorRT makes one Scale."""
     x, full = variable_operand(node), sizes_of(node.outputs[0])
     if x is None or sizes_of(x) != full:
@@ -121,7 +121,7 @@ def affine_as_scale(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Add", "Sub", "Mul", "Max", "Min")
-def broadcast_spelled_out(b: Kit, node: ir.Node) -> ir.Value | None:
+def broadcast_spelled_out(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """An operand that the DLA cannot broadcast, such as N1HW, is expanded first. Constants get rank 4."""
     if len(node.inputs) != 2:
         return None
@@ -129,7 +129,7 @@ def broadcast_spelled_out(b: Kit, node: ir.Node) -> ir.Value | None:
     return None if operands == list(node.inputs) else b.node(node.op_type, *operands)
 
 
-def _broadcastable(b: Kit, *given: ir.Value) -> list[ir.Value]:
+def _broadcastable(b: LoweringBuilder, *given: ir.Value) -> list[ir.Value]:
     operands, full = list(given), np.broadcast_shapes(*map(sizes_of, given))
     need(all(is_constant(value) or sizes_of(value)[0] == full[0] for value in given), "it broadcasts along the batch")
     shapes = [aligned(sizes_of(value)) for value in operands]
@@ -146,7 +146,7 @@ def _broadcastable(b: Kit, *given: ir.Value) -> list[ir.Value]:
 
 
 @lowering("PRelu")
-def slope_of_rank_4(b: Kit, node: ir.Node) -> ir.Value:
+def slope_of_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A slope for each channel gets rank 4. Any other becomes Relu(x) + slope * Min(x, 0)."""
     x, slope = operand(node), operand(node, 1)
     shape = aligned(sizes_of(slope))

@@ -16,10 +16,10 @@ import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer
 from surgery.graph.constants import Array
-from surgery.graph.rewrite import Declined, need
+from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes
-from surgery.passes.lowering.kit import Kit, factors, shares
+from surgery.passes.lowering.builder import LoweringBuilder, factors, shares
 
 CHANNELS, HEIGHT, WIDTH = 1, 2, 3
 _MOST_RUNS = 32  # slices in one selection
@@ -27,7 +27,7 @@ _MOST_RUNS_IF_NO_MATRIX = 256  # the same, where a matrix of zeros and ones is n
 MOST_WEIGHTS = 2**24  # in a matrix that only moves or mixes numbers
 
 
-def along(b: Kit, x: ir.Value, axis: int, home: int, work: Callable[[ir.Value], ir.Value]) -> ir.Value:
+def along(b: LoweringBuilder, x: ir.Value, axis: int, home: int, work: Callable[[ir.Value], ir.Value]) -> ir.Value:
     """Do on the `home` axis what is wanted on another."""
     return b.swapped(work(b.swapped(x, axis, home)), axis, home)
 
@@ -36,14 +36,14 @@ def on_axis(axis: int, window: Window) -> dict[str, list[int]]:
     return window_attributes([window if axis == each else Window() for each in (HEIGHT, WIDTH)])
 
 
-def joined(b: Kit, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+def joined(b: LoweringBuilder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
     if len(parts) == 1:
         return parts[0]
     turned = {part: b.swapped(part, axis, CHANNELS) for part in dict.fromkeys(parts)}
     return b.swapped(b.Concat(*(turned[part] for part in parts), axis=CHANNELS), axis, CHANNELS)
 
 
-def picked(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
+def picked(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value:
     """x[..., index, ...]."""
     size = sizes_of(x)[axis]
     need(axis != 0 or np.array_equal(index, np.arange(size)), "it works along the batch")
@@ -54,12 +54,12 @@ def picked(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
         home = HEIGHT if axis == CHANNELS else axis
         return along(b, x, axis, home, lambda y: _regular(b, y, home, index))
 
-    def by_channels(work: Callable[[Kit, ir.Value, Array], ir.Value]) -> ir.Value:
+    def by_channels(work: Callable[[LoweringBuilder, ir.Value, Array], ir.Value]) -> ir.Value:
         return along(b, x, axis, CHANNELS, lambda y: work(b, y, index))
 
-    def scattered(b: Kit, y: ir.Value, index: Array) -> ir.Value:
+    def scattered(b: LoweringBuilder, y: ir.Value, index: Array) -> ir.Value:
         if not b.spreads_safely(dropped=len(np.unique(index)) < size):
-            with contextlib.suppress(Declined):  # the matrix then declines, with the reason that matters
+            with contextlib.suppress(MatchFailure):  # the matrix then declines, with the reason that matters
                 return _runs(b, y, index, _MOST_RUNS_IF_NO_MATRIX)
         return mixed_channels(b, y, _one_hot(index, size))
 
@@ -78,7 +78,7 @@ def need_room(rows: int, columns: int) -> None:
     need(rows * columns <= MOST_WEIGHTS, f"it would take a matrix of {rows} by {columns}")
 
 
-def _regular(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
+def _regular(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value:
     """Every n-th row, by pools of one; or each row n times, by nearest resizes."""
     steps, first, last = np.diff(index), int(index[0]), int(index[-1])
     if steps[0] > 0 and (steps == steps[0]).all():
@@ -104,18 +104,18 @@ def _regular(b: Kit, x: ir.Value, axis: int, index: Array) -> ir.Value:
     return b.cropped(x, {axis: (start, start + len(index))})
 
 
-def enlarged(b: Kit, x: ir.Value, scales: dict[int, int], mode: str) -> ir.Value:
+def enlarged(b: LoweringBuilder, x: ir.Value, scales: dict[int, int], mode: str) -> ir.Value:
     grid = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"} if mode == "nearest" else {}
     return b.Resize(x, None, np.array([scales.get(axis, 1) for axis in range(4)], np.float32), mode=mode, **grid)
 
 
-def _repeated_channels(b: Kit, x: ir.Value, index: Array) -> ir.Value:
+def _repeated_channels(b: LoweringBuilder, x: ir.Value, index: Array) -> ir.Value:
     size = sizes_of(x)[CHANNELS]
     need(np.array_equal(index, np.arange(size).repeat(len(index) // size)), "its indices are not regular")
     return b.Conv(x, b.numbers(np.ones((len(index), 1, 1, 1)), x), kernel_shape=[1, 1], group=size)
 
 
-def _runs(b: Kit, x: ir.Value, index: Array, most: int = _MOST_RUNS) -> ir.Value:
+def _runs(b: LoweringBuilder, x: ir.Value, index: Array, most: int = _MOST_RUNS) -> ir.Value:
     starts = np.flatnonzero(np.diff(index) != 1) + 1
     runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(index, starts[: most * 4])]
     need(len(set(runs)) <= most and len(runs) <= most * 4, "it would take too many slices")
@@ -123,7 +123,7 @@ def _runs(b: Kit, x: ir.Value, index: Array, most: int = _MOST_RUNS) -> ir.Value
     return joined(b, [pieces[run] for run in runs], CHANNELS)
 
 
-def mixed_channels(b: Kit, x: ir.Value, matrix: Array) -> ir.Value:
+def mixed_channels(b: LoweringBuilder, x: ir.Value, matrix: Array) -> ir.Value:
     """A 1x1 Conv by the matrix, in as many groups as its zeros allow, and in pieces if the buffer needs that."""
     _, channels, _, width = sizes_of(x)
     count = next((n for n in range(1, channels) if fits_the_buffer(-(-channels // n), width, (channels,), 1, b.dla)), 1)
@@ -151,7 +151,7 @@ def regrouped(weight: Array) -> tuple[Array, int]:
     return np.concatenate([blocks[each, :, each] for each in range(groups)]), groups
 
 
-def mapped(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
+def mapped(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
     """Each result along the axis is one row of the matrix times the inputs."""
     if (np.count_nonzero(matrix, axis=1) == 1).all() and np.allclose(matrix.sum(axis=1), 1, rtol=0, atol=1e-6):
         return picked(b, x, axis, matrix.argmax(axis=1))
@@ -162,7 +162,7 @@ def mapped(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
     )
 
 
-def _banded(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
+def _banded(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
     """One filter that slides, if each row is the one before it, moved along."""
     starts = (matrix != 0).argmax(axis=1)
     taps = np.trim_zeros(matrix[0])
@@ -180,7 +180,7 @@ def _banded(b: Kit, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
     return filtered(b, x, axis, taps, window)
 
 
-def filtered(b: Kit, x: ir.Value, axis: int, taps: Array, window: Window) -> ir.Value:
+def filtered(b: LoweringBuilder, x: ir.Value, axis: int, taps: Array, window: Window) -> ir.Value:
     """A depthwise Conv with the same filter for every channel."""
     if not taps.all():
         b.need_safe_zeros()
@@ -189,7 +189,7 @@ def filtered(b: Kit, x: ir.Value, axis: int, taps: Array, window: Window) -> ir.
     return b.Conv(x, b.numbers(weight, x), group=channels, **attributes)
 
 
-def padded(b: Kit, x: ir.Value, axis: int, before: int, after: int, fill: float = 0.0) -> ir.Value:
+def padded(b: LoweringBuilder, x: ir.Value, axis: int, before: int, after: int, fill: float = 0.0) -> ir.Value:
     """A constant border. A negative one crops."""
     size = sizes_of(x)[axis]
     need(size + min(before, 0) + min(after, 0) > 0, "it keeps nothing of its input")
@@ -217,17 +217,17 @@ def padded(b: Kit, x: ir.Value, axis: int, before: int, after: int, fill: float 
     return b.cheapest(lambda: along(b, x, axis, CHANNELS, by_concatenation), by_convolution)
 
 
-def _filler(b: Kit, x: ir.Value, edge: int, channels: int, fill: float) -> ir.Value:
+def _filler(b: LoweringBuilder, x: ir.Value, edge: int, channels: int, fill: float) -> ir.Value:
     """Channels that hold one number. The DLA joins no constant, so they are made from x's channel `edge`."""
     if not math.isfinite(fill):
-        raise Declined("its fill is not finite")
+        raise MatchFailure("its fill is not finite")
     b.need_no_test_for_nan()
     finite = b.Tanh(b.cropped(x, {CHANNELS: (edge, edge + 1)}))  # 0 times an infinity would be NaN
     weight, bias = np.zeros((channels, 1, 1, 1)), np.full(channels, fill)
     return b.Conv(finite, b.numbers(weight, x), b.numbers(bias, x), kernel_shape=[1, 1])
 
 
-def expanded(b: Kit, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+def expanded(b: LoweringBuilder, x: ir.Value, shape: Sequence[int]) -> ir.Value:
     """x broadcast to a shape."""
     need(sizes_of(x)[0] == shape[0], "it works along the batch")
     axes = [axis for axis in (CHANNELS, HEIGHT, WIDTH) if sizes_of(x)[axis] != shape[axis]]

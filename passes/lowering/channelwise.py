@@ -8,7 +8,7 @@ from surgery.graph.constants import Array
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 
 POINTWISE = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs", "Neg", "Clip", "HardSigmoid", "HardSwish")
 CHANNELWISE = (*POINTWISE, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization")
@@ -23,7 +23,7 @@ def is_channelwise(node: ir.Node) -> bool:
     return not is_op(node, "Conv") or 1 < attribute(node, "group", 1) == shapes[0][1] == shapes[1][1]
 
 
-def on_channels(b: Kit, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:
+def on_channels(b: LoweringBuilder, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:
     """The node, on a tensor that holds these of its input's channels."""
     if not is_op(node, "Conv", "BatchNormalization"):
         return b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
@@ -36,10 +36,10 @@ def on_channels(b: Kit, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:
     return b.node(node.op_type, x, *parameters, **{**node.attributes, **groups})
 
 
-def channelwise_before(b: Kit, value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+def channelwise_before(b: LoweringBuilder, value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     """The channelwise layers that lead to a value and to nothing else, in order, and what they start from."""
     layers: list[ir.Node] = []
-    while (node := b.sole_feeder(value)) is not None and is_channelwise(node):
+    while (node := b.sole_producer(value)) is not None and is_channelwise(node):
         layers.append(node)
         value = operand(node)
     return value, layers[::-1]

@@ -20,7 +20,7 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes, windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, padded, picked
-from surgery.passes.lowering.kit import Kit, largest_divisor, lowering, shares
+from surgery.passes.lowering.builder import LoweringBuilder, largest_divisor, lowering, shares
 
 _MOST_PIECES = 64
 _MOST_PHASES = 8  # that are picked out one by one. More are taken apart at once, as frames
@@ -50,7 +50,7 @@ class Convolution:
         return replace(self, windows=(window, self.windows[1]) if axis == HEIGHT else (self.windows[0], window))
 
 
-def part_of(b: Kit, weight: ir.Value, axis: int, kept: range) -> ir.Value:
+def part_of(b: LoweringBuilder, weight: ir.Value, axis: int, kept: range) -> ir.Value:
     shape = list(sizes_of(weight))
     if len(kept) == shape[axis]:
         return weight
@@ -63,7 +63,7 @@ def spans(sizes: Sequence[int]) -> list[range]:
     return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def convolved(b: Kit, conv: Convolution) -> ir.Value:
+def convolved(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     """The convolution, as nodes within the DLA's limits on windows and on the buffer."""
     dla = b.dla
     for axis in (HEIGHT, WIDTH):
@@ -102,7 +102,7 @@ def _live_taps(window: Window, size: int) -> list[int]:
     return [int(tap) for tap in np.flatnonzero(((places >= 0) & (places < size)).any(axis=1))]
 
 
-def _only(b: Kit, conv: Convolution, axis: int, taps: range) -> Convolution:
+def _only(b: LoweringBuilder, conv: Convolution, axis: int, taps: range) -> Convolution:
     """What some evenly spaced taps contribute. The padding may come out negative."""
     old, size = conv.window(axis), sizes_of(conv.x)[axis]
     dilation = old.dilation * taps.step if len(taps) > 1 else 1
@@ -111,7 +111,7 @@ def _only(b: Kit, conv: Convolution, axis: int, taps: range) -> Convolution:
     return replace(conv.with_window(axis, new), weight=part_of(b, conv.weight, axis, taps))
 
 
-def _trimmed(b: Kit, conv: Convolution, axis: int) -> Convolution:
+def _trimmed(b: LoweringBuilder, conv: Convolution, axis: int) -> Convolution:
     """Without the taps that see only padding, and without the input that no tap sees."""
     size = sizes_of(conv.x)[axis]
     live = _live_taps(conv.window(axis), size)
@@ -127,12 +127,12 @@ def _trimmed(b: Kit, conv: Convolution, axis: int) -> Convolution:
     return replace(conv.with_window(axis, window), x=b.cropped(conv.x, {axis: (start, stop)}))
 
 
-def _total(b: Kit, parts: Sequence[Convolution]) -> ir.Value:
+def _total(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value:
     need(len(parts) <= _MOST_PIECES, f"it would take {len(parts)} convolutions")
     return b.summed([convolved(b, replace(part, bias=None) if index else part) for index, part in enumerate(parts)])
 
 
-def _stacked(b: Kit, parts: Sequence[Convolution]) -> ir.Value | None:
+def _stacked(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value | None:
     """A sum of convolutions that differ only in their inputs and weights is one over all of those channels."""
     parts = [_trimmed(b, _trimmed(b, part, HEIGHT), WIDTH) for part in parts]
     first, channels = parts[0], len(parts) * sizes_of(parts[0].x)[CHANNELS]
@@ -147,16 +147,16 @@ def _stacked(b: Kit, parts: Sequence[Convolution]) -> ir.Value | None:
     return convolved(b, replace(first, x=joined(b, [each.x for each in parts], CHANNELS), weight=weight))
 
 
-def _combined(b: Kit, parts: Sequence[Convolution]) -> ir.Value:
+def _combined(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value:
     return b.cheapest(lambda: _total(b, parts), lambda: _stacked(b, parts) if len(parts) > 1 else None)
 
 
-def _by_taps(b: Kit, conv: Convolution, axis: int, groups: Sequence[range]) -> ir.Value:
+def _by_taps(b: LoweringBuilder, conv: Convolution, axis: int, groups: Sequence[range]) -> ir.Value:
     live = set(_live_taps(conv.window(axis), sizes_of(conv.x)[axis]))
     return _combined(b, [_only(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
 
 
-def _by_phases(b: Kit, conv: Convolution, axis: int) -> ir.Value:
+def _by_phases(b: LoweringBuilder, conv: Convolution, axis: int) -> ir.Value:
     """With a stride of s * t, each tap sees only every t-th input. Those that see the same ones stride by s."""
     window, size = conv.window(axis), sizes_of(conv.x)[axis]
     stride = largest_divisor(window.stride, b.dla.max_conv_stride)
@@ -176,7 +176,7 @@ def _by_phases(b: Kit, conv: Convolution, axis: int) -> ir.Value:
     return _combined(b, parts)
 
 
-def _by_frames(b: Kit, conv: Convolution, axis: int) -> ir.Value:
+def _by_frames(b: LoweringBuilder, conv: Convolution, axis: int) -> ir.Value:
     """For a long stride, as in a spectrogram: cut the axis into frames of one stride each, and make those channels.
 
     The kernel then covers some whole frames and the start of one more. Each of the two is a Conv with a stride of 1.
@@ -207,7 +207,7 @@ def _by_frames(b: Kit, conv: Convolution, axis: int) -> ir.Value:
     return _total(b, [part(*each) for each in ((0, whole, hop), (whole, 1, rest)) if each[1] and each[2]])
 
 
-def _by_channels(b: Kit, conv: Convolution) -> ir.Value:
+def _by_channels(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     _, channels, _, width = sizes_of(conv.x)
     unit = channels // conv.groups if conv.groups > 1 else 1
     counts = range(2, min(channels // unit, _MOST_PIECES) + 1)
@@ -218,7 +218,7 @@ def _by_channels(b: Kit, conv: Convolution) -> ir.Value:
     return joined(b, results, CHANNELS)
 
 
-def over_channels(b: Kit, conv: Convolution, pieces: Sequence[ir.Value]) -> list[ir.Value]:
+def over_channels(b: LoweringBuilder, conv: Convolution, pieces: Sequence[ir.Value]) -> list[ir.Value]:
     """From the input's channels in pieces, the result's. If there are groups, each piece holds whole ones."""
     (filters, per_group, *_), ranges = sizes_of(conv.weight), spans([sizes_of(each)[CHANNELS] for each in pieces])
     if conv.groups == 1:
@@ -232,12 +232,12 @@ def over_channels(b: Kit, conv: Convolution, pieces: Sequence[ir.Value]) -> list
     return results
 
 
-def some_filters(b: Kit, conv: Convolution, kept: range) -> Convolution:
+def some_filters(b: LoweringBuilder, conv: Convolution, kept: range) -> Convolution:
     bias = None if conv.bias is None else part_of(b, conv.bias, 0, kept)
     return replace(conv, weight=part_of(b, conv.weight, 0, kept), bias=bias)
 
 
-def _turned(b: Kit, conv: Convolution) -> ir.Value | None:
+def _turned(b: LoweringBuilder, conv: Convolution) -> ir.Value | None:
     """The buffer holds whole rows, so a tall map fits where a wide one does not."""
     filters, channels, rows, columns = sizes_of(conv.weight)
     weight = b.derived(conv.weight, lambda array: array.swapaxes(2, 3), (filters, channels, columns, rows), ".turned")
@@ -247,7 +247,7 @@ def _turned(b: Kit, conv: Convolution) -> ir.Value | None:
     return b.swapped(convolved(b, turned), HEIGHT, WIDTH)
 
 
-def _by_columns(b: Kit, conv: Convolution) -> ir.Value:
+def _by_columns(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     (_, channels, _, width), window, outputs = sizes_of(conv.x), conv.window(WIDTH), conv.outputs(WIDTH)
     counts = range(2, min(outputs, _MOST_PIECES) + 1)
     count = next(
@@ -261,7 +261,7 @@ def _by_columns(b: Kit, conv: Convolution) -> ir.Value:
 
 
 @lowering("Conv")
-def convolution_within_limits(b: Kit, node: ir.Node) -> ir.Value:
+def convolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Taps that see only padding are trimmed. A large kernel, stride or dilation becomes a sum of smaller ones, and
     excess padding is added first. A long stride cuts the input into frames, which become channels. Past the buffer,
     it is split by channels, columns or rows, or turned on its side.

@@ -14,15 +14,15 @@ from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, need_room
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.convolution import Convolution, convolved, part_of, spans
-from surgery.passes.lowering.kit import Kit, lowering
 from surgery.passes.lowering.shuffles import depth_to_space
 
 _MOST_GROUPS = 4  # that get a layer each. More would leave most of the DLA's 16 channels at a time idle
 
 
 @lowering("ConvTranspose")
-def deconvolution_within_limits(b: Kit, node: ir.Node) -> ir.Value:
+def deconvolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Padding becomes a Slice after it, and dilation and output padding become zeros in its kernel. Groups and large
     kernels become a Conv for each phase of the stride, one layer for each group, or one dense layer.
     """
@@ -36,7 +36,7 @@ def deconvolution_within_limits(b: Kit, node: ir.Node) -> ir.Value:
     return b.cheapest(*(functools.partial(form, b, layer) for form in (_dense, _by_groups, _by_phases)))
 
 
-def _spread(b: Kit, layer: Convolution, kernel: list[int]) -> ir.Value:
+def _spread(b: LoweringBuilder, layer: Convolution, kernel: list[int]) -> ir.Value:
     """The weights with their dilation spelled out, and zeros after them up to this size."""
     shape = (*sizes_of(layer.weight)[:2], *kernel)
     if shape == sizes_of(layer.weight):
@@ -56,18 +56,18 @@ def _kernel(layer: Convolution) -> list[int]:
     return [each.reach + max(-each.after, 0) for each in layer.windows]
 
 
-def _cut(b: Kit, layer: Convolution, full: ir.Value) -> ir.Value:
+def _cut(b: LoweringBuilder, layer: Convolution, full: ir.Value) -> ir.Value:
     ends = {axis: (sizes_of(layer.x)[axis] - 1) * layer.window(axis).stride for axis in (HEIGHT, WIDTH)}
     windows = {axis: layer.window(axis) for axis in ends}
     return b.cropped(full, {axis: (w.before, ends[axis] + w.reach - w.after) for axis, w in windows.items()})
 
 
-def _plain(b: Kit, layer: Convolution) -> ir.Value:
+def _plain(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     kernel, strides = _kernel(layer), [each.stride for each in layer.windows]
     return b.ConvTranspose(layer.x, _spread(b, layer, kernel), layer.bias, kernel_shape=kernel, strides=strides)
 
 
-def _dense(b: Kit, layer: Convolution) -> ir.Value:
+def _dense(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     if (groups := layer.groups) > 1:
         b.need_safe_zeros()
         channels, filters, *kernel = sizes_of(layer.weight)
@@ -81,7 +81,7 @@ def _dense(b: Kit, layer: Convolution) -> ir.Value:
     return _cut(b, layer, _plain(b, layer))
 
 
-def _by_groups(b: Kit, layer: Convolution) -> ir.Value | None:
+def _by_groups(b: LoweringBuilder, layer: Convolution) -> ir.Value | None:
     if not 1 < layer.groups <= _MOST_GROUPS:
         return None
     channels, filters = sizes_of(layer.weight)[:2]
@@ -94,7 +94,7 @@ def _by_groups(b: Kit, layer: Convolution) -> ir.Value | None:
     return _cut(b, layer, joined(b, results, CHANNELS))
 
 
-def _as_conv_weights(b: Kit, weight: ir.Value, groups: int, strides: list[int]) -> ir.Value:
+def _as_conv_weights(b: LoweringBuilder, weight: ir.Value, groups: int, strides: list[int]) -> ir.Value:
     """[in, out, rows * s, columns * t] becomes [out * s * t, in, rows, columns] in each group, flipped."""
     channels, filters, height, width = sizes_of(weight)
     rows, columns = height // strides[0], width // strides[1]
@@ -107,13 +107,13 @@ def _as_conv_weights(b: Kit, weight: ir.Value, groups: int, strides: list[int]) 
     return b.derived(weight, turn, shape, ".conv")
 
 
-def _flipped(b: Kit, layer: Convolution) -> ir.Value:
+def _flipped(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     """With a stride of 1 it is a Conv."""
     windows = tuple(replace(w, before=w.reach - 1 - w.before, after=w.reach - 1 - w.after) for w in layer.windows)
     return convolved(b, replace(layer, weight=_as_conv_weights(b, layer.weight, layer.groups, [1, 1]), windows=windows))
 
 
-def _by_phases(b: Kit, layer: Convolution) -> ir.Value:
+def _by_phases(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     strides = [each.stride for each in layer.windows]
     taps = [-(-size // stride) for size, stride in zip(_kernel(layer), strides, strict=True)]
     spread = _spread(b, layer, [count * stride for count, stride in zip(taps, strides, strict=True)])

@@ -12,7 +12,7 @@ from surgery.graph.nodes import attribute, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.lowering.axes import MOST_WEIGHTS
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 
 _MOST_HITS = 8  # updates of one element
 _REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
@@ -28,13 +28,13 @@ def _indices(node: ir.Node) -> tuple[int, Array]:
     return axis, index % shape[axis]
 
 
-def _joined(b: Kit, parts: list[ir.Value], axis: int) -> ir.Value:
+def _joined(b: LoweringBuilder, parts: list[ir.Value], axis: int) -> ir.Value:
     if not all(map(is_constant, parts)):
         return b.Concat(*parts, axis=axis)
     return b.numbers(np.concatenate([known(array_of(each), "") for each in parts], axis), parts[0], of=parts)
 
 
-def _taken(b: Kit, x: ir.Value, index: Array, axis: int) -> ir.Value:
+def _taken(b: LoweringBuilder, x: ir.Value, index: Array, axis: int) -> ir.Value:
     """GatherElements, where the indices have x's size on every other axis."""
     shape = sizes_of(x)
     if is_constant(x):
@@ -59,7 +59,7 @@ def _taken(b: Kit, x: ir.Value, index: Array, axis: int) -> ir.Value:
 
 
 @lowering("GatherElements", any_rank=True)
-def constant_gather_of_elements(b: Kit, node: ir.Node) -> ir.Value:
+def constant_gather_of_elements(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Constant indices become a Gather over the axes along which they vary, or else a mask and a sum."""
     axis, index = _indices(node)
     x = b.cropped(operand(node), {a: (0, size) for a, size in enumerate(index.shape) if a != axis})
@@ -83,7 +83,7 @@ def _hits(index: Array, axis: int, shape: tuple[int, ...]) -> list[Array]:
     return rounds
 
 
-def _scattered(b: Kit, x: ir.Value, updates: ir.Value, index: Array, axis: int, reduction: str) -> ir.Value:
+def _scattered(b: LoweringBuilder, x: ir.Value, updates: ir.Value, index: Array, axis: int, reduction: str) -> ir.Value:
     shape = sizes_of(x)
     for other, size in enumerate(index.shape):
         if other != axis and size < shape[other]:
@@ -103,7 +103,7 @@ def _scattered(b: Kit, x: ir.Value, updates: ir.Value, index: Array, axis: int, 
 
 
 @lowering("ScatterElements", any_rank=True)
-def constant_scatter_of_elements(b: Kit, node: ir.Node) -> ir.Value:
+def constant_scatter_of_elements(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Constant indices become a Gather from the updates and the data together. A reduction then combines the two."""
     (axis, index), reduction = _indices(node), attribute(node, "reduction", "none")
     need(reduction in ("none", *_REDUCTIONS), f"its reduction '{reduction}' is not known")
@@ -112,7 +112,7 @@ def constant_scatter_of_elements(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("CumSum", any_rank=True)
-def running_sum_by_doubling(b: Kit, node: ir.Node) -> ir.Value:
+def running_sum_by_doubling(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Each element takes in the one 1, 2, 4 and so on before it. A tensor that is proven finite takes one Conv."""
     x, shape = operand(node), sizes_of(operand(node))
     axis = int(known(scalar_of(node.inputs[1]), "its axis is not constant")) % len(shape)

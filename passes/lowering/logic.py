@@ -16,7 +16,7 @@ from surgery.graph.constants import FLOATS, array_of, is_constant, scalar_of
 from surgery.graph.nodes import is_op, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import aligned, sizes_of
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.masks import SMALL, as_float, float_type
 from surgery.passes.precision.hazards import FP16_MAX
 
@@ -27,19 +27,19 @@ _MOST_RUNS = 32
 _PROMISE = "If it never does, set assume_finite in lower-for-dla"
 
 
-def _negated(b: Kit, mask: ir.Value) -> ir.Value:
+def _negated(b: LoweringBuilder, mask: ir.Value) -> ir.Value:
     if is_constant(mask):
         return b.derived(mask, lambda array: 1 - array, sizes_of(mask), ".negated")
     return b.Sub(b.numbers(1, mask), mask)
 
 
-def _as_boolean(b: Kit, mask: ir.Value) -> ir.Value:
+def _as_boolean(b: LoweringBuilder, mask: ir.Value) -> ir.Value:
     """The next rule reads past this Cast, so it stays only at an output or before the GPU."""
     return b.Cast(b.bounds.declare(mask, BIT), to=int(ir.DataType.BOOL))
 
 
 @lowering("Not", "And", "Or", "Xor", any_rank=True, any_type=True)
-def logic_as_arithmetic(b: Kit, node: ir.Node) -> ir.Value:
+def logic_as_arithmetic(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """On masks of 0 and 1: 1 - a, a * b, Max(a, b) and Abs(a - b)."""
     masks = [as_float(b, operand(node, index), float_type(node)) for index in range(len(node.inputs))]
     if is_op(node, "Not", "Xor"):
@@ -47,7 +47,7 @@ def logic_as_arithmetic(b: Kit, node: ir.Node) -> ir.Value:
     return _as_boolean(b, b.node("Mul" if is_op(node, "And") else "Max", *masks))
 
 
-def _least_gap(b: Kit, first: ir.Value, second: ir.Value) -> float:
+def _least_gap(b: LoweringBuilder, first: ir.Value, second: ir.Value) -> float:
     """The least by which two tensors can differ as floats. Declines if their difference might mislead."""
     bounds = [b.bounds.of(value) for value in (first, second)]
     if first.dtype not in FLOATS:  # a Cast keeps the order, so a large integer stays beyond every small one
@@ -68,7 +68,7 @@ def _least_gap(b: Kit, first: ir.Value, second: ir.Value) -> float:
     return float(np.spacing(first.dtype.numpy().type(nearest / 2)))
 
 
-def _step(b: Kit, x: ir.Value, gap: float) -> ir.Value:
+def _step(b: LoweringBuilder, x: ir.Value, gap: float) -> ir.Value:
     """1 from `gap` on, and 0 up to 0. It is clipped before each gain, so nothing overflows."""
     zero, one, gain = (b.numbers(each, x) for each in (0, 1, 2**_GAIN_BITS))
     x = b.Clip(x, zero, one)
@@ -78,7 +78,7 @@ def _step(b: Kit, x: ir.Value, gap: float) -> ir.Value:
 
 
 @lowering("Equal", *_ORDERS, any_rank=True, any_type=True)
-def comparison_as_a_step(b: Kit, node: ir.Node) -> ir.Value | None:
+def comparison_as_a_step(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Clip(a - b, 0, 1) for integers, if one side is small. For floats with no NaN, gains and clips make it a step."""
     if not limits_of(operand(node).dtype).finite:
         return None
@@ -94,7 +94,7 @@ def comparison_as_a_step(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Cast", when="always", any_rank=True)
-def integers_as_a_mask(b: Kit, node: ir.Node) -> ir.Value | None:
+def integers_as_a_mask(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A Cast of integers to BOOL becomes Clip(Abs(x), 0, 1)."""
     x = operand(node)
     if node.outputs[0].dtype != ir.DataType.BOOL or not limits_of(x.dtype).whole or b.bounds.of(x).within(BIT):
@@ -107,7 +107,7 @@ def _is_same(first: ir.Value, second: ir.Value) -> bool:
 
 
 @lowering("Where", any_rank=True, any_type=True)
-def choice_as_an_activation(b: Kit, node: ir.Node) -> ir.Value | None:
+def choice_as_an_activation(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Where(x < c, c, x) becomes Max and Where(x > 0, x, a * x) a PRelu, with their like. A NaN stays one in both."""
     test, chosen, other = operand(node).producer(), operand(node, 1), operand(node, 2)
     if test is None or not is_op(test, *_ORDERS) or b.pinned(test) or chosen.dtype not in DLA_TYPES:
@@ -124,7 +124,7 @@ def choice_as_an_activation(b: Kit, node: ir.Node) -> ir.Value | None:
     return result if result is not None and sizes_of(result) == sizes_of(node.outputs[0]) else None
 
 
-def _factor(b: Kit, product: ir.Value, x: ir.Value) -> ir.Value | None:
+def _factor(b: LoweringBuilder, product: ir.Value, x: ir.Value) -> ir.Value | None:
     """c, if the product is x * c for a finite constant c."""
     node = product.producer()
     if node is None or not is_op(node, "Mul") or b.pinned(node) or x not in node.inputs:
@@ -134,7 +134,7 @@ def _factor(b: Kit, product: ir.Value, x: ir.Value) -> ir.Value | None:
 
 
 @lowering("Where", any_rank=True, any_type=True)
-def constant_choice_as_slices(b: Kit, node: ir.Node) -> ir.Value | None:
+def constant_choice_as_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A constant mask that varies along one axis becomes slices of the two tensors and a Concat, whatever they hold."""
     mask, full, branches = array_of(node.inputs[0]), sizes_of(node.outputs[0]), (operand(node, 2), operand(node, 1))
     if mask is None or any(
@@ -154,7 +154,7 @@ def constant_choice_as_slices(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Where", any_rank=True, any_type=True)
-def choice_as_products(b: Kit, node: ir.Node) -> ir.Value | None:
+def choice_as_products(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """x * mask + y * (1 - mask), if both are proven finite."""
     result, dtype, branches = node.outputs[0], float_type(node), (operand(node, 1), operand(node, 2))
     if result.dtype not in DLA_TYPES and not limits_of(result.dtype).whole:
@@ -177,7 +177,7 @@ def choice_as_products(b: Kit, node: ir.Node) -> ir.Value | None:
     return total if total.dtype == result.dtype else b.Cast(total, to=int(known(result.dtype, "")))
 
 
-def _product(b: Kit, x: ir.Value, share: ir.Value) -> ir.Value:
+def _product(b: LoweringBuilder, x: ir.Value, share: ir.Value) -> ir.Value:
     if is_constant(x) and is_constant(share):
         return b.numbers(known(array_of(x), "") * known(array_of(share), ""), x, of=[x, share])
     return b.Mul(x, share)

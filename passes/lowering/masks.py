@@ -13,7 +13,7 @@ from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import VIEWS, connected, is_op, operand
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import static_shape
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.precision.hazards import FP16_MAX, WHOLE_NUMBERS
 
 SMALL = Bounds(1 - WHOLE_NUMBERS, WHOLE_NUMBERS - 1, whole=True, nan=False)  # in FP16 too, each has both neighbours
@@ -29,7 +29,7 @@ def float_type(node: ir.Node) -> ir.DataType:
     return next((value.dtype for value in ports if value.dtype in DLA_TYPES), ir.DataType.FLOAT)
 
 
-def as_float(b: Kit, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def as_float(b: LoweringBuilder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Cast(value), made as early as gives the same numbers, so that what follows the Cast can run on the DLA."""
 
     @functools.cache
@@ -51,7 +51,7 @@ def as_float(b: Kit, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return carried(value, _DEEPEST)
 
 
-def _works_on_floats(b: Kit, node: ir.Node) -> bool:
+def _works_on_floats(b: LoweringBuilder, node: ir.Node) -> bool:
     """Whether the node's result, as floats, is what it makes of its inputs as floats."""
     if b.pinned(node) or not live_inputs(node) or any(static_shape(value) is None for value in connected(node)):
         return False
@@ -65,7 +65,7 @@ def _works_on_floats(b: Kit, node: ir.Node) -> bool:
 
 
 @lowering("Cast", when="always", any_rank=True)
-def mask_carried_as_floats(b: Kit, node: ir.Node) -> ir.Value | None:
+def mask_carried_as_floats(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A Cast to float moves up past moves and small integer arithmetic, to where the mask enters or is made."""
     mask, dtype = operand(node), node.outputs[0].dtype
     if dtype is None or dtype not in DLA_TYPES or not limits_of(mask.dtype).whole:

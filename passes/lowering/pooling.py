@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.caveats import caveat
-from surgery.dla.support import refusal
+from surgery.dla.support import unsupported_reason
 from surgery.dla.targets import Dla
 from surgery.graph.constants import Array
 from surgery.graph.indexing import reduced_axes
@@ -20,8 +20,8 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes, windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, along, mapped, mixed_channels, need_room, picked
+from surgery.passes.lowering.builder import LoweringBuilder, factors, largest_divisor, lowering
 from surgery.passes.lowering.convolution import Convolution, convolved
-from surgery.passes.lowering.kit import Kit, factors, largest_divisor, lowering
 
 _SPATIAL = (HEIGHT, WIDTH)
 
@@ -43,7 +43,7 @@ def _taps(window: Window, size: int) -> Array:
     return np.add.outer(starts, np.arange(window.kernel) * window.dilation)
 
 
-def _pooled(b: Kit, op_type: str, x: ir.Value, chains: Sequence[Sequence[Window]]) -> ir.Value:
+def _pooled(b: LoweringBuilder, op_type: str, x: ir.Value, chains: Sequence[Sequence[Window]]) -> ir.Value:
     """One chain for the height and one for the width, run side by side."""
     for pair in itertools.zip_longest(*chains, fillvalue=Window()):
         if set(pair) != {Window()}:
@@ -92,7 +92,7 @@ def _overlapping(window: Window, dla: Dla) -> list[Window]:
     return [*chain, window]
 
 
-def maximum(b: Kit, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+def maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     chains, steps = [], {}
     for axis, window in zip(_SPATIAL, windows, strict=True):
         size = sizes_of(x)[axis]
@@ -112,7 +112,7 @@ def maximum(b: Kit, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     return x
 
 
-def average(b: Kit, x: ir.Value, windows: Sequence[Window], counts: Sequence[Array]) -> ir.Value:
+def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: Sequence[Array]) -> ir.Value:
     """Each window's sum over its count, which is given for each position along the height and the width."""
 
     def exclusive() -> ir.Value | None:
@@ -154,7 +154,7 @@ def _fits_a_pool(window: Window, dla: Dla) -> bool:
     return small and window.dilation == 1 and max(window.before, window.after) < window.kernel
 
 
-def _box_filter(b: Kit, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+def _box_filter(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     kernel, channels = [each.kernel for each in windows], sizes_of(x)[CHANNELS]
     weight = b.numbers(np.full((channels, 1, *kernel), 1 / math.prod(kernel)), x)
     return convolved(b, Convolution(x, weight, None, tuple(windows), channels))
@@ -168,7 +168,7 @@ def window_counts(window: Window, size: int, before: int, after: int) -> Array:
 
 
 @lowering("MaxPool")
-def large_maximum_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
+def large_maximum_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Tiles, then overlapping windows of up to 8. `ceil_mode` and `auto_pad` become padding; dilation becomes Max."""
     x, windows = operand(node), _explicit(node)
 
@@ -181,13 +181,13 @@ def large_maximum_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
 
 
 def _through_siblings(
-    b: Kit, x: ir.Value, windows: list[Window], own: ir.Node
+    b: LoweringBuilder, x: ir.Value, windows: list[Window], own: ir.Node
 ) -> tuple[list[ir.Node], list[Window]] | None:
     """Other MaxPools of x that do part of the work, and the window that is left: SPP's 13 is its 9 and a 5."""
     for other in x.consumers():
         if not is_op(other, "MaxPool") or other is own or other.graph is not own.graph or b.pinned(other):
             continue
-        if refusal(other, b.dla, b.opsets) or caveat(other, b.dla) or len(other.outputs) > 1:
+        if unsupported_reason(other, b.dla, b.opsets) or caveat(other, b.dla) or len(other.outputs) > 1:
             continue
         inner = windows_of(other)
         rest = [
@@ -205,7 +205,7 @@ def _through_siblings(
 
 
 @lowering("AveragePool")
-def large_average_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
+def large_average_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Tiles, then a window of up to 8 or a depthwise Conv. A Mul corrects windows that count less than their size."""
     x, windows, counted = operand(node), _explicit(node), attribute(node, "count_include_pad", 0)
     counts = [
@@ -223,7 +223,7 @@ def large_average_as_a_chain(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
-def reduction_as_pools(b: Kit, node: ir.Node) -> ir.Value | None:
+def reduction_as_pools(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Pools over height and width, for any size, and a 1x1 Conv over channels. A minimum is a negated maximum."""
     x, shape = operand(node), sizes_of(operand(node))
     axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
@@ -247,7 +247,7 @@ def reduction_as_pools(b: Kit, node: ir.Node) -> ir.Value | None:
     return x
 
 
-def _largest(b: Kit, x: ir.Value, axes: Sequence[int], windows: Sequence[Window]) -> ir.Value:
+def _largest(b: LoweringBuilder, x: ir.Value, axes: Sequence[int], windows: Sequence[Window]) -> ir.Value:
     if b.dla.reduce_max:
         return b.reduced("ReduceMax", x, axes)
     x = maximum(b, x, windows)

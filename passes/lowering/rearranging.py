@@ -21,9 +21,9 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.channelwise import channelwise_before, on_channels
 from surgery.passes.lowering.convolution import Convolution, convolved
-from surgery.passes.lowering.kit import Kit, lowering
 from surgery.passes.lowering.shuffles import SHUFFLES, chain_to, steps_of
 from surgery.passes.lowering.strides import Shape, Step
 
@@ -43,7 +43,7 @@ class Patches:
     strides: tuple[int, int]
 
 
-def _moves(b: Kit, node: ir.Node | None) -> bool:
+def _moves(b: LoweringBuilder, node: ir.Node | None) -> bool:
     if node is None or not is_op(node, *_MOVES) or b.pinned(node) or is_constant(operand(node)):
         return False
     shapes = [static_shape(value) for value in connected(node)]
@@ -52,7 +52,7 @@ def _moves(b: Kit, node: ir.Node | None) -> bool:
     return not any(map(is_constant, node.inputs)) if is_op(node, "Concat") else has_constant_parameters(node)
 
 
-def _sources(b: Kit, value: ir.Value, depth: int = _DEEPEST) -> dict[ir.Value, bool]:
+def _sources(b: LoweringBuilder, value: ir.Value, depth: int = _DEEPEST) -> dict[ir.Value, bool]:
     """The tensors from which moves alone make this one, nearest first, and whether those do more than cut and join."""
     node = value.producer()
     if node is None or not depth or not _moves(b, node):
@@ -93,7 +93,9 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
     return known_positions[value]
 
 
-def _patches(b: Kit, value: ir.Value, wanted: Callable[[ir.Value], object] = lambda _: True) -> Iterator[Patches]:
+def _patches(
+    b: LoweringBuilder, value: ir.Value, wanted: Callable[[ir.Value], object] = lambda _: True
+) -> Iterator[Patches]:
     """Each way to read a rank-4 tensor as patches of an earlier one, the earliest first."""
     for source, rearranges in reversed(_sources(b, value).items()):
         shape = sizes_of(source)
@@ -142,7 +144,7 @@ def _only_channels(patches: Patches, value: ir.Value) -> bool:
 
 
 @lowering("Conv", when="cheaper")
-def folded_a_rearrangement_forward(b: Kit, node: ir.Node) -> ir.Value | None:
+def folded_a_rearrangement_forward(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Flatten, Focus, SpaceToDepth, a stride or a Gather before a Conv becomes its kernel. An order of channels also
     passes through activations, pools and depthwise layers to reach it.
     """
@@ -169,7 +171,7 @@ def folded_a_rearrangement_forward(b: Kit, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _over_patches(b: Kit, conv: Convolution, patches: Patches) -> Convolution | None:
+def _over_patches(b: LoweringBuilder, conv: Convolution, patches: Patches) -> Convolution | None:
     windows, places = [], []
     for axis, offsets, stride in zip((HEIGHT, WIDTH), patches.offsets, patches.strides, strict=True):
         old, size, first = conv.window(axis), sizes_of(patches.source)[axis], int(offsets.min())
@@ -209,7 +211,7 @@ def _over_patches(b: Kit, conv: Convolution, patches: Patches) -> Convolution | 
 
 
 @lowering(*(op for op in _MOVES if op != "Split"), when="cheaper", any_rank=True)
-def folded_a_rearrangement_backward(b: Kit, node: ir.Node) -> ir.Value | None:
+def folded_a_rearrangement_backward(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """An order or a choice of channels after a Conv becomes that of its filters, through channelwise layers too."""
     result = node.outputs[0]
     if len(sizes_of(result)) != 4:
@@ -217,7 +219,7 @@ def folded_a_rearrangement_backward(b: Kit, node: ir.Node) -> ir.Value | None:
 
     def layers_before(source: ir.Value) -> list[ir.Node]:
         start, layers = channelwise_before(b, source)
-        conv = b.sole_feeder(start)
+        conv = b.sole_producer(start)
         plain = conv is not None and is_op(conv, "Conv") and attribute(conv, "group", 1) == 1
         return [conv, *layers] if conv is not None and plain and has_constant_parameters(conv) else []
 

@@ -17,7 +17,7 @@ from surgery.graph.recurrence import STATES
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.shuffles import chain_to, steps_of
 from surgery.passes.lowering.strides import Step, shuffles_of
 
@@ -35,7 +35,7 @@ _WEIGHTS, _RECURRENCE, _BIAS, _LENGTHS, _PEEPHOLES = 1, 2, 3, 4, 7
 class _Frame:
     """The features are the channels. The sequences are the batch, or else stand side by side along the width."""
 
-    b: Kit
+    b: LoweringBuilder
     sequences: int
     batched: bool
 
@@ -67,7 +67,7 @@ class _Frame:
         return b.reshaped(b.transposed(whole, (1, 0, 3, 2)), shape)
 
 
-def _stays_a_batch(b: Kit, node: ir.Node) -> bool:
+def _stays_a_batch(b: LoweringBuilder, node: ir.Node) -> bool:
     """Whether the sequences arrive as the batch, and nothing after this layer needs them elsewhere."""
     shape = sizes_of(operand(node))
     source, chain = chain_to(operand(node), b.pinned)
@@ -76,7 +76,7 @@ def _stays_a_batch(b: Kit, node: ir.Node) -> bool:
     return shape[1] == 1 or (arrives and not source.is_graph_input() and shape[1] <= b.dla.max_batch)
 
 
-def _activations(b: Kit, node: ir.Node, directions: int) -> Iterator[Function]:
+def _activations(b: LoweringBuilder, node: ir.Node, directions: int) -> Iterator[Function]:
     names = attribute(node, "activations", _DEFAULTS[node.op_type] * directions)
     need(len(names) >= len(_DEFAULTS[node.op_type]) * directions, "it lists too few activations")
     given = [iter(attribute(node, name, [])) for name in ("activation_alpha", "activation_beta")]
@@ -106,7 +106,7 @@ def _activations(b: Kit, node: ir.Node, directions: int) -> Iterator[Function]:
 
 @dataclass(frozen=True)
 class _Direction:
-    b: Kit
+    b: LoweringBuilder
     node: ir.Node
     index: int
     hidden: int
@@ -210,7 +210,7 @@ def _lstm(d: _Direction, _: ir.Value | None) -> Cell:
 _CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN": _rnn}
 
 
-def _need_a_form(b: Kit, node: ir.Node, frame: _Frame) -> None:
+def _need_a_form(b: LoweringBuilder, node: ir.Node, frame: _Frame) -> None:
     (steps, *_), (directions, rows, hidden) = sizes_of(operand(node)), sizes_of(operand(node, _RECURRENCE))
     weights = (input_at(node, index) for index in (_WEIGHTS, _RECURRENCE, _BIAS, _PEEPHOLES))
     need(all(each is None or is_constant(each) for each in weights), "its weights are not constant")
@@ -225,7 +225,7 @@ def _need_a_form(b: Kit, node: ir.Node, frame: _Frame) -> None:
 
 
 @lowering(*sorted(RECURRENT), any_rank=True, any_type=True)
-def recurrence_unrolled(b: Kit, node: ir.Node) -> list[ir.Value | None] | None:
+def recurrence_unrolled(b: LoweringBuilder, node: ir.Node) -> list[ir.Value | None] | None:
     """One Conv projects the input of all steps. Each step is then a Conv of the state, and its gates."""
     x = operand(node)
     if x.dtype not in DLA_TYPES or is_constant(x) or attribute(node, "layout"):

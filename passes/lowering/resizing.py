@@ -17,7 +17,7 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import HEIGHT, WIDTH, enlarged, mapped, need_room, picked
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.pooling import average, window_counts
 
 
@@ -51,12 +51,12 @@ def restated(node: ir.Node, sources: Sequence[int | None], shape: Sequence[int])
     return [None, None, np.array(wanted, np.int64)], attributes
 
 
-def _run(b: Kit, node: ir.Node, x: Array, sources: Sequence[int | None]) -> Array:
+def _run(b: LoweringBuilder, node: ir.Node, x: Array, sources: Sequence[int | None]) -> Array:
     parameters, attributes = restated(node, sources, x.shape)
     return b.probed("Resize", x, *parameters, **attributes)
 
 
-def _matrices(b: Kit, node: ir.Node) -> dict[int, Array]:
+def _matrices(b: LoweringBuilder, node: ir.Node) -> dict[int, Array]:
     scales = known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes")
     before, after, matrices = sizes_of(operand(node)), sizes_of(node.outputs[0]), {}
     for axis in resized_axes(node, scales):
@@ -87,7 +87,7 @@ def _whole_factor(matrix: Array, mode: str) -> int | None:
 
 
 @lowering("Resize")
-def resize_by_whole_scales(b: Kit, node: ir.Node) -> ir.Value:
+def resize_by_whole_scales(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Sizes become scales. A large factor becomes several, or a nearest Resize and pools; a downward one a stride or a
     filter. Any other mode or factor becomes a 1x1 Conv along each axis.
     """
@@ -112,7 +112,7 @@ def resize_by_whole_scales(b: Kit, node: ir.Node) -> ir.Value:
     )
 
 
-def _smoothed(b: Kit, x: ir.Value, scales: Mapping[int, int]) -> ir.Value:
+def _smoothed(b: LoweringBuilder, x: ir.Value, scales: Mapping[int, int]) -> ir.Value:
     """A linear enlargement by n is a nearest one, averaged over n.
 
     For an even n that gives the values on the borders between rows. An average over 2 brings those to

@@ -11,14 +11,14 @@ import onnx_ir as ir
 from surgery.dla import cost
 from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters, is_quantized
-from surgery.dla.support import DLA_TYPES, refusal
+from surgery.dla.support import DLA_TYPES, unsupported_reason
 from surgery.dla.targets import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_inputs
 from surgery.graph.nodes import QUANTIZERS, connected, dying_with, is_op, is_used, schema_of
-from surgery.graph.rewrite import Builder, Declined, Replacement, Rule, need, rewrite
+from surgery.graph.rewrite import Builder, MatchFailure, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.catalog import MAX_STEPS
+from surgery.passes.base import MAX_STEPS
 from surgery.passes.lowering import (
     arithmetic,
     convolution,
@@ -35,8 +35,8 @@ from surgery.passes.lowering import (
     shuffles,
     wide,
 )
+from surgery.passes.lowering.builder import Lowering, LoweringBuilder, Test
 from surgery.passes.lowering.infinities import Infinities
-from surgery.passes.lowering.kit import Kit, Lowering, Test
 from surgery.passes.lowering.layout import in_layouts
 from surgery.passes.lowering.layout.choice import choose_layouts
 from surgery.passes.simplifying.duplicates import merge_duplicates
@@ -145,10 +145,10 @@ class Lowerer:
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
-        if lowering.when == "refused" and not (refusal(node, dla, builder.opsets) or caveat(node, dla)):
+        if lowering.when == "refused" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
             self._accepted.add(node)
             return None
-        kit = Kit(
+        kit = LoweringBuilder(
             builder, dla, pinned=self.pinned, left=left, bounds=self.bounds, infinities=self.infinities,
             max_steps=self.max_steps,
         )  # fmt: skip
@@ -163,21 +163,21 @@ class Lowerer:
                     _need_progress(kit, node)
             if replacement is not None:
                 kit.absorbed(replacement)  # here, so that the user hears why
-        except Declined as why:
+        except MatchFailure as why:
             if lowering.when != "cheaper":
                 self.declines.setdefault(node, str(why))
             return None
         return replacement
 
 
-def _need_progress(kit: Kit, root: ir.Node) -> None:
+def _need_progress(kit: LoweringBuilder, root: ir.Node) -> None:
     """Other rules may cure what a rule leaves, but it must not leave its own op refused."""
     for node in kit.nodes:
-        if node.op_type == root.op_type and (found := refusal(node, kit.dla, kit.opsets)) is not None:
-            raise Declined(found.reason)
+        if node.op_type == root.op_type and (found := unsupported_reason(node, kit.dla, kit.opsets)) is not None:
+            raise MatchFailure(found.reason)
 
 
-def _pays(kit: Kit, root: ir.Node) -> bool:
+def _pays(kit: LoweringBuilder, root: ir.Node) -> bool:
     """Whether the new nodes are all accepted, and cost no more than those that would go."""
     refused, seconds = kit.price(kit.nodes)
     dying = [node for node in dying_with(root) if not is_op(node, "Constant")]

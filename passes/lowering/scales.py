@@ -10,10 +10,10 @@ import onnx_ir as ir
 from surgery.graph.constants import Array, is_constant, scalar_of
 from surgery.graph.nodes import input_at, is_op, operand
 from surgery.graph.origins import origin_of
-from surgery.graph.rewrite import Declined, need
+from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.affine import Affine, absorb_after, absorb_before, batchnorm_affine
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 
 _WEIGHTED = ("Conv", "ConvTranspose", "BatchNormalization")
 _LINEAR = ("AveragePool",)  # op(g * x) = g * op(x) for each channel
@@ -35,17 +35,17 @@ def _passes_through(node: ir.Node, affine: Affine) -> bool:
 
 
 @lowering("BatchNormalization", when="cheaper")
-def folded_a_scale_backward(b: Kit, node: ir.Node) -> ir.Value | None:
+def folded_a_scale_backward(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A Scale folds into the Conv or Scale before it. A gain also passes back through Relu, Clip, pools and Mul."""
     return _absorbed(b, operand(node), batchnorm_affine(node), _FARTHEST) if _is_new_scale(node) else None
 
 
-def _absorbed(b: Kit, value: ir.Value, affine: Affine, reach: int) -> ir.Value:
-    node = b.sole_feeder(value)
+def _absorbed(b: LoweringBuilder, value: ir.Value, affine: Affine, reach: int) -> ir.Value:
+    node = b.sole_producer(value)
     if node is not None and is_op(node, *_WEIGHTED):
         return absorb_after(b, node, affine)
     if node is None or not reach or not _passes_through(node, affine):
-        raise Declined("no layer before it can take it")
+        raise MatchFailure("no layer before it can take it")
     if is_op(node, "Mul"):
         sides = [side for side in (0, 1) if not is_constant(node.inputs[side])]
         sides = [side for side in sides if sizes_of(node.inputs[side])[-3:-2] == sizes_of(value)[1:2]]
@@ -70,13 +70,13 @@ def _scaled_bound(clip: ir.Node, gain: Array) -> float:
 
 
 @lowering("Conv", when="cheaper")
-def folded_a_scale_forward(b: Kit, conv: ir.Node) -> ir.Value | None:
+def folded_a_scale_forward(b: LoweringBuilder, conv: ir.Node) -> ir.Value | None:
     """A Scale folds into the Conv after it, unless it shifts and the Conv pads. A gain also passes Relu and pools."""
     between: list[ir.Node] = []
-    node = b.sole_feeder(operand(conv))
+    node = b.sole_producer(operand(conv))
     while node is not None and is_op(node, "Transpose", *_LINEAR, *_HOMOGENEOUS) and len(between) < _FARTHEST:
         between.append(node)
-        node = b.sole_feeder(operand(node))
+        node = b.sole_producer(operand(node))
     if node is None or not _is_new_scale(node):
         return None
     x, affine = operand(node), batchnorm_affine(node)

@@ -12,14 +12,14 @@ from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.rewrite import Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, expanded, joined, padded, picked
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.simplifying.fusion import fused_a_pad
 
 _VARIABLE = "its parameters are not constant"
 
 
 @lowering("Slice")
-def slice_by_whole_steps(b: Kit, node: ir.Node) -> ir.Value | None:
+def slice_by_whole_steps(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Bounds become INT32. A step becomes a MaxPool with a window of 1, and a reversal becomes slices or a Conv."""
     x, ranges = operand(node), known(slice_ranges(node), _VARIABLE)
     steps = {axis: each.step for axis, each in ranges.items() if each.step != 1 and len(each) > 1}
@@ -38,7 +38,7 @@ def slice_by_whole_steps(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Gather")
-def constant_gather(b: Kit, node: ir.Node) -> ir.Value | None:
+def constant_gather(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Constant indices become slices and a Concat, a stride, a nearest Resize, or else a 1x1 Conv."""
     x, axis = operand(node), attribute(node, "axis", 0) % 4
     index, size = known(array_of(node.inputs[1]), "its indices are not constant"), sizes_of(x)[axis]
@@ -47,7 +47,7 @@ def constant_gather(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Pad")
-def pad_by_slices(b: Kit, node: ir.Node) -> ir.Value:
+def pad_by_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A constant border becomes a Concat, or a depthwise Conv where no infinity can be spread. Reflect, edge and wrap
     become slices and a Concat.
     """
@@ -65,14 +65,14 @@ def pad_by_slices(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("Conv", "AveragePool", "MaxPool", when="cheaper")
-def folded_a_pad(b: Kit, node: ir.Node) -> Replacement:
+def folded_a_pad(b: LoweringBuilder, node: ir.Node) -> Replacement:
     """A constant Pad that its layout has brought next to a Conv or a pool becomes that layer's own padding."""
     pad = operand(node).producer()
     return None if pad is None or b.pinned(pad) else fused_a_pad.apply(b, node)
 
 
 @lowering("Tile")
-def tile_by_concat(b: Kit, node: ir.Node) -> ir.Value:
+def tile_by_concat(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A Concat of copies, or a nearest Resize where the side is 1."""
     x = operand(node)
     for axis, size in enumerate(sizes_of(node.outputs[0])):
@@ -81,13 +81,13 @@ def tile_by_concat(b: Kit, node: ir.Node) -> ir.Value:
 
 
 @lowering("Expand")
-def expand_by_resize(b: Kit, node: ir.Node) -> ir.Value:
+def expand_by_resize(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A nearest Resize for height and width, and a Conv of ones for channels."""
     return expanded(b, operand(node), sizes_of(node.outputs[0]))
 
 
 @lowering("Add", "Sub", "Mul", "Max", "Min", when="always")
-def dropped_an_expand(b: Kit, node: ir.Node) -> ir.Value | None:
+def dropped_an_expand(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """op(x, Expand(y)) becomes op(x, y), if the layer can broadcast y itself. Likewise for Tile and Resize from 1x1."""
     full = sizes_of(node.outputs[0])
     for index in (0, 1) if len(node.inputs) == 2 else ():
@@ -107,7 +107,7 @@ def dropped_an_expand(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Concat")
-def concat_along_channels(b: Kit, node: ir.Node) -> ir.Value | None:
+def concat_along_channels(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """The axis is turned into the channels and back. A constant input is added onto a border of zeros."""
     axis, live = attribute(node, "axis") % 4, live_inputs(node)
     need(axis != 0 or len(node.inputs) == 1, "it works along the batch")

@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from surgery.dla.support import DLA_TYPES, refusal
+from surgery.dla.support import DLA_TYPES, unsupported_reason
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.origins import origin_of
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.lowering.kit import Kit, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.strides import Shape, Shuffle, Step, in_rank_4, shuffles_of
 
 SHUFFLES = (*sorted(VIEWS), "Transpose", "SpaceToDepth", "DepthToSpace")
@@ -47,7 +47,7 @@ def _channels_to_space(shape: Shape, blocks: Sequence[int]) -> Step:
     return Step((shape[0], shape[1] // blocks[0] // blocks[1], *blocks, *shape[2:]), (0, 1, 4, 2, 5, 3))
 
 
-def depth_to_space(b: Kit, x: ir.Value, blocks: Sequence[int]) -> ir.Value:
+def depth_to_space(b: LoweringBuilder, x: ir.Value, blocks: Sequence[int]) -> ir.Value:
     step = _channels_to_space(sizes_of(x), blocks)
     batch, channels, rows, columns, height, width = step.shape
     return shuffled(b, x, [step], (batch, channels, height * rows, width * columns))
@@ -62,7 +62,7 @@ def chain_to(value: ir.Value, pinned: Callable[[ir.Node], bool]) -> tuple[ir.Val
     return value, chain[::-1]
 
 
-def shuffled(b: Kit, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Value:
+def shuffled(b: LoweringBuilder, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Value:
     """The steps and a last reshape, in rank 4 wherever they leave the batch alone."""
     ends = (sizes_of(x), shape) if x.producer() else (shape, sizes_of(x))
     batches = [end[0] for end in sorted(ends, key=lambda end: len(end) != 4) if end and end[0] <= b.dla.max_batch]
@@ -82,7 +82,7 @@ def shuffled(b: Kit, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Val
 
 
 @lowering(*SHUFFLES, when="always", any_rank=True)
-def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
+def shuffles_in_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A chain of any rank, such as a channel or pixel shuffle, becomes the fewest transposes in rank 4."""
     result = node.outputs[0]
     if not result.is_graph_output() and all(is_shuffle(each) and not b.pinned(each) for each in result.consumers()):
@@ -93,7 +93,7 @@ def shuffles_in_rank_4(b: Kit, node: ir.Node) -> ir.Value | None:
         refused, seconds = b.price(nodes)
         if not b.dla.gpu_fallback:  # even a transpose that Orin refuses gets rank 4
             refused += sum(len(shape) != 4 or shape[0] > b.dla.max_batch for shape in _inner_shapes(nodes))
-        return refused, sum(refusal(each, b.dla, b.opsets) is not None for each in nodes), seconds
+        return refused, sum(unsupported_reason(each, b.dla, b.opsets) is not None for each in nodes), seconds
 
     serves_an_op = any(
         not b.left(each) and (origin := origin_of(each)) and origin.op_type not in SHUFFLES for each in chain
@@ -130,7 +130,7 @@ def _inner_shapes(nodes: Sequence[ir.Node]) -> Iterator[Shape]:
 
 
 @lowering("Reshape")
-def reshape_apart_from_slices(b: Kit, node: ir.Node) -> ir.Value | None:
+def reshape_apart_from_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """For TensorRT 8, a Reshape beside a Slice or Concat becomes a Transpose, or gets a unit Scale between them."""
     x, before, after = operand(node), sizes_of(operand(node)), sizes_of(node.outputs[0])
     if before[0] != after[0] or max(*before, *after) > b.dla.max_dim:
@@ -144,7 +144,7 @@ def reshape_apart_from_slices(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Cast", when="always", any_rank=True)
-def cast_before_a_transpose(b: Kit, node: ir.Node) -> ir.Value | None:
+def cast_before_a_transpose(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """An integer image is cast to float before it is transposed, so that the DLA can transpose it."""
     turn = operand(node).producer()
     if turn is None or not is_op(turn, "Transpose") or b.pinned(turn) or not operand(turn).is_graph_input():

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from surgery.passes.lowering.kit import largest_divisor
+from surgery.passes.lowering.builder import largest_divisor
 
 Shape = tuple[int, ...]
 Factor = tuple[int, int]  # its size, and its stride in the input

@@ -13,30 +13,30 @@ from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import CHANNELS, joined
+from surgery.passes.lowering.builder import LoweringBuilder, lowering, shares
 from surgery.passes.lowering.channelwise import CHANNELWISE, is_channelwise, on_channels
 from surgery.passes.lowering.convolution import Convolution, over_channels, some_filters, spans
-from surgery.passes.lowering.kit import Kit, lowering, shares
 
 _MOST_EQUAL_PIECES = 32
 
 
-def _is_wide(b: Kit, value: ir.Value) -> bool:
+def _is_wide(b: LoweringBuilder, value: ir.Value) -> bool:
     return sizes_of(value)[CHANNELS] > b.dla.max_dim
 
 
-def _sizes(b: Kit, channels: int) -> list[int]:
+def _sizes(b: LoweringBuilder, channels: int) -> list[int]:
     """Equal pieces if there are any, because those can be stacked in one tensor."""
     fewest = -(-channels // b.dla.max_dim)
     return shares(channels, next((n for n in range(fewest, _MOST_EQUAL_PIECES + 1) if channels % n == 0), fewest))
 
 
-def _stacked(b: Kit, shape: tuple[int, ...], count: int, piece: int) -> tuple[int, ...]:
+def _stacked(b: LoweringBuilder, shape: tuple[int, ...], count: int, piece: int) -> tuple[int, ...]:
     batch, _, height, width = shape
     rows = (piece, height * width) if height * width <= b.dla.max_dim else (piece * height, width)
     return batch, count, *rows
 
 
-def _pieces(b: Kit, x: ir.Value) -> list[ir.Value]:
+def _pieces(b: LoweringBuilder, x: ir.Value) -> list[ir.Value]:
     shape, source = sizes_of(x), x.producer()
     if not _is_wide(b, x):
         return [x]
@@ -50,7 +50,7 @@ def _pieces(b: Kit, x: ir.Value) -> list[ir.Value]:
 
 
 @lowering("Conv")
-def wide_convolution_in_pieces(b: Kit, node: ir.Node) -> ir.Value | None:
+def wide_convolution_in_pieces(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Past 8192 inputs, a dense layer reads them as a map and any other is a sum. Past 8192 filters: a Concat."""
     if not _is_wide(b, operand(node)) and not _is_wide(b, node.outputs[0]):
         return None
@@ -72,7 +72,7 @@ def wide_convolution_in_pieces(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering(*CHANNELWISE)
-def wide_layer_in_pieces(b: Kit, node: ir.Node) -> ir.Value | None:
+def wide_layer_in_pieces(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Past 8192 channels, it is done on each piece."""
     if not is_channelwise(node) or not _is_wide(b, operand(node)):
         return None
@@ -84,7 +84,7 @@ def wide_layer_in_pieces(b: Kit, node: ir.Node) -> ir.Value | None:
 
 
 @lowering("Concat")
-def wide_concat_as_a_stack(b: Kit, node: ir.Node) -> ir.Value | None:
+def wide_concat_as_a_stack(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Equal pieces that pass 8192 channels together are stacked, so that only a Reshape has the long side."""
     shape, pieces = sizes_of(node.outputs[0]), live_inputs(node)
     equal = len(pieces) == len(node.inputs) and len(set(map(sizes_of, pieces))) == 1

@@ -9,15 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla import cost
-from surgery.dla.caveats import is_fenced
-from surgery.dla.islands import Island, find_islands, unwanted
+from surgery.dla.caveats import is_wrapped_in_shuffles
+from surgery.dla.grouping import DlaSubgraph, group_nodes, unwanted
 from surgery.dla.placement import io_adapters
-from surgery.dla.support import ONE_BATCH, refusal
+from surgery.dla.support import ONE_BATCH, unsupported_reason
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import Origin, origin_of
-from surgery.passes.lowering.kit import Test
+from surgery.passes.lowering.builder import Test
 from surgery.passes.lowering.layout.foreign import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
@@ -53,7 +53,7 @@ def regrets(
             made[origin].append(node)
     for origin in [origin for origin, nodes in made.items() if _is_lifted_for_free(originals[origin], nodes, adapters)]:
         del made[origin]
-    refusals = {node: refusal(node, dla, opsets) for node in graph if node not in adapters}
+    refusals = {node: unsupported_reason(node, dla, opsets) for node in graph if node not in adapters}
     found: dict[Origin, str] = {}
     for origin, nodes in made.items():
         for node in nodes:  # a transpose that only leads to an op or from it may be on the GPU, as its reshape is
@@ -69,14 +69,18 @@ def regrets(
         for node, why in refusals.items()
         if why is None and not trial.pinned(node) and origin_of(node) not in found
     }
-    islands = find_islands(graph, on_dla)
+    islands = group_nodes(graph, on_dla)
     rebatched = {origin_of(node) for node, why in refusals.items() if why and why.limit == ONE_BATCH}
     joining = {node for island in islands for node in _joining(island, adapters)}
     for origin, nodes in made.items():
         original = originals[origin]
-        refused = refusal(original, dla, opsets) is not None
+        refused = unsupported_reason(original, dla, opsets) is not None
         brings_work = refused and origin.op_type in _LAYERS
-        if (refused or is_fenced(original)) and not (brings_work or wanted(original)) and joining.isdisjoint(nodes):
+        if (
+            (refused or is_wrapped_in_shuffles(original))
+            and not (brings_work or wanted(original))
+            and joining.isdisjoint(nodes)
+        ):
             reason = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
             found.setdefault(origin, reason)
     for island, reason in unwanted(graph, islands, adapters, dla, wanted):
@@ -99,7 +103,7 @@ def _as(node: ir.Node, origin: Origin) -> str:
     return "" if node.op_type == origin.op_type else f"as {'an' if node.op_type[0] in 'AE' else 'a'} {node.op_type}, "
 
 
-def _joining(island: Island, adapters: Collection[ir.Node]) -> set[ir.Node]:
+def _joining(island: DlaSubgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
     """The nodes on a path within the island between two of: a convolution of the model's, an input and an output."""
     inside = {*island.nodes}
     layers = {

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from surgery.errors import count, listing
 from surgery.graph.constants import FLOATS, HALVES
-from surgery.graph.lineage import frozen_among
 from surgery.graph.nodes import QUANTIZERS, connected, is_op, is_random, label, schema_of, subgraphs, walk
+from surgery.graph.provenance import frozen_among
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import array_of, is_constant
-from surgery.graph.lineage import frozen_among, is_frozen
 from surgery.graph.nodes import input_at, is_op, label, walk
+from surgery.graph.provenance import frozen_among, is_frozen
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.passes.base import Context
 from surgery.passes.precision.plan import Plan, Ports, ports_of

@@ -13,16 +13,16 @@ from surgery.graph.nodes import is_op, is_random
 from surgery.passes.base import Context
 from surgery.passes.precision.hazards import divisors
 from surgery.passes.precision.plausible import plausible_inputs, plausible_peaks
-from surgery.runtime.ranges import Gauge, Ranges
+from surgery.runtime.ranges import RangeCollector, Ranges
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import plugin_nodes
+from surgery.runtime.stubs import plugin_nodes
 
 
-def gauge_for(model: ir.Model, context: Context, to: str) -> Gauge | None:
+def collector_for(model: ir.Model, context: Context, to: str) -> RangeCollector | None:
     """One with which the verification before this pass can measure for it, and so spare it its own runs."""
     # Noise stands in for a plugin op's results there, and the pass would first make initializers of Constant nodes.
     plain = not plugin_nodes(model) and not any(is_op(node, "Constant") or is_random(node) for node in model.graph)
-    return _gauge(model, context, to) if plain and _can_overflow(model, context, to) else None
+    return _collector(model, context, to) if plain and _can_overflow(model, context, to) else None
 
 
 def runs_in_fp16(context: Context, to: str) -> bool:
@@ -47,31 +47,33 @@ def measure_ranges(model: ir.Model, context: Context, to: str) -> Ranges:
             context.progress(index, None)
             yield feeds
 
-    if (gauge := context.gauge) is None or not gauge.runs:
+    if (collector := context.collector) is None or not collector.runs:
         try:
-            (gauge := _gauge(model, context, to)).measure(model, counted())
+            (collector := _collector(model, context, to)).measure(model, counted())
         except RunError as problem:
             raise SurgeryError(
                 f"convert-dtype cannot run the model to measure its ranges: {problem}. "
                 "Give samples that it accepts with --data, or use --no-verify with no --data."
             ) from None
     if not context.real_data:
-        also = "".join(f", on {phrase}" for phrase in gauge.on_variants)
+        also = "".join(f", on {phrase}" for phrase in collector.on_variants)
         context.report.note(f"Ranges were measured on noise{also}. Real samples say more: give some with --data.")
-        gauge.ranges.plausible = plausible_peaks(model.graph, gauge.ranges, gauge.on_variants, context.report)
-    return gauge.ranges
+        collector.ranges.plausible = plausible_peaks(
+            model.graph, collector.ranges, collector.on_variants, context.report
+        )
+    return collector.ranges
 
 
 def _samples(context: Context) -> Iterator[Mapping[str, Array]]:
     return itertools.chain.from_iterable(draw() for draw in (context.samples, context.profile_ends) if draw)
 
 
-def _gauge(model: ir.Model, context: Context, to: str) -> Gauge:
+def _collector(model: ir.Model, context: Context, to: str) -> RangeCollector:
     variants = {}
     if not context.real_data and runs_in_fp16(context, to):
         ends = list(context.profile_ends()) if context.profile_ends else []
         variants = plausible_inputs(model.graph, ends[-1] if ends else next(_samples(context)), sizes_known=bool(ends))
-    return Gauge(divisors(model.graph), variants)
+    return RangeCollector(divisors(model.graph), variants)
 
 
 def _can_overflow(model: ir.Model, context: Context, to: str) -> bool:

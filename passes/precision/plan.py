@@ -12,9 +12,9 @@ import onnx
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value, derive, tensor_of
-from surgery.graph.lineage import descend, touch
 from surgery.graph.names import Names, addressable
 from surgery.graph.nodes import is_op, schema_of, values
+from surgery.graph.provenance import descend, touch
 from surgery.graph.rewrite import rewrite
 from surgery.passes.simplifying.identities import removed_an_identity
 from surgery.report import PassReport

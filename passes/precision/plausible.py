@@ -12,13 +12,13 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from surgery.data.noise import picture, tiled
 from surgery.graph.constants import FLOATS, Array, array_of
 from surgery.graph.nodes import VIEWS, attribute, input_at, is_op
 from surgery.graph.sizes import FREE_SIZE
 from surgery.passes.precision.hazards import SAFE_IN_FP16
 from surgery.report import PassReport
 from surgery.runtime.ranges import Ranges
-from surgery.storage.noise import picture, tiled
 
 PIXELS, INTEGERS, SIZES = "pixels from 0 to 255", "large integer inputs", "larger sizes of the dynamic inputs"
 _LONGEST_SIDE = 4096

@@ -11,10 +11,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla.support import refusal
+from surgery.dla.support import unsupported_reason
 from surgery.dla.targets import Dla
 from surgery.graph.nodes import operand
-from surgery.graph.rewrite import Builder, Declined, rewrite, rule
+from surgery.graph.rewrite import Builder, MatchFailure, rewrite, rule
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import windows_of
 from surgery.report import PassReport
@@ -27,7 +27,11 @@ def free_averages(model: ir.Model, dla: Dla, report: PassReport) -> None:
     def global_average_as_conv(b: Builder, pool: ir.Node) -> ir.Value | None:
         """AveragePool(x) over all of x -> a depthwise Conv whose weights are all 1 / n, which INT8 holds exactly."""
         x = operand(pool)
-        if pool.graph is not model.graph or x.dtype != ir.DataType.FLOAT or refusal(pool, dla, b.opsets) is not None:
+        if (
+            pool.graph is not model.graph
+            or x.dtype != ir.DataType.FLOAT
+            or unsupported_reason(pool, dla, b.opsets) is not None
+        ):
             return None
         _, channels, *sizes = sizes_of(x)
         whole = all(
@@ -37,8 +41,8 @@ def free_averages(model: ir.Model, dla: Dla, report: PassReport) -> None:
             return None
         weights = np.full((channels, 1, *sizes), 1 / math.prod(sizes), np.float32)
         result = b.Conv(x, weights, kernel_shape=sizes, group=channels)
-        if found := refusal(b.nodes[-1], dla, b.opsets):
-            raise Declined(f"as a Conv, {found.reason}")
+        if found := unsupported_reason(b.nodes[-1], dla, b.opsets):
+            raise MatchFailure(f"as a Conv, {found.reason}")
         return result
 
     rewrite(model, [global_average_as_conv], report, declined="shares the scale of its input")

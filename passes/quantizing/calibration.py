@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -14,25 +13,23 @@ from surgery.graph.constants import HALVES
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import is_op, label, operand
 from surgery.graph.scales import LEVELS, Scale, reaches_an_output, scale_of, set_scale
-from surgery.int8.layers import inner_tensors
-from surgery.int8.measuring import Feeds, activations, measure_tensors
-from surgery.int8.spreading import spread_scales
-from surgery.int8.weights import channel_axis, note_input_means
 from surgery.passes.base import Context
 from surgery.passes.precision.hazards import divisors, fp16_hazards
-from surgery.passes.quantizing import is_quantized_in_any_way, prepare_for_int8
 from surgery.passes.quantizing.averages import free_averages
 from surgery.passes.quantizing.equalization import equalize
+from surgery.passes.quantizing.options import Int8Options
+from surgery.passes.quantizing.qdq import is_quantized_in_any_way, prepare_for_int8
 from surgery.passes.selection import select
+from surgery.quant.layers import inner_tensors
+from surgery.quant.measuring import Feeds, activations, measure_tensors
+from surgery.quant.spreading import spread_scales
+from surgery.quant.weights import channel_axis, note_input_means
 from surgery.runtime.ranges import Ranges
-
-if TYPE_CHECKING:
-    from surgery.passes.catalog import Calibrate
 
 _FEW_SAMPLES = 16
 
 
-def calibrate(model: ir.Model, context: Context, options: Calibrate) -> None:
+def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
     report, ranges = context.report, Ranges()
     if is_quantized_in_any_way(model):
         raise SurgeryError("The model is quantized already, and calibrate needs floats. Put strip-qdq before it.")
@@ -53,7 +50,7 @@ def calibrate(model: ir.Model, context: Context, options: Calibrate) -> None:
             report.declined(label(node), f"stays FP32 because {why}")
 
 
-def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ranges:
+def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> Ranges:
     """Give a scale to each tensor that has none. Returns the ranges of all."""
     graph = model.graph
     spread_scales(graph)
@@ -83,7 +80,7 @@ def measure_scales(model: ir.Model, context: Context, options: Calibrate) -> Ran
     return Ranges({name: each.peak for name, each in found.histograms.items()}, found.smallest)
 
 
-def _calibrating(context: Context, options: Calibrate, *, checked: bool = False) -> Iterator[Feeds]:
+def _calibrating(context: Context, options: Int8Options, *, checked: bool = False) -> Iterator[Feeds]:
     assert context.samples is not None
     for index, feeds in enumerate(context.samples()):
         context.progress(index, None)

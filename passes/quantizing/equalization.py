@@ -20,15 +20,15 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array, derive, is_constant, live_inputs, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters
-from surgery.graph.lineage import is_frozen
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
+from surgery.graph.provenance import is_frozen
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.graph.shapes import rank_of
-from surgery.int8.layers import inner_tensors
-from surgery.int8.measuring import Feeds, channel_peaks
-from surgery.int8.weights import channel_axis, weights_of
 from surgery.passes.affine import Affine, absorb_after, absorb_before
+from surgery.quant.layers import inner_tensors
+from surgery.quant.measuring import Feeds, channel_peaks
+from surgery.quant.weights import channel_axis, weights_of
 from surgery.report import PassReport
 
 # op(g * x) = g * op(x), for a positive gain g in each channel.

@@ -14,16 +14,16 @@ from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, attribute, input_at
 from surgery.graph.rewrite import Builder, Replacement, Rule, known, need, rewrite, rule
 from surgery.graph.scales import LEVELS, Scale, scale_of, set_scale
 from surgery.graph.shapes import infer_shapes, static_shape
-from surgery.int8.spreading import spread_scales
-from surgery.int8.ties import MOST_WIDENING
-from surgery.int8.weights import channel_axis, quantized, weights_of
 from surgery.passes.base import Context
-from surgery.passes.quantizing import RUNTIME_DOMAIN, computes_on_integers, is_quantizer, prepare_for_int8
+from surgery.passes.quantizing.qdq import RUNTIME_DOMAIN, computes_on_integers, is_quantizer, prepare_for_int8
 from surgery.passes.quantizing.quantizers import Grid
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.passes.simplifying.identities import removed_an_identity
 from surgery.passes.simplifying.naming import name_nodes
+from surgery.quant.spreading import spread_scales
+from surgery.quant.ties import MOST_WIDENING
+from surgery.quant.weights import channel_axis, quantized, weights_of
 from surgery.report import PassReport
 
 _MOVES = (*VIEWS, "Transpose", "MaxPool", "Slice", "Gather", "DepthToSpace", "SpaceToDepth")

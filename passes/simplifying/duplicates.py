@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 import onnx_ir as ir
 
 from surgery.graph.constants import dims, is_constant, tensor_of
-from surgery.graph.lineage import is_frozen
 from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead, uses_of
+from surgery.graph.provenance import is_frozen
 from surgery.graph.scales import hand_on_scale
 
 _BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today

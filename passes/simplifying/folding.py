@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, array_of, as_tensor, derive, ints_of, is_constant, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
-from surgery.graph.lineage import lineage_of
-from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, sole_reader, values
-from surgery.graph.rewrite import Builder, Declined, Rule, need, need_thawed, rule
+from surgery.graph.nodes import QUANTIZERS, VIEWS, attribute, input_at, is_op, is_pure, operand, sole_consumer, values
+from surgery.graph.provenance import provenance_of
+from surgery.graph.rewrite import Builder, MatchFailure, Rule, need, need_unfrozen, rule
 from surgery.graph.shapes import static_shape
 from surgery.graph.weights import is_made_up
 from surgery.runtime.evaluate import evaluate
@@ -42,8 +42,10 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         )
         if not numeric or is_op(node, "Identity", "DynamicQuantizeLinear", *QUANTIZERS):
             return None
-        need_thawed(node.inputs)
-        freed = sum(_bytes(tensor_of(value)) for value in inputs if sole_reader(value) and not value.is_graph_output())
+        need_unfrozen(node.inputs)
+        freed = sum(
+            _bytes(tensor_of(value)) for value in inputs if sole_consumer(value) and not value.is_graph_output()
+        )
 
         def growth(size: float) -> float:
             added = 0 if size <= _FREE else size - freed
@@ -66,7 +68,7 @@ def _folded_name(node: ir.Node, parents: Sequence[ir.Value | None]) -> str | Non
     if not (by_dynamo or is_made_up(node.outputs[0].name or "")):
         return None
     for value in parents:
-        if value is not None and value.dtype in FLOATS and (lineage := lineage_of(value)) and lineage.sources:
+        if value is not None and value.dtype in FLOATS and (provenance := provenance_of(value)) and provenance.sources:
             if not is_made_up(name := value.name or ""):
                 suffix = _SUFFIXES.get(node.op_type, ".reshaped" if node.op_type in VIEWS else ".folded")
                 return name if name.endswith(suffix) else name + suffix
@@ -98,7 +100,7 @@ def _compute(node: ir.Node, b: Builder) -> Sequence[ir.TensorProtocol | None]:
     try:
         return evaluate(node, b.opsets)
     except RunError:
-        raise Declined("ONNX Runtime cannot compute it") from None
+        raise MatchFailure("ONNX Runtime cannot compute it") from None
 
 
 @rule("Constant")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from surgery.graph.constants import dims, is_constant, read, tensor_of
 from surgery.graph.indexing import pad_sizes
 from surgery.graph.nodes import attribute, is_op, is_used, operand
-from surgery.graph.rewrite import Builder, Declined, known, need, only_feeder, rule
+from surgery.graph.rewrite import Builder, MatchFailure, known, need, only_producer, rule
 from surgery.graph.shapes import aligned, disputed_axes, pool_sides, rank_of
 from surgery.passes.affine import (
     ARITHMETIC,
@@ -119,12 +119,12 @@ def _as_affine(node: ir.Node, axis: int) -> Affine:
 def fused_a_scale_or_shift(b: Builder, node: ir.Node) -> ir.Value | None:
     """Conv(x, W, B) * c -> Conv(x, W', B'), and likewise for +, - and / and the other layers."""
     x = variable_operand(node)
-    feeder = None if x is None else x.producer()
-    if feeder is None or not is_op(feeder, *LAYERS, "BatchNormalization") or not is_constant(feeder.inputs[1]):
+    producer = None if x is None else x.producer()
+    if producer is None or not is_op(producer, *LAYERS, "BatchNormalization") or not is_constant(producer.inputs[1]):
         return None
-    if is_op(feeder, "MatMul") and node.op_type in ("Add", "Sub") and rank_of(x) != 2:
+    if is_op(producer, "MatMul") and node.op_type in ("Add", "Sub") and rank_of(x) != 2:
         return None  # this is how such a layer's bias is written
-    layer = known(only_feeder(x, feeder.op_type), "")
+    layer = known(only_producer(x, producer.op_type), "")
     return absorb_after(b, layer, _as_affine(node, channel_axis(layer)))
 
 
@@ -135,10 +135,10 @@ def fused_an_input_scale_or_shift(b: Builder, conv: ir.Node) -> ir.Value | None:
     if x is None:
         return None
     try:
-        arithmetic = known(only_feeder(conv.inputs[0], *ARITHMETIC), "")
+        arithmetic = known(only_producer(conv.inputs[0], *ARITHMETIC), "")
         return absorb_before(b, conv, x, _as_affine(arithmetic, 1))
-    except Declined as why:
-        raise Declined(f"the arithmetic before it cannot move in: {why}") from None
+    except MatchFailure as why:
+        raise MatchFailure(f"the arithmetic before it cannot move in: {why}") from None
 
 
 RULES = [fused_a_pad, settled_a_ceil_mode, fused_a_scale_or_shift, fused_an_input_scale_or_shift]

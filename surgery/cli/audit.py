@@ -13,8 +13,8 @@ from surgery.cli.printing import Terminal, say
 from surgery.errors import SurgeryError, count, listing
 
 if TYPE_CHECKING:
-    from surgery.audit.verdict import Audit
-    from surgery.pipeline.inspection.auditing import Agreement, Audited
+    from surgery.deploy.audit.agreement import Agreement, Audited
+    from surgery.deploy.audit.verdict import Audit
 
 _MOST = 16
 
@@ -40,8 +40,8 @@ def audit(
 
     LOG is from trtexec or TensorRT's API, plain or gzipped, or the JSON of --exportLayerInfo.
     """
-    from surgery.pipeline.inspection.auditing import audit_log
-    from surgery.pipeline.schema.settings import parse_shapes
+    from surgery.commands.audit import audit_log
+    from surgery.pipeline.settings import parse_shapes
 
     if model is None and (target or shape or data):
         raise SurgeryError("--target, --shape and --data are for the prediction. Name the model with --model.")

@@ -56,7 +56,7 @@ def build(
     The manifest beside a converted model gives its target, its pinned layers, its INT8 scales and the options of its
     pipeline's build section. These flags replace those options.
     """
-    from surgery.pipeline.schema.settings import parse_shapes
+    from surgery.pipeline.settings import parse_shapes
 
     options |= {key: _formats(options[key]) for key in ("input_format", "output_format")}
     options["memory"] = flags.pairs(options["memory"], "--memory", "dla_sram=512KiB")
@@ -64,7 +64,7 @@ def build(
         name: _range(ends) for name, ends in flags.pairs(options["profile"], "--profile", "x=1x8:2x8:4x8").items()
     }
     given, shapes = {key: value for key, value in options.items() if value not in (None, {})}, parse_shapes(shape)
-    from surgery.pipeline.engines.building import build_from
+    from surgery.commands.build import build_from
 
     with Terminal() as terminal:
         outcome = build_from(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import surgery
 from surgery.cli import flags
 from surgery.cli.audit import audit, show_audits
 from surgery.cli.build import build
@@ -18,9 +17,10 @@ from surgery.cli.printing import Terminal, only_json, say, show_pass, show_resul
 from surgery.cli.weights import list_, load
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.errors import SurgeryError, suggest
+from surgery.version import __version__
 
 if TYPE_CHECKING:
-    from surgery.pipeline.definition import Pipeline
+    from surgery.commands.pipeline import Pipeline
 
 _SWITCHES: dict[str, tuple[str, Any]] = {  # the pipeline's key and value for each flag
     "split": ("split", True),
@@ -42,7 +42,7 @@ class _Program(click.Group):
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(surgery.__version__, prog_name="dla-surgery")
+@click.version_option(__version__, prog_name="dla-surgery")
 def program() -> None:
     """Rewrite an ONNX model for NVIDIA's DLA, verify the result, and build the TensorRT engine.
 
@@ -66,8 +66,9 @@ def run(
     --set reaches into sections and passes, and its paths are relative to the file:
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
-    from surgery.pipeline.definition import Pipeline, read_document
-    from surgery.pipeline.schema.settings import parse_preprocessing, parse_shapes
+    from surgery.commands.pipeline import Pipeline
+    from surgery.pipeline.definition import read_document
+    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
 
     path = Path(os.path.expanduser(file))
     document = read_document(path, overrides)
@@ -102,7 +103,7 @@ def convert(model: str, output: str, as_json: bool, verbose: bool, **given: Any)
 @flags.of_a_conversion
 def init(model: str, output: str | None, **given: Any) -> None:
     """Print the commented pipeline file that convert would run."""
-    from surgery.pipeline.template import commented_file, default_output
+    from surgery.commands.template import commented_file, default_output
 
     pipeline = _default_pipeline(model, output or default_output(model), **given)
     say(commented_file(pipeline).removesuffix("\n"))
@@ -123,8 +124,8 @@ def check(
     Writes nothing. The manifest beside a converted model gives its target and its pinned layers.
     """
     from surgery.cli.findings import show_findings
-    from surgery.pipeline.inspection.checking import check_model
-    from surgery.pipeline.schema.settings import parse_shapes
+    from surgery.commands.check.findings import check_model
+    from surgery.pipeline.settings import parse_shapes
 
     shapes = parse_shapes(shape)
     with only_json(as_json), Terminal() as terminal:
@@ -153,7 +154,7 @@ def passes(name: str | None) -> None:
     """
     from surgery.passes.catalog import PASSES
     from surgery.passes.user import find_pass
-    from surgery.pipeline.schema.steps import builtin_pass
+    from surgery.pipeline.steps import builtin_pass
 
     if name is not None:
         show_pass(find_pass(name, Path.cwd()) if ":" in name else builtin_pass(name), full=True)
@@ -166,7 +167,7 @@ def passes(name: str | None) -> None:
 @program.command()
 def schema() -> None:
     """Print the JSON Schema of a pipeline file, for editors."""
-    from surgery.pipeline.schema.editors import json_schema
+    from surgery.pipeline.schema import json_schema
 
     say(json.dumps(json_schema(), indent=1))
 
@@ -176,9 +177,9 @@ def _default_pipeline(
     precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,
     keep_fp32: tuple[str, ...], **switches: bool,
 ) -> Pipeline:  # fmt: skip
+    from surgery.commands.template import default_pipeline
     from surgery.dla.targets import target_named
-    from surgery.pipeline.schema.settings import parse_shapes
-    from surgery.pipeline.template import default_pipeline
+    from surgery.pipeline.settings import parse_shapes
 
     name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
     goal = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
@@ -206,6 +207,6 @@ def _execute(pipeline: Pipeline, as_json: bool, verbose: bool) -> None:
         show_audits(result.audits)
         show_result(result, pipeline.target, verbose=verbose)
     if as_json:
-        from surgery.pipeline.records.companions import manifest_path
+        from surgery.deploy.companions import manifest_path
 
         say(manifest_path(result.files[0]).read_text().removesuffix("\n"))

@@ -13,7 +13,7 @@ from surgery.cli.printing import Terminal, say, show_files
 from surgery.errors import VerificationError, count
 
 if TYPE_CHECKING:
-    from surgery.pipeline.inspection.comparing import Compared
+    from surgery.commands.compare import Compared
     from surgery.verify.contrast import Row
 
 _MOST_LAYERS = 10
@@ -43,13 +43,13 @@ def compare(
     A is taken to be right. Each is an ONNX model, an engine that this machine can run, or a file or folder that
     Polygraphy's --save-outputs wrote. The exit status is 1 if an output differs.
     """
-    from surgery.pipeline.schema.settings import Work, parse_shapes
+    from surgery.pipeline.settings import Work, parse_shapes
 
     if data is not None and load_inputs is not None:
         raise click.UsageError("--data and --load-inputs are the same. Give one.")
     samples = Work.parse({"data": flags.samples_from(data or load_inputs, preprocess)}, "the flags").data
     shapes = parse_shapes(shape)
-    from surgery.pipeline.inspection.comparing import compare_files
+    from surgery.commands.compare import compare_files
 
     with Terminal() as terminal:
         found = compare_files(first, second, data=samples, shapes=shapes, observer=terminal, **options)

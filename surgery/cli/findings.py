@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from surgery.cli.printing import say
+from surgery.commands.summary import describe_placement
 from surgery.errors import count, listing
-from surgery.pipeline.delivery.wording import describe_placement
 
 if TYPE_CHECKING:
-    from surgery.pipeline.inspection.checking import Finding, Findings
+    from surgery.commands.check.findings import Finding, Findings
 
 _MOST_CAUSES = 12
 _TITLES = {"gpu": "Off the DLA", "unknown": "Not known", "dla": "On the DLA, with a caveat"}

@@ -77,7 +77,7 @@ def of_a_conversion(command: F) -> F:
 
 def samples_from(path: str | None, preprocessing: tuple[str, ...]) -> str | dict[str, str] | None:
     """--data and --preprocess, as a pipeline's `data`."""
-    from surgery.pipeline.schema.settings import parse_preprocessing
+    from surgery.pipeline.settings import parse_preprocessing
 
     if path is None and preprocessing:
         raise SurgeryError("--preprocess is for images. Name their folder with --data.")

@@ -15,16 +15,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from surgery.commands.summary import inert, pass_lines, result_lines
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, brief, shown
-from surgery.pipeline.delivery.wording import inert, pass_lines, result_lines
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
     from rich.status import Status
 
     from surgery.passes.base import Pass
-    from surgery.pipeline.running.result import Result
+    from surgery.pipeline.result import Result
 
 
 _QUIET_SECONDS = 5.0  # between progress lines, where there is no terminal to redraw

@@ -65,8 +65,8 @@ def load(
     CHECKPOINT is safetensors, .npz or a PyTorch file, of which no code is run. Every tensor on both sides must
     be accounted for. Convert the result as you did the export.
     """
-    from surgery.pipeline.definition import Pipeline
-    from surgery.pipeline.delivery.execution import execute
+    from surgery.commands.pipeline import Pipeline
+    from surgery.commands.run.execution import execute
     from surgery.weights.listing import list_weights
 
     names = flags.pairs(pairs, "--map", "fc.weight=head.weight", split=str.partition)
@@ -93,7 +93,7 @@ def _table(weights: Sequence[Weight]) -> Iterator[str]:
 
 def _stubs(weights: Sequence[Weight]) -> Iterator[str]:
     """Each name maps to itself until it is edited."""
-    from surgery.pipeline.schema.syntax import quoted
+    from surgery.documents.syntax import quoted
 
     if not weights:
         yield "  # There is no weight to rename."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from surgery.deploy.options import FORMATS
-from surgery.dla.support import refusal
+from surgery.dla.support import unsupported_reason
 from surgery.dla.targets import Target
 from surgery.errors import SurgeryError, suggest
 from surgery.graph.constants import FLOATS
@@ -86,7 +86,7 @@ def check_image_inputs(
 ) -> None:
     """Only a convolution on the DLA reads dla_hwc4, in its own precision. Any other layer needs a GPU reformat."""
 
-    def objection(binding: Binding, node: ir.Node, *, quantized: bool) -> str | None:
+    def obstacle(binding: Binding, node: ir.Node, *, quantized: bool) -> str | None:
         assert target.dla is not None
         if not is_op(node, "Conv"):
             return f"is a {node.op_type}. Use {FOR_THE_DLA}, or fold that into the first Conv"
@@ -94,7 +94,7 @@ def check_image_inputs(
             return f"has more than {_MOST_HWC4_GROUPS} groups. Use {FOR_THE_DLA}"
         if label(node) in gpu_nodes:
             return "must stay on the GPU. Use linear"
-        if (why := refusal(node, target.dla, model.opset_imports)) and why.evidence != "unknown":
+        if (why := unsupported_reason(node, target.dla, model.opset_imports)) and why.evidence != "unknown":
             return f"stays on the GPU because {why.reason}. Use linear"
         precision = "int8" if quantized or label(node) in int8_nodes else "fp16"
         if precision == binding.dtype:
@@ -104,7 +104,7 @@ def check_image_inputs(
 
     for binding, value in zip(inputs, model.graph.inputs, strict=False):  # there may be no bindings
         for node, quantized in _first_layers(value) if binding.format == "dla_hwc4" else ():
-            if why := objection(binding, node, quantized=quantized):
+            if why := obstacle(binding, node, quantized=quantized):
                 raise SurgeryError(
                     f"The input '{binding.name}' cannot be {binding.dtype}:dla_hwc4. Only a Conv on the DLA reads that "
                     f"format, in its own precision, and its reader '{label(node)}' {why}."

@@ -27,23 +27,23 @@ def cache_sha256(scales: Mapping[str, float], target: Target) -> str:
 def decode_cache(content: bytes, name: str = "The calibration cache") -> dict[str, float]:
     """Refuses anything of which a scale could be misread or lost."""
 
-    def refusal(why: str) -> SurgeryError:
+    def error(why: str) -> SurgeryError:
         return SurgeryError(f"{name} {why}. Copy it along with the model, or convert the model again.")
 
     try:
         header, *lines = re.split(r"\r?\n", content.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise refusal("is not UTF-8 text") from None
+        raise error("is not UTF-8 text") from None
     if not re.fullmatch(r"TRT-[0-9]+-\w+", header):
-        raise refusal("does not begin as a calibration cache does")
+        raise error("does not begin as a calibration cache does")
     scales: dict[str, float] = {}
     for number, line in enumerate(lines, start=2):
         if found := re.fullmatch(r"(.+): ([0-9a-fA-F]{8})", line):
             (scale,) = struct.unpack(">f", bytes.fromhex(found[2]))
             if not 0 < scale < math.inf:
-                raise refusal(f"has the scale {scale} on line {number}")
+                raise error(f"has the scale {scale} on line {number}")
             if scales.setdefault(found[1], scale) != scale:
-                raise refusal(f"gives '{found[1]}' a second scale on line {number}")
+                raise error(f"gives '{found[1]}' a second scale on line {number}")
         elif line:
-            raise refusal(f"is damaged or cut short on line {number}")
+            raise error(f"is damaged or cut short on line {number}")
     return scales

@@ -12,9 +12,9 @@ from surgery.deploy.configure import configure, not_taken
 from surgery.deploy.plan import BuildPlan, check_release, check_static
 from surgery.dla.targets import DLA_COMPILER, NO_DLA_COMPILER
 from surgery.errors import SurgeryError, brief, listing
-from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_copy
-from surgery.int8.outcome import with_qdq
+from surgery.graph.snapshot import Snapshot
+from surgery.quant.outcome import with_qdq
 from surgery.runtime.quiet import logged
 
 _RTX_SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
@@ -79,13 +79,13 @@ class Built:
     timing_cache: bytes | None = None  # brought up to date, if TensorRT took the one that it was given
 
 
-def build_with_cache(outline: Outline, plan: BuildPlan, tensorrt: TensorRT, timing_cache: bytes | None) -> Built:
+def build_with_cache(snapshot: Snapshot, plan: BuildPlan, tensorrt: TensorRT, timing_cache: bytes | None) -> Built:
     trt, backend, typed = tensorrt.trt, tensorrt.backend, is_typed(plan, tensorrt)
     _check_plan(plan, tensorrt)
     if typed and plan.int8 is not None:  # it would ignore the cache, and build the floats
-        outline = with_qdq(outline, plan.int8, plan.target)
+        snapshot = with_qdq(snapshot, plan.int8, plan.target)
     with (
-        scratch_copy(outline) as path,
+        scratch_copy(snapshot) as path,
         logged(f"{tensorrt.name} cannot build the model", "Rewrite or remove what it names."),
     ):
         builder, network, parser = backend.network_from_onnx_path(str(path), strongly_typed=typed or None)

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from surgery.data.samples import Input
 from surgery.deploy.engine import find_tensorrt
 from surgery.errors import SurgeryError, brief
 from surgery.runtime.quiet import logged
-from surgery.storage.samples import Input
 
 _READABLE = ("LINEAR", "CHW16")  # Polygraphy reorders no other format
 _TYPES = {"HALF": "FLOAT16", "BF16": "BFLOAT16"}

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator
 
+from surgery.data.profile import Range
 from surgery.dla.targets import Release, Target
 from surgery.errors import suggest
-from surgery.options import Count, Options, PathText, Shape, type_word
+from surgery.options import Count, Options, PathText, type_word
 
 MIB = 2**20
 _UNITS = {"b": 1, "k": 2**10, "m": MIB, "g": 2**30}
@@ -92,19 +93,6 @@ class Memory(Options):
         return {pool: size for pool, size in self if size is not None}
 
 
-class Range(Options):
-    min: Shape
-    opt: Shape
-    max: Shape
-
-    @model_validator(mode="after")
-    def _ascends(self) -> Range:
-        same_rank = len(self.min) == len(self.opt) == len(self.max)
-        if not same_rank or not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
-            raise ValueError("min, opt and max need the same rank, and sizes that do not fall. Correct them")
-        return self
-
-
 class EngineOptions(Options):
     """The keys of a `build` section that describe the engine, wherever and however it is built."""
 
@@ -148,7 +136,7 @@ class EngineOptions(Options):
         kept = {key: value for key, value in self if key in ("sparsity", "timing_cache", "profile")}
         return EngineOptions.model_construct(**kept, memory=Memory.model_construct(workspace=self.memory.workspace))
 
-    def objection(self, target: Target, *, use_dla: bool) -> tuple[str, str] | None:
+    def conflict(self, target: Target, *, use_dla: bool) -> tuple[str, str] | None:
         """A key that such a build cannot follow, and why, with the cure."""
         if use_dla and self.profile:
             return "profile", "The DLA needs static shapes. Pin them instead, or build for the GPU."

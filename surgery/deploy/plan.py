@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from surgery.data.profile import Range
 from surgery.deploy.bindings import Binder, Binding, check_image_inputs, type_word
 from surgery.deploy.layers import LayerNames
-from surgery.deploy.options import EngineOptions, Range
+from surgery.deploy.options import EngineOptions
 from surgery.dla.buildable import describe, find_problems, has_unnamed_layers
 from surgery.dla.placement import full_precision_nodes, is_quantized
 from surgery.dla.targets import Target, describe_releases, runs_on, target_for
@@ -17,7 +18,7 @@ from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import is_op, label, subgraphs, walk
 from surgery.graph.shapes import dynamic_inputs, fits, show
-from surgery.int8.outcome import Quantization
+from surgery.quant.outcome import Quantization
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from surgery.deploy.cache import cache_sha256
+from surgery.deploy.engine_record import RECORD_SUFFIX, STALE, EngineRecord
 from surgery.deploy.plan import BuildPlan
-from surgery.deploy.provenance import RECORD_SUFFIX, STALE, Provenance
 from surgery.deploy.trtexec import (
     needs_lookup,
     newest_format,
@@ -189,7 +189,7 @@ class Job:
     stem: str  # what the names of its engine and its log begin with
     plan: BuildPlan
     hashes: Mapping[str, str]  # the SHA-256 of each of its files by name, the model first
-    source: Provenance | None = None  # to be recorded beside its engine
+    source: EngineRecord | None = None  # to be recorded beside its engine
 
 
 @dataclass(frozen=True)

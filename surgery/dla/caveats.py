@@ -13,7 +13,7 @@ from surgery.graph.shapes import rank_of
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum", "PRelu")
 
 
-def is_fenced(node: ir.Node | None) -> bool:
+def is_wrapped_in_shuffles(node: ir.Node | None) -> bool:
     """Whether the node reaches the DLA only between reshapes on the GPU, as a loadable of its own."""
     return is_op(node, "Gemm", "MatMul")
 
@@ -21,7 +21,7 @@ def is_fenced(node: ir.Node | None) -> bool:
 def caveat(node: ir.Node, dla: Dla) -> Refusal | None:
     """What speaks against a node that the support checks accept."""
     constants = [value for value in node.inputs if value is not None and is_constant(value)]
-    if is_fenced(node):
+    if is_wrapped_in_shuffles(node):
         return Refusal("TensorRT runs it as a convolution between reshapes on the GPU", "observed")
     if is_op(node, *_ELEMENTWISE) and any(rank_of(value) != 4 for value in constants):
         return Refusal("the parser adds a Shuffle layer to bring its constant to rank 4", "observed")

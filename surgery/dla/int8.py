@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from surgery.dla.targets import Target
-from surgery.graph.constants import is_constant, live_inputs, live_ports
+from surgery.graph.constants import is_constant, live_inputs, live_io
 from surgery.graph.nodes import attribute, is_op
 
 QDQ_PLACEMENT = (
@@ -40,4 +40,4 @@ def tied(node: ir.Node) -> list[ir.Value]:
     if is_op(node, *_ELEMENTWISE):
         return list(dict.fromkeys(live_inputs(node)))
     moves = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
-    return live_ports(node) if moves or is_op(node, *_ONE_SCALE) else []
+    return live_io(node) if moves or is_op(node, *_ONE_SCALE) else []

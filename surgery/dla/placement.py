@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from surgery.dla.caveats import is_fenced
-from surgery.dla.islands import find_islands, why_not_worth_it
+from surgery.dla.caveats import is_wrapped_in_shuffles
+from surgery.dla.grouping import group_nodes, why_not_worth_it
 from surgery.dla.macs import macs_of
-from surgery.dla.support import Evidence, Refusal, refusal
+from surgery.dla.support import Evidence, Refusal, unsupported_reason
 from surgery.dla.targets import Target
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, label, operand, walk
@@ -71,7 +71,7 @@ def predict(
 def placement_of(graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place]) -> Placement:
     on_dla = {node for node, place in places.items() if place.device == "dla"}
     share, uncounted = share_of_macs(graph, on_dla)
-    islands = find_islands(graph, on_dla)
+    islands = group_nodes(graph, on_dla)
     segments = max((island.stage for island in islands), default=0)
     loadables = tuple(tuple(map(label, island.nodes)) for island in islands)
     shared = target.dla is not None and target.dla.gpu_fallback and any(p.device == "gpu" for p in places.values())
@@ -111,7 +111,7 @@ def place_nodes(
         elif name in to_gpu:
             places[node] = Place(name, node.op_type, "gpu", to_gpu[name], pinned=True)
         else:
-            found = refusal(node, target.dla, model.opset_imports)
+            found = unsupported_reason(node, target.dla, model.opset_imports)
             if quantized:
                 found = Refusal("this TensorRT release puts none of a Q/DQ model on the DLA", "observed")
             if name in fp32 and found is not None and found.evidence == "unknown":
@@ -131,7 +131,7 @@ def place_nodes(
 
 def _cancels_a_fence(view: ir.Node, places: Mapping[ir.Node, Place]) -> bool:
     """A flatten from NC11 undoes the reshape that TensorRT puts before a Gemm, and both vanish."""
-    if not is_op(view, *VIEWS) or not all(map(is_fenced, view.outputs[0].consumers())):
+    if not is_op(view, *VIEWS) or not all(map(is_wrapped_in_shuffles, view.outputs[0].consumers())):
         return False
     neighbours = (operand(view).producer(), *view.outputs[0].consumers())
     if not all(other is not None and other in places and places[other].device == "dla" for other in neighbours):

@@ -15,7 +15,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from surgery.dla.targets import Dla
-from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, is_weight, live_ports, scalar_of, tensor_of
+from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, is_weight, live_io, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
 from surgery.graph.shapes import aligned, show, sizes_of, static_shape
@@ -55,7 +55,7 @@ _NO_LAYER = {
 _NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
-def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | None:
+def unsupported_reason(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | None:
     """Why the DLA is predicted to refuse a node, or None if it should run."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return Refusal("it is a plugin op or a local function")
@@ -75,7 +75,7 @@ def refusal(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Refusal | Non
 
 def _unlisted(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
     """All that is known of a DLA whose ops are not. Its largest size is not, nor what it makes of masks and indices."""
-    for value in live_ports(node):
+    for value in live_io(node):
         if static_shape(value) is None or value.dtype in FLOATS:
             yield from _static_floats([value])
             if not is_weight(value):
@@ -83,7 +83,7 @@ def _unlisted(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
-    live = live_ports(node)
+    live = live_io(node)
     yield from _static_floats(live)
     for value in live:
         yield from misfits(sizes_of(value), dla)

@@ -71,7 +71,7 @@ def live_reads(node: ir.Node) -> list[ir.Value]:
     return [value for value in reads(node) if not is_constant(value)]
 
 
-def live_ports(node: ir.Node) -> list[ir.Value]:
+def live_io(node: ir.Node) -> list[ir.Value]:
     """As `live_inputs`, with its outputs."""
     return [value for value in connected(node) if not is_constant(value)]
 

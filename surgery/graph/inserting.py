@@ -11,7 +11,7 @@ from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names, addressable
 
 
-def hand_on_output(graph: ir.Graph, output: ir.Value, heir: ir.Value, new_name: str) -> None:
+def replace_output(graph: ir.Graph, output: ir.Value, heir: ir.Value, new_name: str) -> None:
     """The heir becomes that output of the graph, under its name. The old tensor keeps its readers."""
     heir.name, heir.doc_string, output.name = output.name, output.doc_string, new_name
     heir.metadata_props.update(output.metadata_props)

@@ -13,8 +13,8 @@ from surgery.errors import SurgeryError, brief, listing
 from surgery.graph.limits import check_functions
 from surgery.graph.names import Names
 from surgery.graph.nodes import graphs, label, reads, values, walk
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import bind, infer_shapes, show, static_shape
+from surgery.graph.snapshot import Snapshot
 
 _FREE_INITIALIZERS_IR = 4  # before it, every initializer had to be an input too
 
@@ -157,10 +157,10 @@ class Interface:
                 )
 
 
-def checker_complaint(outline: Outline) -> str | None:
+def checker_complaint(snapshot: Snapshot) -> str | None:
     """What ONNX's full checker has against a model, if anything. An output of unknown rank is no fault."""
     proto = onnx.ModelProto()
-    proto.CopyFrom(outline.proto)
+    proto.CopyFrom(snapshot.proto)
     for output in list(proto.graph.output):
         if output.type.HasField("tensor_type") and not output.type.tensor_type.HasField("shape"):
             proto.graph.output.remove(output)

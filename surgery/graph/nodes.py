@@ -81,7 +81,7 @@ def uses_of(value: ir.Value) -> Collection[tuple[ir.Node, int]]:
     return value.uses() if uses is None else uses
 
 
-def sole_reader(value: ir.Value) -> ir.Node | None:
+def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The node that reads it, once or more, if no other in a graph does."""
     readers = (node for node, _ in uses_of(value) if node.graph is not None)
     first = next(readers, None)

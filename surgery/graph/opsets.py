@@ -11,7 +11,6 @@ import onnx_ir as ir
 from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, scalar_of
 from surgery.graph.interface import checker_complaint, normalize
-from surgery.graph.lineage import hand_on_lineage, is_frozen
 from surgery.graph.nodes import (
     attribute,
     connected,
@@ -25,10 +24,11 @@ from surgery.graph.nodes import (
     walk,
 )
 from surgery.graph.origins import hand_on_origin
-from surgery.graph.outline import Outline
-from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.provenance import copy_provenance, is_frozen
+from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.scales import restore_scales, scales_by_name
 from surgery.graph.shapes import disputed_axes, infer_shapes, outgrown_axes, rank_of, static_shape
+from surgery.graph.snapshot import Snapshot
 from surgery.graph.windows import windows_of
 
 REDUCTIONS = (
@@ -71,7 +71,7 @@ def has_default(node: ir.Node, name: str, opsets: Mapping[str, int]) -> bool:
 
 
 def change_opset(model: ir.Model, opset: int) -> None:
-    """Raises `Declined`, and leaves the model as it was, if the model has no exact form in that opset."""
+    """Raises `MatchFailure`, and leaves the model as it was, if the model has no exact form in that opset."""
     old = model.opset_imports[""]
     need(not model.functions, "the model has local functions, which simplify would inline")
     for node in walk(model.graph) if (old < 19) != (opset < 19) else ():
@@ -85,7 +85,7 @@ def change_opset(model: ir.Model, opset: int) -> None:
         onnx.version_converter.ConvertError,
         onnx.shape_inference.InferenceError,
     ) as why:
-        raise Declined(brief(why).rpartition("failed: ")[2]) from None
+        raise MatchFailure(brief(why).rpartition("failed: ")[2]) from None
     restore_scales(converted.graph, scales_by_name(model.graph))
     sources = {node.outputs[0].name: node for node in model.graph}
     for node in converted.graph:
@@ -101,7 +101,7 @@ def _lowered(model: ir.Model, opset: int) -> ir.Model:
             need(schema.since_version <= _NEWEST, f"opset {schema.since_version} has changed {node.op_type}")
             _lower_node(node, opsets, opset)
     copy.opset_imports[""] = opset
-    _need_valid(copy, Outline.of(model))
+    _need_valid(copy, Snapshot.of(model))
     return copy
 
 
@@ -126,7 +126,7 @@ def _lower_node(node: ir.Node, opsets: Mapping[str, int], opset: int) -> None:
     elif is_op(node, "Mod") and opset < 28:
         need(attribute(node, "fmod") or node.outputs[0].dtype not in FLOATS, f"{what} floors a quotient of floats")
     elif is_op(node, "GroupNormalization"):
-        raise Declined(f"the scale of {what} had another meaning before opset 21")
+        raise MatchFailure(f"the scale of {what} had another meaning before opset 21")
     elif is_op(node, "MaxPool", "AveragePool", "LpPool") and opset < 22 <= opsets[""] and attribute(node, "ceil_mode"):
         need(not disputed_axes(node), f"{what} would get one more window")
     elif word := attribute(node, _ATTRIBUTES_WITH_NEW_WORDS.get(node.op_type, "")):
@@ -148,13 +148,13 @@ def _keep_inputs(node: ir.Node, count: int) -> None:
             remove_if_dead(producer)
 
 
-def _need_valid(result: ir.Model, before: Outline) -> None:
-    if (complaint := checker_complaint(Outline.of(result))) and not checker_complaint(before):
-        raise Declined(f"the converted model is not valid: {complaint}")
+def _need_valid(result: ir.Model, before: Snapshot) -> None:
+    if (complaint := checker_complaint(Snapshot.of(result))) and not checker_complaint(before):
+        raise MatchFailure(f"the converted model is not valid: {complaint}")
 
 
 def _raised(model: ir.Model, old: int, opset: int) -> ir.Model:
-    copy = Outline.of(model).model()
+    copy = Snapshot.of(model).model()
     sheltered = [node for node in walk(copy.graph) if node.domain == "" and schema_of(node, copy.opset_imports) is None]
     for node in walk(copy.graph):
         if node in sheltered:
@@ -164,8 +164,8 @@ def _raised(model: ir.Model, old: int, opset: int) -> ir.Model:
             need(attribute(node, "axis", 1) in (-1, last), f"'{label(node)}' would change its meaning")
         elif is_op(node, "Pad") and attribute(node, "mode", "constant") != "constant":
             node.attributes.pop("value", None)  # it means nothing in this mode, and the converter would leave it
-    before = Outline.of(copy)
-    result = Outline(onnx.version_converter.convert_version(before.proto, opset), before.tensors).into_model()
+    before = Snapshot.of(copy)
+    result = Snapshot(onnx.version_converter.convert_version(before.proto, opset), before.tensors).into_model()
     minimum = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     result.ir_version = max(model.ir_version, minimum)
     if old < 11 <= opset:
@@ -209,7 +209,7 @@ def _restore_annotations(model: ir.Model, result: ir.Model) -> None:
     for value in values(result.graph):
         if (old := originals.get(value.name)) is None:
             continue
-        hand_on_lineage(old, value)
+        copy_provenance(old, value)
         value.doc_string = old.doc_string
         value.metadata_props.update(old.metadata_props)
         producer, old_producer = value.producer(), old.producer()

@@ -18,7 +18,6 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS, as_tensor, constant_value
-from surgery.graph.lineage import descend, frozen_among, has_lineage, lineage_or_own, set_lineage
 from surgery.graph.names import Names
 from surgery.graph.nodes import (
     PRODUCTS,
@@ -35,6 +34,7 @@ from surgery.graph.nodes import (
     walk,
 )
 from surgery.graph.origins import hand_on_origin
+from surgery.graph.provenance import descend, frozen_among, has_provenance, provenance_or_own, set_provenance
 from surgery.graph.scales import hand_on_scale
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
 from surgery.report import PassReport
@@ -45,25 +45,25 @@ _REWRITES_PER_NODE = 50
 _READ = {"Shape": 0, "Size": 0, "CastLike": 1}  # how many inputs these read the numbers of
 
 
-class Declined(Exception):  # noqa: N818  (an answer, not an error)
+class MatchFailure(Exception):  # noqa: N818  (an answer, not an error)
     """Raised by a rule. The text completes "... because"."""
 
 
 def need(holds: object, otherwise: str) -> None:
     if not holds:
-        raise Declined(otherwise)
+        raise MatchFailure(otherwise)
 
 
 def known(value: T | None, otherwise: str) -> T:
     """The value, or a decline if there is none."""
     if value is None:
-        raise Declined(otherwise)
+        raise MatchFailure(otherwise)
     return value
 
 
-def need_thawed(weights: Iterable[ir.Value | None]) -> None:
+def need_unfrozen(weights: Iterable[ir.Value | None]) -> None:
     if frozen := frozen_among(weights):
-        raise Declined(f"that would replace {frozen}")
+        raise MatchFailure(f"that would replace {frozen}")
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Builder:
         self, data: Any, name: str | None = None, dtype: ir.DataType | None = None, of: Sequence[ir.Value | None] = ()
     ) -> ir.Value:
         """A new initializer from a tensor, an array or a list of numbers. `of` are those that it is computed from."""
-        need_thawed(of)
+        need_unfrozen(of)
         tensor = as_tensor(data, dtype) if isinstance(data, (np.ndarray, np.generic, list, int, float)) else data
         self.constants.append(constant_value(name or f"{self.root.outputs[0].name}.const", tensor))
         self.parents.update(of)
@@ -117,7 +117,7 @@ class Builder:
         try:
             infer_node(node, self.opsets)
         except MisfitError as problem:
-            raise Declined(f"as a {op_type} it would not be valid: {problem.why}") from None
+            raise MatchFailure(f"as a {op_type} it would not be valid: {problem.why}") from None
         return list(node.outputs)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -154,8 +154,8 @@ class Builder:
         self.keep_only(results)
         kept = {*results, *(value for node in self.nodes for value in node.inputs)}
         read = (value for node in dying_with(self.root, kept) for value in node.inputs[: _READ.get(node.op_type)])
-        lost = [value for value in dict.fromkeys(read) if value and value not in kept and has_lineage(value)]
-        need_thawed(lost)
+        lost = [value for value in dict.fromkeys(read) if value and value not in kept and has_provenance(value)]
+        need_unfrozen(lost)
         return lost
 
 
@@ -198,7 +198,7 @@ def rewrite(
                 replacement = each.apply(builder, node)
                 if replacement is not None:
                     _trace(builder, replacement)
-            except Declined as why:
+            except MatchFailure as why:
                 declines.setdefault(node, f"{declined} because {why}")
                 replacement = None
             touched = None if replacement is None else splicer().splice(node, builder, replacement)
@@ -222,9 +222,9 @@ def rewrite(
 def _trace(built: Builder, replacement: Replacement) -> None:
     """A weight that vanishes into no constant that says so is a source of each that names none."""
     unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
-    for value in (value for value in built.constants if not has_lineage(value)):
+    for value in (value for value in built.constants if not has_provenance(value)):
         if is_op(built.root, "Constant"):
-            set_lineage(value, lineage_or_own(built.root.outputs[0]))
+            set_provenance(value, provenance_or_own(built.root.outputs[0]))
         elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
             descend(value, parents)
 
@@ -306,7 +306,7 @@ def _can_become_output(value: ir.Value, graph: ir.Graph, built: Builder, taken: 
     return producer.graph is graph or producer in built.nodes
 
 
-def only_feeder(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+def only_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The node of one of these types that makes the value, if one does. Declines if others read it too."""
     producer = None if value is None else value.producer()
     if value is None or producer is None or not is_op(producer, *op_types):

@@ -11,7 +11,7 @@ from typing import IO, Generic, TypeVar
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -59,10 +59,10 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def scratch_copy(outline: Outline) -> Iterator[Path]:
+def scratch_copy(snapshot: Snapshot) -> Iterator[Path]:
     with scratch_folder() as folder:
         with scratch_errors():
-            for name, pieces in zip(("model.onnx", "weights"), wire.external(outline, "weights"), strict=True):
+            for name, pieces in zip(("model.onnx", "weights"), wire.external(snapshot, "weights"), strict=True):
                 with (folder / name).open("wb") as file:
                     file.writelines(wire.chunks(pieces))
         yield folder / "model.onnx"

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from surgery.graph.nodes import is_op, label, operand
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import MisfitError, dynamic_inputs, infer_shapes, pin_shapes, show, static_shape
+from surgery.graph.snapshot import Snapshot
 
 FREE_SIZE = 64  # for a dynamic dimension other than the batch: strided networks need a multiple of 32
 
@@ -41,7 +41,7 @@ def obstacle_at(
     model: ir.Model, shapes: Mapping[str, Sequence[int]], declared: Mapping[str, ir.Shape] | None = None
 ) -> str | None:
     """Why the model cannot run at these input shapes, or give the outputs their `declared` batch, if shapes show it."""
-    pinned = Outline.of(model).model()
+    pinned = Snapshot.of(model).model()
     sizes = pin_shapes(pinned, shapes)
     try:
         infer_shapes(pinned)

@@ -9,18 +9,18 @@ import onnx
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
-from surgery.graph.outline import Outline, own_data, proto_parts, refer
+from surgery.graph.snapshot import Snapshot, own_data, proto_parts, refer
 from surgery.graph.wire import PROTOBUF_LIMIT
 
 _MOST_IN_ALL = 2**34  # bytes
 
 
-def densify(outline: Outline) -> Outline:
+def densify(snapshot: Snapshot) -> Snapshot:
     """Edit the outline's message so that sparse tensors become dense ones, filled in when read."""
-    tensors, sizes = list(outline.tensors), list[int]()
+    tensors, sizes = list(snapshot.tensors), list[int]()
 
     def fill(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:
-        numbers, places = ((outline.held(half) or own_data(half)).numpy() for half in (sparse.values, sparse.indices))
+        numbers, places = ((snapshot.held(half) or own_data(half)).numpy() for half in (sparse.values, sparse.indices))
         shape, name = tuple(sparse.dims), sparse.values.name
         sizes.append(math.prod(shape) * numbers.itemsize)
         if sizes[-1] > PROTOBUF_LIMIT or sum(sizes) > _MOST_IN_ALL:
@@ -41,7 +41,7 @@ def densify(outline: Outline) -> Outline:
         refer(dense, len(tensors))
         tensors.append(ir.LazyTensor(load, ir.DataType(dense.data_type), ir.Shape(shape), name=name))
 
-    for part in list(proto_parts(outline.proto)):
+    for part in list(proto_parts(snapshot.proto)):
         if isinstance(part, onnx.GraphProto):
             for sparse in part.sparse_initializer:
                 fill(sparse, part.initializer.add())
@@ -51,4 +51,4 @@ def densify(outline: Outline) -> Outline:
             part.ClearField("sparse_tensor")
             part.type = onnx.AttributeProto.TENSOR
             part.name = "value" if part.name == "sparse_value" else part.name
-    return Outline(outline.proto, tuple(tensors))
+    return Snapshot(snapshot.proto, tuple(tensors))

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, constant_value, tensor_of
-from surgery.graph.lineage import hand_on_lineage
 from surgery.graph.nodes import drop_if_unused, graphs, input_at, is_op, operand, remove_if_dead
+from surgery.graph.provenance import copy_provenance
 
 # By op, the inputs that hold what a layer has learnt.
 _PARAMETERS = {
@@ -90,7 +90,7 @@ def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
     else:
         assert graph is not None
         own = constant_value(weight.name or "", tensor)
-        hand_on_lineage(weight, own)
+        copy_provenance(weight, own)
         weight.replace_all_uses_with(own)
         node.replace_input_with(0, None)  # so that what it stood for stays, read or not
         remove_if_dead(node)

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from surgery.graph.blocks import Streamed, blocks_of, is_plain
-from surgery.graph.outline import LARGE, Outline, bytes_of, own_data
+from surgery.graph.snapshot import LARGE, Snapshot, bytes_of, own_data
 
 PROTOBUF_LIMIT = 2**31 - 1
 _RAW_DATA = 9
@@ -45,23 +45,23 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[Chunk]:
             yield bytes_of(piece)
 
 
-def inline(outline: Outline) -> list[Piece]:
+def inline(snapshot: Snapshot) -> list[Piece]:
     """The model as one file."""
 
     def embed(tensor: onnx.TensorProto) -> list[Piece]:
-        return _embedded(tensor, _weight(outline, tensor))
+        return _embedded(tensor, _weight(snapshot, tensor))
 
-    return _encode(outline.proto, embed)
+    return _encode(snapshot.proto, embed)
 
 
-def external(outline: Outline, location: str) -> tuple[list[Piece], list[Piece]]:
+def external(snapshot: Snapshot, location: str) -> tuple[list[Piece], list[Piece]]:
     """The model, and the sidecar that it will look for at `location`."""
     data: list[Piece] = []
     end = 0
 
     def move(tensor: onnx.TensorProto) -> list[Piece]:
         nonlocal end
-        weight = _weight(outline, tensor)
+        weight = _weight(snapshot, tensor)
         if weight is None or weight.nbytes < LARGE:
             return _embedded(tensor, weight)
         gap = -end % (4096 if weight.nbytes >= 2**20 else 64)  # aligned, so that runtimes can map it
@@ -73,14 +73,14 @@ def external(outline: Outline, location: str) -> tuple[list[Piece], list[Piece]]
         end += gap + weight.nbytes
         return [header.SerializeToString()]
 
-    return _encode(outline.proto, move), data
+    return _encode(snapshot.proto, move), data
 
 
-def _weight(outline: Outline, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
+def _weight(snapshot: Snapshot, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
     """The tensor's numbers, unread. None for strings, which have no raw form."""
     if tensor.data_type in (onnx.TensorProto.STRING, onnx.TensorProto.UNDEFINED):
         return None
-    held = outline.held(tensor)
+    held = snapshot.held(tensor)
     return own_data(tensor) if held is None else held
 
 

@@ -6,46 +6,23 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
+from surgery.documents.document import Document
 from surgery.errors import SurgeryError
 from surgery.options import OptionError, key_of
 from surgery.passes.base import Pass
-from surgery.pipeline.schema.document import Document
-from surgery.pipeline.schema.settings import Settings, default_passes
-from surgery.pipeline.schema.steps import resolve
-from surgery.report import Observer
-
-if TYPE_CHECKING:
-    from surgery.pipeline.running.result import Result
+from surgery.pipeline.settings import Settings, default_passes
+from surgery.pipeline.steps import resolve
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Definition:
     settings: Settings
     passes: tuple[Pass, ...]
     folder: Path  # what the paths in the settings are relative to
     file: Path | None = None
-
-    @classmethod
-    def from_yaml(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pipeline:
-        """Read a pipeline file. `overrides` are `KEY=VALUE`, as `--set` takes them."""
-        path = Path(os.path.expanduser(path))
-        return cls.from_document(read_document(path, overrides), path)
-
-    @classmethod
-    def from_document(cls, document: Document, path: Path) -> Pipeline:
-        try:
-            settings, passes = _validate(document.data, path.absolute().parent)
-        except OptionError as problem:
-            raise document.explain(problem) from None
-        return cls(settings, passes, path.absolute().parent, path.absolute())
-
-    @classmethod
-    def from_dict(cls, settings: Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Pipeline:
-        """A pipeline from the keys of a pipeline file. `passes` may also hold `Pass` objects and functions."""
-        return cls(*_validate(settings, Path(folder).absolute()), Path(folder).absolute())
 
     @property
     def target(self) -> Target:
@@ -53,12 +30,6 @@ class Pipeline:
 
     def path(self, text: str) -> str:
         return os.path.join(self.folder, os.path.expanduser(text))
-
-    def run(self, observer: Observer | None = None) -> Result:
-        """Load, run the passes, verify, build and save. If any step fails, no file changes."""
-        from surgery.pipeline.delivery.execution import execute
-
-        return execute(self, observer or Observer())
 
 
 def read_document(path: Path, overrides: Iterable[str]) -> Document:
@@ -68,7 +39,7 @@ def read_document(path: Path, overrides: Iterable[str]) -> Document:
     return document
 
 
-def _validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
+def validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
     try:
         settings = Settings.parse(given, "the pipeline")
     except OptionError as problem:
@@ -79,8 +50,8 @@ def _validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
     if settings.build is not None:
         # A DLA target's options are for its board too, whichever device an engine is built for here.
         use_dla = target.dla is not None and not (settings.build.profile and settings.build.device == "gpu")
-        if objection := settings.build.objection(target, use_dla=use_dla):
-            raise OptionError([(("build", objection[0]), objection[1])])
+        if conflict := settings.build.conflict(target, use_dla=use_dla):
+            raise OptionError([(("build", conflict[0]), conflict[1])])
     return settings, tuple(resolve(settings.passes, target, folder))
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from surgery.graph.constants import HALVES, as_tensor, constant_value, dims, tensor_of
 from surgery.graph.names import Names
 from surgery.graph.nodes import attributes_key
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.rounding import cast, force_rounding
 from surgery.runtime.session import RunError, open_session
 
@@ -57,7 +57,7 @@ def _computed(
     )  # fmt: skip
     model = ir.Model(graph, ir_version=10)
     force_rounding(model, names)
-    with open_session(Outline.of(model), tiny=True) as session:
+    with open_session(Snapshot.of(model), tiny=True) as session:
         results = iter(session.run({}).values())
     try:
         return [as_tensor(next(results), value.dtype) if value.name else None for value in node.outputs]

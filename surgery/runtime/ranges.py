@@ -17,11 +17,11 @@ from surgery.graph.constants import FLOATS, Array
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import VIEWS, is_op
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import static_shape
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import Probe, Runner, open_runner
 from surgery.runtime.session import AT_ONCE, RunError
-from surgery.runtime.standins import Cut, StandIns
+from surgery.runtime.stubs import Cut, Stubs
 
 _MEASURED = FLOATS | {ir.DataType.INT64}
 
@@ -36,7 +36,7 @@ class Ranges:
     plausible: dict[str, tuple[float, str]] = field(default_factory=dict)
 
 
-class Gauge:
+class RangeCollector:
     """Gathers ranges from runs. Tensors are reduced inside the graph, so that they are not all held at once.
 
     `variants` are further samples, by name, whose ranges are kept apart. One that the model refuses gets none.
@@ -83,7 +83,7 @@ class Gauge:
             yield results
 
     def measure(self, model: ir.Model, samples: Iterable[Mapping[str, Array]]) -> Ranges:
-        with open_runner(Outline.of(model), StandIns(), self.beside(), busy=True) as runner:
+        with open_runner(Snapshot.of(model), Stubs(), self.beside(), busy=True) as runner:
             deque(self.run_each(runner, samples), maxlen=0)
         return self.ranges
 
@@ -120,7 +120,7 @@ def _ends_by_rank(graph: ir.Graph, values: Iterable[ir.Value], names: Names) -> 
 
 
 def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of: Collection[str] = ()) -> Ranges:
-    return Gauge(smallest_of).measure(model, samples)
+    return RangeCollector(smallest_of).measure(model, samples)
 
 
 def extremes(after: Inserter, value: ir.Value, *, keepdims: bool = False) -> tuple[ir.Value, ir.Value]:

@@ -16,15 +16,15 @@ from surgery.graph.constants import HALVES, Array
 from surgery.graph.interface import inline_functions
 from surgery.graph.names import Names
 from surgery.graph.nodes import RECURRENT, attribute, is_op, remove_dead, subgraphs, walk
-from surgery.graph.outline import Outline
 from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import rewrite
 from surgery.graph.shapes import keep_rank_only, static_shape
+from surgery.graph.snapshot import Snapshot
 from surgery.graph.statistics import protect_running_statistics
 from surgery.report import PassReport
 from surgery.runtime.rounding import cast, force_rounding, sharpen_sigmoids
-from surgery.runtime.session import AT_ONCE, RunError, Session, open_session
-from surgery.runtime.standins import Cut, StandIns
+from surgery.runtime.session import AT_ONCE, OrtSession, RunError, open_session
+from surgery.runtime.stubs import Cut, Stubs
 
 _LARGE = 2**26  # elements
 # Chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
@@ -35,8 +35,8 @@ def outputs(model: ir.Model, cut: Cut, _: Names) -> Mapping[str, ir.Value]:
     return {value.name or "": value for value in model.graph.outputs} | cut.probes
 
 
-def runnable(outline: Outline) -> ir.Model:
-    model = outline.model()
+def runnable(snapshot: Snapshot) -> ir.Model:
+    model = snapshot.model()
     inline_functions(model)
     remove_dead(model.graph)
     protect_running_statistics(model)
@@ -50,7 +50,7 @@ class Runner:
     cut: Cut
     left_out: list[str]  # the keys whose tensors depend on a plugin op
     doubles_narrowed: bool
-    _session: Session | None
+    _session: OrtSession | None
     _keys: Mapping[str, str]
     _singly: bool = False
 
@@ -85,30 +85,30 @@ class Runner:
 
 @contextlib.contextmanager
 def open_runner(
-    outline: Outline, stand_ins: StandIns, probe: Probe = outputs, *, busy: bool = False, few: bool = False
+    snapshot: Snapshot, stubs: Stubs, probe: Probe = outputs, *, busy: bool = False, few: bool = False
 ) -> Iterator[Runner]:
     with contextlib.ExitStack() as stack:
         try:
-            runner = _start(stack, outline, stand_ins, probe, HALVES, busy, few)
+            runner = _start(stack, snapshot, stubs, probe, HALVES, busy, few)
         except RunError as problem:
             if "NOT_IMPLEMENTED" not in str(problem):
                 raise
             # ONNX Runtime has no DOUBLE kernel for Conv and many others.
-            runner = _start(stack, outline, stand_ins, probe, HALVES | {ir.DataType.DOUBLE}, busy, few)
+            runner = _start(stack, snapshot, stubs, probe, HALVES | {ir.DataType.DOUBLE}, busy, few)
         yield runner
 
 
 def _start(
     stack: contextlib.ExitStack,
-    outline: Outline,
-    stand_ins: StandIns,
+    snapshot: Snapshot,
+    stubs: Stubs,
     probe: Probe,
     widen: frozenset[ir.DataType],
     busy: bool,
     few: bool,
 ) -> Runner:
-    model = runnable(outline)
-    graph, cut = model.graph, stand_ins.apply(model)
+    model = runnable(snapshot)
+    graph, cut = model.graph, stubs.apply(model)
     names = Names.of(graph)
     wanted = probe(model, cut, names)
     read: dict[ir.Value, ir.Value] = {}
@@ -139,5 +139,5 @@ def _start(
     if any(map(subgraphs, graph)):  # it would refuse a branch that the pinned sizes neither fit nor take
         for value in graph.inputs:
             keep_rank_only(value)
-    session = stack.enter_context(open_session(Outline.of(model), busy=busy, few=few)) if read else None
+    session = stack.enter_context(open_session(Snapshot.of(model), busy=busy, few=few)) if read else None
     return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys, singly)

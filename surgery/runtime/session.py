@@ -20,8 +20,8 @@ import onnx
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
 from surgery.graph.constants import Array, read
-from surgery.graph.outline import Outline
 from surgery.graph.scratch import scratch_copy
+from surgery.graph.snapshot import Snapshot
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 AT_ONCE = 2  # runs of a busy session. One alone leaves cores idle in small layers, and while its results are read
@@ -84,7 +84,7 @@ def _options(*, tiny: bool, busy: bool) -> Any:
     return options
 
 
-class Session:
+class OrtSession:
     def __init__(
         self, model: bytes | Path, *, tiny: bool = False, busy: bool = False, weights: Mapping[str, Array] | None = None
     ) -> None:
@@ -113,26 +113,28 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(outline: Outline, *, tiny: bool = False, busy: bool = False, few: bool = False) -> Iterator[Session]:
+def open_session(
+    snapshot: Snapshot, *, tiny: bool = False, busy: bool = False, few: bool = False
+) -> Iterator[OrtSession]:
     """Start a session, which takes over the outline's message.
 
     A `tiny` one uses one CPU thread. A `busy` one keeps its memory ready, and its threads are for AT_ONCE runs.
     One for a `few` runs is fed its weights, so it starts without copying or packing them.
     """
-    outline.proto.ir_version = min(max(outline.proto.ir_version, 4), _SAFE_IR)
-    size = sum(tensor.nbytes for tensor in outline.tensors)
+    snapshot.proto.ir_version = min(max(snapshot.proto.ir_version, 4), _SAFE_IR)
+    size = sum(tensor.nbytes for tensor in snapshot.tensors)
     weights = (
-        _as_inputs(outline) if few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU] else {}
+        _as_inputs(snapshot) if few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU] else {}
     )
     with contextlib.ExitStack() as stack:
         model: bytes | Path
         if size - sum(array.nbytes for array in weights.values()) > _IN_MEMORY:
-            model = stack.enter_context(scratch_copy(outline))
-        elif len(outline.tensors) > len(weights):
-            model = b"".join(wire.chunks(wire.inline(outline)))
+            model = stack.enter_context(scratch_copy(snapshot))
+        elif len(snapshot.tensors) > len(weights):
+            model = b"".join(wire.chunks(wire.inline(snapshot)))
         else:
-            model = outline.proto.SerializeToString()
-        yield stack.enter_context(contextlib.closing(Session(model, tiny=tiny, busy=busy, weights=weights)))
+            model = snapshot.proto.SerializeToString()
+        yield stack.enter_context(contextlib.closing(OrtSession(model, tiny=tiny, busy=busy, weights=weights)))
 
 
 def _memory() -> int:
@@ -149,12 +151,12 @@ def _memory() -> int:
     return min(each for each in limits if each > 0)
 
 
-def _as_inputs(outline: Outline) -> dict[str, Array]:
+def _as_inputs(snapshot: Snapshot) -> dict[str, Array]:
     """Make inputs of the large float initializers in the outline's message. Returns their numbers."""
-    graph, fed = outline.proto.graph, {}
+    graph, fed = snapshot.proto.graph, {}
     for index in reversed(range(len(graph.initializer))):
         own = graph.initializer[index]
-        if own.data_type in _FED and (tensor := outline.held(own)) is not None:
+        if own.data_type in _FED and (tensor := snapshot.held(own)) is not None:
             graph.input.append(onnx.helper.make_tensor_value_info(own.name, own.data_type, own.dims))
             fed[own.name] = tensor
             del graph.initializer[index]

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError, Message
 
 from surgery.errors import SurgeryError, brief, suggest
 from surgery.graph.limits import TOO_DEEP
-from surgery.graph.outline import Outline, bytes_of, has_data, own_data, proto_tensors, refer
+from surgery.graph.snapshot import Snapshot, bytes_of, has_data, own_data, proto_tensors, refer
 from surgery.graph.sparse import densify
 from surgery.graph.wire import PROTOBUF_LIMIT
 from surgery.storage.paths import as_path, sidecar_path
@@ -82,7 +82,7 @@ def load_source(path: str | os.PathLike[str]) -> Source:
             like = ir.serde.TensorProtoTensor(tensor)
             weights.append(sidecars[location].tensor(like, int(entries.get("offset", 0)), length))
             refer(tensor, len(weights) - 1)
-        model = densify(Outline(scan.proto, tuple(weights))).into_model()
+        model = densify(Snapshot(scan.proto, tuple(weights))).into_model()
         if sidecars and not os.path.samestat(before, path.stat()):
             raise SurgeryError(f"{path} was replaced while it was being read. Try again.")
     except (ValueError, TypeError, KeyError, IndexError, OSError, RuntimeError) as problem:

@@ -46,23 +46,23 @@ def check_distinct(written: Mapping[str, Path], read: Mapping[Path, str]) -> Non
 def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
     """The file that `location` names beside a model. Refuses any that is unsafe to read or replace."""
 
-    def refusal(why: str, cure: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
+    def error(why: str, cure: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
         return SurgeryError(f"The external data file {location!r} of {model} {why}. {cure}")
 
     name = PurePosixPath(location.replace("\\", "/"))
     if not name.parts or "\0" in location or location.endswith(("/", "\\")):
-        raise refusal("is not a file name")
+        raise error("is not a file name")
     if name.is_absolute() or PureWindowsPath(location).drive:
-        raise refusal("is an absolute path")
+        raise error("is an absolute path")
     if ".." in name.parts:
-        raise refusal("has '..' in its path, which leads outside the model's folder")
+        raise error("has '..' in its path, which leads outside the model's folder")
     if ":" in location:
-        raise refusal("has a colon, which names an NTFS stream", "Use a name with no colon.")
+        raise error("has a colon, which names an NTFS stream", "Use a name with no colon.")
     path = model.parent / name
     if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(model.parent)):
-        raise refusal("lies outside the model's folder, through a linked folder")
+        raise error("lies outside the model's folder, through a linked folder")
     if any(same_file(part, model) for part in (path, *path.parents[: len(name.parts) - 1])):
-        raise refusal("is the model itself", "Give the data a name of its own.")
+        raise error("is the model itself", "Give the data a name of its own.")
     if loading and model.is_symlink() and Path(os.path.realpath(path)).parent == model.resolve().parent:
         path = path.resolve()  # a hub's cache links both files into one store
     try:
@@ -70,11 +70,11 @@ def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
     except FileNotFoundError:
         return path
     except OSError as problem:
-        raise refusal(f"cannot be used: {brief(problem)}") from None
+        raise error(f"cannot be used: {brief(problem)}") from None
     if stat.S_ISLNK(found.st_mode):
-        raise refusal("is a symlink", "Put a real file there (cp --dereference), or use another name.")
+        raise error("is a symlink", "Put a real file there (cp --dereference), or use another name.")
     if not stat.S_ISREG(found.st_mode):
-        raise refusal("is not a regular file")
+        raise error("is not a regular file")
     if found.st_nlink > 1:
-        raise refusal(f"has {found.st_nlink} hard links", "Put a copy of its own there, or use another name.")
+        raise error(f"has {found.st_nlink} hard links", "Put a copy of its own there, or use another name.")
     return path

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
 from surgery.graph.limits import check_nesting
-from surgery.graph.outline import Outline, proto_tensors, swap_tensors
+from surgery.graph.snapshot import Snapshot, proto_tensors, swap_tensors
 from surgery.storage.leftovers import Earlier, clear_journals, new_journal, unchanged, written_before
 from surgery.storage.paths import as_path, same_file, sidecar_path
 from surgery.storage.sidecar import Sidecars
@@ -114,18 +114,18 @@ def save_with_companions(
 @dataclass(frozen=True)
 class _Encoded:
     path: Path
-    outline: Outline
+    snapshot: Snapshot
     inline: list[wire.Piece] | None  # None if its weights are external
     data: list[wire.Piece]
 
     @classmethod
     def of(cls, model: onnx.ModelProto | ir.Model, path: Path, external: bool | None, fixed: Path | None) -> _Encoded:
         try:
-            outline = _outline(model, path, fixed)
-            pieces = [] if external else wire.inline(outline)
+            snapshot = _snapshot(model, path, fixed)
+            pieces = [] if external else wire.inline(snapshot)
             if external or (external is None and wire.size(pieces) > wire.PROTOBUF_LIMIT):
-                return cls(path, outline, None, wire.external(outline, "")[1])
-            return cls(path, outline, pieces, [])
+                return cls(path, snapshot, None, wire.external(snapshot, "")[1])
+            return cls(path, snapshot, pieces, [])
         except (ValueError, TypeError, RuntimeError, NotImplementedError) as problem:
             cause = brief(problem.__cause__ or problem)
             raise SurgeryError(f"The model cannot be written as ONNX: {cause}. Repair it and save again.") from problem
@@ -138,19 +138,19 @@ class _Encoded:
             sidecar = sidecar_path(path, name or f"{_stem(path)}.{staged.sha256[:_HASH_DIGITS]}.data")
             location = sidecar.relative_to(path.parent).as_posix()
             placed[sidecar], hashes[location] = staged, staged.sha256
-        pieces = wire.external(self.outline, location)[0] if self.inline is None else self.inline
+        pieces = wire.external(self.snapshot, location)[0] if self.inline is None else self.inline
         if wire.size(pieces) > wire.PROTOBUF_LIMIT:
             raise SurgeryError("The model passes protobuf's 2 GiB limit. Save it with external data.")
         main = work.stage(path, wire.chunks(pieces))
         return main, {path.name: main.sha256} | hashes
 
 
-def _outline(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Outline:
+def _snapshot(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Snapshot:
     """Outline the model, reading onnx-ir's own external tensors through checked, open files."""
     if isinstance(model, (ir.Model, onnx.ModelProto)):
         check_nesting(model)  # nothing could read the file
     if not isinstance(model, ir.Model):
-        return Outline.of(model)
+        return Snapshot.of(model)
     files = Sidecars()
     tensors = (value.const_value for value in model.graph.initializers.values())
     # onnx_ir.load tells only the main graph's tensors where the model is.
@@ -171,7 +171,7 @@ def _outline(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) 
     swap_tensors(model, lambda tensor: opened(tensor, if_replaced=True))
     with contextlib.ExitStack() as undo:
         swap_tensors(model, opened, undo)
-        return Outline.of(model)
+        return Snapshot.of(model)
 
 
 def _stem(model: Path) -> str:

@@ -22,11 +22,11 @@ from surgery.graph.constants import FLOATS, Array, array_of
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, is_op, label, schema_of, subgraphs, walk
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import rank_of
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import open_runner, outputs, runnable
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import Cut, StandIns
+from surgery.runtime.stubs import Cut, Stubs
 from surgery.verify.comparison import Comparison, open_chain
 from surgery.verify.metric import Difference
 from surgery.verify.sets import Overlap
@@ -36,7 +36,7 @@ Numbered = Iterable[tuple[int, Mapping[str, Array]]]
 
 
 def compare_around_choices(
-    original: Outline, chain: Sequence[Outline], samples: Numbered, stand_ins: StandIns, tolerance: float, *,
+    original: Snapshot, chain: Sequence[Snapshot], samples: Numbered, stubs: Stubs, tolerance: float, *,
     lossy: bool,
 ) -> Comparison | None:  # fmt: skip
     """None if the models have no choice in common, or if the original cannot follow the other's choices."""
@@ -47,10 +47,10 @@ def compare_around_choices(
     found = Comparison(outputs=frozenset(value.name or "" for value in model.graph.outputs))
     differences: dict[str, Difference] = defaultdict(Difference)
     try:
-        with open_chain(chain, stand_ins, probes.of_the_other, few=True, singly=True) as other:
+        with open_chain(chain, stubs, probes.of_the_other, few=True, singly=True) as other:
             if not probes.paired:
                 return None
-            with open_runner(original, stand_ins, probes.of_the_original, few=True) as follower:
+            with open_runner(original, stubs, probes.of_the_original, few=True) as follower:
                 for index, feeds in samples:
                     (gots,) = other.run_each([feeds])
                     wants = follower.run({**feeds, **{fed: gots[key] for fed, key in probes.fed.items()}})

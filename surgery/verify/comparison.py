@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surgery.graph.constants import Array
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import Probe, Runner, open_runner
-from surgery.runtime.standins import StandIns
+from surgery.runtime.stubs import Stubs
 from surgery.verify.metric import Difference
 from surgery.verify.sets import LEAST_SHARE, Overlap
 
@@ -58,7 +58,7 @@ class Comparison:
 class Chain:
     """One model, or several of which each reads the outputs of those before it by name."""
 
-    outlines: Sequence[Outline]
+    snapshots: Sequence[Snapshot]
     runners: Sequence[Runner]
 
     @property
@@ -76,19 +76,19 @@ class Chain:
     def _run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         """The sample, with the outputs of every part whose inputs are there."""
         known = dict[str, Any](feeds)
-        for runner, outline in zip(self.runners, self.outlines, strict=True):
-            if all(value.name in known for value in outline.proto.graph.input):
+        for runner, snapshot in zip(self.runners, self.snapshots, strict=True):
+            if all(value.name in known for value in snapshot.proto.graph.input):
                 known |= runner.run(known)
         return known
 
 
 @contextlib.contextmanager
 def open_chain(
-    outlines: Sequence[Outline], stand_ins: StandIns, probe: Probe, *, few: bool, singly: bool = False
+    snapshots: Sequence[Snapshot], stubs: Stubs, probe: Probe, *, few: bool, singly: bool = False
 ) -> Iterator[Chain]:
     """A chain that is run `singly` gives all the cores to each sample."""
     with contextlib.ExitStack() as stack:
         opened = (
-            open_runner(each, stand_ins, probe, busy=len(outlines) == 1 and not singly, few=few) for each in outlines
+            open_runner(each, stubs, probe, busy=len(snapshots) == 1 and not singly, few=few) for each in snapshots
         )
-        yield Chain(outlines, list(map(stack.enter_context, opened)))
+        yield Chain(snapshots, list(map(stack.enter_context, opened)))

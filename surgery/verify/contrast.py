@@ -17,8 +17,8 @@ from polygraphy.logger import G_LOGGER
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
 from surgery.graph.nodes import label
-from surgery.int8.fidelity import MOST_DECIBELS, Noise
 from surgery.runtime.quiet import logged
+from surgery.verify.accuracy import MOST_DECIBELS, Noise
 from surgery.verify.metric import Difference
 from surgery.verify.pairing import Pair, computed, pair_tensors
 from surgery.verify.sets import LEAST_SHARE, Overlap, as_sets

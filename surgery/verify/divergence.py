@@ -10,15 +10,15 @@ import onnx_ir as ir
 
 from surgery.graph.names import Names
 from surgery.graph.nodes import label
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import open_runner, runnable
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import Cut
+from surgery.runtime.stubs import Cut
 from surgery.verify.metric import Difference
 from surgery.verify.reference import Reference
 
 
-def first_divergence(before: Outline, after: Outline, reference: Reference, tolerance: float) -> str | None:
+def first_divergence(before: Snapshot, after: Snapshot, reference: Reference, tolerance: float) -> str | None:
     """A sentence on the first tensor that both models name and that differs. Passes keep a tensor's name."""
     earlier = {value.name for node in runnable(before).graph for value in node.outputs}
     makers = {
@@ -36,8 +36,8 @@ def first_divergence(before: Outline, after: Outline, reference: Reference, tole
     differences: dict[str, Difference] = defaultdict(Difference)
     try:
         with (
-            open_runner(before, reference.stand_ins, shared) as old,
-            open_runner(after, reference.stand_ins, shared) as new,
+            open_runner(before, reference.stubs, shared) as old,
+            open_runner(after, reference.stubs, shared) as new,
         ):
             for feeds in reference.samples():
                 expected, actual = old.run(feeds), new.run(feeds)

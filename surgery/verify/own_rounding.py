@@ -15,7 +15,7 @@ from surgery.graph.constants import HALVES, Array, as_tensor, derive, digest, re
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import is_op, values, walk
-from surgery.graph.outline import Outline, swap_tensors
+from surgery.graph.snapshot import Snapshot, swap_tensors
 from surgery.verify.comparison import Comparison
 
 _FLOAT = ir.DataType.FLOAT
@@ -26,14 +26,14 @@ _SLACK = 4  # the pass's own error is one more draw, which is seldom this many t
 MOST_IN_FP32 = 0.01  # a model whose own rounding passes this is too unsteady to show that a pass is exact
 
 
-def in_fp32(outline: Outline) -> Outline:
+def in_fp32(snapshot: Snapshot) -> Snapshot:
     """The same model with no rounding to FP16 or BF16, so that only differences of its constants remain."""
-    model = outline.model()
+    model = snapshot.model()
     swap_tensors(model, lambda tensor: derive(tensor, dtype=_FLOAT) if tensor.dtype in HALVES else tensor)
     return _retyped(model)
 
 
-def half_constants(outline: Outline) -> set[str]:
+def half_constants(snapshot: Snapshot) -> set[str]:
     """The digests of its FP16 and BF16 constants."""
     found: set[str] = set()
 
@@ -42,28 +42,28 @@ def half_constants(outline: Outline) -> set[str]:
             found.add(digest(tensor))
         return tensor
 
-    swap_tensors(outline.model(), note)
+    swap_tensors(snapshot.model(), note)
     return found
 
 
 def explain_by_rounding(
-    found: Comparison, tolerance: float, most: float, outline: Outline, compare: Callable[[Outline], Comparison],
+    found: Comparison, tolerance: float, most: float, snapshot: Snapshot, compare: Callable[[Snapshot], Comparison],
     rounded: Container[str] = (),
 ) -> None:  # fmt: skip
-    """Record in `found` the error, up to `most`, that rounding explains. `compare` holds a model against `outline`.
+    """Record in `found` the error, up to `most`, that rounding explains. `compare` holds a model against `snapshot`.
 
     `rounded` has the digests of the half-precision constants that the pass made, which it had to round.
     """
     for seed in range(_DRAWS):
         if found.holds(tolerance) or not found.holds(most):
             return
-        for key, error in compare(_nudged(outline, seed, rounded)).errors.items():
+        for key, error in compare(_nudged(snapshot, seed, rounded)).errors.items():
             if error <= most:  # a larger one is a jump, and no measure of rounding
                 found.own_rounding[key] = max(found.own_rounding.get(key, 0.0), min(_SLACK * error, most))
 
 
-def _nudged(outline: Outline, seed: int, rounded: Container[str]) -> Outline:
-    model, seeds = outline.model(), np.random.RandomState(seed)
+def _nudged(snapshot: Snapshot, seed: int, rounded: Container[str]) -> Snapshot:
+    model, seeds = snapshot.model(), np.random.RandomState(seed)
 
     def nudge(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype not in _STEPS:
@@ -92,7 +92,7 @@ def _nudged(outline: Outline, seed: int, rounded: Container[str]) -> Outline:
     return _retyped(model)
 
 
-def _retyped(model: ir.Model) -> Outline:
+def _retyped(model: ir.Model) -> Snapshot:
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for value in values(graph):
             if value.type is not None and value.dtype in HALVES:
@@ -101,4 +101,4 @@ def _retyped(model: ir.Model) -> Outline:
             for name in ("to",) if is_op(node, "Cast") else ("dtype", "output_dtype") if node.domain == "" else ():
                 if name in node.attributes and node.attributes[name].value in HALVES:
                     node.attributes.add(ir.AttrInt64(name, int(_FLOAT)))
-    return Outline.of(model)
+    return Snapshot.of(model)

@@ -8,20 +8,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from surgery.data.samples import Samples
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
-from surgery.graph.outline import Outline
 from surgery.graph.scratch import Spool
 from surgery.graph.shapes import infer_shapes, pin_shapes, show
-from surgery.runtime.ranges import Gauge
+from surgery.graph.snapshot import Snapshot
+from surgery.runtime.ranges import RangeCollector
 from surgery.runtime.runner import Runner, open_runner, outputs, runnable
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import StandIns, plugin_nodes
+from surgery.runtime.stubs import Stubs, plugin_nodes
 from surgery.verify.comparison import Comparison, open_chain
 from surgery.verify.evidence import Evidence
 from surgery.verify.metric import Difference
 
-Samples = Callable[[], Iterator[Mapping[str, Array]]]
 Progress = Callable[[int, int | None], None]
 
 
@@ -36,9 +36,9 @@ class Reference:
     """
 
     def __init__(
-        self, outline: Outline, samples: Samples, *, real_data: bool, progress: Progress, ends: Samples | None = None
+        self, snapshot: Snapshot, samples: Samples, *, real_data: bool, progress: Progress, ends: Samples | None = None
     ) -> None:
-        self.outline = outline
+        self.snapshot = snapshot
         self._all_samples, self._real_data, self._progress = samples, real_data, progress
         self._ends: Samples = ends or (lambda: iter(()))
         self._accepted: list[int] = []
@@ -68,14 +68,14 @@ class Reference:
         return (pair for pair in enumerate(self.samples()) if only is None or pair[0] in only)
 
     def _start(self) -> None:
-        model = runnable(self.outline)
-        attempts = [StandIns.of(model, noise=False)]
+        model = runnable(self.snapshot)
+        attempts = [Stubs.of(model, noise=False)]
         if plugin_nodes(model):
             with contextlib.suppress(SurgeryError):
                 pin_shapes(model, {name: array.shape for name, array in next(self._all_samples()).items()})
                 infer_shapes(model)
-                attempts.insert(0, StandIns.of(model, noise=True))
-        for self.stand_ins in attempts:
+                attempts.insert(0, Stubs.of(model, noise=True))
+        for self.stubs in attempts:
             try:
                 return self._record(Evidence(model.graph))
             except RunError as problem:
@@ -92,7 +92,7 @@ class Reference:
         self._accepted.clear()
         self._answers.clear()
         self.notes.clear()
-        with open_runner(self.outline, self.stand_ins, busy=True, few=not self._real_data) as runner:
+        with open_runner(self.snapshot, self.stubs, busy=True, few=not self._real_data) as runner:
             for index, answer in (self._on_data if self._real_data else self._on_noise)(runner):
                 self._progress(index, None)
                 self._answers.append(answer)
@@ -107,9 +107,7 @@ class Reference:
         self.provider, self.unproven = runner.provider, evidence.unproven(self.given())
         if runner.cut.plugins:
             after = (
-                "noise stood in for their outputs"
-                if any(known.noise for known in self.stand_ins.plugins)
-                else "no more"
+                "noise stood in for their outputs" if any(known.noise for known in self.stubs.plugins) else "no more"
             )
             self.notes.append(
                 f"Plugin ops were left out of verification ({listing(runner.cut.plugins)}): "
@@ -147,21 +145,25 @@ class Reference:
                 f"verified: {refused[index]}. Pin the shapes with --shape."
             )
 
-    def compare(self, *chain: Outline, gauge: Gauge | None = None, only: Collection[int] | None = None) -> Comparison:
+    def compare(
+        self, *chain: Snapshot, collector: RangeCollector | None = None, only: Collection[int] | None = None
+    ) -> Comparison:
         """Compare one model, or a chain of parts, on all the samples or `only` on some.
 
-        A `gauge` measures one model on the same runs.
+        A `collector` measures one model on the same runs.
         """
-        found = Comparison(outputs=frozenset(value.name for value in self.outline.proto.graph.output))
+        found = Comparison(outputs=frozenset(value.name for value in self.snapshot.proto.graph.output))
         differences: dict[str, Difference] = defaultdict(Difference)
-        probe = outputs if gauge is None else gauge.beside(outputs)
+        probe = outputs if collector is None else collector.beside(outputs)
         try:
             few, singly = only is not None or not self._real_data, only is not None and len(only) == 1
-            with open_chain(chain, self.stand_ins, probe, few=few, singly=singly) as model:
+            with open_chain(chain, self.stubs, probe, few=few, singly=singly) as model:
                 if model.altered:
                     return Comparison(broken=f"the plugin node {listing(model.altered)} is changed or gone")
                 left_out, samples = model.left_out, (feeds for _, feeds in self.numbered(only))
-                results = model.run_each(samples) if gauge is None else gauge.run_each(model.runners[0], samples)
+                results = (
+                    model.run_each(samples) if collector is None else collector.run_each(model.runners[0], samples)
+                )
                 indices: Sequence[int] = range(len(self)) if only is None else sorted(only)
                 for actual, index in zip(results, indices, strict=True):
                     self._progress(index, len(self))
@@ -171,7 +173,7 @@ class Reference:
                     left_out |= expected.keys() ^ actual.keys() if len(chain) == 1 else expected.keys() - actual.keys()
         except RunError as problem:
             return Comparison(broken=f"ONNX Runtime cannot run the result: {problem}")
-        if left_out and len(chain) > 1 and not self.stand_ins.plugins:
+        if left_out and len(chain) > 1 and not self.stubs.plugins:
             return Comparison(broken=f"no part can compute {listing(map(repr, sorted(left_out)))}")
         found.differences, found.left_out = dict(sorted(differences.items())), sorted(left_out)
         return found

@@ -12,15 +12,15 @@ import numpy as np
 import onnx_ir as ir
 from polygraphy.backend.base import BaseRunner
 
+from surgery.data.samples import Input, inputs_of
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
 from surgery.graph.cutting import tensors_by_name
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import fits, show
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import open_runner, runnable
 from surgery.runtime.session import RunError
-from surgery.runtime.standins import StandIns
-from surgery.storage.samples import Input, inputs_of
+from surgery.runtime.stubs import Stubs
 
 
 class Side(BaseRunner):  # type: ignore[misc]
@@ -77,8 +77,8 @@ def is_restated(one: Sequence[int], other: Sequence[int], *, known: bool) -> boo
 class ModelSide(Side):
     """Polygraphy's own runner for ONNX Runtime computes FP16 in FP32, and so hides overflow. This one rounds."""
 
-    def __init__(self, name: str, outline: Outline, stand_ins: StandIns) -> None:
-        self.model, self.outline, self.stand_ins = runnable(outline), outline, stand_ins
+    def __init__(self, name: str, snapshot: Snapshot, stubs: Stubs) -> None:
+        self.model, self.snapshot, self.stubs = runnable(snapshot), snapshot, stubs
         super().__init__(name, inputs_of(self.model), [value.name or "" for value in self.model.graph.outputs])
         self.tensors = tensors_by_name(self.model.graph)
         self.left_out: list[str] = []  # those that a plugin op computes
@@ -90,7 +90,7 @@ class ModelSide(Side):
 
         self._stack = contextlib.ExitStack()
         with self._explained():
-            self._runner = self._stack.enter_context(open_runner(self.outline, self.stand_ins, wanted))
+            self._runner = self._stack.enter_context(open_runner(self.snapshot, self.stubs, wanted))
         self.left_out = self._runner.left_out
 
     def compute(self, feeds: Mapping[str, Array]) -> dict[str, Any]:

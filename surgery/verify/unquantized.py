@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import fed_values
-from surgery.graph.inserting import Inserter, hand_on_output
+from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
 from surgery.graph.nodes import VIEWS, input_at, is_op, operand, uses_of, walk
-from surgery.graph.outline import Outline
 from surgery.graph.shapes import static_shape
+from surgery.graph.snapshot import Snapshot
 
 _LEVELS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 _ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear")
@@ -24,11 +24,11 @@ def can_be_unquantized(model: ir.Model) -> bool:
     return _quantized_activations(model) is not None
 
 
-def unquantized(outline: Outline) -> Outline:
+def unquantized(snapshot: Snapshot) -> Snapshot:
     """For a model that computes in FP32. One that cannot be unquantized is returned as it is."""
-    model = outline.model()
+    model = snapshot.model()
     if not (activations := _quantized_activations(model)):
-        return outline
+        return snapshot
     graph, names = model.graph, Names.of(model.graph)
     for node in list(graph):
         if is_op(node, "QuantizeLinear") and node.outputs[0] in activations:
@@ -46,11 +46,11 @@ def unquantized(outline: Outline) -> Outline:
         result.shape = old.shape
         for use in old.uses():
             use.node.replace_input_with(use.idx, result)
-        hand_on_output(graph, old, result, names.fresh(f"{old.name}.rounded"))
+        replace_output(graph, old, result, names.fresh(f"{old.name}.rounded"))
         graph.remove(node, safe=True)
     for value in activations:
         value.dtype = ir.DataType.FLOAT
-    return Outline.of(model)
+    return Snapshot.of(model)
 
 
 def _scalar(b: Inserter, node: ir.Node, index: int) -> ir.Value:

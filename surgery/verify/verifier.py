@@ -13,18 +13,19 @@ from dataclasses import asdict, dataclass, replace
 
 import onnx_ir as ir
 
+from surgery.data.samples import Samples
 from surgery.errors import VerificationError, listing
 from surgery.graph.choices import after_choices
 from surgery.graph.nodes import QUANTIZERS, is_op, walk
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.report import Observer
-from surgery.runtime.ranges import Gauge
+from surgery.runtime.ranges import RangeCollector
 from surgery.verify.choices import compare_around_choices
 from surgery.verify.comparison import Comparison
 from surgery.verify.divergence import first_divergence
 from surgery.verify.own_rounding import MOST_IN_FP32, explain_by_rounding, half_constants, in_fp32
 from surgery.verify.record import Check, Verification
-from surgery.verify.reference import Reference, Samples
+from surgery.verify.reference import Reference
 from surgery.verify.unquantized import can_be_unquantized, unquantized
 
 EXACT = 1e-4
@@ -37,7 +38,7 @@ _SCREENING, _MANY_VALUES = 8, 1000  # a trial is run on so many of the worst sam
 @dataclass(frozen=True)
 class _Step:
     name: str
-    outline: Outline
+    snapshot: Snapshot
     tolerance: float
     cure: str
     exact: bool
@@ -57,7 +58,7 @@ class Verifier:
         self._reference: Reference | None = None
         self._steps: list[_Step] = []
         self._checked = 0
-        self._held: tuple[Outline, Comparison] | None = None  # the latest model that passed on all the samples
+        self._held: tuple[Snapshot, Comparison] | None = None  # the latest model that passed on all the samples
         self._failed: Comparison | None = None  # the latest trial that failed on all the samples
         self._tolerance = EXACT
         self._stays_quantized = False  # whether some snapshot has an integer rounding that cannot be taken out
@@ -71,7 +72,9 @@ class Verifier:
         """Make this model the reference. Returns the samples that it accepts. `ends` are those of a shape profile."""
         self.close()
         self._working("Running the original")
-        reference = Reference(Outline.of(model), samples, real_data=self._real_data, progress=self._progress, ends=ends)
+        reference = Reference(
+            Snapshot.of(model), samples, real_data=self._real_data, progress=self._progress, ends=ends
+        )
         self._reference, self._steps, self._checked, self._held, self._failed = reference, [], 0, None, None
         self._tolerance, chosen = rounding_tolerance(model), after_choices(model.graph)
         self._stays_quantized = self._tolerance > EXACT and not can_be_unquantized(model)
@@ -92,9 +95,9 @@ class Verifier:
         self._tolerance = max(self._tolerance, allowed_error or 0.0, rounding_tolerance(model))
         tolerance, exact = self._stated(self._tolerance), allowed_error is None
         self._stays_quantized |= self._tolerance > EXACT and not can_be_unquantized(model)
-        self._steps.append(_Step(name, Outline.of(model), tolerance, cure, exact))
+        self._steps.append(_Step(name, Snapshot.of(model), tolerance, cure, exact))
 
-    def check(self, gauge: Gauge | None = None) -> None:
+    def check(self, collector: RangeCollector | None = None) -> None:
         """Compare the latest snapshot with the reference, unless that is done already. A gauge shares those runs."""
         reference = self._reference
         assert reference is not None
@@ -102,29 +105,29 @@ class Verifier:
             return
         last, new = self._steps[-1], self._steps[self._checked :]
         self._working(f"Verifying after {last.name}")
-        if self._held is not None and last.outline.is_same(self._held[0]) and self._held[1].holds(last.tolerance):
+        if self._held is not None and last.snapshot.is_same(self._held[0]) and self._held[1].holds(last.tolerance):
             found = self._held[1]
         else:
-            found = self._judge(last.tolerance, last.outline, gauge=gauge)
-        before = self._steps[self._checked - 1].outline if self._checked else reference.outline
+            found = self._judge(last.tolerance, last.snapshot, collector=collector)
+        before = self._steps[self._checked - 1].snapshot if self._checked else reference.snapshot
         if not found.holds(last.tolerance):
-            raise self._blame(reference, before, new, found, lambda step: self._judge(step.tolerance, step.outline))
+            raise self._blame(reference, before, new, found, lambda step: self._judge(step.tolerance, step.snapshot))
         if not found.holds(EXACT):
             self._check_exactness(reference, before, new)
-        self._checked, self._held = len(self._steps), (last.outline, found)
+        self._checked, self._held = len(self._steps), (last.snapshot, found)
         self._accept(found, [step.name for step in self._steps], last.tolerance)
 
     def trial(self, model: ir.Model) -> float:
         """The error of a model that a pass may still improve, as a multiple of its tolerance. It passes up to 1."""
         self._working("Verifying the conversion" if self._failed is None else "Searching for nodes to keep in FP32")
-        outline, tolerance = Outline.of(model), self._stated(max(self._tolerance, rounding_tolerance(model)))
+        snapshot, tolerance = Snapshot.of(model), self._stated(max(self._tolerance, rounding_tolerance(model)))
         if self._failed is not None and (worst := _worst_samples(self._failed, tolerance)):
-            screened = self._judge(tolerance, outline, only=worst, swaps=bool(self._failed.choices))
+            screened = self._judge(tolerance, snapshot, only=worst, swaps=bool(self._failed.choices))
             if not screened.holds(tolerance):
                 return screened.excess(tolerance)
-        found = self._judge(tolerance, outline)
+        found = self._judge(tolerance, snapshot)
         if found.holds(tolerance):
-            self._held = outline, found
+            self._held = snapshot, found
         else:
             self._failed = found
         return found.excess(tolerance)
@@ -133,7 +136,7 @@ class Verifier:
         """Run the parts of the latest snapshot one after another, and hold them to what it was held to."""
         self._working("Verifying the chain of parts")
         tolerance = self._stated(self._tolerance)
-        found = self._judge(tolerance, *map(Outline.of, parts))
+        found = self._judge(tolerance, *map(Snapshot.of, parts))
         if not found.holds(tolerance):
             raise VerificationError(
                 f"Verification failed for the chain of parts: {found.describe(tolerance)}. Nothing was written. "
@@ -150,9 +153,13 @@ class Verifier:
         return tolerance if self._override is None else self._override
 
     def _judge(
-        self, tolerance: float, *chain: Outline, gauge: Gauge | None = None, only: Collection[int] | None = None,
+        self,
+        tolerance: float,
+        *chain: Snapshot,
+        collector: RangeCollector | None = None,
+        only: Collection[int] | None = None,
         swaps: bool = False,
-    ) -> Comparison:  # fmt: skip
+    ) -> Comparison:
         """Compare with the reference, allowing for swapped ties and for the reference's own rounding.
 
         If the model is known to have `swaps`, the plain comparison is not tried first.
@@ -160,38 +167,38 @@ class Verifier:
         reference = self._reference
         assert reference is not None
         # The latest model that is proven exact stands for the original, as its choices have the names of the result's.
-        proven = [step.outline for step in self._steps[: self._checked] if step.tolerance <= EXACT]
-        original = proven[-1] if proven and tolerance > EXACT else reference.outline
+        proven = [step.snapshot for step in self._steps[: self._checked] if step.tolerance <= EXACT]
+        original = proven[-1] if proven and tolerance > EXACT else reference.snapshot
         found = _around_choices(reference, chain, tolerance, original, only) if swaps else None
-        found = found or _compare(reference, chain, tolerance, original=original, gauge=gauge, only=only)
+        found = found or _compare(reference, chain, tolerance, original=original, collector=collector, only=only)
         if tolerance <= EXACT and self._override is None:
-            _explain(found, tolerance, MOST_IN_FP32, reference, reference.outline)
+            _explain(found, tolerance, MOST_IN_FP32, reference, reference.snapshot)
         return found
 
-    def _check_exactness(self, reference: Reference, before: Outline, new: Sequence[_Step]) -> None:
+    def _check_exactness(self, reference: Reference, before: Snapshot, new: Sequence[_Step]) -> None:
         """Hold the latest exact passes to the exact tolerance, where the comparison with the reference was looser."""
         start = max((index + 1 for index, step in enumerate(new) if not step.exact), default=0)
-        given = new[start - 1].outline if start else before
+        given = new[start - 1].snapshot if start else before
         tolerance = _QUANTIZED if self._stays_quantized else EXACT
         steps = [replace(step, tolerance=tolerance) for step in new[start:]]
-        if not steps or self._override is not None or tolerance >= self._tolerance or steps[-1].outline.is_same(given):
+        if not steps or self._override is not None or tolerance >= self._tolerance or steps[-1].snapshot.is_same(given):
             return
         kept = half_constants(given)
 
-        def unrounded(outline: Outline) -> Outline:
-            return in_fp32(outline) if self._stays_quantized else unquantized(in_fp32(outline))
+        def unrounded(snapshot: Snapshot) -> Snapshot:
+            return in_fp32(snapshot) if self._stays_quantized else unquantized(in_fp32(snapshot))
 
-        def opened(outline: Outline) -> contextlib.closing[Reference]:
+        def opened(snapshot: Snapshot) -> contextlib.closing[Reference]:
             samples, real = reference.samples, self._real_data
-            return contextlib.closing(Reference(unrounded(outline), samples, real_data=real, progress=self._progress))
+            return contextlib.closing(Reference(unrounded(snapshot), samples, real_data=real, progress=self._progress))
 
         def judge(step: _Step) -> Comparison:
-            found = _compare(base, [unrounded(step.outline)], tolerance)
-            if found.holds(tolerance) or not (rounded := half_constants(step.outline) - kept):
+            found = _compare(base, [unrounded(step.snapshot)], tolerance)
+            if found.holds(tolerance) or not (rounded := half_constants(step.snapshot) - kept):
                 _explain(found, tolerance, MOST_IN_FP32, base, given, as_run=unrounded)
             elif found.holds(self._tolerance):
-                with opened(step.outline) as own:
-                    _explain(found, tolerance, self._tolerance, own, step.outline, rounded, unrounded)
+                with opened(step.snapshot) as own:
+                    _explain(found, tolerance, self._tolerance, own, step.snapshot, rounded, unrounded)
             return found
 
         with opened(given) as base:
@@ -214,18 +221,23 @@ class Verifier:
         self._observer.working(self._task, done, total)
 
     def _blame(
-        self, reference: Reference, before: Outline, steps: Sequence[_Step], final: Comparison,
-        judge: Callable[[_Step], Comparison], as_run: Callable[[Outline], Outline] = lambda outline: outline,
-    ) -> VerificationError:  # fmt: skip
+        self,
+        reference: Reference,
+        before: Snapshot,
+        steps: Sequence[_Step],
+        final: Comparison,
+        judge: Callable[[_Step], Comparison],
+        as_run: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+    ) -> VerificationError:
         """The error for the first of these steps that fails. `before` is the model that they began with."""
         self._task = "Finding the pass at fault"
         for step in steps:
             found = final if step is steps[-1] else judge(step)
             if not found.holds(step.tolerance):
                 break
-            before = step.outline
+            before = step.snapshot
         tolerance = max((step.tolerance, *found.own_rounding.values()))
-        where = None if found.broken else first_divergence(as_run(before), as_run(step.outline), reference, tolerance)
+        where = None if found.broken else first_divergence(as_run(before), as_run(step.snapshot), reference, tolerance)
         lines = (
             f"Verification failed in pass '{step.name}': {found.describe(step.tolerance)}.",
             where,
@@ -243,34 +255,47 @@ def _worst_samples(found: Comparison, tolerance: float) -> list[int]:
 
 
 def _compare(
-    reference: Reference, chain: Sequence[Outline], tolerance: float, *, original: Outline | None = None,
-    gauge: Gauge | None = None, only: Collection[int] | None = None,
-) -> Comparison:  # fmt: skip
+    reference: Reference,
+    chain: Sequence[Snapshot],
+    tolerance: float,
+    *,
+    original: Snapshot | None = None,
+    collector: RangeCollector | None = None,
+    only: Collection[int] | None = None,
+) -> Comparison:
     """Value by value, and around the model's choices if that fails, proves nothing, or lets other labels pass."""
-    found = reference.compare(*chain, gauge=gauge, only=only)
+    found = reference.compare(*chain, collector=collector, only=only)
     relabelled = tolerance > EXACT and any(each.unequal for each in found.differences.values())
     if found.broken or (found.holds(tolerance) and not reference.unproven and not relabelled):
         return found
-    return _around_choices(reference, chain, tolerance, original or reference.outline, only) or found
+    return _around_choices(reference, chain, tolerance, original or reference.snapshot, only) or found
 
 
 def _around_choices(
-    reference: Reference, chain: Sequence[Outline], tolerance: float, original: Outline,
+    reference: Reference,
+    chain: Sequence[Snapshot],
+    tolerance: float,
+    original: Snapshot,
     only: Collection[int] | None = None,
-) -> Comparison | None:  # fmt: skip
+) -> Comparison | None:
     samples, lossy = reference.numbered(only), tolerance > EXACT
-    return compare_around_choices(original, chain, samples, reference.stand_ins, tolerance, lossy=lossy)
+    return compare_around_choices(original, chain, samples, reference.stubs, tolerance, lossy=lossy)
 
 
 def _explain(
-    found: Comparison, tolerance: float, most: float, base: Reference, outline: Outline, rounded: Collection[str] = (),
-    as_run: Callable[[Outline], Outline] = lambda outline: outline,
-) -> None:  # fmt: skip
+    found: Comparison,
+    tolerance: float,
+    most: float,
+    base: Reference,
+    snapshot: Snapshot,
+    rounded: Collection[str] = (),
+    as_run: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+) -> None:
     """`base` has the answers of `as_run(outline)`. Its rounding is measured on the tensors that `found` compared."""
 
-    def compare(nudged: Outline) -> Comparison:
+    def compare(nudged: Snapshot) -> Comparison:
         if not found.choices:
             return base.compare(as_run(nudged))
-        return _around_choices(base, [as_run(nudged)], tolerance, base.outline) or Comparison()
+        return _around_choices(base, [as_run(nudged)], tolerance, base.snapshot) or Comparison()
 
-    explain_by_rounding(found, tolerance, most, outline, compare, rounded)
+    explain_by_rounding(found, tolerance, most, snapshot, compare, rounded)

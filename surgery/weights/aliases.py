@@ -9,17 +9,17 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.graph.constants import constant_value, same_numbers
-from surgery.graph.lineage import Reader, is_frozen, lineage_or_own, set_lineage
 from surgery.graph.nodes import drop_if_unused, remove_if_dead, values
+from surgery.graph.provenance import Reader, is_frozen, provenance_or_own, set_provenance
 from surgery.graph.weights import stored, weights
 
 
 def merge(keeper: ir.Value, copy: ir.Value) -> None:
-    own, lineage = lineage_or_own(keeper), lineage_or_own(copy)
-    theirs = {reader for alias in lineage.aliases.values() for reader in alias.readers}
+    own, provenance = provenance_or_own(keeper), provenance_or_own(copy)
+    theirs = {reader for alias in provenance.aliases.values() for reader in alias.readers}
     readers = tuple(reader for node, index in copy.uses() if (reader := _reader(node, index)) not in theirs)
-    alias = replace(lineage, aliases={}, readers=readers, fresh=False)
-    set_lineage(keeper, replace(own, aliases={**own.aliases, copy.name or "": alias, **lineage.aliases}))
+    alias = replace(provenance, aliases={}, readers=readers, fresh=False)
+    set_provenance(keeper, replace(own, aliases={**own.aliases, copy.name or "": alias, **provenance.aliases}))
     copy.replace_all_uses_with(keeper)
     if (node := copy.producer()) is None:
         drop_if_unused(copy)
@@ -30,25 +30,25 @@ def merge(keeper: ir.Value, copy: ir.Value) -> None:
 
 def _part(keeper: ir.Value, taken: set[str | None]) -> list[ir.Value]:
     """Bring back the weights that were merged into this one, unless the graph has since changed around any."""
-    lineage, graph = lineage_or_own(keeper), keeper.graph
+    provenance, graph = provenance_or_own(keeper), keeper.graph
     assert graph is not None
     uses = {_reader(node, index): node for node, index in keeper.uses()}
-    if any(name in taken or not uses.keys() >= set(alias.readers) for name, alias in lineage.aliases.items()):
+    if any(name in taken or not uses.keys() >= set(alias.readers) for name, alias in provenance.aliases.items()):
         return []
     copies = []
-    for name, alias in lineage.aliases.items():
+    for name, alias in provenance.aliases.items():
         graph.register_initializer(copy := constant_value(name, stored(keeper)))
-        set_lineage(copy, replace(alias, readers=()))
+        set_provenance(copy, replace(alias, readers=()))
         for reader in alias.readers:
             uses[reader].replace_input_with(reader[1], copy)
         copies.append(copy)
-    set_lineage(keeper, replace(lineage, aliases={}))
+    set_provenance(keeper, replace(provenance, aliases={}))
     return copies
 
 
 def part_all(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
     """Each weight that came back, after the one that it was merged into."""
-    keepers = [value for value in weights(model.graph) if lineage_or_own(value).aliases and not is_frozen(value)]
+    keepers = [value for value in weights(model.graph) if provenance_or_own(value).aliases and not is_frozen(value)]
     taken = {value.name for value in values(model.graph)} if keepers else set()
     return [(keeper, copy) for keeper in keepers for copy in _part(keeper, taken)]
 

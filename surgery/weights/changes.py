@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, as_tensor, constant_value, dims, read, same_numbers
-from surgery.graph.lineage import Lineage, lineage_or_own, set_lineage
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at
+from surgery.graph.provenance import Provenance, provenance_or_own, set_provenance
 from surgery.graph.weights import own_uses, set_bias, stood_for, store, stored, weights
 from surgery.report import PassReport
 from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, shapes
@@ -93,11 +93,11 @@ class Changes:
             for value in weights(model.graph)
         }
         for value, change in self.weights.items():
-            lineage = lineage_or_own(value)
+            provenance = provenance_or_own(value)
             sources = tuple(self.checkpoints.in_new.get(name, name) for name in change.recipe.sources)
-            form = lineage.form if self.checkpoints.base is None else change.recipe.form
+            form = provenance.form if self.checkpoints.base is None else change.recipe.form
             form = None if value in self.unsure else form
-            set_lineage(value, replace(lineage, sources=sources, form=form, fresh=True))
+            set_provenance(value, replace(provenance, sources=sources, form=form, fresh=True))
             report.changed(_kind(change.recipe))
         for value, tensor in final.items():
             if (source := stood_for(value)) is None:
@@ -113,7 +113,7 @@ class Changes:
 def _own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
     suffix = ".folded" if change.recipe.form == "folded" else ""
     bias = constant_value(names.fresh(change.recipe.sources[0] + suffix), change.tensor)
-    set_lineage(bias, Lineage(exported_as=bias.name))
+    set_provenance(bias, Provenance(exported_as=bias.name))
     set_bias(layer, bias)
     return bias
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, dims, read
-from surgery.graph.lineage import lineage_or_own
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op
+from surgery.graph.provenance import provenance_or_own
 from surgery.graph.weights import Filters, is_made_up, is_parameter_name, is_read_as_parameter, own_uses, stored
 from surgery.weights.naming import squashed
 
@@ -33,7 +33,7 @@ def is_distinctive(array: Array) -> bool:
 
 def is_learnt(weight: ir.Value) -> bool:
     """Whether a checkpoint must account for it. Shapes, bounds and an exporter's fills are part of the graph."""
-    tensor, name = stored(weight), lineage_or_own(weight).exported_as or weight.name or ""
+    tensor, name = stored(weight), provenance_or_own(weight).exported_as or weight.name or ""
     uses = list(weight.uses())
     if tensor.dtype == ir.DataType.STRING or not tensor.size or not (uses or weight.is_graph_output()):
         return False

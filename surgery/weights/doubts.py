@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array, dims, read
-from surgery.graph.lineage import lineage_or_own
 from surgery.graph.nodes import PRODUCTS, input_at, is_op
+from surgery.graph.provenance import provenance_or_own
 from surgery.graph.shapes import static_shape
 from surgery.graph.weights import is_made_up, stored
 from surgery.storage.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ _SIGMAS = 4  # of a correlation that chance would give
 
 def raw_recipe(weight: ir.Value, name: str, checkpoint: Checkpoint) -> Arranged:
     """As it is, unless an earlier checkpoint has proved another order of its axes."""
-    form, rank = lineage_or_own(weight).form, len(checkpoint.shape(name))
+    form, rank = provenance_or_own(weight).form, len(checkpoint.shape(name))
     proved = isinstance(form, tuple) and sorted(form) == list(range(rank))
     return Arranged(name, form if proved and isinstance(form, tuple) else tuple(range(rank)))
 
@@ -37,17 +37,17 @@ def doubts(
     """Each weight that must not be loaded by name, with a heading. No rule made the `verbatim` names."""
     absent = _absent_norms(checkpoint, set(named.values()))
     for weight, name in named.items():
-        lineage, recipe = lineage_or_own(weight), raw_recipe(weight, name, checkpoint)
+        provenance, recipe = provenance_or_own(weight), raw_recipe(weight, name, checkpoint)
         layers = [node for node, index in weight.uses() if index and is_op(node, *PRODUCTS)]  # of a kernel or a bias
-        exported = lineage.exported_as or ""
-        if lineage.form == recipe.order:
+        exported = provenance.exported_as or ""
+        if provenance.form == recipe.order:
             continue
         as_stored = name in verbatim and is_made_up(name)  # someone took this checkpoint from an export
-        if lineage.form == "folded" or any(shows_a_fold(each) and not _is_stored(each, named) for each in layers):
+        if provenance.form == "folded" or any(shows_a_fold(each) and not _is_stored(each, named) for each in layers):
             yield weight, _FOLDED
         elif any(checkpoint.shape(norm.variance) == _channels(layer) for layer in layers for norm in absent):
             yield weight, _PERHAPS_FOLDED
-        elif lineage.form is not None or (from_pytorch and is_made_up(exported) and not as_stored):
+        elif provenance.form is not None or (from_pytorch and is_made_up(exported) and not as_stored):
             yield weight, _COMPUTED
         elif not as_stored and _may_be_transposed(weight, exported, checkpoint.read(name), from_pytorch=from_pytorch):
             yield weight, _TRANSPOSED

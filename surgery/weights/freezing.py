@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from surgery.errors import VerificationError, count, listing, nearest
 from surgery.graph.constants import digest, dims
-from surgery.graph.lineage import is_frozen, lineage_or_own, set_lineage
 from surgery.graph.nodes import is_used
+from surgery.graph.provenance import is_frozen, provenance_or_own, set_provenance
 from surgery.graph.weights import stood_for, store, stored, weights
 from surgery.weights.aliases import parted
 from surgery.weights.naming import covers
@@ -68,8 +68,8 @@ class Freezer:
         """Freeze the weights that match under any name that they have had, or that later passes will give them."""
         with parted(model):
             for value in list(weights(model.graph)):
-                lineage, name = lineage_or_own(value), value.name or ""
-                earlier = (*lineage.sources, *filter(None, [lineage.exported_as]), *lineage.aliases)
+                provenance, name = provenance_or_own(value), value.name or ""
+                earlier = (*provenance.sources, *filter(None, [provenance.exported_as]), *provenance.aliases)
                 if self.covers((name, *earlier, *later_names.get(name, ()))):
                     self.freeze(value)
 
@@ -77,8 +77,8 @@ class Freezer:
         if is_frozen(value):
             return value
         value = store(value, stored(value)) if stood_for(value) else value
-        key, tensor, sources = next(self._numbers), stored(value), frozenset(lineage_or_own(value).sources)
-        set_lineage(value, replace(lineage_or_own(value), frozen=key))
+        key, tensor, sources = next(self._numbers), stored(value), frozenset(provenance_or_own(value).sources)
+        set_provenance(value, replace(provenance_or_own(value), frozen=key))
         self._held[key] = _Held(value.name or "", tensor, _fingerprint(tensor), is_used(value), sources)
         return value
 
@@ -89,7 +89,7 @@ class Freezer:
         """
         if not self._held:
             return
-        present = {lineage_or_own(value).frozen: value for value in weights(model.graph)}
+        present = {provenance_or_own(value).frozen: value for value in weights(model.graph)}
         for key, held in list(self._held.items()):
             value = present.get(key)
             if value is None and (may_drop or not held.used) and not _lives_on(held, model):
@@ -115,8 +115,8 @@ class Freezer:
 
 def _lives_on(held: _Held, model: ir.Model) -> bool:
     """Whether a pass has made another weight of it."""
-    lineages = map(lineage_or_own, weights(model.graph))
-    return any(each.exported_as is None and held.sources and held.sources <= set(each.sources) for each in lineages)
+    provenances = map(provenance_or_own, weights(model.graph))
+    return any(each.exported_as is None and held.sources and held.sources <= set(each.sources) for each in provenances)
 
 
 def _fingerprint(tensor: ir.TensorProtocol) -> tuple[ir.DataType, tuple[int, ...], str]:

@@ -8,9 +8,9 @@ from typing import Any
 import onnx_ir as ir
 
 from surgery.graph.constants import dims
-from surgery.graph.lineage import Lineage, lineage_or_own
 from surgery.graph.names import matches
 from surgery.graph.nodes import label
+from surgery.graph.provenance import Provenance, provenance_or_own
 from surgery.graph.weights import is_made_up, path_of, stood_for, stored, weights
 from surgery.weights.naming import in_numeric_order
 from surgery.weights.record import summary
@@ -22,7 +22,7 @@ class Weight:
     shape: tuple[int, ...]
     dtype: str
     nbytes: int  # 0 for a stand-in
-    lineage: Lineage
+    provenance: Provenance
     readers: tuple[str, ...]
     stands_for: str | None = None
 
@@ -32,21 +32,26 @@ class Weight:
 
     def matches(self, pattern: str) -> bool:
         """Its name or path, or a source's or an alias's. Text with no wildcard may stand anywhere in one."""
-        names = {self.name, *self.lineage.sources, *self.lineage.aliases, self.lineage.exported_as or self.name}
+        names = {
+            self.name,
+            *self.provenance.sources,
+            *self.provenance.aliases,
+            self.provenance.exported_as or self.name,
+        }
         return any(pattern in each or matches(each, pattern) for name in names for each in (name, path_of(name)))
 
     def origin(self) -> str:
-        lineage = self.lineage
-        aliases = f"; also {', '.join(lineage.aliases)}" if lineage.aliases else ""
-        if not lineage.passes:
+        provenance = self.provenance
+        aliases = f"; also {', '.join(provenance.aliases)}" if provenance.aliases else ""
+        if not provenance.passes:
             exported = "named by the exporter" if is_made_up(self.name) else "as exported"
             return f"stored as {self.stands_for}" if self.stands_for else exported
-        turned = isinstance(lineage.form, tuple) and list(lineage.form) != sorted(lineage.form)
-        form = " transposed" if turned else f" {lineage.form}" if isinstance(lineage.form, str) else ""
-        return f"{', '.join(lineage.sources) or 'made up'}{form}, by {', '.join(lineage.passes)}{aliases}"
+        turned = isinstance(provenance.form, tuple) and list(provenance.form) != sorted(provenance.form)
+        form = " transposed" if turned else f" {provenance.form}" if isinstance(provenance.form, str) else ""
+        return f"{', '.join(provenance.sources) or 'made up'}{form}, by {', '.join(provenance.passes)}{aliases}"
 
     def summary(self) -> dict[str, Any]:
-        origin = summary(self.lineage) | ({"stands_for": self.stands_for} if self.stands_for else {})
+        origin = summary(self.provenance) | ({"stands_for": self.stands_for} if self.stands_for else {})
         about = {"name": self.name, "path": self.path, "shape": list(self.shape), "dtype": self.dtype}
         return about | {"bytes": self.nbytes, "origin": origin}
 
@@ -64,7 +69,7 @@ def _weight(value: ir.Value) -> Weight:
         dims(tensor),
         "string" if text else tensor.dtype.numpy().name,
         0 if source else sum(map(len, tensor.numpy().flat)) if text else tensor.nbytes,
-        lineage_or_own(value),
+        provenance_or_own(value),
         tuple(map(label, value.consumers())),
         None if source is None else source.name,
     )

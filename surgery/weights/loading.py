@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from surgery.errors import listing
 from surgery.graph.constants import dims, read
-from surgery.graph.lineage import frozen_among, is_frozen, lineage_or_own
 from surgery.graph.nodes import input_at
+from surgery.graph.provenance import frozen_among, is_frozen, provenance_or_own
 from surgery.graph.weights import is_made_up, is_parameter_name, own_uses, stood_for, stored, weights
 from surgery.report import PassReport
 from surgery.weights.accounts import BASE, EPSILON, EXPORT, FROZEN, RULES, SAME_BASE, TRAINED, Problems, shapes
@@ -87,7 +87,7 @@ class Load:
             self._report.note(f"Kept as constants of the graph: {listing(constants)}.")
 
     def _is_kept(self, value: ir.Value) -> bool:
-        ignored = self._checkpoints.ignores(value.name, lineage_or_own(value).exported_as)
+        ignored = self._checkpoints.ignores(value.name, provenance_or_own(value).exported_as)
         return ignored or is_frozen(value) or (self._checkpoints.base is None and value in self._left_out)
 
     def _settle(self, value: ir.Value, match: Match) -> None:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import FLOATS, Array, read
-from surgery.graph.lineage import Lineage, lineage_or_own
 from surgery.graph.nodes import input_at
+from surgery.graph.provenance import Provenance, provenance_or_own
 from surgery.graph.weights import stored
 from surgery.storage.checkpoint import Checkpoint
 from surgery.weights.clues import (
@@ -50,10 +50,10 @@ def pair_weights(
     weights: Sequence[ir.Value], names: Collection[str], prefixes: tuple[str, str] | None = None
 ) -> tuple[dict[ir.Value, str], Pairing]:
     """By the present names, those of the export or those that a checkpoint proved, whichever fit best."""
-    namings: list[Callable[[Lineage], str | None]] = [lambda _: None, lambda each: each.exported_as, _proved_name]
+    namings: list[Callable[[Provenance], str | None]] = [lambda _: None, lambda each: each.exported_as, _proved_name]
     tried = []
     for naming in namings:
-        known = {naming(lineage_or_own(value)) or value.name or "": value for value in weights}
+        known = {naming(provenance_or_own(value)) or value.name or "": value for value in weights}
         pairing = pair_up(known, names, prefixes)
         tried.append(({known[left]: right for left, right in pairing.pairs.items()}, pairing))
     best, pairing = max(tried, key=lambda each: len(each[0]))
@@ -66,8 +66,8 @@ def pair_weights(
     return best, pairing
 
 
-def _proved_name(lineage: Lineage) -> str | None:
-    return lineage.sources[0] if isinstance(lineage.form, tuple) and lineage.sources else None
+def _proved_name(provenance: Provenance) -> str | None:
+    return provenance.sources[0] if isinstance(provenance.form, tuple) and provenance.sources else None
 
 
 def match_weights(

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array
-from surgery.graph.lineage import Form
+from surgery.graph.provenance import Form
 from surgery.graph.weights import Filters
 
 Read = Callable[[str], Array]

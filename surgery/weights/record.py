@@ -10,7 +10,7 @@ import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from surgery.errors import SurgeryError
-from surgery.graph.lineage import Lineage, lineage_or_own, set_lineage
+from surgery.graph.provenance import Provenance, provenance_or_own, set_provenance
 from surgery.graph.weights import weights
 
 KEY = "dla-surgery.weights"
@@ -26,9 +26,9 @@ class _Entry(BaseModel):
     aliases: dict[str, _Entry] = {}
     readers: tuple[tuple[str, int], ...] = ()
 
-    def lineage(self) -> Lineage:
-        aliases = {name: alias.lineage() for name, alias in self.aliases.items()}
-        return Lineage(self.sources, self.passes, self.exported_as, self.form, aliases, self.readers)
+    def provenance(self) -> Provenance:
+        aliases = {name: alias.provenance() for name, alias in self.aliases.items()}
+        return Provenance(self.sources, self.passes, self.exported_as, self.form, aliases, self.readers)
 
 
 class _Record(BaseModel):
@@ -43,7 +43,7 @@ def read_record(model: ir.Model) -> tuple[str, ...]:
     record = _parse(model)
     for value in weights(model.graph):
         entry = record.weights.get(value.name or "")
-        set_lineage(value, Lineage.exported(value.name or "") if entry is None else entry.lineage())
+        set_provenance(value, Provenance.exported(value.name or "") if entry is None else entry.provenance())
     return record.passes
 
 
@@ -71,14 +71,18 @@ def write_record(model: ir.Model, passes: Sequence[str]) -> None:
         return
     entries = {}
     for value in weights(model.graph):
-        if (lineage := lineage_or_own(value)).passes or lineage.aliases:
-            aliases = {name: summary(each) | {"readers": each.readers} for name, each in lineage.aliases.items()}
-            entries[value.name] = summary(lineage) | ({"aliases": aliases} if aliases else {})
+        if (provenance := provenance_or_own(value)).passes or provenance.aliases:
+            aliases = {name: summary(each) | {"readers": each.readers} for name, each in provenance.aliases.items()}
+            entries[value.name] = summary(provenance) | ({"aliases": aliases} if aliases else {})
     record = {"version": FORMAT_VERSION, "passes": list(passes), "weights": entries}
     model.graph.metadata_props[KEY] = json.dumps(record, separators=(",", ":"), sort_keys=True)
 
 
-def summary(lineage: Lineage) -> dict[str, Any]:
-    further = {"exported_as": lineage.exported_as, "form": lineage.form, "aliases": list(lineage.aliases) or None}
+def summary(provenance: Provenance) -> dict[str, Any]:
+    further = {
+        "exported_as": provenance.exported_as,
+        "form": provenance.form,
+        "aliases": list(provenance.aliases) or None,
+    }
     given = {key: item for key, item in further.items() if item is not None}
-    return {"sources": list(lineage.sources), "passes": list(lineage.passes)} | given
+    return {"sources": list(provenance.sources), "passes": list(provenance.passes)} | given

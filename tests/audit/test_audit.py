@@ -10,7 +10,7 @@ import onnx
 import pytest
 import yaml
 
-from surgery.audit.names import NodeFinder
+from surgery.deploy.audit.names import NodeFinder
 from tests.audit.logs import LISTS_8, TIMING, VERBOSE_10, run_of, stamped
 from tests.models import noise, parse
 

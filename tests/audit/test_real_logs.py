@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from surgery.pipeline.inspection.auditing import audit_log
+from surgery.commands.audit import audit_log
 from tools.log_agreement import agreement_of
 
 LOGS = Path(__file__).parents[3] / "shared/dla/logs"

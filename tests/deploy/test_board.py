@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from surgery import Observer, SurgeryError
-from surgery.pipeline.engines.building import build_from
+from surgery.commands.build import build_from
 from tests.audit.logs import LISTS_8, PREFER_ERROR, TIMING, stamped
 from tests.conftest import TRTEXEC
 from tests.deploy.test_options import in_parts

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from surgery.deploy.engine import configure_dla
+from surgery.commands.builders import Here
+from surgery.deploy.configure import configure_dla
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets import TARGETS
-from surgery.pipeline.engines.builders import Here
 from tests.models import i64, noise, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

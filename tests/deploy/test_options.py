@@ -11,16 +11,16 @@ import onnx_ir as ir
 import pytest
 
 from surgery import SurgeryError
+from surgery.commands.build import build_from
+from surgery.commands.builders import Here
 from surgery.deploy.configure import configure, not_taken
+from surgery.deploy.manifest import read_build_needs
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.plan import plan_build
+from surgery.deploy.planning import plan_for
 from surgery.dla.targets import TARGETS
 from surgery.graph.shapes import infer_shapes
-from surgery.int8.outcome import Quantization
-from surgery.pipeline.engines.builders import Here
-from surgery.pipeline.engines.building import build_from
-from surgery.pipeline.engines.planning import plan_for
-from surgery.pipeline.records.needs import read_build_needs
+from surgery.quant.outcome import Quantization
 from surgery.storage.load import load_source
 from tests.deploy.test_script import PINS, chain
 from tests.int8.nets import classifier, net, quantize
@@ -268,7 +268,7 @@ def test_a_part_is_built_by_the_manifest_of_the_whole(folder, monkeypatch):
         plans.extend(piece.plan for piece in pieces)
         raise SurgeryError("far enough")
 
-    monkeypatch.setattr("surgery.pipeline.engines.building.ready_tensorrt", lambda **_: None)
+    monkeypatch.setattr("surgery.commands.build.ready_tensorrt", lambda **_: None)
     monkeypatch.setattr(Here, "build", build)
     for name, words in (("out.0.dla", "far enough"), ("out.1.gpu", "far enough"), ("out", "built in parts")):
         with pytest.raises(SurgeryError, match=words):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from surgery import SurgeryError
-from surgery.audit.files import record_of
-from surgery.audit.verdict import judge
+from surgery.deploy.audit.files import record_of
+from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import Board
 from surgery.deploy.engine import find_tensorrt
 from surgery.deploy.plan import check_release

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from surgery import PassManager, RequirementError
-from surgery.pipeline.delivery.wording import describe_placement
+from surgery.commands.summary import describe_placement
 from tests.models import f32, i64, noise, parse, transform
 
 FOUR = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"

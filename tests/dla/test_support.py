@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from surgery.dla.support import cbuf_banks, refusal
+from surgery.dla.support import cbuf_banks, unsupported_reason
 from surgery.dla.targets import TARGETS, target_named
 from surgery.errors import SurgeryError
 from tests.models import batchnorm, f32, i64, parse
@@ -23,7 +23,7 @@ def case(body, shape="1,4,8,8", *, kind="float", opset=19, **weights):
 
 def judge(model, target="orin-jp6"):
     loaded = ir.from_proto(onnx.shape_inference.infer_shapes(model, strict_mode=True))
-    return refusal(loaded.graph.node("y"), target_named(target).dla, loaded.opset_imports)
+    return unsupported_reason(loaded.graph.node("y"), target_named(target).dla, loaded.opset_imports)
 
 
 def resize(scales, attributes='mode="nearest"'):

@@ -9,8 +9,8 @@ from surgery.deploy.plan import plan_build
 from surgery.dla.buildable import find_problems
 from surgery.dla.targets import target_named
 from surgery.graph.opsets import REDUCTIONS
-from surgery.graph.outline import Outline
-from surgery.pipeline.schema.settings import default_passes
+from surgery.graph.snapshot import Snapshot
+from surgery.pipeline.settings import default_passes
 from surgery.report import Observer
 from tests.fuzz.graphs import STEPS, random_model, unnamed
 from tests.fuzz.pipelines import assert_agrees
@@ -79,4 +79,4 @@ def builds_or_says_why_not(seed):
     here = target_named("gpu")  # the installed TensorRT may have a limit that a board's has not
     if not said and not any(each.kind == "doubtful" for each in find_problems(result.model, here).values()):
         plan = plan_build(result.model, here, use_dla=False)
-        assert build_with_cache(Outline.of(result.model), plan, find_tensorrt(), None).engine
+        assert build_with_cache(Snapshot.of(result.model), plan, find_tensorrt(), None).engine

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from surgery import Pipeline, SurgeryError
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from tests.fuzz.graphs import random_model, unnamed
 from tests.models import interface, run
 

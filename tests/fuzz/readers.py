@@ -16,9 +16,9 @@ import onnx
 
 from surgery import Pipeline, SurgeryError, audit_log, load_onnx_model
 from surgery.cli.audit import show_audits
+from surgery.commands.check.findings import check_model
 from surgery.deploy.cache import decode_cache, encode_cache
 from surgery.dla.targets import target_named
-from surgery.pipeline.inspection.checking import check_model
 from tests.audit import logs
 from tests.models import conv_bn_relu, noise, parse
 from tests.pipeline.test_file import FULL

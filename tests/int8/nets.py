@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from surgery import Pipeline
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from tests.models import f32, noise, parse, session
 from tools.cache_as_qdq import as_qdq
 

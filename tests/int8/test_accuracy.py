@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from surgery import SurgeryError, VerificationError
-from surgery.int8.fidelity import Noise
-from surgery.int8.search import cheapest_set
+from surgery.quant.search import cheapest_set
+from surgery.verify.accuracy import Noise
 from tests.int8.nets import answers, as_built, classifier, kernel, manifest, net, quantize, samples, snr
 from tests.models import f32, noise
 from tools.cache_as_qdq import precisions_of, scales_of

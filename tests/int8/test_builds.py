@@ -10,7 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from surgery.deploy.engine import configure_precision
+from surgery.deploy.configure import configure_precision
 from surgery.deploy.plan import plan_build
 from surgery.dla.targets import TARGETS
 from tests.int8.nets import classifier, kernel, manifest, net, quantize, samples, snr

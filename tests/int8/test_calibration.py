@@ -9,7 +9,7 @@ import pytest
 from surgery import PassManager, SurgeryError
 from surgery.deploy.cache import encode_cache
 from surgery.dla.targets import TARGETS
-from surgery.int8.histogram import Histogram
+from surgery.quant.histogram import Histogram
 from tests.int8.nets import answers, as_built, classifier, kernel, manifest, net, quantize, samples, snr
 from tests.models import batchnorm, f32, noise, ops, transform
 from tools.cache_as_qdq import precisions_of, scales_of

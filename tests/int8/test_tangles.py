@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError
-from surgery.int8.fidelity import Noise
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
+from surgery.verify.accuracy import Noise
 from tests.int8.nets import as_built, quantizing_in_fp32
 from tests.lowering import generators
 from tests.lowering.properties import SEEDS

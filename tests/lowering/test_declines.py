@@ -163,9 +163,11 @@ def test_is_skipped_with_a_reason(batch, target, why):
 def test_an_average_that_the_runtime_divides_otherwise_is_left_alone(monkeypatch):
     pool = "y = AveragePool <kernel_shape=[3,3], strides=[2,2], ceil_mode=1, count_include_pad=1> (x)"
     whole_windows = np.multiply.outer(*[f32([1, 1, 1, 2 / 3])] * 2)[np.newaxis, np.newaxis]
-    monkeypatch.setattr("surgery.passes.lowering.kit.Kit.probed", lambda *_, **__: whole_windows)
+    monkeypatch.setattr("surgery.passes.lowering.builder.LoweringBuilder.probed", lambda *_, **__: whole_windows)
     result, _ = transform(model_of(pool), LOWER)
     assert "ceil_mode" in {each.name for node in result.graph.node for each in node.attribute}
-    monkeypatch.setattr("surgery.passes.lowering.kit.Kit.probed", lambda *_, **__: np.ones_like(whole_windows))
+    monkeypatch.setattr(
+        "surgery.passes.lowering.builder.LoweringBuilder.probed", lambda *_, **__: np.ones_like(whole_windows)
+    )
     result, _ = transform(model_of(pool), LOWER)
     assert "ceil_mode" not in {each.name for node in result.graph.node for each in node.attribute}

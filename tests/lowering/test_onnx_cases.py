@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from surgery import PassManager, SurgeryError, VerificationError
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from tests.lowering.properties import SEEDS
 from tests.models import run
 

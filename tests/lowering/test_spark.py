@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from surgery.graph.constants import live_ports
+from surgery.graph.constants import live_io
 from tests.lowering.properties import GENERATORS, SEEDS, Net, assert_same_function, lowered
 from tests.models import f32, noise, ops, parse
 
@@ -13,7 +13,7 @@ def other_ranks(done):
     """The computed tensors between the adapters that are not rank 4. A Gather's indices cannot be."""
     adapters = {place.name for place in done.placement.on("io")}
     inner = [node for node in done.model.graph if node.name not in adapters]
-    values = {value for node in inner for value in live_ports(node) if not value.is_initializer()}
+    values = {value for node in inner for value in live_io(node) if not value.is_initializer()}
     indices = {node.inputs[1] for node in inner if node.op_type == "Gather"}
     return [value for value in values - indices if value.shape is None or len(value.shape) != 4]
 

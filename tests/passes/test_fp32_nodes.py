@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from surgery import PassManager, VerificationError
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime.runner import open_runner
-from surgery.runtime.standins import StandIns
+from surgery.runtime.stubs import Stubs
 from surgery.verify.metric import Difference
 from tests.models import f32, i64, noise, parse, run
 
@@ -16,7 +16,7 @@ def convert(model, to="fp16", target="gpu", **settings):
 
 
 def error_on(model, result, **feeds):
-    with open_runner(Outline.of(result.model), StandIns()) as runner:
+    with open_runner(Snapshot.of(result.model), Stubs()) as runner:
         return Difference().add(run(model, feeds)[0], runner.run(feeds)["y"])
 
 

@@ -8,12 +8,12 @@ import onnx_ir as ir
 import pytest
 
 from surgery import PassManager, SurgeryError
+from surgery.commands.check.findings import check_model
 from surgery.dla.buildable import find_problems
 from surgery.dla.targets import target_named
-from surgery.graph.outline import Outline
-from surgery.int8.outcome import with_qdq
-from surgery.pipeline.inspection.checking import check_model
-from surgery.pipeline.schema.settings import default_passes
+from surgery.graph.snapshot import Snapshot
+from surgery.pipeline.settings import default_passes
+from surgery.quant.outcome import with_qdq
 from surgery.report import Observer
 from tests.models import all_nodes, f32, feeds_for, i64, noise, ops, parse, run, weights
 
@@ -402,6 +402,6 @@ def test_an_fp16_export_in_int8_keeps_fp32_parameters_and_can_be_given_qdq(tmp_p
     result = converted(model, JP5, default_passes("int8", JP5), data=tmp_path / "x.npy")[0]
     (norm,) = (node for node in result.model.graph if node.op_type == "InstanceNormalization")
     assert norm.inputs[1].dtype == ir.DataType.FLOAT
-    explicit = with_qdq(Outline.of(result.model), result.int8, target_named(JP5)).proto
+    explicit = with_qdq(Snapshot.of(result.model), result.int8, target_named(JP5)).proto
     assert "QuantizeLinear" in ops(explicit)
     assert explicit.opset_import[0].version == 19

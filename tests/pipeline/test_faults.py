@@ -16,8 +16,8 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError, load_onnx_model
-from surgery.pipeline.records.needs import read_build_needs, read_quantization
-from surgery.pipeline.schema.settings import default_passes
+from surgery.deploy.manifest import read_build_needs, read_quantization
+from surgery.pipeline.settings import default_passes
 from surgery.storage.load import load_source
 from surgery.storage.save import save_with_companions
 from tests.models import i64, noise, parse
@@ -54,7 +54,7 @@ def as_a_build_reads_them():
 def test_after_a_kill_at_any_step_a_build_gets_one_runs_files_or_is_told(board, monkeypatch, name):
     saves, whole, files = [], [], []
     monkeypatch.setattr(
-        "surgery.pipeline.delivery.execution.save_with_companions",
+        "surgery.commands.run.execution.save_with_companions",
         lambda *arguments: saves.append(arguments) or save_with_companions(*arguments),
     )
     for version in (1, 2):

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from polygraphy.json import load_json
 
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from surgery.verify.exchange import encode_outputs
 from tests.int8.nets import kernel, net, samples
 from tests.models import f32, i64, run

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from surgery import Pipeline, load_onnx_model, save_onnx_model
-from surgery.deploy.provenance import read_provenance
+from surgery.deploy.engine_record import read_engine_record
 from surgery.storage.save import save_with_companions
 from surgery.storage.transaction import file_sha256
 from tests.models import noise, parse, weights
@@ -37,14 +37,14 @@ def engines(folder="out"):
 def test_an_engine_stays_while_it_is_right_and_is_then_moved_aside(convert, board):
     convert(chain(1), **QUICK)
     board("out/net.build.sh", ENGINE="first")
-    assert read_provenance(Path("out/net.engine")).model_sha256 == file_sha256(Path("out/net.onnx"))
+    assert read_engine_record(Path("out/net.engine")).model_sha256 == file_sha256(Path("out/net.onnx"))
     assert "moved aside" not in convert(**QUICK, report=True)
     assert engines() == {"net.engine": "first"}
     assert "out/net.engine is now net.engine.stale-1" in convert(chain(1, seed=1), **QUICK)
     board("out/net.build.sh", ENGINE="second")
     convert(**QUICK, build={"script_only": True, "dla_core": 1})  # the same model, with other options
     assert engines() == {"net.engine.stale-1": "first", "net.engine.stale-2": "second"}
-    assert read_provenance(Path("out/net.engine.stale-2")).model == "net.onnx"
+    assert read_engine_record(Path("out/net.engine.stale-2")).model == "net.onnx"
     assert not Path("out/net.build.log").exists()
 
 
@@ -125,7 +125,7 @@ def test_the_script_notices_every_file_of_another_run(convert, board):
 def test_after_a_kill_at_any_step_and_a_rerun_only_the_new_models_files_remain(folder, monkeypatch, first, killed):
     saves = []
     monkeypatch.setattr(
-        "surgery.pipeline.delivery.execution.save_with_companions",
+        "surgery.commands.run.execution.save_with_companions",
         lambda *arguments: saves.append(arguments) or save_with_companions(*arguments),
     )
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -156,7 +156,7 @@ def test_after_a_kill_at_any_step_and_a_rerun_only_the_new_models_files_remain(f
 def test_a_version_1_record_and_journal_are_read(convert):
     shutil.copytree(Path(__file__).parent / "stored/v1-engine", "out")
     record = json.loads(Path("out/fast.plan.source.json").read_text())
-    assert read_provenance(Path("out/fast.plan")).conversion == record["conversion"]
+    assert read_engine_record(Path("out/fast.plan")).conversion == record["conversion"]
     convert(**QUICK)
     assert {name for name in os.listdir("out") if not name.startswith("net.")} == {
         "fast.plan.stale-1",

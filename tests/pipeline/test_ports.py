@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from surgery.pipeline.running import ports
+from surgery.passes import adapting as ports
 from tests.int8.nets import as_built, classifier, kernel, net, quantize, samples
 from tests.models import f32, feeds_for, i64, noise, ops, parse, run
 

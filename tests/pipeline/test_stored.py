@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError
-from surgery.pipeline.records.needs import BuildNeeds, read_build_needs, read_quantization
+from surgery.deploy.manifest import BuildNeeds, read_build_needs, read_quantization
 from surgery.storage.load import load_source
 from tests.models import noise, run, weights
 

@@ -188,10 +188,10 @@ def test_objects_serve_as_passes_in_python():
 
 def test_a_pass_states_its_order_and_preconditions():
     class Picky(Pass):
-        def objection(self, earlier, target):
+        def order_error(self, earlier, target):
             return None if earlier else "Put simplify first."
 
-        def unmet(self, model, context):
+        def unmet_precondition(self, model, context):
             return "there is no Gemm"
 
     with pytest.raises(SurgeryError, match=r"Picky cannot run here. Put simplify first"):

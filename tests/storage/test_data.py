@@ -12,9 +12,9 @@ from PIL import Image
 from polygraphy.json import save_json
 
 from surgery import PassManager, SurgeryError
-from surgery.storage.dataset import Dataset
-from surgery.storage.declaration import Data
-from surgery.storage.samples import Input
+from surgery.data.dataset import Dataset
+from surgery.data.declaration import Data
+from surgery.data.samples import Input
 from tests.models import noise
 
 RED = (255, 51, 0)

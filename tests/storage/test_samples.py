@@ -3,9 +3,9 @@ import onnx_ir as ir
 import pytest
 
 from surgery import SurgeryError
-from surgery.storage.folders import sample_files
-from surgery.storage.noise import noise as drawn
-from surgery.storage.samples import Input, read_samples
+from surgery.data.folders import sample_files
+from surgery.data.noise import noise as drawn
+from surgery.data.samples import Input, read_samples
 from tests.models import noise
 
 IMAGE = Input("image", ir.DataType.FLOAT, ir.Shape([1, 3, 2]))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from surgery import PassManager, Pipeline, VerificationError
-from surgery.pipeline.inspection.comparing import compare_files
+from surgery.commands.compare import compare_files
 from surgery.verify.exchange import encode_outputs, read_outputs
 from surgery.verify.sets import as_sets
 from tests.models import f32, i64, noise, parse

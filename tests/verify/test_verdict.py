@@ -5,8 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from surgery import PassManager, SurgeryError, VerificationError
-from surgery.deploy.options import Range
-from surgery.pipeline.delivery.verdict import verification_lines
+from surgery.commands.verdict import verification_lines
+from surgery.data.profile import Range
 from surgery.report import Observer
 from tests.models import batchnorm, conv_bn_relu, f32, i64, noise, parse
 from tests.verify.test_choices import scaling

@@ -4,10 +4,10 @@ import onnxruntime
 import pytest
 
 from surgery import Pass, PassManager, SurgeryError, VerificationError
-from surgery.graph.outline import Outline
+from surgery.graph.snapshot import Snapshot
 from surgery.runtime import session
 from surgery.runtime.runner import open_runner
-from surgery.runtime.standins import StandIns
+from surgery.runtime.stubs import Stubs
 from surgery.verify.metric import Difference
 from surgery.verify.reference import Reference
 from tests.models import conv_bn_relu, f32, i64, noise, parse
@@ -46,7 +46,7 @@ def two_layers():
 def test_half_rounding_really_happens(dtype, body, x, expected):
     source = parse(f"({dtype}[1] x) => ({dtype}[1] y) {{ {body} }}", opset=19, one=np.array(1, np.float16))
     model = PassManager([], verify=False).run(source).model
-    with open_runner(Outline.of(model), StandIns()) as runner:
+    with open_runner(Snapshot.of(model), Stubs()) as runner:
         assert runner.run({"x": f32([x])})["y"].tolist() == [expected]
 
 

@@ -66,9 +66,9 @@ def test_two_sets_of_weights_are_not_chosen_between():
 def test_every_tensor_without_a_partner_is_listed():
     new = {name: array for name, array in NEW.items() if name != "fc.bias"}
     new |= {"aux.10.weight": noise(3), "aux.2.weight": noise(3, seed=1)}
-    with pytest.raises(SurgeryError) as refusal:
+    with pytest.raises(SurgeryError) as error:
         load(export(OLD), new, ignore="axu.*")
-    lines = str(refusal.value).split("\n")
+    lines = str(error.value).split("\n")
     assert lines[1:6] == [
         "In the model and not in the checkpoint (1):",
         "    fc.bias [5]",

@@ -153,9 +153,9 @@ def test_without_a_base_neither_rules_nor_a_stripped_checkpoint_get_raw_tensors_
     pairs = dict(zip(("conv1.weight", "shift", "conv2.weight", "conv2.bias", "fc.weight"), stored, strict=False))
     if form == "dynamo":
         del pairs["shift"]
-    with pytest.raises(SurgeryError, match=r"The exporter (computed|folded)") as refusal:
+    with pytest.raises(SurgeryError, match=r"The exporter (computed|folded)") as error:
         load(model, raw, map=pairs, ignore=["shift", "*_bias"] if form == "dynamo" else [])
-    assert {stored[0], stored[4]} <= set(str(refusal.value).split())
+    assert {stored[0], stored[4]} <= set(str(error.value).split())
 
 
 def test_a_folded_bias_is_not_loaded_raw_beside_a_kernel_that_is_kept():

@@ -8,7 +8,7 @@ import pytest
 
 from surgery import Observer, PassManager, SurgeryError, VerificationError
 from surgery.graph import rewrite
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from tests.models import f32, i64, noise, ops, parse, weights
 from tests.weights.nets import chain, error, export, load, named, saved, state, through
 

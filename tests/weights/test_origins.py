@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from surgery import PassManager, SurgeryError
-from surgery.pipeline.schema.settings import default_passes
+from surgery.pipeline.settings import default_passes
 from surgery.weights.listing import list_weights
 from tests.models import noise, parse, weights
 from tests.weights.nets import chain, export, loading, named, state, through
@@ -20,7 +20,9 @@ OLD = state(1)
 
 def origins(model, *passes, **settings):
     result = PassManager(list(passes), **{"verify": False} | settings).run(model)
-    return {each.name: (set(each.lineage.sources), list(each.lineage.passes)) for each in list_weights(result.model)}
+    return {
+        each.name: (set(each.provenance.sources), list(each.provenance.passes)) for each in list_weights(result.model)
+    }
 
 
 def test_the_manifest_and_the_list_name_each_weights_sources_and_passes(surgery):

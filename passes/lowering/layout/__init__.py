@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.lowering.kit import Kit, Lowering, lowering
+from surgery.passes.lowering.builder import Lowering, LoweringBuilder, lowering
 from surgery.passes.lowering.layout.foreign import FOREIGN, describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import Layout, from_physical
 from surgery.passes.lowering.layout.ops import DESCRIBED
@@ -21,7 +21,7 @@ from surgery.passes.lowering.layout.ops import DESCRIBED
 
 def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
     @lowering(*dict.fromkeys((*DESCRIBED, *FOREIGN)), when="always", any_rank=True)
-    def brought_to_rank_4(b: Kit, node: ir.Node) -> list[ir.Value] | None:
+    def brought_to_rank_4(b: LoweringBuilder, node: ir.Node) -> list[ir.Value] | None:
         """Tensors of any other rank, and NHWC ones, get a rank-4 layout. Conv1d and 1-D pools become 2-D, and Gemm and
         MatMul with constant weights become Conv.
         """

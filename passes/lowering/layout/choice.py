@@ -15,7 +15,7 @@ import onnx_ir as ir
 from surgery.dla.targets import Dla
 from surgery.graph.constants import is_weight, live_inputs
 from surgery.graph.nodes import PRODUCTS, is_op, operand
-from surgery.graph.rewrite import Declined
+from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.layout.costs import IMPOSSIBLE, REFUSED, Way, Work, way_of, work_of
@@ -131,7 +131,7 @@ def choose_layouts(
     ops: dict[ir.Node, Op] = {}
     for node in graph:
         if has_a_layout(node, dla) and is_free(node):
-            with contextlib.suppress(Declined):
+            with contextlib.suppress(MatchFailure):
                 ops[node] = describe_for(node, dla)
     leading = (shape[0] for shape in map(static_shape, graph.inputs) if shape)
     problem = _Problem(ops, {node: work_of(op, dla) for node, op in ops.items()}, next(leading, 1))

@@ -14,10 +14,10 @@ from surgery.dla.targets import Dla
 from surgery.graph.constants import is_weight, scalar_of
 from surgery.graph.indexing import reduced_axes
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, attribute, input_at, is_op, operand
-from surgery.graph.rewrite import Declined, known, need
+from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.layout.layouts import Layout, to_physical
 from surgery.passes.lowering.layout.ops import DESCRIBED, Op, axis_of, copy_of, describe, on_first_input, registrar
 from surgery.passes.lowering.strides import Shape
@@ -39,7 +39,7 @@ def describe_for(node: ir.Node, dla: Dla) -> Op:
         try:
             need(node.outputs[0].dtype in DLA_TYPES or not is_op(node, *PRODUCTS), "it does not work on floats")
             return describe(node)
-        except Declined:
+        except MatchFailure:
             if dla.gpu_fallback or not is_op(node, *_DESCRIBERS):
                 raise
     return _DESCRIBERS[node.op_type](node)
@@ -61,7 +61,7 @@ def _on_inputs(
     """An op whose inputs all have a layout. They broadcast along all but their last `own_axes`."""
     shared = len(result) - own_axes
 
-    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
         inputs = [
             to_physical(b, operand(node, index), shape, layout, (*result[:shared], *shape[shared:]))
             for index, shape in enumerate(shapes)
@@ -103,7 +103,7 @@ def _gather(node: ir.Node) -> Op:
     """A Gather adds its indices' rank to its data's, so they alone are a vector."""
     axis, shape, count = axis_of(node), sizes_of(operand(node)), math.prod(sizes_of(node.inputs[1]))
 
-    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
         data, index = to_physical(b, operand(node), shape, layout), b.reshaped(operand(node, 1), [count])
         return [b.Gather(data, index, axis=layout.slot_of(axis))]
 
@@ -116,7 +116,7 @@ def _along_an_axis(node: ir.Node) -> Op:
     picks, shape = is_op(node, "ArgMax", "ArgMin"), sizes_of(operand(node))
     axis = axis_of(node, 0 if picks else -1)
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> list[ir.Value]:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> list[ir.Value]:
         attributes = {**node.attributes, "axis": layout.slot_of(axis), **({"keepdims": 1} if picks else {})}
         return b.several(node.op_type, len(node.outputs), x, *node.inputs[1:], **attributes)
 
@@ -153,13 +153,13 @@ def _layer_norm(node: ir.Node) -> Op:
     need(all(map(is_weight, parameters)), "its scale or bias is not constant")
     need(all(set(aligned(sizes_of(each), len(shape))[:axis]) <= {1} for each in parameters), "its scale varies by row")
 
-    def as_a_vector(b: Kit, value: ir.Value) -> ir.Value:
+    def as_a_vector(b: LoweringBuilder, value: ir.Value) -> ir.Value:
         if sizes_of(value) == merged[-1:]:
             return value
         own = aligned(sizes_of(value), len(shape))[axis:]
         return b.derived(value, lambda array: np.broadcast_to(array.reshape(own), inner), merged[-1:], ".rank4")
 
-    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
         inputs = [to_physical(b, operand(node), merged, layout), *(as_a_vector(b, each) for each in parameters)]
         return b.several(node.op_type, len(node.outputs), *inputs, **{**node.attributes, "axis": -1})
 
@@ -185,7 +185,7 @@ def _quantizer(node: ir.Node) -> Op:
         return on_first_input(node, copy_of(node))
     axis = axis_of(node, 1)
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         return b.node(node.op_type, x, *node.inputs[1:], **{**node.attributes, "axis": layout.slot_of(axis)})
 
     return on_first_input(node, make, axes=[axis])

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from surgery.graph.constants import Array, is_constant, is_weight
 from surgery.graph.nodes import attribute, operand
 from surgery.graph.shapes import sizes_of
-from surgery.passes.lowering.kit import Kit
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.strides import Shape, Step
 
 _MOST_AXES = 6  # beside the batch. With more, their order is kept
@@ -76,7 +76,9 @@ def _orders(axes: list[int]) -> list[Shape]:
     return list(dict.fromkeys(orders))
 
 
-def to_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout, full: Shape | None = None) -> ir.Value:
+def to_physical(
+    b: LoweringBuilder, value: ir.Value, shape: Shape, layout: Layout, full: Shape | None = None
+) -> ir.Value:
     """A value, read as this shape, in the layout. A constant that broadcasts to `full` within a slot is repeated."""
     order = layout.order(len(shape))
     if not is_constant(value):
@@ -94,7 +96,9 @@ def to_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout, full: Sha
     return b.derived(value, arranged, layout.physical(repeated), ".rank4")
 
 
-def _quantized_in(b: Kit, weight: ir.Value, shape: Shape, layout: Layout, full: Shape | None) -> ir.Value | None:
+def _quantized_in(
+    b: LoweringBuilder, weight: ir.Value, shape: Shape, layout: Layout, full: Shape | None
+) -> ir.Value | None:
     """The stored numbers take the layout, and their Q/DQ follow. None if the scales have no axis of their own there."""
     node, rank = weight.producer(), len(sizes_of(weight))
     assert node is not None
@@ -109,6 +113,6 @@ def _quantized_in(b: Kit, weight: ir.Value, shape: Shape, layout: Layout, full: 
     return b.node(node.op_type, stored, *node.inputs[1:], **attributes)
 
 
-def from_physical(b: Kit, value: ir.Value, shape: Shape, layout: Layout) -> ir.Value:
+def from_physical(b: LoweringBuilder, value: ir.Value, shape: Shape, layout: Layout) -> ir.Value:
     step = layout.leaving(shape)
     return b.transposed(b.reshaped(value, step.shape), step.order)

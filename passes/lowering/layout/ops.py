@@ -16,16 +16,16 @@ import onnx_ir as ir
 from surgery.graph.constants import Array, array_of, is_constant, is_weight, scalar_of
 from surgery.graph.indexing import pad_sizes, reduced_axes, slice_ranges
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
-from surgery.graph.rewrite import known, need, need_thawed
+from surgery.graph.rewrite import known, need, need_unfrozen
 from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.channelwise import POINTWISE
-from surgery.passes.lowering.kit import Kit
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, to_physical
 from surgery.passes.lowering.resizing import resize_scales, resized_axes, restated
 from surgery.passes.lowering.strides import Shape
 
-Emit = Callable[[Kit, Layout], Sequence[ir.Value]]
+Emit = Callable[[LoweringBuilder, Layout], Sequence[ir.Value]]
 _SPATIAL, _ANYWHERE = (HEIGHT, WIDTH), (CHANNELS, HEIGHT, WIDTH)
 _VARIABLE = "its parameters are not constant"
 
@@ -89,7 +89,7 @@ _describes = registrar(_DESCRIBERS)
 
 
 def on_first_input(
-    node: ir.Node, make: Callable[[Kit, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
+    node: ir.Node, make: Callable[[LoweringBuilder, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
     result: Shape | None = None, **wants: Any,
 ) -> Op:  # fmt: skip
     """An op with one data input. `result` is its output's shape with the rank of that input, if it has another."""
@@ -97,14 +97,14 @@ def on_first_input(
     outputs = [sizes_of(value) for value in node.outputs if value.name] if result is None else [result]
     shape = aligned(sizes_of(operand(node)), len(outputs[0]))
 
-    def emit(b: Kit, layout: Layout) -> Sequence[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> Sequence[ir.Value]:
         made = make(b, to_physical(b, operand(node), shape, layout), layout)
         return [made] if isinstance(made, ir.Value) else made
 
     return Op(node, {0: shape}, outputs, emit, **wants)
 
 
-def copy_of(node: ir.Node) -> Callable[[Kit, ir.Value, Layout], ir.Value]:
+def copy_of(node: ir.Node) -> Callable[[LoweringBuilder, ir.Value, Layout], ir.Value]:
     return lambda b, x, _: b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
 
 
@@ -138,7 +138,7 @@ def _many_inputs(node: ir.Node) -> Op:
     full, axes = sizes_of(node.outputs[0]), [axis_of(node)] if is_op(node, "Concat") else []
     shapes = {index: aligned(sizes_of(value), len(full)) for index, value in enumerate(node.inputs)}
 
-    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
         ports = {operand(node, index): shape for index, shape in shapes.items()}
         made = {each: to_physical(b, each, shape, layout, None if axes else full) for each, shape in ports.items()}
         attributes = {"axis": layout.slot_of(axes[0])} if axes else {}
@@ -173,7 +173,7 @@ def _slice(node: ir.Node) -> Op:
     shape = sizes_of(operand(node))
     ranges = {a: kept for a, kept in known(slice_ranges(node), _VARIABLE).items() if kept != range(shape[a])}
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         cuts = []
         for axis, kept in ranges.items():
             step = kept.step if len(kept) > 1 else 1
@@ -203,7 +203,7 @@ def _pad(node: ir.Node) -> Op:
     borders, fill = known(pad_sizes(node), _VARIABLE)
     axes, mode = [axis for axis, border in enumerate(borders) if any(border)], attribute(node, "mode", "constant")
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         pads = np.zeros((2, 4), np.int64)
         for axis in axes:
             pads[:, layout.slot_of(axis)] = borders[axis]
@@ -214,7 +214,7 @@ def _pad(node: ir.Node) -> Op:
 
 @_describes("Tile", "Expand")
 def _repeat(node: ir.Node) -> Op:
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         shape = np.array(layout.physical(sizes_of(node.outputs[0])), np.int64)
         return b.node(node.op_type, x, shape // sizes_of(x) if is_op(node, "Tile") else shape)
 
@@ -227,7 +227,7 @@ def _resize(node: ir.Node) -> Op:
     blends = attribute(node, "mode", "nearest") != "nearest" and len(sizes_of(operand(node))) != 4
     need(len(axes) <= 2 or not blends, "it interpolates along three axes, which runtimes do not do in rank 4")
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         by_slot = {layout.slot_of(axis): axis for axis in axes}
         parameters, attributes = restated(node, [by_slot.get(slot) for slot in range(4)], sizes_of(x))
         return b.Resize(x, *parameters, **attributes)
@@ -261,7 +261,7 @@ def _windowed(node: ir.Node) -> Op:
     dilated_pool = is_op(node, "MaxPool", "AveragePool") and max(attribute(node, "dilations", [1])) > 1
     need(not (dilated_pool and "SAME" in attribute(node, "auto_pad", "")), "runtimes disagree on its auto_pad")
 
-    def make(b: Kit, x: ir.Value, layout: Layout) -> ir.Value:
+    def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         def pair(own: int, other: int) -> list[int]:
             return [own, other] if layout.slot_of(2) == HEIGHT else [other, own]
 
@@ -291,7 +291,7 @@ def _dense(node: ir.Node) -> Op:
     left = is_constant(node.inputs[0]) and is_op(node, "MatMul")
     x, weight = operand(node, int(left)), operand(node, int(not left))
     need(is_constant(weight) or _is_a_quantized_matrix(node), "its weights are not constant")
-    need_thawed([weight])
+    need_unfrozen([weight])
     need(not attribute(node, "transA"), "its input is transposed")
     need(set(sizes_of(weight)[:-2]) <= {1}, "it has a matrix of weights for each sample")
     shape, by_rows = sizes_of(x), left or attribute(node, "transB", 0)
@@ -303,7 +303,7 @@ def _dense(node: ir.Node) -> Op:
         array = array.reshape(filters, -1) if by_rows else array.reshape(-1, filters).T
         return array if alpha == 1 else array.astype(np.float64) * alpha
 
-    def emit(b: Kit, layout: Layout) -> list[ir.Value]:
+    def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
         if is_constant(weight):
             kernel = b.derived(weight, by_filter, (filters, shape[axis], 1, 1), ".conv")
         else:

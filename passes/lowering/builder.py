@@ -1,0 +1,242 @@
+"""What a lowering rule is made with: a builder that knows the DLA, and that can try forms and keep the cheapest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.dla import cost
+from surgery.dla.support import unsupported_reason
+from surgery.dla.targets import Dla
+from surgery.graph.bounds import Prover
+from surgery.graph.constants import Array, as_tensor, constant_value, derive, is_constant, read, tensor_of
+from surgery.graph.nodes import VIEWS, is_op, sole_consumer
+from surgery.graph.rewrite import Builder, MatchFailure, Replacement, known, need
+from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.base import MAX_STEPS
+from surgery.passes.lowering.infinities import Infinities
+from surgery.runtime.evaluate import evaluate
+from surgery.runtime.session import RunError
+
+Form = Callable[[], ir.Value | None]  # None, or a decline, where it does not apply
+# refused: a support check or a caveat objects to the node. cheaper: the result costs no more than what it replaces.
+When = Literal["refused", "cheaper", "always"]
+
+
+Test = Callable[[ir.Node], bool]
+
+_PROMISE = "If the inputs never hold one, set assume_finite in lower-for-dla"
+_SPREADS_INFINITIES = f"its form on the DLA multiplies by 0, which would turn an infinity into NaN. {_PROMISE}"
+_SPREADS_NAN = f"its form on the DLA would copy a NaN to other places before the model tests for it. {_PROMISE}"
+
+
+class LoweringBuilder(Builder):
+    def __init__(
+        self,
+        builder: Builder,
+        dla: Dla,
+        *,
+        pinned: Test,
+        left: Test,
+        bounds: Prover | None = None,
+        infinities: Infinities | None = None,
+        max_steps: int = MAX_STEPS,
+    ) -> None:
+        vars(self).update(vars(builder))  # the same lists, so the driver sees what is built here
+        self.dla = dla
+        self.pinned = pinned  # whether the user wants a node off the DLA, so that no rule may absorb it
+        self.left = left  # whether it is pinned, or rewriting it was tried and was not worth it
+        self.bounds = bounds or Prover()
+        self.max_steps = max_steps
+        self._infinities = infinities  # None if the user has promised that there are none
+
+    def spreads_safely(self, *, dropped: bool = False) -> bool:
+        """Whether a form may multiply by 0 here. `dropped` says that some numbers are multiplied by nothing else."""
+        return self._infinities is None or not self._infinities.survives(self.root, dropped=dropped)
+
+    def need_safe_zeros(self, *, dropped: bool = False) -> None:
+        need(self.spreads_safely(dropped=dropped), _SPREADS_INFINITIES)
+
+    def need_no_test_for_nan(self) -> None:
+        """For a form that is right for an infinity, but copies a NaN to other places."""
+        need(self._infinities is None or not self._infinities.is_tested_later(self.root), _SPREADS_NAN)
+
+    def sole_producer(self, value: ir.Value) -> ir.Node | None:
+        """The node that makes a rank-4 value, if only one node needs it and it may be replaced."""
+        node, shape = value.producer(), static_shape(value)
+        if node is None or value.is_graph_output() or sole_consumer(value) is None or self.pinned(node):
+            return None
+        return node if len(node.outputs) == 1 and node.domain == "" and len(shape or ()) == 4 else None
+
+    def cheapest(self, *forms: Form) -> ir.Value:
+        """The form with the fewest refused nodes, then the least cost. Declines as the first did, if all do."""
+        tried: list[tuple[tuple[int, float], ir.Value]] = []
+        declines: list[MatchFailure] = []
+        for form in forms:
+            start = len(self.nodes)
+            try:
+                if (value := form()) is not None:
+                    tried.append((self.price(self.ancestry(value, start=start)), value))
+            except MatchFailure as why:
+                declines.append(why)
+        if not tried:
+            raise declines[0] if declines else MatchFailure("it has no form that the DLA runs")
+        return min(tried, key=lambda each: each[0])[1]
+
+    def first(self, *forms: Form) -> ir.Value:
+        """The first form that the DLA runs whole, or else the last."""
+        for form in forms[:-1]:
+            start = len(self.nodes)
+            try:
+                if (value := form()) is not None and not self.price(self.ancestry(value, start=start))[0]:
+                    return value
+            except MatchFailure:
+                continue
+        return self.cheapest(forms[-1])
+
+    def price(self, nodes: Sequence[ir.Node]) -> tuple[int, float]:
+        refused = sum(
+            not is_op(node, *VIEWS) and unsupported_reason(node, self.dla, self.opsets) is not None for node in nodes
+        )
+        return refused, cost.seconds(nodes)
+
+    def probed(self, op_type: str, /, *arrays: Array | None, **attributes: Any) -> Array:
+        """What the runtime that verifies makes of an op on these numbers. Nothing is built."""
+        inputs = [None if each is None else constant_value("in", as_tensor(each)) for each in arrays]
+        result = ir.Value(name="out", type=ir.TensorType(ir.DataType.FLOAT))
+        try:
+            return read(known(evaluate(ir.node(op_type, inputs, attributes, outputs=[result]), self.opsets)[0], ""))
+        except RunError:
+            raise MatchFailure("ONNX Runtime cannot compute it") from None
+
+    def numbers(self, array: Any, like: ir.Value, name: str | None = None, of: Sequence[ir.Value] = ()) -> ir.Value:
+        """A constant of a value's type."""
+        tensor = as_tensor(array, like.dtype)
+        need(
+            np.isfinite(read(tensor)).all() or not np.isfinite(array).all(),
+            f"its constants would overflow {like.dtype}",
+        )
+        return self.constant(tensor, name, of=of)
+
+    def derived(
+        self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str, *,
+        elementwise: bool = False,
+    ) -> ir.Value:  # fmt: skip
+        """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""
+        tensor = known(tensor_of(source), "its weights are not constant")
+        name = source.name or "weight"
+        name += "" if suffix in name else suffix
+        return self.constant(derive(tensor, how, shape=tuple(shape), elementwise=elementwise), name, of=[source])
+
+    def reshaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+        if tuple(shape) == sizes_of(x):
+            return x
+        if is_constant(x):
+            return self.derived(x, lambda array: array, shape, ".moved", elementwise=True)
+        return self.node("Reshape", x, np.array(shape, np.int64))
+
+    def transposed(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
+        if list(order) == sorted(order):
+            return x
+        if is_constant(x):
+            return self.derived(x, lambda array: array.transpose(order), (sizes_of(x)[a] for a in order), ".moved")
+        return self.node("Transpose", x, perm=list(order))
+
+    def swapped(self, x: ir.Value, first: int, second: int) -> ir.Value:
+        """Two axes exchanged. Where that moves no number, it is a Reshape."""
+        order, shape = list(range(4)), sizes_of(x)
+        order[first], order[second] = second, first
+        moved = [axis for axis in order if shape[axis] != 1]
+        return (
+            self.reshaped(x, [shape[axis] for axis in order]) if moved == sorted(moved) else self.transposed(x, order)
+        )
+
+    def cropped(self, x: ir.Value, spans: dict[int, tuple[int, int]]) -> ir.Value:
+        """A Slice by axis. Its bounds are INT32 and its steps are spelled out: TensorRT makes one layer of that."""
+        cuts = [(*span, axis, 1) for axis, span in spans.items() if span != (0, sizes_of(x)[axis])]
+        if cuts and is_constant(x):
+            kept = tuple(slice(*spans.get(axis, (0, size))) for axis, size in enumerate(sizes_of(x)))
+            return self.derived(x, lambda array: array[kept], (each.stop - each.start for each in kept), ".picked")
+        return self.node("Slice", x, *np.array(cuts, np.int32).T) if cuts else x
+
+    def split(self, x: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
+        return [x] if len(sizes) == 1 else self.several("Split", len(sizes), x, np.array(sizes, np.int64), axis=axis)
+
+    def summed(self, terms: Sequence[ir.Value], op_type: str = "Add") -> ir.Value:
+        """Pairs, then pairs of pairs, which rounds less than a running total."""
+        if len(terms) == 1:
+            return terms[0]
+        half = len(terms) // 2
+        return self.node(op_type, self.summed(terms[:half], op_type), self.summed(terms[half:], op_type))
+
+    def reduced(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self.opsets[""] >= (13 if op_type == "ReduceSum" else 18):
+            return self.node(op_type, x, np.array(axes, np.int64))
+        return self.node(op_type, x, axes=list(axes))
+
+    def scaled(
+        self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None,
+        gain_of: Sequence[ir.Value] = (), shift_of: Sequence[ir.Value] = (),
+    ) -> ir.Value:  # fmt: skip
+        """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer.
+
+        `gain_of` and `shift_of` are the constants that gave those numbers.
+        """
+        zeros, stem = np.zeros(sizes_of(x)[1]), name or self.root.outputs[0].name
+        parts = {"gain": zeros + gain, "shift": zeros + shift, "mean": zeros, "variance": zeros + 1}
+        of = {"gain": gain_of, "shift": shift_of}
+        parameters = (self.numbers(part, x, f"{stem}.{word}", of.get(word, ())) for word, part in parts.items())
+        return self.node("BatchNormalization", x, *parameters, epsilon=0.0)
+
+
+Apply = Callable[[LoweringBuilder, ir.Node], Replacement]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    op_types: tuple[str, ...]
+    apply: Apply
+    when: When
+    any_rank: bool  # else it sees only nodes whose computed tensors have rank 4
+    any_type: bool = False  # else it sees only nodes that compute on floats
+    lifts: bool = False  # it only changes ranks. With no GPU fallback, it sees every node that is not pinned
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__.replace("_", " ")
+
+    @property
+    def summary(self) -> str:
+        """The docstring's first paragraph, which is the rule's line in the manual."""
+        return " ".join(inspect.cleandoc(self.apply.__doc__ or "").partition("\n\n")[0].split())
+
+
+def lowering(
+    *op_types: str, when: When = "refused", any_rank: bool = False, any_type: bool = False
+) -> Callable[[Apply], Lowering]:
+    return lambda apply: Lowering(op_types, apply, when, any_rank, any_type)
+
+
+def factors(number: int, limit: int) -> list[int] | None:
+    """The number as a product of factors up to the limit, largest first. None if a prime factor passes it."""
+    found = []
+    while number > 1:
+        found.append(largest_divisor(number, limit))
+        if found[-1] == 1:
+            return None
+        number //= found[-1]
+    return found
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return next(each for each in range(min(number, limit), 0, -1) if number % each == 0)
+
+
+def shares(total: int, parts: int) -> list[int]:
+    """Nearly equal whole parts."""
+    return [total // parts + (index < total % parts) for index in range(parts)]

@@ -1,0 +1,93 @@
+"""What `audit` finds: a real build's placement, and where the prediction for its model was wrong."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from surgery.deploy.audit.agreement import Agreement, Audited, Miss
+from surgery.deploy.audit.files import read_record
+from surgery.deploy.audit.record import Record
+from surgery.deploy.audit.verdict import judge
+from surgery.dla.targets import DEFAULT_TARGET, runs_on, target_for
+from surgery.errors import SurgeryError, count, listing
+from surgery.pipeline.settings import parse_shapes
+from surgery.report import Observer
+from surgery.storage.paths import as_path
+
+if TYPE_CHECKING:
+    from surgery.commands.check.findings import Finding, Findings
+
+
+def audit_log(
+    log: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, *, target: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None, data: str | None = None, observer: Observer | None = None,
+) -> Audited:  # fmt: skip
+    """The model's target is `target`, else its manifest's, else the one that the log shows."""
+    record = read_record(as_path(log))
+    if model is None:
+        return Audited(judge(record))
+    from surgery.commands.check.findings import check_model
+
+    seen = record.tensorrt and target_for(record.tensorrt, record.device or "")
+    default = seen.name if seen else DEFAULT_TARGET
+    shapes = shapes or _shapes_of(record)
+    findings = check_model(
+        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, cures=False
+    )
+    return against(record, findings)
+
+
+def _shapes_of(record: Record) -> dict[str, tuple[int, ...]]:
+    """Those with which trtexec pinned a dynamic model."""
+    return parse_shapes(re.findall(r"--shapes=(\S+)", record.command or "")[:1])
+
+
+def against(record: Record, findings: Findings) -> Audited:
+    nodes = {_layer_name(each): each for each in findings.nodes}
+    doubts = _check_same_model(record, nodes)
+    ops = {name: each.place.op for name, each in nodes.items()}
+    audit = judge(record, ops, (name for name, each in nodes.items() if each.folded))
+    notices, target = [*audit.notices, *findings.notices, *doubts], findings.target
+    if record.tensorrt and not runs_on(target, record.tensorrt):
+        notices.append(f"The prediction is for {target.name}, which does not have TensorRT {record.tensorrt}.")
+
+    actual = dict.fromkeys(audit.dla_layers, "dla") | dict.fromkeys(audit.gpu_layers, "gpu")
+    compared = {name: each for name, each in nodes.items() if name in actual and each.place.device != "io"}
+    misses, pins = [], {"gpu": list[str](), "dla": list[str]()}
+    for name, each in compared.items():
+        place = each.place
+        predicted = "gpu" if each.past_the_limit else place.device
+        if predicted != actual[name]:
+            reason = audit.gpu_layers.get(name) or place.reason or "it was expected past the limit of loadables"
+            misses.append(Miss(name, place.op, predicted, actual[name], reason))
+            if actual[name] == "gpu" or place.pinned or each.past_the_limit:  # `dla` cannot overrule a support check
+                pins[actual[name]].append(glob.escape(each.addressed_as))
+    most = target.dla.max_loadables if target.dla else 0
+    loadables = min(len(findings.placement.loadables), most)
+    return Audited(replace(audit, notices=notices), Agreement(target.name, len(compared), loadables, misses, pins))
+
+
+def _layer_name(finding: Finding) -> str:
+    """TensorRT calls a node that has no name after its first output."""
+    place = finding.place
+    unnamed = re.fullmatch(rf"{re.escape(place.op)}\((.*)\)", place.name, re.DOTALL)
+    return f"node_of_{unnamed[1]}" if unnamed else place.name
+
+
+def _check_same_model(record: Record, nodes: Iterable[str]) -> list[str]:
+    """Notices. A few strange names are no proof: they may be from a subgraph, or helpers that we do not know."""
+    bare, known = judge(record), set(nodes)
+    named = [*bare.dla_layers, *bare.gpu_layers]
+    strangers = [name for name in named if name not in known and name.rpartition("_")[0] not in known]
+    sentence = (
+        f"The log names {count(len(strangers), 'layer')} that the model lacks, such as {listing(strangers, 2)}. "
+        "Give --model the very file that was built."
+    )
+    if len(strangers) > min(len(named) / 2, max(len(named) / 10, 2)):
+        raise SurgeryError(sentence)
+    return [sentence] if strangers else []

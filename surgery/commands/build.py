@@ -1,0 +1,156 @@
+"""Building an engine for a model that is already converted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from surgery.commands.builders import Here, OnBoard, on_board, ready_tensorrt
+from surgery.data.preparing import prepare
+from surgery.deploy.audit.agreement import Audited
+from surgery.deploy.companions import cache_path, manifest_path, originals_of, script_path
+from surgery.deploy.manifest import BuildNeeds, read_build_needs, read_quantization
+from surgery.deploy.options import EngineOptions
+from surgery.deploy.planning import (
+    Piece,
+    check_formats,
+    check_replace_no_model,
+    files_of,
+    limits_of,
+    on_the_gpu,
+    plan_for,
+)
+from surgery.deploy.staleness import record_for
+from surgery.deploy.trtexec import check_script_formats
+from surgery.dla.placement import predict
+from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
+from surgery.errors import SurgeryError, listing
+from surgery.passes.catalog import Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq
+from surgery.report import Observer
+from surgery.storage.load import Source, load_source
+from surgery.storage.paths import as_path, check_distinct
+from surgery.storage.transaction import check_destination, write_files
+from surgery.weights.record import passes_on_record
+
+# After one of these passes, the model alone does not say how it must be built.
+_NEED_THE_MANIFEST = frozenset(each.pass_name for each in (Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    files: list[Path]  # the engine first
+    audits: list[Audited]  # of a build on a board
+
+
+def build_from(
+    model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None = None,
+    device: str | None = None, shapes: Mapping[str, Sequence[int]] | None = None, host: str | None = None,
+    measure: bool = True, options: Mapping[str, Any] | None = None, observer: Observer | None = None,
+    data: str | None = None,
+) -> Outcome:  # fmt: skip
+    """Build a model as it is, here or on a `host`. Its manifest gives the target, the pins and the options.
+
+    `options` are keys of a pipeline's `build` section, which replace the manifest's.
+    """
+    observer, engine = observer or Observer(), as_path(engine)
+    given = EngineOptions.parse(options or {}, "the build's options")
+    platform = None if target is None else target_named(target)
+    check_destination(engine)
+    observer.working("Loading the model")
+    source = load_source(model)
+    if (stored := read_build_needs(source)) is None:
+        _refuse_if_converted(source)
+    with contextlib.ExitStack() as stack:
+        board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
+        platform = platform or (target_named(stored.target) if stored else _target_of(board))
+        stored = stored or BuildNeeds(platform.name, (), ())
+        needs, use_dla = _settle(stored, given, source, platform, device)
+        _check_files(source, needs, engine, remote=board is not None)
+        if board is not None:
+            board.check(platform)
+        core = needs.options.dla_core
+        builder = board or Here(ready_tensorrt(use_dla=use_dla, dla_core=core, observer=observer), observer)
+
+        prepare(source.model, shapes or {}, observer, data).declare_outputs(source.model)
+        check_formats(given, [source.model])
+        plan = plan_for(source.model, platform, needs, read_quantization(source, needs), use_dla=use_dla)
+        if plan.no_fallback and (off := predict(source.model, platform).on("gpu")):
+            observer.notice(
+                f"This build has no GPU fallback, and {listing(p.name for p in off)} is predicted to need it."
+            )
+        pieces = [Piece("", source.model, plan)]
+        if board is not None and not plan.dynamic_inputs:
+            check_script_formats(plan)
+            for sentence in limits_of(pieces):
+                observer.notice(sentence)
+        made = builder.build(pieces, [engine])
+    hashes = {source.path.name: source.sha256} | source.sidecar_hashes()
+    files = [*made.files, record_for(made.files[0], source.path, hashes, stored)]
+    write_files({each.path: each.content for each in files})
+    return Outcome([each.path for each in files], made.audits)
+
+
+def _refuse_if_converted(source: Source) -> None:
+    """For a model with no manifest. Its own record tells, or else the build script that was written for it."""
+    script = script_path(source.path)
+    has_script = script.is_file() and source.sha256.encode() in script.read_bytes()
+    if has_script or _NEED_THE_MANIFEST.intersection(passes_on_record(source.model)):
+        raise SurgeryError(
+            f"{source.path.name} was converted, but its manifest is not beside it, so its target, pinned layers, build "
+            "options and INT8 scales are unknown. Copy the manifest along with the model, under the same stem, or "
+            "convert the original again. From Python, a Pipeline writes the manifest, and save_onnx_model does not."
+        )
+
+
+def _target_of(board: OnBoard | None) -> Target:
+    found = board and board.connection.board
+    return (found and found.tensorrt and target_for(found.tensorrt, found.model)) or target_named(DEFAULT_TARGET)
+
+
+def _settle(
+    needs: BuildNeeds, given: EngineOptions, source: Source, target: Target, device: str | None
+) -> tuple[BuildNeeds, bool]:
+    """The manifest's needs under the caller's options, and whether the build is for the DLA."""
+    if device == "dla" and target.dla is None:
+        raise SurgeryError(f"Target {target.name} has no DLA. Change --device or --target.")
+    use_dla = target.dla is not None and (device or needs.part) != "gpu"
+    if not use_dla and target_named(needs.target).dla is not None:
+        needs = on_the_gpu(needs, as_a_part=needs.part == "gpu" and device is None)
+    changes = {key: getattr(given, key) for key in given.model_fields_set}
+    if "memory" in changes:
+        changes["memory"] = needs.options.memory.model_copy(update=given.memory.sizes)
+    if given.timing_cache is not None:
+        changes["timing_cache"] = str(as_path(given.timing_cache))
+    options = needs.options.model_copy(update=changes)
+    if conflict := (given if use_dla else options).conflict(target, use_dla=use_dla):
+        raise SurgeryError(conflict[1])
+    if needs.in_parts and options.is_strict:
+        raise SurgeryError(
+            f"{source.path.name} was converted to be built in parts. Build each of those, as its .build.sh does, "
+            f"or build the whole with {'--no-standalone' if options.standalone else '--gpu-fallback'}."
+        )
+    graph, shared = source.model.graph, dict(needs.shared if options.is_strict or not use_dla else {})
+    for wish, side in ((given.input_format, graph.inputs), (given.output_format, graph.outputs)):
+        for value in side:
+            if isinstance(wish, str) or value.name in (wish or ()):
+                shared.pop(value.name or "", None)
+    return replace(needs, options=options, shared=shared), use_dla
+
+
+def _check_files(source: Source, needs: BuildNeeds, engine: Path, *, remote: bool) -> None:
+    whole = needs.whole or source.path
+    read = {file.path: "the model's weights" for file in source.sidecars.values()}
+    read |= {cache_path(whole): "the calibration cache", manifest_path(whole): "the manifest"}
+    read |= {script_path(whole): "the build script"}
+    read |= dict.fromkeys(originals_of(whole), "the original model")
+    written = files_of(engine, "the engine", remote=remote)
+    if needs.options.timing_cache is not None:
+        written["the timing cache"] = Path(needs.options.timing_cache)
+    check_distinct(written, read | {whole: "the model", source.path: "the model"})
+    check_replace_no_model(written)
+    for path in written.values():
+        check_destination(path)

@@ -1,0 +1,1 @@
+"""The `check` command, which predicts each node's device in a model as it is."""

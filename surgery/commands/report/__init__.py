@@ -1,0 +1,131 @@
+"""The report: one HTML page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+import importlib.resources
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from surgery.commands.check.findings import examine
+from surgery.commands.golden import against_the_reference
+from surgery.commands.report.causes import causes_of
+from surgery.commands.report.chart import chart_of
+from surgery.commands.report.network import draw
+from surgery.commands.summary import describe_placement, inert, pass_lines, result_lines
+from surgery.deploy.cache import CACHE_SUFFIX
+from surgery.deploy.manifest import BuildNeeds
+from surgery.deploy.planning import Piece, limits_of
+from surgery.deploy.trtexec import trtexec_flags
+from surgery.dla.targets import target_named
+from surgery.errors import SurgeryError, count
+from surgery.graph.shapes import infer_shapes
+from surgery.pipeline.result import Result
+from surgery.report import Observer
+from surgery.version import __version__
+
+
+def render_report(
+    result: Result,
+    pieces: Sequence[Piece],
+    needs: BuildNeeds,
+    observer: Observer,
+    *,
+    source: str,
+    output: str,
+    stem: str,
+) -> bytes:
+    """`source` and `output` are the models' file names, and `stem` what those of the output's companions begin with."""
+    assert result.trace is not None
+    target, placement = target_named(needs.target), result.placement
+    before, after = result.trace.original.model(), result.model.clone()
+    infer_shapes(before)
+    was = examine(before, target, BuildNeeds(target.name, (), ()), observer)
+    pins = {place.name: place.reason for place in placement.nodes if place.pinned}
+    now = examine(after, target, needs, observer, cures=bool(placement.on("gpu")), why_pinned=pins)
+    earlier, remaining = causes_of(was, "was", ()), causes_of(now, "now", result.reports)
+    maps = {
+        "Before": (describe_placement(was.placement), draw(before.graph, was.placement, earlier)),
+        "After": (describe_placement(placement), draw(after.graph, now.placement, remaining)),
+    }
+    verification = result.verification
+    text = _template().render(
+        source=source,
+        stem=stem,
+        target=target,
+        version=__version__,
+        verdict=_verdict(result, has_dla=target.dla is not None),
+        lines=[*result_lines(result, target, verbose=False), *(verification.left_out if verification else ())],
+        maps=maps,
+        earlier=earlier,
+        remaining=remaining,
+        passes=[(report, list(pass_lines(report, verbose=False))) for report in result.reports],
+        commands=[_command(piece, stem, output) for piece in pieces],
+        script=shlex.quote(f"./{stem}.build.sh"),
+        limits=limits_of(pieces),
+        check=result.check_command,
+        **_layers(result, needs, observer),
+    )
+    return text.encode(errors="backslashreplace")
+
+
+def _template() -> jinja2.Template:
+    def visible(value: Any) -> Any:
+        """A macro's result is markup, whose values have been through here."""
+        return inert(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=visible, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(importlib.resources.files(__name__).joinpath("report.html").read_text("utf-8"))
+
+
+def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
+    verification, placement = result.verification, result.placement
+    if verification is None or verification.verdict == "not verified":
+        proof, sound = "Not verified", False
+    else:
+        proof, sound = verification.verdict.capitalize(), verification.verified
+        proof += " on noise" * (verification.data == "noise")
+    if result.int8 is not None:
+        simulated = result.int8.simulation is not None
+        proof, sound = f"{proof}; INT8 {'simulated' if simulated else 'not simulated'}", sound and simulated
+    off, unknown, loadables = len(placement.on("gpu")), len(placement.on("unknown")), len(placement.loadables)
+    if not has_dla:
+        where = "The target is a GPU."
+    elif unknown:
+        where = f"Where {count(unknown, 'node')} will run is not known."
+    elif not loadables:
+        where = "Nothing is predicted to run on the DLA."
+    else:
+        where = f"Predicted: {count(loadables, 'DLA loadable')}, {count(off, 'node') if off else 'nothing'} on the GPU."
+    fits = not has_dla or (loadables == 1 and not off and not unknown)
+    return {"text": f"{proof}. {where}", "grade": "good" if sound and fits else "fair" if sound else "open"}
+
+
+def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, Any]:
+    assert result.trace is not None
+    found, why = None, "Verification was off, so the model was not run."
+    if result.verification is not None:
+        observer.working("Measuring each layer's error")
+        try:
+            found = against_the_reference(result, target_named(needs.target), layers=True)
+            why = "No tensor inside the result stands for one of the original's."
+        except SurgeryError as problem:
+            why = f"It could not be measured. {problem}"
+    rows = found.layers if found else []
+    return {
+        "found": found,
+        "no_layers": why,
+        "chart": chart_of(rows) if rows else None,
+        "worst": sorted(rows, key=lambda row: -row.error)[:10],
+        "simulated": result.int8 is not None,
+    }
+
+
+def _command(piece: Piece, stem: str, output: str) -> str:
+    model = f"{stem}{piece.tag}.onnx" if piece.tag else output
+    files = [f"--onnx=./{model}", f"--saveEngine=./{stem}{piece.tag}{piece.plan.suffix}"]
+    return shlex.join(["trtexec", *files, *trtexec_flags(piece.plan, stem + CACHE_SUFFIX)])

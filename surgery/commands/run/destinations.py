@@ -1,0 +1,132 @@
+"""The files that a run writes, kept off each other and off everything that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from surgery.commands.run.originals import check_original_survives
+from surgery.commands.run.recording import checkpoints_of
+from surgery.deploy.companions import (
+    INPUTS,
+    OUTPUTS,
+    REPORT,
+    beside,
+    cache_path,
+    earlier_parts,
+    manifest_path,
+    part_path,
+    script_path,
+    stem_of,
+)
+from surgery.deploy.planning import Piece, check_replace_no_model, files_of
+from surgery.deploy.staleness import moves_aside, stale_engines
+from surgery.dla.parts import Part
+from surgery.errors import SurgeryError
+from surgery.passes.catalog import Calibrate, StripQdq
+from surgery.pipeline.definition import Definition
+from surgery.pipeline.settings import Build
+from surgery.storage.leftovers import Earlier
+from surgery.storage.load import Source
+from surgery.storage.paths import as_path, check_distinct, same_file
+from surgery.storage.save import check_output
+from surgery.storage.transaction import check_destination
+
+MANIFEST, SCRIPT, CACHE = "the manifest", "the build script", "the calibration cache"
+_ENGINE, _SIDECAR, _TIMING = "the engine", "the external data", "the timing cache"
+
+
+class Destinations:
+    """Making one checks every file that is known before the model is read."""
+
+    def __init__(self, pipeline: Definition, data_files: Iterable[Path]) -> None:
+        settings, self._build = pipeline.settings, pipeline.settings.build or Build(script_only=True)
+        self.model, self.output = (as_path(pipeline.path(path)) for path in (settings.input, settings.output))
+        self.in_place = same_file(self.model, self.output)
+        check_original_survives(pipeline, self.model, self.output)
+        self._engine, self.timing_cache = (
+            None if path is None else as_path(pipeline.path(path))
+            for path in (self._build.engine, self._build.timing_cache)
+        )
+        self._read = dict.fromkeys(data_files, "the data") | dict.fromkeys(checkpoints_of(pipeline), "a checkpoint")
+        self._read |= {pipeline.file: "the pipeline file"} if pipeline.file else {}
+        self._read |= {} if self.in_place else {self.model: "the input model"}
+        self._spared = list(self._read)
+        self._written: dict[str, Path] = {}
+        in_int8 = any(isinstance(step, (Calibrate, StripQdq)) for step in pipeline.passes)
+        wanted = {
+            "the output": self.output,
+            MANIFEST: manifest_path(self.output),
+            SCRIPT: script_path(self.output),
+            CACHE: pipeline.target.cache_version and in_int8 and cache_path(self.output),
+            _SIDECAR: check_output(self.output, settings.save.external_data_name),
+            "the golden inputs": settings.golden and beside(self.output, INPUTS),
+            "the golden outputs": settings.golden and beside(self.output, OUTPUTS),
+            "the report": settings.report and beside(self.output, REPORT),
+            _TIMING: self.timing_cache,
+        }
+        self._claim({role: path for role, path in wanted.items() if isinstance(path, Path)})
+        in_parts = settings.split and self._build.is_strict and self._build.device != "gpu"
+        if in_parts and self._engine is not None:
+            raise SurgeryError("Each part gets an engine of its own, beside the output. Remove 'build.engine'.")
+        if not (self._build.script_only or in_parts):
+            self._claim_engine(
+                _ENGINE, ".loadable" if self._build.standalone and self._build.device != "gpu" else ".engine"
+            )
+
+    def __getitem__(self, role: str) -> Path:
+        return self._written[role]
+
+    def _claim(self, paths: Mapping[str, Path]) -> None:
+        for path in paths.values():
+            check_destination(path)
+        check_distinct(paths, self._read | {path: role for role, path in self._written.items() if role not in paths})
+        self._written |= paths
+
+    def _claim_engine(self, role: str, suffix: str) -> Path:
+        self._claim(files_of(self._engine or beside(self.output, suffix), role, remote=self._build.host is not None))
+        check_replace_no_model({key: self[key] for key in (role, _TIMING) if key in self._written})
+        return self[role]
+
+    def spare(self, source: Source) -> None:
+        """The input's weights, which are known once it is loaded. A model that is replaced may lose its own."""
+        sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
+        check_distinct(
+            {k: path for k, path in self._written.items() if not (self.in_place and k == _SIDECAR)}, sidecars
+        )
+        self._read |= sidecars
+        self._spared += [] if self.in_place else sidecars
+
+    def claim_parts(self, parts: Sequence[Part]) -> dict[Path, ir.Model]:
+        paths = {part_path(self.output, index, part.device): part.model for index, part in enumerate(parts)}
+        for index, path in enumerate(paths):
+            self._claim({f"part {index} of the output": path})
+        return paths
+
+    def claim_engines(self, pieces: Sequence[Piece]) -> list[Path]:
+        return [self._claim_engine(_ENGINE + piece.tag, piece.tag + piece.plan.suffix) for piece in pieces]
+
+    def check_products(self, pieces: Sequence[Piece]) -> None:
+        """What the script will write beside the model must not be the model's weights, or an input."""
+        kept = self._read | {
+            path: role for role, path in self._written.items() if not role.startswith((_ENGINE, _TIMING))
+        }
+        products = {} if self.timing_cache is None else {_TIMING: self.output.with_name(self.timing_cache.name)}
+        for piece in pieces:
+            engine = beside(self.output, piece.tag + piece.plan.suffix)
+            products |= files_of(engine, f"the script's engine{piece.tag}", remote=True)
+        check_distinct(products, kept)
+
+    def inputs_beside(self) -> list[str]:
+        """The names of the files that the run reads in the output's folder, if they begin as the output's name does."""
+        alike = (path for path in self._spared if path.name.startswith(stem_of(self.output)))
+        return [path.name for path in alike if same_file(path.parent, self.output.parent)]
+
+    def earlier(self, conversions: Collection[str], engines: Collection[Path]) -> Earlier:
+        """An earlier run's parts, companions and engines would pass for this one's. `engines` are those it built."""
+        kept = Earlier(spared=self._spared)
+        stale = [path for path in stale_engines(self.output, conversions, engines) if not kept.spares(path)]
+        aside = {path: new for path, new in moves_aside(stale).items() if not kept.spares(path)}
+        return Earlier(earlier_parts(self.output), self._spared, aside)

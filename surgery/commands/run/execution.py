@@ -1,0 +1,255 @@
+"""A pipeline from start to end. Whatever can be refused is refused before the long work."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinations
+from surgery.commands.run.originals import check_is_equivalent, ports_of
+from surgery.commands.run.recording import describe_run, encode
+from surgery.commands.run.retraining import refuse_if_transformed
+from surgery.data.declaration import moved
+from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
+from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
+from surgery.deploy.manifest import BuildNeeds, needs_in
+from surgery.deploy.options import EngineOptions
+from surgery.deploy.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
+from surgery.deploy.script import Job, Neighbours, script_for
+from surgery.deploy.staleness import engine_record_of, record_for
+from surgery.deploy.trtexec import check_script_formats
+from surgery.dla.int8 import QDQ_PLACEMENT
+from surgery.errors import listing, shown
+from surgery.passes.weight_passes import LoadWeights
+from surgery.pipeline.definition import Definition
+from surgery.pipeline.manager import PassManager
+from surgery.pipeline.result import Result
+from surgery.pipeline.settings import Build
+from surgery.report import Observer
+from surgery.storage.leftovers import Earlier
+from surgery.storage.load import Source, load_source
+from surgery.storage.save import Companion, Hashes, save_with_companions
+
+if TYPE_CHECKING:
+    from surgery.commands.builders import Here, OnBoard
+
+_KEPT_SAMPLES = 3  # for the golden files and the report
+
+
+def execute(pipeline: Definition, observer: Observer, *, to_build: bool = True) -> Result:
+    """A model that is not meant `to_build` from, but to convert, gets no script."""
+    manager = _manager_of(pipeline, for_tensorrt=to_build)
+    places = Destinations(pipeline, manager.data_files)
+    with contextlib.ExitStack() as stack:
+        builder = _builder_of(pipeline, observer, stack)
+        observer.working(f"Loading {places.model.name}")
+        source = load_source(places.model)
+        places.spare(source)
+        if any(isinstance(step, LoadWeights) for step in pipeline.passes):
+            refuse_if_transformed(source)
+        ports = ports_of(source.model)
+        result = manager.run_in_place(source.model, observer)
+        if places.in_place:
+            check_is_equivalent(result, ports, places.model)
+        run = _Delivery(pipeline, places, source, result, observer)
+        if to_build:
+            run.warn()
+        if pipeline.settings.golden:
+            run.add_golden()
+        if pipeline.settings.report:
+            run.add_report()
+        if builder is not None:
+            run.build(builder)
+    return run.save(script=to_build)
+
+
+def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
+    settings = pipeline.settings
+    data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
+    return PassManager(
+        pipeline.passes,
+        target=settings.target,
+        data=data,
+        for_tensorrt=for_tensorrt,
+        verify=settings.verify.model_copy(update={"test_data": test}),
+        gpu_fallback=not (settings.build and settings.build.is_strict),
+        profile=settings.build.profile if settings.build else None,
+        keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
+        **{key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io")},
+    )
+
+
+def _builder_of(pipeline: Definition, observer: Observer, stack: contextlib.ExitStack) -> Here | OnBoard | None:
+    build, target = pipeline.settings.build, pipeline.target
+    if build is None or build.script_only:
+        return None
+    from surgery.commands.builders import Here, on_board, ready_tensorrt
+
+    if build.host is None:
+        use_dla = target.dla is not None and build.device != "gpu"
+        return Here(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
+    board = stack.enter_context(on_board(build.host, observer))
+    board.check(target)
+    return board
+
+
+class _Delivery:
+    """A result, and the files that go with it. Nothing is written before `save`."""
+
+    def __init__(
+        self, pipeline: Definition, places: Destinations, source: Source, result: Result, observer: Observer
+    ) -> None:
+        self._pipeline, self._places, self._result, self._observer = pipeline, places, result, observer
+        self._build, self._stem = pipeline.settings.build or Build(), stem_of(places.output)
+        options = EngineOptions.model_validate(self._build.stored())
+        if places.timing_cache is not None:
+            options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
+        self._needs = BuildNeeds(
+            pipeline.target.name, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
+            halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
+        )  # fmt: skip
+        # The script is for the board, whichever device an engine is built for here.
+        self._pieces = plan_pieces(result.model, result.parts, pipeline.target, self._needs, result.int8)
+        if self._build.script_only or self._build.host is not None:
+            for piece in self._pieces:
+                check_script_formats(piece.plan)
+        if result.ports is not None:
+            bindings = (each for piece in self._pieces for each in (*piece.plan.inputs, *piece.plan.outputs))
+            self._result = result = replace(
+                result, ports=result.ports.bound_as({b.name: b.numpy_type for b in bindings})
+            )
+        self._parts = places.claim_parts(result.parts)
+        places.check_products(self._pieces)
+        self._manifest = describe_run(pipeline, places.output, source, result)
+        self._manifest["build"] |= self._needs.summary(places.output.parent)
+        if any(piece.plan.inputs or piece.plan.outputs for piece in self._pieces):
+            self._manifest["build"]["engines"] = [piece.summary(self._stem) for piece in self._pieces]
+        self._companions: dict[str, bytes] = {}  # by suffix
+        self._built: list[Companion] = []  # the engines first
+        self._built_tags: list[str] = []  # of each engine's piece
+
+    def warn(self) -> None:
+        cautions = _cautions(self._result) if self._pipeline.target.dla is not None else []
+        for sentence in (*limits_of(self._pieces), *cautions):
+            self._observer.notice(sentence)
+
+    def add_golden(self) -> None:
+        from surgery.commands.golden import golden_of
+
+        self._observer.working("Computing the golden outputs")
+        golden, stem = golden_of(self._result, self._pipeline.target), self._stem
+        command, notices = golden.check(stem, self._pipeline.target)
+        self._companions |= {INPUTS: golden.inputs, OUTPUTS: golden.outputs}
+        self._manifest["golden"] = {"command": command} | ({"chosen_outputs": golden.chosen} if golden.chosen else {})
+        self._result = replace(self._result, check_command=command)
+        if advice := _why_no_check(self._pieces, self._places.output.name, stem):
+            self._observer.notice(advice)
+        for sentence in notices:
+            self._observer.notice(sentence)
+
+    def add_report(self) -> None:
+        from surgery.commands.report import render_report
+
+        self._observer.working("Writing the report")
+        names = {"source": self._places.model.name, "output": self._places.output.name, "stem": self._stem}
+        self._companions[REPORT] = render_report(self._result, self._pieces, self._needs, self._observer, **names)
+
+    def build(self, builder: Here | OnBoard) -> None:
+        pieces, target, result = self._pieces, self._pipeline.target, self._result
+        if target.dla is not None and self._build.device == "gpu":
+            needs = on_the_gpu(self._needs, as_a_part=False)
+            pieces = [Piece("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
+        made = builder.build(pieces, engines := self._places.claim_engines(pieces))
+        device = "dla" if any(piece.plan.use_dla for piece in pieces) else "gpu"
+        self._manifest["engine"] = {"builder": builder.name, "device": device}
+        self._built_tags = [piece.tag for piece in pieces]
+        self._built, self._result = made.files, replace(result, engine=engines[0], audits=made.audits)
+
+    def save(self, *, script: bool) -> Result:
+        places, result, options = self._places, self._result, self._pipeline.settings.save
+        output, int8 = places.output, result.int8
+        files = [Companion(beside(output, key), own, disposable=True) for key, own in self._companions.items()]
+        if int8 is not None and not int8.explicit:
+            files.insert(0, Companion(places[CACHE], encode_cache(int8.scales, self._pipeline.target), disposable=True))
+        if self._companions:
+            self._manifest["companions"] = {key: _sha256(own) for key, own in self._companions.items()}
+        needs = needs_in(self._manifest, output.parent)  # as a later build will read them
+        tags = ["", *(f".{index}.{part.device}" for index, part in enumerate(result.parts))]
+        paths = dict(zip(tags, (output, *self._parts), strict=True))
+        engines, aside = self._built[: len(self._built_tags)], dict[Path, Path]()
+
+        def companions(*every: Hashes) -> list[Companion]:
+            hashes = dict(zip(tags, every, strict=True))
+            manifest = encode(self._manifest, every[0], zip(result.parts, every[1:], strict=True))
+            written = [Companion(places[MANIFEST], manifest), *files]
+            if script:
+                written.insert(1, Companion(places[SCRIPT], self._script(paths, hashes, needs, written), True))
+            built = zip(engines, self._built_tags, strict=True)
+            return [*written, *self._built, *(record_for(each, paths[tag], hashes[tag], needs) for each, tag in built)]
+
+        def earlier(*every: Hashes) -> Earlier:
+            found = places.earlier([needs.conversion(own.values()) for own in every], [each.path for each in engines])
+            aside.update(found.aside)
+            return found
+
+        self._observer.working(f"Saving {output.name}")
+        written = save_with_companions(
+            result.model, output, options.external_data, options.external_data_name, companions, self._parts, earlier
+        )
+        if places.in_place:
+            self._observer.notice(f"The result has replaced the input, {output.name}.")
+        if aside:
+            moves = (f"{shown(path)} is now {new.name}" for path, new in aside.items())
+            self._observer.notice(f"What was built from an earlier model has been moved aside: {listing(moves)}.")
+        return replace(result, files=written)
+
+    def _script(
+        self, paths: Mapping[str, Path], hashes: Mapping[str, Hashes], needs: BuildNeeds, files: Sequence[Companion]
+    ) -> bytes:
+        """`paths` and `hashes` are those of the model and its parts, by tag. `files` are written with them."""
+        output = self._places.output
+        sources = {tag: engine_record_of(path, hashes[tag], needs, output.parent) for tag, path in paths.items()}
+        jobs = [Job(self._stem + each.tag, each.plan, hashes[each.tag], sources[each.tag]) for each in self._pieces]
+        written = {name: sha256 for own in hashes.values() for name, sha256 in own.items()}
+        written |= {each.path.name: _sha256(each.content) for each in files}
+        neighbours = Neighbours(
+            self._stem, output.name, written, (CACHE_SUFFIX, *COMPANIONS), self._places.inputs_beside(),
+            [each.conversion for each in sources.values()],
+        )  # fmt: skip
+        return script_for(jobs, cache_path(output).name, neighbours).encode(errors="surrogateescape")
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _why_no_check(pieces: Sequence[Piece], model: str, stem: str) -> str | None:
+    plan, ends = pieces[0].plan, [each for piece in pieces for each in (*piece.plan.inputs, *piece.plan.outputs)]
+    odd = any(each.format not in ("linear", "chw16") or each.scale for each in ends)
+    if not (odd or plan.standalone or pieces[0].tag):
+        return None
+    flags = ["--no-standalone" if plan.standalone else "--gpu-fallback"] * plan.no_fallback
+    flags += ["--input-format", "linear", "--output-format", "linear"] * odd
+    command = shlex.join(["surgery", "build", model, "-o", f"{stem}.engine", *flags])
+    return (
+        "Polygraphy runs only a whole engine, with linear or chw16 floats at its ends. For the golden check, make one "
+        f"on the board, or with --on: {command}"
+    )
+
+
+def _cautions(result: Result) -> list[str]:
+    if result.int8 is not None:
+        return [QDQ_PLACEMENT] if result.int8.explicit and result.int8.int8_nodes else []
+    on_dla = {place.name for place in result.placement.on("dla")}
+    nodes = (node for node in result.model.graph if node.name in on_dla)
+    if any(value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs):
+        return [
+            "The model is FP32 and the DLA will compute it in FP16, which was not verified. "
+            "convert-dtype to fp16 checks that."
+        ]
+    return []

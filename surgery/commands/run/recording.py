@@ -1,0 +1,115 @@
+"""The record that goes beside a model: where it came from, what was done, and what its build needs."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from surgery.deploy.cache import cache_sha256
+from surgery.deploy.companions import (
+    FORMAT_VERSION,
+    relative,
+)
+from surgery.dla.parts import Part
+from surgery.dla.targets import Target
+from surgery.passes.base import Pass
+from surgery.passes.catalog import is_builtin
+from surgery.passes.weight_passes import NamingPass
+from surgery.pipeline.definition import Definition
+from surgery.pipeline.result import Result
+from surgery.quant.outcome import Quantization
+from surgery.report import PassReport
+from surgery.storage.checkpoint import find_checkpoint
+from surgery.storage.load import Source
+from surgery.storage.transaction import file_sha256
+from surgery.version import __version__
+from surgery.weights.listing import list_weights
+
+_LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
+
+
+def describe_run(pipeline: Definition, output: Path, source: Source, result: Result) -> dict[str, Any]:
+    """The manifest, but for the hashes of the files. It holds no times, and its paths start at its own folder."""
+    settings = pipeline.settings.model_dump(mode="json", exclude={"passes"}, exclude_none=True)
+    sections: dict[str, Any] = {"input": settings, "output": settings, "data": settings}
+    sections |= {
+        "engine": settings.get("build"),
+        "timing_cache": settings.get("build"),
+        "test_data": settings["verify"],
+    }
+    for key, holder in sections.items():
+        if holder and key in holder:
+            holder, key = (holder[key], "path") if isinstance(holder[key], dict) else (holder, key)
+            holder[key] = relative(pipeline.path(holder[key]), output.parent)
+    steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
+    further = {
+        "int8": result.int8 and result.int8.summary(),
+        "io": result.ports and result.ports.summary(),
+        "frozen": result.frozen and asdict(result.frozen),
+        "checkpoints": {relative(str(path), output.parent): file_sha256(path) for path in checkpoints_of(pipeline)},
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "source": {"path": settings["input"], "sha256": source.sha256, "external_data": source.sidecar_hashes()},
+        "pipeline": settings | {"passes": [_entry(entry, step, output.parent) for entry, step in steps]},
+        "tools": {"dla-surgery": __version__} | _library_versions(),
+        "passes": [_pass_record(report) for report in result.reports],
+        "verification": {"verified": False} if result.verification is None else result.verification.summary(),
+        "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
+        "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)}
+        | _cache_needs(result.int8, pipeline.target),
+        "weights": [weight.summary() for weight in list_weights(result.model)],
+    } | {key: section for key, section in further.items() if section}
+
+
+def _pass_record(report: PassReport) -> dict[str, Any]:
+    record = {"name": report.name, "changes": dict(report.changes), "declines": report.declines, "notes": report.notes}
+    return record | ({"approximations": list(map(asdict, report.approximations))} if report.approximations else {})
+
+
+def checkpoints_of(pipeline: Definition) -> list[Path]:
+    steps = (step for step in pipeline.passes if isinstance(step, NamingPass))
+    return [find_checkpoint(path) for step in steps for path in step.files.values()]
+
+
+def _cache_needs(int8: Quantization | None, target: Target) -> dict[str, Any]:
+    if int8 is None or int8.explicit:
+        return {}
+    sha256 = cache_sha256(int8.scales, target)
+    return {"int8_nodes": int8.int8_nodes, "fp16_nodes": int8.fp16_nodes, "cache_sha256": sha256}
+
+
+def encode(
+    manifest: Mapping[str, Any], hashes: Mapping[str, str], parts: Iterable[tuple[Part, Mapping[str, str]]] = ()
+) -> bytes:
+    chain = [
+        _file(own) | {"device": part.device, "inputs": part.inputs, "outputs": part.outputs} for part, own in parts
+    ]
+    files = {"output": _file(hashes)} | ({"parts": chain} if chain else {})
+    return json.dumps({**manifest, **files}, indent=1, default=repr).encode() + b"\n"
+
+
+def _file(hashes: Mapping[str, str]) -> dict[str, Any]:
+    (name, sha256), *sidecars = hashes.items()
+    return {"path": name, "sha256": sha256, "external_data": dict(sidecars)}
+
+
+def _entry(written: Any, step: Pass, folder: Path) -> dict[str, Any]:
+    name = next(iter(written)) if isinstance(written, Mapping) else written
+    options = dict(step) if is_builtin(step) else {**dict(step), "effect": step.effect}
+    if isinstance(step, NamingPass):
+        options |= {option: relative(path, folder) for option, path in step.files.items()}
+    return {name if isinstance(name, str) and ":" in name else step.title(): options}
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,41 @@
+"""Keeping a checkpoint out of a model that has been transformed, and saying where it belongs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from surgery.deploy.companions import manifest_path
+from surgery.errors import SurgeryError, shown
+from surgery.passes.weight_passes import FROM_THE_SOURCE, transformed, transforming
+from surgery.storage.load import Source
+from surgery.storage.paths import same_file
+from surgery.weights.record import passes_on_record
+
+
+def refuse_if_transformed(source: Source) -> None:
+    """The model's own record tells. So does its manifest, which is all that the first releases left."""
+    passes, origin = _from_the_manifest(source)
+    if not (done := transforming([*passes_on_record(source.model), *passes])):
+        return
+    model, cure = Path(os.path.normpath(source.path)), FROM_THE_SOURCE
+    if origin is not None:
+        where = f"its source, {shown(Path(os.path.normpath(origin)))}"
+        if same_file(origin, source.path):
+            where = "a new export, as it has replaced its source"
+        cure = (
+            f"Load the checkpoint into {where}, and run its pipeline again, "
+            f"which {shown(manifest_path(model))} records. In a pipeline file, make load-weights the first pass."
+        )
+    raise SurgeryError(f"{transformed(str(shown(model)), done)} {cure}")
+
+
+def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:
+    """Its passes and its source, if it can be read and is this very model's."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        manifest = json.loads(manifest_path(source.path).read_bytes())
+        if manifest["output"]["sha256"] == source.sha256:
+            return [str(each["name"]) for each in manifest["passes"]], source.path.parent / manifest["source"]["path"]
+    return [], None

@@ -1,0 +1,160 @@
+"""The default pipeline: as the settings that `convert` runs, and as the commented file that `init` prints."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from surgery.commands.pipeline import Pipeline
+from surgery.data.declaration import Data
+from surgery.dla.targets import TARGETS
+from surgery.documents.syntax import quoted
+from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype
+from surgery.pipeline.settings import FORMAT_VERSION, default_passes
+
+_TEMPLATE = """\
+# Run with: surgery run THIS_FILE. Paths are relative to this file.
+version: {version}
+input: {input}
+output: {output}
+
+# One of: {targets}
+target: {target}
+
+# Sizes for dynamic inputs. The DLA needs them all.
+{shapes}
+
+# Samples for verification, FP16 ranges and INT8: an .npz, an .npy, Polygraphy's .json, a folder, or loader.py:name.
+# Images need their preprocessing: {{path: photos, preset: imagenet}}. Without samples, seeded noise, and no INT8.
+{data}
+
+# Weights whose bytes nothing may change. 'surgery weights list' shows their names.
+# frozen: ["stem.*"]
+
+# 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
+passes:
+  # - load-weights: {{checkpoint: new.pt, base: exported.pt}}
+{strip}  - simplify
+  - fold-batchnorm
+  # - rename-initializers: {{strip_prefix: model_.}}
+  {approximate}- approximate  # GELU, normalizations and the like, in forms that are close but not exact
+  - lower-for-dla
+{calibrate}  - convert-dtype: {{to: {precision}{keep_fp32}}}
+  - place-layers
+
+# Fail, and write nothing, unless the predicted placement is this good.
+# require: {{max_segments: 1, max_gpu_nodes: 0}}
+
+verify: {verify}
+save: {{external_data: auto}}
+
+# Also write the model as a chain of parts, one for each DLA loadable and the GPU's between them.
+split: {split}
+
+# 'dla' makes the inputs and outputs FP16 and rank 4, as a build with no GPU fallback needs.
+{io}
+
+# Also write inputs and outputs with which the engine is checked, and a page that shows the conversion.
+golden: {golden}
+report: {report}
+
+# Build the engine on this machine, or with 'host: user@jetson' on the board. Where there is no DLA, add 'device: gpu'.
+# With no such section, or with 'script_only: true', copy the .build.sh script to the board with the model.
+{build}
+"""
+_CALIBRATE = """\
+  # Layers go back to FP16 until the goal is met: min_snr (20 dB by default), min_top1, or a metric of your own.
+  - calibrate: {}
+"""
+
+
+def default_pipeline(
+    model: str,
+    output: str,
+    *,
+    target: str,
+    shapes: Mapping[str, Sequence[int]],
+    data: str | Mapping[str, Any] | None,
+    precision: str,
+    verify: bool,
+    split: bool = False,
+    goal: Mapping[str, float] | None = None,
+    approximate: bool = False,
+    keep_fp32: Sequence[str] = (),
+    **keys: Any,
+) -> Pipeline:
+    """`keys` are further keys of a pipeline file."""
+    files = {"input": model, "output": output, "data": data}
+    passes = default_passes(precision, target, approximate=approximate, **(goal or {}))
+    for step in passes:
+        if keep_fp32 and isinstance(step, dict) and ConvertDtype.pass_name in step:
+            step[ConvertDtype.pass_name]["keep_fp32"] = list(keep_fp32)
+    return Pipeline.from_dict(
+        {
+            **files,
+            "target": target,
+            "shapes": shapes,
+            "passes": passes,
+            "verify": verify,
+            "split": split,
+            **keys,
+        }
+    )
+
+
+def default_output(model: str) -> str:
+    source, output = Path(model), Path("build", Path(model).name)
+    return (output.with_stem(f"{output.stem}.converted") if output.resolve() == source.resolve() else output).as_posix()
+
+
+def commented_file(pipeline: Pipeline) -> str:
+    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
+    from surgery.deploy.companions import beside
+    from surgery.graph.interface import normalize
+    from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
+    from surgery.storage.load import load_onnx_model
+
+    settings, model = pipeline.settings, load_onnx_model(pipeline.path(pipeline.settings.input))
+    normalize(model)
+    pin_shapes(model, settings.shapes)
+    pinned = [f"  {quoted(name)}: {list(sizes)}" for name, sizes in settings.shapes.items()]
+    free = [
+        f"  # {quoted(value.name)}: {[dim if isinstance(dim, int) else 1 for dim in value.shape or ()]}"
+        f"  # declared as {quoted(show(value.shape))}"
+        for value in dynamic_inputs(model)
+    ]
+    calibrate = next((step for step in pipeline.passes if isinstance(step, Calibrate)), None)
+    conversion = next(step for step in pipeline.passes if isinstance(step, ConvertDtype))
+    return _TEMPLATE.format(
+        version=FORMAT_VERSION,
+        input=quoted(settings.input),
+        output=quoted(settings.output),
+        targets=", ".join(TARGETS),
+        target=settings.target,
+        shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
+        data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
+        strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
+        approximate="" if any(isinstance(step, Approximate) for step in pipeline.passes) else "# ",
+        calibrate=""
+        if calibrate is None
+        else _CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)),
+        precision=conversion.to,
+        keep_fp32=f", keep_fp32: [{', '.join(map(quoted, conversion.keep_fp32))}]" if conversion.keep_fp32 else "",
+        verify="{each_pass: false}" if settings.verify.enabled else "false",
+        **{key: str(getattr(settings, key)).lower() for key in ("split", "golden", "report")},
+        io="# io: dla" if settings.io is None else f"io: {settings.io}",
+        build=f"# build: {{engine: {quoted(beside(Path(settings.output), '.engine').as_posix())}}}"
+        if settings.build is None
+        else f"build: {json.dumps(settings.build.model_dump(mode='json', exclude_defaults=True))}",
+    )
+
+
+def _data(data: str | Data) -> str:
+    return quoted(data) if isinstance(data, str) else _flow(data.model_dump(mode="json", exclude_none=True))
+
+
+def _flow(options: Mapping[str, Any]) -> str:
+    entries = (f"{key}: {quoted(value) if key == 'path' else value}" for key, value in options.items())
+    return "{" + ", ".join(entries) + "}"

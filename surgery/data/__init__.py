@@ -1,0 +1,1 @@
+"""The samples that a model is run on, and the input shapes that go with them."""

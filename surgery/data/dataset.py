@@ -1,0 +1,127 @@
+"""The user's samples, from files of any kind or from a Python loader, as a stream that can be read again."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from surgery.data.declaration import Data, declared
+from surgery.data.folders import IMAGES, sample_files
+from surgery.data.samples import Feeds, Input, read_samples, samples_in
+from surgery.errors import SurgeryError, listing
+from surgery.graph.constants import Array
+from surgery.graph.scratch import Spool
+from surgery.usercode import blamed_on, find_code
+
+Loader: TypeAlias = Callable[[], Iterable[Any]] | Iterable[Any]
+_SCRIPT = re.compile(r"(.*\.py)(?::(\w+))?", re.DOTALL)
+_DEFAULT_FUNCTION = "load_data"  # as in Polygraphy
+
+
+def is_loader(given: object) -> bool:
+    """Whether a `data` argument is Python's own samples, and not a path or a section."""
+    return (callable(given) or isinstance(given, Iterable)) and not isinstance(given, (str, bytes, Mapping, Data))
+
+
+class Dataset:
+    """Making one finds the files, and reads no sample. Images with no preprocessing of their own take `like`'s."""
+
+    def __init__(self, source: str | Data | Loader, like: str | Data | None = None) -> None:
+        self.files: list[Path] = []  # what a run must not write over
+        self.notice: str | None = None  # for the user, if some files of a folder are left out
+        self._loader: Loader | None = None
+        self._loaded: _Replay | None = None
+        if not isinstance(source, (str, Data)):
+            self._data, self._loader = Data(path="."), source
+            return
+        self._data = declared(source)
+        path = Path(os.path.expanduser(self._data.path)).absolute()
+        if (script := _SCRIPT.fullmatch(str(path))) and not path.is_dir():
+            self.files = [Path(script[1])]
+            self._loader, _ = find_code(f"{script[1]}:{script[2] or _DEFAULT_FUNCTION}", path.parent, "loader")
+        else:
+            found = sample_files(path, images=bool(self._data.image_keys))
+            self.files, self.notice = found.files, found.notice
+        if self.holds_images and not self._data.image_keys and isinstance(like, Data):
+            self._data = like.model_copy(update={"path": self._data.path, "limit": self._data.limit})
+        if self._data.image_keys and not self.holds_images:
+            raise SurgeryError(
+                f"The data {path} is not images, so its {listing(self._data.image_keys)} would do nothing. "
+                "Remove the preprocessing: other samples are taken as they are."
+            )
+
+    def close(self) -> None:
+        """Forget what the loader gave. A later read calls it again."""
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded = None
+
+    def read(self, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Mapping[str, Array]]:
+        """The same samples each time. `singly` takes a dynamic batch apart."""
+        limit = self._data.limit
+        if self._loader is not None:
+            return itertools.islice(self._from_loader(self._loader, inputs, singly), limit)
+        if not self.holds_images:
+            return itertools.islice(_some(read_samples(self.files, inputs, singly=singly), self._data.path), limit)
+        from surgery.data.images import read_images
+
+        number = min(limit or len(self.files), len(self.files))  # spread out, as folders are often sorted by class
+        return read_images([self.files[i * len(self.files) // number] for i in range(number)], self._data, inputs)
+
+    @property
+    def holds_images(self) -> bool:
+        return self._loader is None and self.files[0].suffix.lower() in IMAGES
+
+    def _from_loader(self, loader: Loader, inputs: Sequence[Input], singly: bool) -> Iterator[Feeds]:
+        self._loaded = self._loaded or _Replay(loader)
+        for index, entry in enumerate(_some(iter(self._loaded), "loader")):
+            yield from samples_in(f"The loader's item {index}", entry, inputs, singly=singly)
+
+
+def _some(items: Iterator[Any], source: str) -> Iterator[Any]:
+    for first in items:
+        yield first
+        yield from items
+        return
+    raise SurgeryError(f"The data {source} gives no samples. Give at least one.")
+
+
+class _Replay:
+    """Calls a loader once and keeps its items on disk: one that shuffles would give each model other samples."""
+
+    def __init__(self, loader: Loader) -> None:
+        with blamed_on("The data loader"):
+            self._source = iter(loader() if callable(loader) else loader)
+        self._items = Spool[Any]()
+
+    def close(self) -> None:
+        self._items.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in itertools.count():
+            if index == len(self._items):
+                with blamed_on("The data loader"):
+                    found = [_plain(item) for item in itertools.islice(self._source, 1)]
+                if not found:
+                    return
+                self._items.append(found[0])
+            yield self._items[index]
+
+
+def _plain(item: Any) -> Any:
+    """Tensors of any library as arrays. Other things in a mapping, such as lists of labels, are left out."""
+    if isinstance(item, Mapping):
+        return {str(name): np.asarray(value) for name, value in item.items() if _is_numbers(value)}
+    if not _is_numbers(item):
+        raise TypeError(f"it gave a {type(item).__name__}, where a mapping of input names to arrays is needed")
+    return np.asarray(item)
+
+
+def _is_numbers(value: Any) -> bool:
+    return hasattr(value, "__array__") or isinstance(value, (int, float))

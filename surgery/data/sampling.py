@@ -1,0 +1,88 @@
+"""The samples of one run: the user's or noise, and carried past the cut where `extract` has made one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from surgery.data.dataset import Dataset
+from surgery.data.noise import noise, tiled
+from surgery.data.preparing import profile_shapes
+from surgery.data.profile import Range
+from surgery.data.samples import Samples, inputs_of
+from surgery.errors import SurgeryError
+from surgery.graph.constants import Array
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.snapshot import Snapshot
+from surgery.runtime.runner import open_runner
+from surgery.runtime.session import RunError
+from surgery.runtime.stubs import Stubs
+
+_CURE = "Give samples of the new inputs instead, under their names."
+
+
+class Sampler:
+    def __init__(self, dataset: Dataset | None, profile: Mapping[str, Range], *, singly: bool) -> None:
+        self._dataset, self._profile, self._singly = dataset, profile, singly
+        self._past_a_cut: Samples | None = None
+
+    @property
+    def is_real(self) -> bool:
+        return self._dataset is not None
+
+    def close(self) -> None:
+        if self._dataset is not None:
+            self._dataset.close()
+
+    def of(self, model: ir.Model) -> Samples:
+        dataset, inputs = self._dataset, inputs_of(model)
+        if dataset is None:
+            usual = profile_shapes(model, self._profile).get("opt", {})
+            sized = [replace(spec, shape=ir.Shape(usual[spec.name])) if spec.name in usual else spec for spec in inputs]
+            drawn = functools.cache(lambda: list(noise(sized)))
+            return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
+        return self._past_a_cut or (lambda: dataset.read(inputs, singly=self._singly))
+
+    def at_profile_ends(self, model: ir.Model) -> Samples | None:
+        """The first sample, repeated or cut to the profile's smallest and largest shapes, if there is a profile."""
+        if not (shapes := profile_shapes(model, self._profile)):
+            return None
+        ends = [shapes["min"], shapes["max"]] if shapes["min"] != shapes["max"] else [shapes["max"]]
+        first = next(self.of(model)())
+        return lambda: (
+            {name: tiled(array, end.get(name, array.shape)) for name, array in first.items()} for end in ends
+        )
+
+    def cut(self, model: ir.Model, names: Sequence[str]) -> None:
+        """These tensors of the model are about to become its inputs."""
+        if self.is_real and names:
+            self._past_a_cut = samples_past_a_cut(model, self.of(model), names)
+
+
+def samples_past_a_cut(model: ir.Model, samples: Samples, names: Sequence[str]) -> Samples | None:
+    """The samples, with what the named tensors hold on each. None if they are not samples of this model's inputs."""
+    try:
+        next(samples())
+    except SurgeryError:
+        return None
+    snapshot = Snapshot.of(model)
+
+    def carried() -> Iterator[Mapping[str, Array]]:
+        try:
+            with open_runner(snapshot, Stubs(), lambda whole, *_: _named(whole, names)) as runner:
+                if runner.left_out:
+                    raise SurgeryError(f"The data cannot be carried through a plugin op to extract's inputs. {_CURE}")
+                for feeds in samples():
+                    yield {**feeds, **runner.run(feeds)}
+        except RunError as problem:
+            raise SurgeryError(f"The data cannot be carried to extract's inputs: {problem}. {_CURE}") from None
+
+    return carried
+
+
+def _named(model: ir.Model, names: Sequence[str]) -> dict[str, ir.Value]:
+    tensors = tensors_by_name(model.graph)
+    return {name: tensors[name] for name in names}

@@ -1,0 +1,116 @@
+"""The builds that a model needs: one, or one for each part where the DLA's parts may not use the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.deploy.bindings import FOR_THE_DLA, check_names
+from surgery.deploy.engine_record import record_path
+from surgery.deploy.manifest import BuildNeeds
+from surgery.deploy.options import FORMATS, EngineOptions
+from surgery.deploy.plan import BuildPlan, plan_build
+from surgery.deploy.script import LAYERS, LOG, TIMES
+from surgery.deploy.trtexec import script_limits
+from surgery.dla.parts import Part
+from surgery.dla.targets import Target
+from surgery.errors import SurgeryError
+from surgery.quant.outcome import Quantization
+
+FAILED = ".failed.log"
+ENGINE_SUFFIXES = (".engine", ".loadable", ".plan", ".trt")
+
+
+@dataclass(frozen=True)
+class Piece:
+    tag: str  # what follows the stem in its files' names: nothing, or as ".0.dla"
+    model: ir.Model
+    plan: BuildPlan
+
+    def summary(self, stem: str) -> dict[str, Any]:
+        plan = self.plan
+        sides = {"inputs": list(map(asdict, plan.inputs)), "outputs": list(map(asdict, plan.outputs))}
+        return {"path": stem + self.tag + plan.suffix, "device": "dla" if plan.use_dla else "gpu", **sides}
+
+
+def plan_for(
+    model: ir.Model, target: Target, needs: BuildNeeds, int8: Quantization | None, *, use_dla: bool
+) -> BuildPlan:
+    shared = needs.shared if use_dla else {name: _for_the_gpu(wish, target) for name, wish in needs.shared.items()}
+    pins: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
+    options = needs.options.model_copy(update={"profile": {}}) if use_dla else needs.options
+    return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **pins)
+
+
+def _for_the_gpu(wish: str, target: Target) -> str:
+    kind, _, word = wish.rpartition(":")
+    only_dla = not FORMATS[word].on_gpu or (word == "chw16" and target.releases[0] >= (11, 0))
+    return f"{kind}:linear" if only_dla else wish
+
+
+def on_the_gpu(needs: BuildNeeds, *, as_a_part: bool) -> BuildNeeds:
+    """For a GPU engine of a model for the DLA. Only a part must meet the DLA's tensors."""
+    needs = replace(needs, options=needs.options.for_the_gpu())
+    return needs if as_a_part else replace(needs, halves=(), shared={})
+
+
+def plan_pieces(
+    model: ir.Model, parts: Sequence[Part], target: Target, needs: BuildNeeds, int8: Quantization | None
+) -> list[Piece]:
+    """For the target itself."""
+    options = needs.options
+    if not (parts and options.is_strict):
+        pieces = [Piece("", model, plan_for(model, target, needs, int8, use_dla=target.dla is not None))]
+    else:
+        pieces = []
+        for index, part in enumerate(parts):
+            own = needs if part.device == "dla" else on_the_gpu(needs, as_a_part=True)
+            plan = plan_for(part.model, target, own, int8, use_dla=part.device == "dla")
+            pieces.append(Piece(f".{index}.{part.device}", part.model, plan))
+    check_formats(options, [piece.model for piece in pieces])
+    return pieces
+
+
+def check_formats(options: EngineOptions, models: Collection[ir.Model]) -> None:
+    check_names(options.input_format, [v.name or "" for each in models for v in each.graph.inputs], "input_format")
+    check_names(options.output_format, [v.name or "" for each in models for v in each.graph.outputs], "output_format")
+
+
+def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, str]:
+    """Of the tensors that a DLA part exchanges with another. Both get the same where they can, to share a buffer."""
+    if not options.is_strict:
+        return {}
+    named = [each for each in (options.input_format, options.output_format) if isinstance(each, Mapping)]
+    between = {n for part in parts for n in part.outputs} & {n for part in parts for n in part.inputs}
+    on_dla = (name for part in parts if part.device == "dla" for name in (*part.inputs, *part.outputs))
+    return {
+        name: next((each[name] for each in named if name in each), FOR_THE_DLA) for name in on_dla if name in between
+    }
+
+
+def limits_of(pieces: Sequence[Piece]) -> list[str]:
+    """What the script cannot do for them, each sentence once."""
+    return list(dict.fromkeys(sentence for piece in pieces for sentence in script_limits(piece.plan)))
+
+
+def with_suffix(engine: Path, suffix: str) -> Path:
+    known = engine.suffix.lower() in (*ENGINE_SUFFIXES, ".bin")
+    return engine.with_name((engine.stem if known else engine.name) + suffix)
+
+
+def check_replace_no_model(files: Mapping[str, Path]) -> None:
+    """Refuse an engine or a timing cache, given by role, that would take the place of an ONNX file."""
+    for role, path in files.items():
+        if path.suffix.lower() == ".onnx" and path.exists():
+            raise SurgeryError(f"{path} is a model, and {role} would replace it. Choose another path for {role}.")
+
+
+def files_of(engine: Path, role: str, *, remote: bool) -> dict[str, Path]:
+    """What building this engine may write, by role."""
+    kinds = {"log": LOG, "layers": LAYERS, "timings": TIMES, "failed log": FAILED} if remote else {}
+    own = {role: engine, f"{role}'s record": record_path(engine)}
+    return own | {f"{role}'s {kind}": with_suffix(engine, suffix) for kind, suffix in kinds.items()}

@@ -1,0 +1,193 @@
+"""Reading a pipeline file into plain data that remembers its lines."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from surgery.documents.syntax import MOST_DEPTH, MOST_VALUES, TOO_MUCH, compose, read_text
+from surgery.errors import SurgeryError, suggest
+from surgery.options import Location, OptionError, key_of
+
+_MOST_CHARACTERS = 2**26
+_HOLD_NAMES = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # their keys keep their case
+_TAG = "tag:yaml.org,2002:"
+_CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
+
+
+class _Decimal(float):
+    """A number that an option which takes text still reads as written: 1.10 is not 1.1 in a name."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
+
+
+@dataclass
+class Document:
+    name: str
+    data: Any = None
+    _origins: dict[Location, str] = field(default_factory=dict)
+    _values: int = 0
+    _characters: int = 0
+
+    @classmethod
+    def read(cls, path: Path) -> Document:
+        document = cls(str(path))
+        document.data = document._parse(read_text(path), (), None)
+        if document.data is None:
+            raise SurgeryError(f"{path} is empty. 'surgery init MODEL' prints a pipeline file to start from.")
+        return document
+
+    def explain(self, problem: OptionError) -> SurgeryError:
+        """The mistakes in the file's order, each with its line."""
+        lines = []
+        for where, sentence in problem.mistakes:
+            known = (_folded(where[:length]) for length in range(len(where), 0, -1))
+            origin = next((self._origins[keys] for keys in known if keys in self._origins), self.name)
+            lines.append(f"{origin}: {sentence}")
+        order = {origin: index for index, origin in enumerate(self._origins.values())}
+        return SurgeryError("\n".join(sorted(lines, key=lambda line: order.get(line.partition(": ")[0], -1))))
+
+    def assign(self, assignment: str, default_passes: Sequence[Any]) -> None:
+        """Apply a `--set`: `target=gpu`, `verify.each_pass=true` or `passes.convert-dtype.to=bf16`."""
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise SurgeryError(f"--set {assignment} is not KEY=VALUE. Write it like --set verify.each_pass=true.")
+        origin, (section, _, rest) = f"--set {key}", key.strip().partition(".")
+        keys: list[str | int] = [key_of(section)]
+        if rest and keys == ["passes"] and isinstance(self.data, dict):
+            keys += self._pass_keys(rest, default_passes, origin)
+        elif rest:
+            keys += [rest] if keys == ["shapes"] else rest.split(".", 1)  # an input's name may have dots
+        structured = text.lstrip().startswith(("[", "{", "'", '"'))
+        self.put(keys, self._parse(text, tuple(keys), origin) if structured else _plain(text), origin)
+
+    def has_section(self, name: str) -> bool:
+        keys = self.data.items() if isinstance(self.data, dict) else ()
+        return any(key_of(key) == name and isinstance(value, dict) for key, value in keys)
+
+    def put(self, keys: Sequence[str | int], value: Any, origin: str) -> None:
+        """Set a value, making the sections that lead to it."""
+        holder = self.data
+        if not isinstance(holder, dict):
+            return  # validation says what is wrong with the file
+        for depth, key in enumerate(keys, start=1):
+            is_name = depth > 1 and keys[depth - 2] in _HOLD_NAMES
+            if isinstance(holder, dict) and not is_name:
+                key = next((other for other in holder if key_of(other) == key_of(key)), key)
+            present = holder.get(key) if isinstance(holder, dict) else holder[key]
+            if depth == len(keys):
+                holder[key] = value
+            elif isinstance(present, str) and key_of(key) in ("data", "test_data"):
+                holder[key] = {"path": present}
+            elif not isinstance(present, list if isinstance(keys[depth], int) else dict):
+                holder[key] = {}
+            self._origins.setdefault(_folded(keys[:depth]), origin)
+            holder = holder[key]
+        replaced = _folded(keys)
+        self._origins |= {where: origin for where in self._origins if where[: len(replaced)] == replaced}
+
+    def _pass_keys(self, path: str, default_passes: Sequence[Any], origin: str) -> list[str | int]:
+        section = next((key for key in self.data if key_of(key) == "passes"), "passes")
+        if not isinstance(self.data.get(section), list):
+            self.data[section] = copy.deepcopy(list(default_passes))
+        entries = self.data[section]
+        names = [str(next(iter(entry), "") if isinstance(entry, dict) else entry) for entry in entries]
+        found = {
+            index: path[len(word) + 1 :]
+            for index, name in enumerate(names)
+            for word in (str(index), name, name.rpartition(":")[2])
+            if key_of(path).startswith(f"{key_of(word)}.")
+        }
+        if len(found) > 1:
+            raise SurgeryError(f"{origin}: that pass is listed twice. Use its place, as in passes.{min(found)}.OPTION.")
+        if not found:
+            cure = suggest(path.partition(".")[0], names)
+            raise SurgeryError(f"{origin}: write passes.NAME.OPTION, for a pass of this pipeline. {cure}")
+        ((index, option),) = found.items()
+        if not isinstance(entries[index], dict):
+            entries[index] = {names[index]: {}}
+        return [index, names[index], *option.split(".", 1)]
+
+    def _parse(self, text: str, where: Location, origin: str | None) -> Any:
+        root = compose(text, origin or self.name, by_line=origin is None)
+        return None if root is None else self._construct(root, where, origin)
+
+    def _construct(self, node: yaml.Node, where: Location, origin: str | None) -> Any:
+        def place(of: yaml.Node) -> str:
+            return origin or f"{self.name}, line {of.start_mark.line + 1}"
+
+        self._values += 1
+        self._characters += len(node.value)
+        if self._values > MOST_VALUES or self._characters > _MOST_CHARACTERS or len(where) > MOST_DEPTH:  # by aliases
+            raise SurgeryError(f"{place(node)}: {TOO_MUCH}")
+        if node.tag not in _CORE_TAGS:
+            raise SurgeryError(f"{place(node)}: the tag {node.tag} is not supported. Remove it, or quote the text.")
+        if isinstance(node, yaml.ScalarNode):
+            typed = _plain(node.value)
+            explicit_text = node.tag == _TAG + "str" and node.end_mark.index - node.start_mark.index > len(node.value)
+            return node.value if node.style or explicit_text else typed
+        if isinstance(node, yaml.SequenceNode):
+            self._origins |= {_folded((*where, index)): place(item) for index, item in enumerate(node.value)}
+            return [self._construct(item, (*where, index), origin) for index, item in enumerate(node.value)]
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, value in _with_whole_shapes(node.value) if {"shapes", "profile"} & {*_folded(where)} else node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise SurgeryError(f"{place(key)}: a key must be text. Put it in quotes.")
+            self._characters += len(key.value)
+            self._origins[_folded((*where, key.value))] = place(key)
+            item = self._construct(value, (*where, key.value), origin)
+            if key.tag != _TAG + "merge":
+                if repr(own.setdefault(key.value, item)) != repr(item):
+                    raise SurgeryError(f"{place(key)}: '{key.value}' is given twice, with two values. Keep one.")
+                continue
+            for part in item if isinstance(item, list) else [item]:
+                if not isinstance(part, dict):
+                    raise SurgeryError(f"{place(key)}: '<<' takes a mapping. Give it one, or remove it.")
+                merged = part | merged
+        return merged | own
+
+
+def _with_whole_shapes(pairs: Sequence[tuple[yaml.Node, yaml.Node]]) -> list[tuple[yaml.Node, yaml.Node]]:
+    """In {x: 1,3,8,8}, YAML takes each size after the first for a key with no value."""
+    joined: list[tuple[yaml.Node, yaml.Node]] = []
+    for key, value in pairs:
+        last = joined[-1][1] if joined else None
+        if last and value.value == "" and re.fullmatch(r"[0-9,]+ [0-9]+", f"{_scalar(last)} {_scalar(key)}"):
+            whole = yaml.ScalarNode(last.tag, f"{last.value},{key.value}", last.start_mark, key.end_mark)
+            joined[-1] = joined[-1][0], whole
+        else:
+            joined.append((key, value))
+    return joined
+
+
+def _scalar(node: yaml.Node) -> str:
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else ""
+
+
+def _plain(text: str) -> Any:
+    """An unquoted value. YAML 1.1's guesses (no, 010, 1:30, dates) would change names, so those stay text."""
+    if text.lower() in ("", "~", "null", "true", "false"):
+        return {"true": True, "false": False}.get(text.lower())
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?", text):
+        number = _Decimal(text)
+        number.text = text
+        return number
+    return text
+
+
+def _folded(where: Sequence[str | int]) -> Location:
+    return tuple(map(key_of, where))

@@ -1,1 +1,0 @@
-"""A pipeline from start to end, and the files that it leaves."""

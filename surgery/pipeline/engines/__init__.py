@@ -1,1 +1,0 @@
-"""From a converted model to its engines, here or on a board."""

@@ -1,1 +1,0 @@
-"""What check, audit and compare find. They change no model."""

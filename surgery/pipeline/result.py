@@ -1,0 +1,52 @@
+"""What a run gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from surgery.deploy.audit.agreement import Audited
+from surgery.dla.io import IoMapping
+from surgery.dla.parts import Part
+from surgery.dla.placement import Placement
+from surgery.graph.constants import Array
+from surgery.graph.snapshot import Snapshot
+from surgery.quant.outcome import Quantization
+from surgery.report import PassReport
+from surgery.verify.record import Verification
+from surgery.weights.freezing import Freezing
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a result can be held against once the run is over."""
+
+    original: Snapshot  # with its shapes pinned
+    reference: Snapshot  # what the result must compute: the original, unless a pass changed that on purpose
+    samples: list[Mapping[str, Array]]  # the first few, for the reference
+
+
+@dataclass(frozen=True)
+class Result:
+    model: ir.Model
+    reports: list[PassReport]
+    verification: Verification | None  # None if it was turned off
+    placement: Placement  # predicted
+    fp32_nodes: frozenset[str]  # those that the build must keep in FP32
+    files: list[Path] = field(default_factory=list)  # what a pipeline wrote, the model first
+    engine: Path | None = None
+    parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
+    int8: Quantization | None = None
+    frozen: Freezing | None = None  # if the run had such patterns
+    ports: IoMapping | None = None  # if the inputs and outputs were made the DLA's
+    trace: Trace | None = None
+    audits: list[Audited] = field(default_factory=list)  # of a build on a board
+    check_command: str | None = None  # checks the engine against the golden files
+
+    @property
+    def gpu_nodes(self) -> frozenset[str]:
+        """The nodes that the build must keep on the GPU."""
+        return frozenset(place.name for place in self.placement.nodes if place.pinned)

@@ -1,0 +1,65 @@
+"""The pipeline file as a JSON Schema. It has each key's own spelling, though a run takes other letter case too."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from surgery.data.declaration import Data
+from surgery.dla.targets import ALIASES, TARGETS
+from surgery.passes.catalog import PASSES
+from surgery.pipeline.settings import Settings
+
+Schema = dict[str, Any]
+_OWN_PASS = r"^.+:\w+$"
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
+_SWITCH: Schema = {"type": "boolean"}
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate_inner(self, schema: Any) -> Schema:
+        """A bound that follows a validator keeps pydantic's own name."""
+        found = super().generate_inner(schema)
+        return {_BOUNDS.get(word, word): value for word, value in found.items()}
+
+
+def json_schema() -> Schema:
+    records = [(record, "validation") for record in (Settings, Data, *PASSES.values())]
+    parts = models_json_schema(records, schema_generator=_Untitled)[1]["$defs"]  # type: ignore[arg-type]
+    root = parts.pop(Settings.__name__)
+    samples = {"type": "string"}, _part(Data)
+    for record, key, forms in (  # where a validator reads more than the field's type says
+        (root, "target", [{"enum": [*TARGETS, *ALIASES]}]),
+        (root, "passes", [{"type": "array", "items": _entry()}]),
+        (root, "data", samples),
+        (root, "verify", [_SWITCH, {"$ref": "#/$defs/Verify"}]),
+        (root, "build", [_SWITCH, {"$ref": "#/$defs/Build"}]),
+        (parts["Verify"], "test_data", samples),
+        (parts["Save"], "external_data", [_SWITCH, {"const": "auto"}]),
+    ):
+        about = {word: value for word, value in record["properties"][key].items() if word in ("description", "default")}
+        record["properties"][key] = about | {"anyOf": [*forms, {"type": "null"}]}
+    return {"$schema": _Untitled.schema_dialect, **root, "title": "A dla-surgery pipeline", "$defs": parts}
+
+
+def _part(record: type) -> Schema:
+    return {"$ref": f"#/$defs/{record.__name__}"}
+
+
+def _entry() -> Schema:
+    """A pass's name, alone or with its options."""
+    names = [{"const": name, "description": inspect.cleandoc(each.__doc__ or "")} for name, each in PASSES.items()]
+    with_options = {
+        "type": "object",
+        "minProperties": 1,
+        "maxProperties": 1,
+        "properties": {name: {"anyOf": [_part(each), {"type": "null"}]} for name, each in PASSES.items()},
+        "patternProperties": {_OWN_PASS: {"type": ["object", "null"]}},
+        "additionalProperties": False,
+    }
+    return {"anyOf": [*names, {"type": "string", "pattern": _OWN_PASS}, with_options]}

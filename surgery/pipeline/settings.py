@@ -1,0 +1,178 @@
+"""The pipeline file's schema."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from surgery.data.declaration import Samples
+from surgery.deploy.options import EngineOptions
+from surgery.dla.targets import DEFAULT_TARGET, target_named
+from surgery.errors import SurgeryError
+from surgery.options import Count, Number, Options, PathText, Shape, Texts, Word, key_of, sizes_from
+
+FORMAT_VERSION = 1
+_YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
+
+
+def default_passes(
+    precision: str = "fp16", target: str = DEFAULT_TARGET, *, approximate: bool = False, **calibrate: Any
+) -> list[Any]:
+    """What `convert` runs. `calibrate` are that pass's options, for INT8."""
+    rewrites = ["simplify", "fold-batchnorm", *["approximate"] * approximate, "lower-for-dla"]
+    if precision != "int8":
+        return [*rewrites, {"convert-dtype": {"to": precision}}, "place-layers"]
+    # With a calibration cache, TensorRT takes an FP32 model and chooses the types itself.
+    rest = "fp16" if target_named(target).strongly_typed else "keep"
+    return ["strip-qdq", *rewrites, {"calibrate": calibrate}, {"convert-dtype": {"to": rest}}, "place-layers"]
+
+
+def _switch(given: Any) -> bool | None:
+    """True or false, if that is all that a section says."""
+    word = str(given).lower() if isinstance(given, (bool, str)) else ""
+    return True if word in _YES else False if word in _NO else None
+
+
+class Require(Options):
+    max_segments: Count | None = None
+    """Fails if more DLA segments are predicted, or none at all."""
+    max_gpu_nodes: Count | None = None
+    """Fails if more nodes are predicted off the DLA."""
+
+
+class Verify(Options):
+    enabled: bool = True
+    """Compare the result with the original. `verify: false` is short for turning this off."""
+    each_pass: bool = False
+    """Compare after every pass, so that a fault stops the run sooner."""
+    tolerance: Annotated[Number, Field(ge=0)] | None = None
+    """Replaces the tolerance that the model's types would give."""
+    test_data: Samples | None = None
+    """Samples on which to judge INT8, written like `data`. By default, a share of `data`."""
+
+
+class Save(Options):
+    external_data: bool | None = None
+    """Whether the weights go to a sidecar. By default, or with `auto`, only past 2 GiB."""
+    external_data_name: PathText | None = None
+    """The sidecar's path from the output's folder. By default it is named after its content."""
+
+    @field_validator("external_data", mode="before")
+    @classmethod
+    def _auto(cls, given: Any) -> bool | None:
+        if _switch(given) is None and str(given).lower() != "auto":
+            raise ValueError(f"it cannot be {given!r}. Choose from: auto, true, false")
+        return _switch(given)
+
+    @model_validator(mode="after")
+    def _name_is_used(self) -> Save:
+        if self.external_data is False and self.external_data_name is not None:
+            raise ValueError("external_data is false, so external_data_name would name nothing. Remove one")
+        return self
+
+
+class Build(EngineOptions):
+    engine: PathText | None = None
+    """Where the engine goes. By default, beside the output."""
+    device: Annotated[Literal["dla", "gpu"], Word] | None = None
+    """By default the DLA, if the target has one."""
+    host: PathText | None = None
+    """A board to build on, through ssh. By default, this machine."""
+    script_only: bool = False
+    """Build nothing, and leave this section's options to the script and the manifest."""
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Build:
+        if self.script_only and (key := next((k for k in ("engine", "device", "host") if getattr(self, k)), None)):
+            raise ValueError(f"script_only builds nothing, so '{key}' would do nothing. Remove one")
+        return self
+
+
+class Work(Options):
+    """What the pass manager needs: everything that does not concern output files."""
+
+    target: str = DEFAULT_TARGET
+    """The platform."""
+    shapes: dict[str, Shape] = Field(default_factory=dict)
+    """Sizes by input name. The DLA needs every input static."""
+    data: Samples | None = None
+    """Samples for verification, FP16 ranges and INT8 scales: a path, or a section. By default, seeded noise."""
+    frozen: Texts = ()
+    """Patterns for the weights whose bytes nothing may change."""
+    passes: list[Any] = Field(default_factory=default_passes)
+    """Each a name or `name: {options}`; one of your own is `FILE.py:NAME`. By default, what `convert` runs."""
+    verify: Verify = Field(default_factory=Verify)
+    """A section, or `false`."""
+    split: bool = False
+    """Also write each DLA loadable, and the rest, as models of their own."""
+    io: Annotated[Literal["keep", "dla"], Word] | None = None
+    """`dla` makes the inputs and outputs FP16 and rank 4. That is the default only for a build with no GPU."""
+    require: Require = Field(default_factory=Require)
+    """Bounds on the predicted placement. On a target with no DLA, they are skipped with a notice."""
+
+    @field_validator("target")
+    @classmethod
+    def _known_target(cls, name: str) -> str:
+        try:
+            return target_named(name).name
+        except SurgeryError as problem:
+            raise ValueError(str(problem).replace("Unknown target", "there is no target")) from None
+
+    @field_validator("verify", mode="before")
+    @classmethod
+    def _verify_switch(cls, given: Any) -> Any:
+        return given if _switch(given) is None else {"enabled": _switch(given)}
+
+
+class Settings(Work):
+    version: Count = FORMAT_VERSION
+    """The format of this file."""
+    input: PathText
+    """The model to read. Paths are relative to this file."""
+    output: PathText
+    """The model to write. It may be the input only if the result is exact and verified."""
+    save: Save = Field(default_factory=Save)
+    """How the weights are stored."""
+    build: Build | None = None
+    """A section, or `true` for every default. Without it, no engine is built."""
+    golden: bool = False
+    """Also write inputs and outputs with which the engine is checked on the board."""
+    report: bool = False
+    """Also write a page that shows the conversion."""
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this release reads version {FORMAT_VERSION}, not {version}. Correct it, or upgrade")
+        return version
+
+    @field_validator("build", mode="before")
+    @classmethod
+    def _build_switch(cls, given: Any) -> Any:
+        return given if _switch(given) is None else {} if _switch(given) else None
+
+
+def parse_preprocessing(flags: Iterable[str]) -> dict[str, str]:
+    """Keys of the `data` section from `--preprocess` flags: a preset's name, or `KEY=VALUE`."""
+    pairs = (flag.partition("=") for flag in flags)
+    return {key_of(key) if equals else "preset": value if equals else key for key, equals, value in pairs}
+
+
+def parse_shapes(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """Shapes from `--shape` flags: `NAME=1x3x8x8`, or trtexec's `NAME:1x3x8x8,OTHER:1x4`."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for item in (item for flag in flags for item in re.split(r"(?<=[0-9\]]),(?=[^,]*[=:])", flag)):
+        found = re.fullmatch(r"\s*'?(.+?)'?\s*[=:]([^=:]+)", item)
+        if found is None:
+            raise SurgeryError(f"--shape {item} is not NAME=SIZES. Write it like --shape images=1x3x640x640.")
+        try:
+            sizes = sizes_from(found[2])
+        except ValueError as problem:
+            raise SurgeryError(f"--shape {item}: {problem}.") from None
+        if shapes.setdefault(found[1], sizes) != sizes:
+            raise SurgeryError(f"--shape gives '{found[1]}' two shapes. Keep one.")
+    return shapes

@@ -1,0 +1,63 @@
+"""Which layers can be in INT8 at all, and why the others cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+
+from surgery.dla.int8 import not_in_int8
+from surgery.dla.placement import Place
+from surgery.dla.targets import Target
+from surgery.graph.constants import FLOATS
+from surgery.graph.nodes import PRODUCTS, is_op, label
+from surgery.graph.provenance import frozen_among
+from surgery.graph.scales import reaches_an_output, scale_of
+from surgery.quant.layers import Layer, find_layers
+from surgery.quant.weights import channel_axis
+
+
+def eligible_layers(
+    graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place], kept: Callable[[ir.Node], str | None]
+) -> tuple[list[Layer], dict[str, str]]:
+    """The layers, and by name the reason of each that stays in FP16. `kept` gives the reasons that are choices.
+
+    Where there is a DLA, a node that falls back stays in FP16: on the GPU, that is about as fast.
+    """
+    if target.dla is not None and not target.dla.int8:
+        return [], {}
+    device = "gpu" if target.dla is None else "dla"
+    offered = {node for node, place in places.items() if place.device == device}
+    reasons = {node: why for node in graph if node in offered and target.dla and (why := not_in_int8(node, target))}
+    layers = []
+    for layer in find_layers(graph, target, offered.difference(reasons).__contains__):
+        if why := next(filter(None, map(kept, layer.nodes)), None) or _obstacle(layer):
+            reasons[layer.nodes[0]] = why
+        else:
+            layers.append(layer)
+    return layers, {label(node): reasons[node] for node in graph if node in reasons}
+
+
+def fits_a_cache(name: str | None) -> bool:
+    """A line holds one name, and nothing in it can be escaped."""
+    return bool(name) and not any(char in "\n\r\0" for char in name or "")
+
+
+def _obstacle(layer: Layer) -> str | None:
+    if frozen := frozen_among(
+        value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS
+    ):
+        return f"it reads {frozen}"
+    if is_op(layer.nodes[0], *PRODUCTS) and channel_axis(layer.nodes[0]) is None:
+        return "its weights cannot have a scale for each output channel"
+    if len(layer.tied) > 1 and any(map(reaches_an_output, layer.tied)):
+        return "in INT8 it would tie a graph output to the scale of another tensor"
+    for value in (*layer.ports, *layer.inner):
+        if (scale := scale_of(value)) is None:
+            return "the Q/DQ model has no scale for one of its tensors. With --data, calibrate measures one"
+        if scale.step is None:
+            wide = "the Q/DQ model did not have one of its tensors in 8 bits with one scale"
+            return wide if scale.given else "one of its tensors was 0, not finite or not computable on the samples"
+        if not fits_a_cache(value.name):
+            return "the name of one of its tensors does not fit on a line of a calibration cache"
+    return None

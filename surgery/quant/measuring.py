@@ -1,0 +1,134 @@
+"""Running samples to measure tensors. They are reduced inside the graph, so that they are not all held at once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.errors import SurgeryError
+from surgery.graph.constants import FLOATS, Array, is_constant
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.inserting import Inserter
+from surgery.graph.names import Names
+from surgery.graph.nodes import is_op
+from surgery.graph.shapes import static_shape
+from surgery.graph.snapshot import Snapshot
+from surgery.quant.histogram import Histogram
+from surgery.runtime.ranges import extremes
+from surgery.runtime.runner import open_runner
+from surgery.runtime.session import RunError
+from surgery.runtime.stubs import Cut, Stubs
+
+Feeds = Mapping[str, Array]
+_DRAWN = 2**15  # numbers from one tensor on one sample
+
+
+def activations(graph: ir.Graph) -> list[ir.Value]:
+    """The float tensors that are fed or computed."""
+    every = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    floats = (value for value in every if isinstance(value.type, ir.TensorType) and value.dtype in FLOATS)
+    return [value for value in floats if value.name and not is_constant(value)]
+
+
+def stride_for(size: int) -> int:
+    """A step through a tensor that shares no factor with its sizes, and so meets every channel and position."""
+    stride = max(math.ceil(size / _DRAWN), 1)
+    while stride > 1 and math.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
+def drawn(after: Inserter, value: ir.Value, shape: tuple[int, ...] | None) -> ir.Value:
+    """An even draw from a tensor. Of one with a dynamic shape, all."""
+    flat, size = after.add("Reshape", after.cast(value), np.array([-1], np.int64)), math.prod(shape or ())
+    if stride_for(size) == 1:
+        return flat
+    return after.add("Slice", flat, *(np.array([bound], np.int64) for bound in (0, size, 0, stride_for(size))))
+
+
+@dataclass
+class Statistics:
+    """By tensor name. A tensor after a plugin op has none."""
+
+    samples: int = 0
+    histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
+    means: dict[str, Array] = field(default_factory=dict)  # of each channel
+    smallest: dict[str, float] = field(default_factory=dict)  # other than 0
+
+
+def measure_tensors(
+    model: ir.Model, samples: Iterable[Feeds], *, histograms_of: Collection[str], means_of: Collection[str],
+    smallest_of: Collection[str],
+) -> Statistics:  # fmt: skip
+    """The peak of every activation, and more of those that are named."""
+    shapes = {value.name or "": static_shape(value) for value in activations(model.graph)}
+
+    def probes(after: Inserter, name: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
+        yield from zip("+" if is_op(value.producer(), "Relu") else "+-", extremes(after, value), strict=False)
+        if name in histograms_of:
+            yield "~", drawn(after, value, shapes[name])
+        if name in means_of:
+            yield "m", after.add("GlobalAveragePool", after.cast(value))
+        if name in smallest_of:
+            yield "=", value
+
+    found = Statistics()
+    for results in _probed(model, samples, shapes, probes):
+        found.samples += 1
+        for name, parts in results.items():
+            some = parts.get("~", np.zeros(0, np.float32))
+            size = math.prod(shapes[name] or some.shape)
+            peak = float(np.abs([parts["+"], parts.get("-", parts["+"])]).max())
+            found.histograms[name].add(peak, some[:: stride_for(size)] if shapes[name] is None else some, size)
+            if "m" in parts:
+                mean = found.means.get(name, 0)
+                found.means[name] = mean + (parts["m"].mean(0).ravel() - mean) / found.samples
+            if "=" in parts:
+                sizes = np.abs(parts["="])
+                found.smallest[name] = float(sizes[sizes > 0].min(initial=found.smallest.get(name, math.inf)))
+    return found
+
+
+def channel_peaks(model: ir.Model, samples: Iterable[Feeds], names: Collection[str]) -> dict[str, Array]:
+    """The largest magnitude in each channel of these tensors."""
+
+    def probes(after: Inserter, _: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
+        yield "+", after.add("GlobalMaxPool", after.add("Abs", value))
+
+    peaks: dict[str, Array] = {}
+    for results in _probed(model, samples, names, probes):
+        for name, parts in results.items():
+            peaks[name] = np.maximum(peaks.get(name, 0), parts["+"].max(0).ravel())
+    return peaks
+
+
+def _probed(
+    model: ir.Model, samples: Iterable[Feeds], names: Collection[str],
+    probes: Callable[[Inserter, str, ir.Value], Iterator[tuple[str, ir.Value]]],
+) -> Iterator[dict[str, dict[str, Array]]]:  # fmt: skip
+    """For each sample, by tensor name, the result of each probe under its letter."""
+
+    def probe(copy: ir.Model, cut: Cut, fresh: Names) -> dict[str, ir.Value]:
+        return {
+            letter + name: result
+            for name, value in tensors_by_name(copy.graph).items()
+            if name in names and value not in cut.lost
+            for letter, result in probes(Inserter(copy.graph, fresh, value), name, value)
+        }
+
+    try:
+        with open_runner(Snapshot.of(model), Stubs(), probe, busy=True) as runner:
+            for found in runner.run_each(samples):
+                results: dict[str, dict[str, Array]] = defaultdict(dict)
+                for key, array in found.items():
+                    results[key[1:]][key[0]] = array
+                yield results
+    except RunError as problem:
+        raise SurgeryError(
+            f"The model cannot be run to calibrate it: {problem}. Give samples that it accepts."
+        ) from None

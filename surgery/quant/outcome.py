@@ -1,0 +1,79 @@
+"""What an INT8 run decided, by name, so that it can be stored and applied to a copy or a part of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from surgery.dla.targets import Target
+from surgery.graph.cutting import tensors_by_name
+from surgery.graph.names import Names
+from surgery.graph.nodes import label
+from surgery.graph.shapes import infer_shapes
+from surgery.graph.snapshot import Snapshot
+from surgery.quant.explicit import write_qdq
+from surgery.quant.layers import find_layers
+from surgery.quant.scheme import Scheme
+from surgery.quant.weights import correct_bias, is_correctable
+from surgery.verify.accuracy import Accuracy, Goal
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Against the original. No DLA has confirmed it."""
+
+    data: str  # "held-out data", "test data", "calibration data", "data" or "noise"
+    samples: int
+    goal: Goal
+    outputs: Accuracy
+    layers: dict[str, float]  # signal-to-noise in decibels, at each layer's result
+
+    def summary(self) -> dict[str, Any]:
+        goal = {key: bound for key, bound in asdict(self.goal).items() if bound is not None}
+        about = {"simulated": True, "data": self.data, "samples": self.samples, "goal": goal}
+        return about | asdict(self.outputs) | {"layers": {name: round(snr, 2) for name, snr in self.layers.items()}}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    explicit: bool  # the model holds the scales as Q/DQ. Otherwise a build needs the calibration cache
+    scales: dict[str, float]  # by tensor
+    int8_nodes: tuple[str, ...]
+    fp16_nodes: tuple[str, ...] = ()  # those that a build with the cache must be told to keep out of INT8
+    reasons: dict[str, str] = field(default_factory=dict)  # why a layer that might have been in INT8 is not
+    mac_share: float = 0.0  # of the model's multiply-adds, in INT8
+    simulation: Simulation | None = None
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "explicit": self.explicit,
+            "mac_share": round(self.mac_share, 4),
+            "fp16": self.reasons,
+            "simulation": None if self.simulation is None else self.simulation.summary(),
+        }
+
+    def apply(self, model: ir.Model, target: Target) -> None:
+        """Correct the biases of the INT8 layers, and write the Q/DQ if the target needs it."""
+        names, chosen = Names.of(model.graph), set(self.int8_nodes)
+        for node in model.graph:
+            if label(node) in chosen and is_correctable(node):
+                correct_bias(node, names)
+        if self.explicit:
+            write_qdq(model, named_scheme(model.graph, target, chosen, self.scales))
+
+
+def with_qdq(snapshot: Snapshot, int8: Quantization, target: Target) -> Snapshot:
+    """A model that is built with a calibration cache, with the same scales and INT8 layers as Q/DQ."""
+    model = snapshot.model()
+    infer_shapes(model)
+    write_qdq(model, named_scheme(model.graph, target, int8.int8_nodes, int8.scales))
+    return Snapshot.of(model)
+
+
+def named_scheme(graph: ir.Graph, target: Target, nodes: Collection[str], scales: Mapping[str, float]) -> Scheme:
+    tensors, chosen = tensors_by_name(graph), set(nodes)
+    layers = tuple(find_layers(graph, target, lambda node: label(node) in chosen))
+    return Scheme(layers, {tensors[name]: step for name, step in scales.items() if name in tensors})

@@ -1,0 +1,83 @@
+"""Weights as TensorRT quantizes them: symmetric, with max |w| / 127 for each output channel."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from surgery.graph.constants import FLOATS, Array, array_of, as_tensor, constant_value, is_constant, read, tensor_of
+from surgery.graph.names import Names
+from surgery.graph.nodes import PRODUCTS, attribute, input_at, is_op, operand
+from surgery.graph.provenance import descend
+from surgery.graph.scales import LEVELS
+from surgery.graph.weights import set_bias
+
+_MEANS = "surgery.input_means"
+
+
+def channel_axis(node: ir.Node) -> int | None:
+    """The axis of a layer's weights that counts its output channels. None if it has no weights that INT8 can hold."""
+    weights = tensor_of(input_at(node, 1)) if is_op(node, *PRODUCTS) else None
+    if weights is None or weights.dtype not in FLOATS or not weights.size or is_constant(node.inputs[0]):
+        return None
+    if is_op(node, "Conv"):
+        return 0
+    if is_op(node, "ConvTranspose"):
+        return 1 if attribute(node, "group", 1) == 1 else None
+    return None if len(weights.shape) != 2 else 0 if attribute(node, "transB") else 1
+
+
+def storable(steps: Array | float, dtype: ir.DataType) -> Array:
+    """Scales as this type holds them. None is rounded to 0, and none down by so much that numbers would clip."""
+    wanted = np.maximum(np.asarray(steps, np.float32), 2.0**-24 if dtype == ir.DataType.FLOAT16 else 2.0**-100)
+    held: Array = wanted.astype(dtype.numpy()).astype(np.float32)
+    return np.where(held * (LEVELS + 0.5) < wanted * LEVELS, held + np.float32(2.0**-24), held).astype(np.float32)
+
+
+def weights_of(node: ir.Node) -> Array:
+    tensor = tensor_of(operand(node, 1))
+    assert tensor is not None
+    return read(tensor).astype(np.float32, copy=False)
+
+
+def quantized(node: ir.Node) -> tuple[Array, Array]:
+    """A layer's weights in whole steps, and the steps, shaped to multiply them."""
+    weights, axis = weights_of(node), channel_axis(node)
+    others = tuple(other for other in range(weights.ndim) if other != axis)
+    peaks = np.maximum(weights.max(others, keepdims=True), -weights.min(others, keepdims=True))
+    peaks = np.where(peaks > 0, peaks, peaks.max() or 1)  # a channel of zeros is exact at any scale
+    steps = storable(peaks / LEVELS, operand(node, 1).dtype or ir.DataType.FLOAT)
+    whole = weights / steps
+    return np.clip(np.rint(whole, out=whole), -LEVELS, LEVELS, out=whole), steps
+
+
+def note_input_means(conv: ir.Node, means: Array) -> None:
+    """The mean of each input channel, from which the bias is corrected if the layer ends up in INT8."""
+    conv.meta[_MEANS] = means
+
+
+def is_correctable(node: ir.Node) -> bool:
+    return _MEANS in node.meta and (input_at(node, 2) is None or is_constant(node.inputs[2]))
+
+
+def bias_of(conv: ir.Node) -> Array:
+    bias = array_of(input_at(conv, 2))
+    return np.zeros(len(weights_of(conv)), np.float32) if bias is None else bias.astype(np.float32)
+
+
+def corrected_bias(conv: ir.Node) -> Array:
+    """The bias, less the mean error that rounding the weights adds to each output channel."""
+    (errors, steps), groups = quantized(conv), attribute(conv, "group", 1)
+    errors *= steps
+    errors -= weights_of(conv)
+    by_input = errors.reshape(groups, -1, errors.shape[1], errors[0, 0].size).sum(3)
+    shift: Array = np.einsum("goc,gc->go", by_input, conv.meta[_MEANS].reshape(groups, -1)).ravel()
+    return (bias_of(conv) - shift).astype(np.float32)
+
+
+def correct_bias(conv: ir.Node, names: Names) -> None:
+    """Give the Conv its corrected bias, as a new constant."""
+    old, weights = input_at(conv, 2), operand(conv, 1)
+    name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
+    set_bias(conv, descend(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
+    del conv.meta[_MEANS]
