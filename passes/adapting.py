@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.io import AdaptedTensor, IoMapping, TensorSpec
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.choices import is_choice
 from surgery.graph.constants import FLOATS, HALVES

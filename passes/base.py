@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.options import Options
 from surgery.report import PassReport
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.options import Number, Shape, Texts, Word, type_word
 from surgery.passes.base import MAX_STEPS, Context, Effect, Pass
 from surgery.passes.quantizing.options import Int8Options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.passes.base import Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Legalize, PlaceLayers, Simplify, StripQdq
 from surgery.passes.weight_passes import LoadWeights, RenameInitializers

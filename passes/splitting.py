@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
 from surgery.dla.caveats import is_wrapped_in_shuffles
 from surgery.dla.grouping import DlaSubgraph, group_nodes
 from surgery.dla.parts import Part
-from surgery.dla.placement import Device, Place
+from surgery.dla.placement import Place
 from surgery.dla.support import DLA_TYPES
 from surgery.errors import SurgeryError
 from surgery.graph.constants import is_constant, live_io, live_reads
@@ -36,7 +37,7 @@ def split_model(model: ir.Model, places: Mapping[ir.Node, Place], max_dim: int) 
 
     parts, constants = [], [value for value in graph.outputs if is_constant(value)]
     for stage in range(last + 1):
-        groups: list[tuple[Device, Sequence[ir.Node]]] = [
+        groups: list[tuple[Literal["dla", "gpu"], Sequence[ir.Node]]] = [
             ("dla", each.nodes) for each in islands if each.stage == stage
         ]
         for device, nodes in (*groups, ("gpu", waiting[stage])):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.options import Number, PathText, Texts, one_or_several
 from surgery.passes.base import Context, Effect, Pass

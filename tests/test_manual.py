@@ -12,7 +12,7 @@ import yaml
 from surgery import Pipeline
 from surgery.data.declaration import PRESETS
 from surgery.deploy.options import FORMATS
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets import TARGET_NAMES
 from surgery.documents import syntax
 from surgery.graph import limits
 from tests.models import noise, ops, parse
@@ -32,7 +32,7 @@ def words(page):
 def test_every_preset_format_and_target_is_named():
     assert set(PRESETS) <= words("data.md")
     assert set(FORMATS) <= words("engines.md")
-    assert set(TARGETS) <= words("targets.md")
+    assert set(TARGET_NAMES) <= words("targets.md")
 
 
 def test_the_generated_pages_are_the_codes():

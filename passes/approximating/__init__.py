@@ -136,7 +136,7 @@ def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report
     def replaced(builder: Builder, node: ir.Node) -> ir.Value | None:
         if (site := roots.get(node)) is None:
             return None
-        b, form = builder_for(builder, dla), forms[site]
+        b, form = builder_for(builder, context.target), forms[site]
         y = form.build(b, tensors[site.source])
         for each in b.nodes:
             mark_approximation(each, site.result)
@@ -156,7 +156,9 @@ def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report
 def _off_the_dla(model: ir.Model, context: Context) -> dict[ir.Node, Place]:
     """The nodes that lowering and placement would leave off the DLA, if all could be FP16."""
     assert context.target.dla is not None
-    target = replace(context.target, strongly_typed=False, dla=replace(context.target.dla, ops_known=True))
+    target = context.target.model_copy(
+        update={"strongly_typed": False, "dla": context.target.dla.model_copy(update={"ops_known": True})}
+    )
     trial, context = model.clone(), replace(context, target=target, report=PassReport(""), gpu_nodes={})
     lower_for_dla(trial, context)
     place_layers(trial, context, context.off_dla, context.on_dla)

@@ -7,7 +7,9 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla.targets import Dla
+from surgery.dla.target import Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import load_target
 from surgery.graph.constants import Array
 from surgery.graph.rewrite import Builder, MatchFailure
 from surgery.graph.snapshot import Snapshot
@@ -27,8 +29,9 @@ def fp16_numbers() -> Array:
     return np.unique(numbers[np.isfinite(numbers)].astype(np.float64))
 
 
-def builder_for(builder: Builder, dla: Dla) -> LoweringBuilder:
-    return LoweringBuilder(builder, dla, pinned=lambda _: False, left=lambda _: False)
+def builder_for(builder: Builder, target: Target) -> LoweringBuilder:
+    assert target.dla is not None
+    return LoweringBuilder(builder, target.dla, pinned=lambda _: False, left=lambda _: False)
 
 
 def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM_OPSET) -> Array:
@@ -36,7 +39,7 @@ def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM
     x = ir.Value(name="x", type=ir.TensorType(dtype), shape=ir.Shape(numbers.shape))
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": opset}, name="probe")
     model = ir.Model(graph, ir_version=10)
-    b = builder_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), Dla())
+    b = builder_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), load_target(DEFAULT_TARGET))
     graph.outputs.append(build(b, x))
     for index, value in enumerate((*b.constants, *(value for node in b.nodes for value in node.outputs))):
         value.name = f"v{index}"

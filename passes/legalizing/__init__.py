@@ -12,7 +12,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.dla.buildable import find_problems, problem_of
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import attribute, is_op, label, remove_if_dead, schema_of, walk

@@ -8,7 +8,7 @@ import math
 import onnx_ir as ir
 
 from surgery.dla.buildable import has_unnamed_layers
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import Builder, need, rule
 from surgery.passes.legalizing.attributes import without

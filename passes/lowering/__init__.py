@@ -16,7 +16,7 @@ from surgery.dla import cost
 from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import unsupported_reason
-from surgery.dla.targets import Dla, Target
+from surgery.dla.target import Dla, Target
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
@@ -56,7 +56,7 @@ def lower_for_dla(
     model: ir.Model, context: Context, *, max_steps: int = MAX_STEPS, assume_finite: bool = False
 ) -> None:
     assert context.target.dla is not None
-    dla = replace(context.target.dla, ops_known=True)  # a DLA whose ops are not known is given Orin's
+    dla = context.target.dla.model_copy(update={"ops_known": True})  # a DLA whose ops are not known is given Orin's
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
         context.report.note("Skipped: later passes keep every node off the DLA.")
         return

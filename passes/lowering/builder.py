@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from surgery.dla import cost
 from surgery.dla.support import unsupported_reason
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import Array, as_tensor, constant_value, derive, is_constant, read, tensor_of
 from surgery.graph.nodes import VIEWS, is_op, sole_consumer

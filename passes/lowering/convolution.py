@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer, most_conv_padding
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import Array, derive, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, operand

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from surgery.dla.caveats import caveat
 from surgery.dla.support import unsupported_reason
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import Array
 from surgery.graph.indexing import reduced_axes
 from surgery.graph.nodes import attribute, is_op, is_used, operand

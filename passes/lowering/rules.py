@@ -12,7 +12,7 @@ from surgery.dla import cost
 from surgery.dla.caveats import caveat
 from surgery.dla.placement import io_adapters, is_quantized
 from surgery.dla.support import DLA_TYPES, unsupported_reason
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_inputs
 from surgery.graph.nodes import QUANTIZERS, connected, dying_with, is_op, is_used, schema_of
@@ -82,7 +82,7 @@ class Lowerer:
 
     def run(self) -> None:
         """Rules leave shuffles, which a further round may cancel or fold."""
-        roomy = replace(self.dla, shuffle_beside_slice=True)  # the last rule sees to that
+        roomy = self.dla.model_copy(update={"shuffle_beside_slice": True})  # the last rule sees to that
         self._apply(_PREPARING, roomy)
         for _ in range(_MOST_ROUNDS):
             layouts = choose_layouts(self.model.graph, roomy, self._is_free, self.pinned)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, ints_of, is_constant, read, scalar_of, tensor_of
 from surgery.graph.nodes import attribute, input_at, is_op, label, operand, walk

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.support import unsupported_reason
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.nodes import operand
 from surgery.graph.rewrite import Builder, MatchFailure, rewrite, rule
 from surgery.graph.shapes import sizes_of

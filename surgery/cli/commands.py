@@ -67,13 +67,14 @@ def run(
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
     from surgery.commands.pipeline import Pipeline
+    from surgery.dla.targets.loading import is_file_name
     from surgery.pipeline.definition import read_document
     from surgery.pipeline.settings import parse_preprocessing, parse_shapes
 
     path = Path(os.path.expanduser(file))
     document = read_document(path, overrides)
     if target is not None:
-        document.put(["target"], target, "--target")
+        document.put(["target"], _absolute(target) if is_file_name(target) else target, "--target")
     for name, sizes in parse_shapes(shape).items():
         document.put(["shapes", name], sizes, "--shape")
     if data is not None:
@@ -165,11 +166,12 @@ def passes(name: str | None) -> None:
 
 
 @program.command()
-def schema() -> None:
-    """Print the JSON Schema of a pipeline file, for editors."""
-    from surgery.pipeline.schema import json_schema
+@click.argument("kind", type=click.Choice(["pipeline", "target"]), default="pipeline")
+def schema(kind: str) -> None:
+    """Print the JSON Schema of a pipeline file or of a target file, for editors."""
+    from surgery.pipeline.schema import json_schema, target_schema
 
-    say(json.dumps(json_schema(), indent=1))
+    say(json.dumps(target_schema() if kind == "target" else json_schema(), indent=1))
 
 
 def _default_pipeline(
@@ -178,10 +180,9 @@ def _default_pipeline(
     keep_fp32: tuple[str, ...], **switches: bool,
 ) -> Pipeline:  # fmt: skip
     from surgery.commands.template import default_pipeline
-    from surgery.dla.targets import target_named
     from surgery.pipeline.settings import parse_shapes
 
-    name, shapes = target_named(DEFAULT_TARGET if target is None else target).name, parse_shapes(shape)
+    name, shapes = DEFAULT_TARGET if target is None else target, parse_shapes(shape)
     goal = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
     if goal and precision != "int8":
         raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from surgery.dla.targets import DEFAULT_TARGET, TARGETS
+from surgery.dla.targets import DEFAULT_TARGET, TARGET_NAMES
 from surgery.errors import SurgeryError
 
 Split = Callable[[str, str], tuple[str, str, str]]
@@ -18,7 +18,9 @@ def _switch(name: str, text: str) -> Callable[[F], F]:
     return click.option(name, is_flag=True, help=text)
 
 
-target = click.option("--target", metavar="T", help=f"{', '.join(TARGETS)}. The default is {DEFAULT_TARGET}.")
+target = click.option(
+    "--target", metavar="T", help=f"{', '.join(TARGET_NAMES)}, or your own FILE.yaml. The default is {DEFAULT_TARGET}."
+)
 shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input. Repeatable.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 manifest_as_json = click.option(

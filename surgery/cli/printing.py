@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from surgery.commands.summary import inert, pass_lines, result_lines
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, brief, shown
 from surgery.report import Observer, PassReport
 

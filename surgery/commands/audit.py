@@ -13,7 +13,9 @@ from surgery.deploy.audit.agreement import Agreement, Audited, Miss
 from surgery.deploy.audit.files import read_record
 from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
-from surgery.dla.targets import DEFAULT_TARGET, runs_on, target_for
+from surgery.dla.target import runs_on
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import target_for
 from surgery.errors import SurgeryError, count, listing
 from surgery.pipeline.settings import parse_shapes
 from surgery.report import Observer

@@ -12,8 +12,9 @@ from typing import Any
 from surgery.commands.builders import Here, OnBoard, on_board, ready_tensorrt
 from surgery.data.preparing import prepare
 from surgery.deploy.audit.agreement import Audited
-from surgery.deploy.companions import cache_path, manifest_path, originals_of, script_path
-from surgery.deploy.manifest import BuildNeeds, read_build_needs, read_quantization
+from surgery.deploy.companions import cache_path, manifest_path, script_path
+from surgery.deploy.manifest import originals_of
+from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.planning import (
     Piece,
@@ -27,7 +28,9 @@ from surgery.deploy.planning import (
 from surgery.deploy.staleness import record_for
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.placement import predict
-from surgery.dla.targets import DEFAULT_TARGET, Target, target_for, target_named
+from surgery.dla.target import Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import load_target, target_for
 from surgery.errors import SurgeryError, listing
 from surgery.passes.catalog import Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq
 from surgery.report import Observer
@@ -58,7 +61,7 @@ def build_from(
     """
     observer, engine = observer or Observer(), as_path(engine)
     given = EngineOptions.parse(options or {}, "the build's options")
-    platform = None if target is None else target_named(target)
+    platform = None if target is None else load_target(target)
     check_destination(engine)
     observer.working("Loading the model")
     source = load_source(model)
@@ -66,8 +69,8 @@ def build_from(
         _refuse_if_converted(source)
     with contextlib.ExitStack() as stack:
         board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
-        platform = platform or (target_named(stored.target) if stored else _target_of(board))
-        stored = stored or BuildNeeds(platform.name, (), ())
+        platform = platform or (stored.target if stored else _target_of(board))
+        stored = stored or BuildNeeds(platform)
         needs, use_dla = _settle(stored, given, source, platform, device)
         _check_files(source, needs, engine, remote=board is not None)
         if board is not None:
@@ -108,7 +111,7 @@ def _refuse_if_converted(source: Source) -> None:
 
 def _target_of(board: OnBoard | None) -> Target:
     found = board and board.connection.board
-    return (found and found.tensorrt and target_for(found.tensorrt, found.model)) or target_named(DEFAULT_TARGET)
+    return (found and found.tensorrt and target_for(found.tensorrt, found.model)) or load_target(DEFAULT_TARGET)
 
 
 def _settle(
@@ -118,7 +121,7 @@ def _settle(
     if device == "dla" and target.dla is None:
         raise SurgeryError(f"Target {target.name} has no DLA. Change --device or --target.")
     use_dla = target.dla is not None and (device or needs.part) != "gpu"
-    if not use_dla and target_named(needs.target).dla is not None:
+    if not use_dla and needs.target.dla is not None:
         needs = on_the_gpu(needs, as_a_part=needs.part == "gpu" and device is None)
     changes = {key: getattr(given, key) for key in given.model_fields_set}
     if "memory" in changes:

@@ -15,11 +15,12 @@ from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import SCRIPT, Connection, Returned, connect
 from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
-from surgery.deploy.manifest import BuildNeeds
+from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.plan import BuildPlan, check_read_rightly, check_release, check_static
 from surgery.deploy.planning import FAILED, Piece, with_suffix
 from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for
-from surgery.dla.targets import Target, chip_of, target_for
+from surgery.dla.target import Target, chip_of
+from surgery.dla.targets.loading import target_for
 from surgery.errors import SurgeryError, brief, shown
 from surgery.graph.scratch import scratch_folder
 from surgery.graph.snapshot import Snapshot
@@ -121,7 +122,7 @@ class OnBoard:
     def _audit(self, piece: Piece, *accounts: bytes | None) -> list[Audited]:
         """By the log, or by the exported layers if only those show the placement. No verdict costs the engine."""
         plan, found = piece.plan, []
-        needs = BuildNeeds(plan.target.name, plan.gpu_nodes, plan.fp32_nodes)
+        needs = BuildNeeds(plan.target, plan.gpu_nodes, plan.fp32_nodes)
         for content in filter(None, accounts):
             try:
                 record = record_of(content, "The board's log")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,8 +20,10 @@ from surgery.data.preparing import prepare
 from surgery.data.samples import Input
 from surgery.deploy.companions import OUTPUTS, manifest_path
 from surgery.deploy.loading import load_engine
-from surgery.deploy.manifest import read_build_needs, read_quantization
-from surgery.dla.targets import Target, target_named
+from surgery.deploy.manifest import Manifest
+from surgery.deploy.needs import read_build_needs, read_quantization
+from surgery.dla.target import Target
+from surgery.dla.targets.loading import load_target
 from surgery.errors import SurgeryError, count, listing, shown
 from surgery.graph.choices import after_choices
 from surgery.graph.constants import Array
@@ -106,7 +107,7 @@ def compare_files(
 ) -> Compared:  # fmt: skip
     """The first is taken to be right. The files are saved whether or not the two agree."""
     observer, shapes = observer or Observer(), shapes or {}
-    opened = _Opened(target=None if target is None else target_named(target))
+    opened = _Opened(target=None if target is None else load_target(target))
     if not all(math.isfinite(bound) for bound in (tolerance, min_snr) if bound is not None):
         raise SurgeryError("A tolerance or a signal-to-noise must be a finite number. Give one.")
     paths = [as_path(os.fspath(path).rstrip("/") or "/") for path in (first, second)]
@@ -201,11 +202,11 @@ def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _O
             opened.notices.append(f"{name} holds {count(len(others) + 1, 'run')}, and the first is taken: {runner}.")
         opened.tolerance = max(opened.tolerance, IN_FP16 * runner.startswith("trt"))
         if path.name.endswith(OUTPUTS):
-            _follow(manifest_path(path.with_name(path.name.removesuffix(OUTPUTS) + ".onnx")), opened)
+            _follow(path.with_name(path.name.removesuffix(OUTPUTS) + ".onnx"), opened)
         return SavedSide(name, results)
     if _is_engine(path):
         opened.tolerance = max(opened.tolerance, IN_FP16)  # it does not say in what it computes
-        _follow(manifest_path(path.with_suffix(".onnx")), opened)
+        _follow(path.with_suffix(".onnx"), opened)
         engine = load_engine(path)
         opened.tuned |= engine.tuned
         return EngineSide(name, engine.runner, engine.inputs, engine.outputs)
@@ -237,31 +238,30 @@ def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], opened: _
         needs = None
         opened.notices.append(f"The manifest is ignored. {problem}")
     if needs is not None:
-        _follow(manifest_path(needs.whole or path), opened)
+        _follow(needs.whole or path, opened)
         if (int8 := read_quantization(source, needs)) is not None:
             opened.notices.append(f"{name} is run as its calibration cache would have it: INT8 is simulated.")
-            snapshot = with_qdq(snapshot, int8, opened.target or target_named(needs.target))
+            snapshot = with_qdq(snapshot, int8, opened.target or needs.target)
     opened.stubs = opened.stubs or Stubs.of(runnable(snapshot), noise=False)
     return ModelSide(name, snapshot, opened.stubs)
 
 
-def _follow(manifest: Path, opened: _Opened) -> None:
-    """Hold a converted model, or its engine, to what its conversion was held to."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        record = json.loads(manifest.read_bytes())
-        opened.restated |= "io" in record
-        checks = record["verification"].get("checks", ())
-        opened.tolerance = max([opened.tolerance, *(float(check["tolerance"]) for check in checks)])
-        explained = (float(error) for check in checks for error in check.get("own_rounding", {}).values())
-        opened.tolerance = max([opened.tolerance, *explained])
-        opened.chosen.update(record["verification"].get("chosen_outputs", ()))
-        opened.chosen.update(record.get("golden", {}).get("chosen_outputs", ()))
-        choices = (choice for check in checks for choice in check.get("choices", {}).values())
-        swapped = sum(choice["differing"] / max(choice["members"], 1) for choice in choices)
-        opened.set_share = max(opened.set_share, min(_OTHER_TIES * swapped, _MOST_SET_SHARE))
-        if "int8" in record:
-            simulated = (record["int8"]["simulation"] or {}).get("snr", {}).values()
-            opened.min_snr = round(min([USUAL_SNR, *(snr - _OTHER_DATA for snr in simulated)]), 1)
+def _follow(model: Path, opened: _Opened) -> None:
+    """Holds a converted model, or its engine, to the tolerances that its manifest records."""
+    if (manifest := Manifest.if_readable(model)) is None:
+        return
+    checks, golden = manifest.verification.checks, manifest.golden
+    opened.restated |= manifest.io is not None
+    opened.tolerance = max(
+        [opened.tolerance, *(e for each in checks for e in (each.tolerance, *each.own_rounding.values()))]
+    )
+    opened.chosen.update(manifest.verification.chosen_outputs, golden.chosen_outputs if golden else ())
+    choices = (choice for check in checks for choice in check.choices.values())
+    swapped = sum(choice.get("differing", 0) / max(choice.get("members", 1), 1) for choice in choices)
+    opened.set_share = max(opened.set_share, min(_OTHER_TIES * swapped, _MOST_SET_SHARE))
+    if manifest.int8 is not None:
+        simulated = manifest.int8.simulation.snr.values() if manifest.int8.simulation else ()
+        opened.min_snr = round(min([USUAL_SNR, *(snr - _OTHER_DATA for snr in simulated)]), 1)
 
 
 def _samples(

@@ -10,7 +10,7 @@ import numpy as np
 
 from surgery.deploy.companions import INPUTS, OUTPUTS
 from surgery.dla.io import AdaptedTensor
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.choices import after_choices
 from surgery.graph.constants import Array

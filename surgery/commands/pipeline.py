@@ -26,10 +26,9 @@ class Pipeline(Definition):
     @classmethod
     def from_document(cls, document: Document, path: Path) -> Pipeline:
         try:
-            settings, passes = validate(document.data, path.absolute().parent)
+            return cls(*validate(document.data, path.absolute().parent), path.absolute().parent, path.absolute())
         except OptionError as problem:
             raise document.explain(problem) from None
-        return cls(settings, passes, path.absolute().parent, path.absolute())
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Pipeline:

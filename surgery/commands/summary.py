@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from surgery.commands.verdict import verification_lines
-from surgery.dla.targets import Target
 from surgery.errors import count, listing
 from surgery.report import Approximation, PassReport
 
 if TYPE_CHECKING:
     from surgery.dla.placement import Placement
+    from surgery.dla.target import Target
     from surgery.pipeline.result import Result
     from surgery.quant.outcome import Quantization
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from surgery.commands.pipeline import Pipeline
 from surgery.data.declaration import Data
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets import TARGET_NAMES
+from surgery.dla.targets.loading import is_file_name
 from surgery.documents.syntax import quoted
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype
 from surgery.pipeline.settings import FORMAT_VERSION, default_passes
@@ -20,7 +21,7 @@ version: {version}
 input: {input}
 output: {output}
 
-# One of: {targets}
+# One of: {targets}; or a target file of your own.
 target: {target}
 
 # Sizes for dynamic inputs. The DLA needs them all.
@@ -131,8 +132,8 @@ def commented_file(pipeline: Pipeline) -> str:
         version=FORMAT_VERSION,
         input=quoted(settings.input),
         output=quoted(settings.output),
-        targets=", ".join(TARGETS),
-        target=settings.target,
+        targets=", ".join(TARGET_NAMES),
+        target=quoted(settings.target) if is_file_name(settings.target) else settings.target,
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
         strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.deploy.options import FORMATS
 from surgery.dla.support import unsupported_reason
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, suggest
 from surgery.graph.constants import FLOATS
 from surgery.graph.nodes import attribute, is_op, label

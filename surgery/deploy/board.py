@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from surgery.deploy.script import FIND_TRTEXEC
-from surgery.dla.targets import release_of
+from surgery.dla.target import release_of
 from surgery.errors import SurgeryError, brief
 from surgery.report import Observer
 

@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Mapping
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError
 
 CACHE_SUFFIX = ".calib.cache"

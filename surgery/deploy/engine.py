@@ -10,7 +10,7 @@ from typing import Any
 
 from surgery.deploy.configure import configure, not_taken
 from surgery.deploy.plan import BuildPlan, check_release, check_static
-from surgery.dla.targets import DLA_COMPILER, NO_DLA_COMPILER
+from surgery.dla.target import DLA_COMPILER, NO_DLA_COMPILER
 from surgery.errors import SurgeryError, brief, listing
 from surgery.graph.scratch import scratch_copy
 from surgery.graph.snapshot import Snapshot

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator
 
 from surgery.data.profile import Range
-from surgery.dla.targets import Release, Target
+from surgery.dla.target import Release, Target
 from surgery.errors import suggest
 from surgery.options import Count, Options, PathText, type_word
 

@@ -13,7 +13,8 @@ from surgery.deploy.layers import LayerNames
 from surgery.deploy.options import EngineOptions
 from surgery.dla.buildable import describe, find_problems, has_unnamed_layers
 from surgery.dla.placement import full_precision_nodes, is_quantized
-from surgery.dla.targets import Target, describe_releases, runs_on, target_for
+from surgery.dla.target import Target, describe_releases, runs_on
+from surgery.dla.targets.loading import target_for
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import is_op, label, subgraphs, walk

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from surgery.deploy.bindings import FOR_THE_DLA, check_names
 from surgery.deploy.engine_record import record_path
-from surgery.deploy.manifest import BuildNeeds
+from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.options import FORMATS, EngineOptions
 from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import LAYERS, LOG, TIMES
 from surgery.deploy.trtexec import script_limits
 from surgery.dla.parts import Part
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError
 from surgery.quant.outcome import Quantization
 

@@ -18,7 +18,7 @@ from surgery.deploy.trtexec import (
     timing_flags,
     trtexec_flags,
 )
-from surgery.dla.targets import describe_releases
+from surgery.dla.target import describe_releases
 
 LOG, LAYERS, TIMES = ".build.log", ".layers.json", ".times.json"
 

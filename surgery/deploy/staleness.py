@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
-import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from surgery.deploy.companions import PART_TAG, manifest_path, relative, stem_of
+from surgery.deploy.companions import PART_TAG, relative, stem_of
 from surgery.deploy.engine_record import RECORD_SUFFIX, STALE, EngineRecord, read_engine_record, record_path
-from surgery.deploy.manifest import BuildNeeds, needs_in
+from surgery.deploy.manifest import Manifest
+from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.planning import ENGINE_SUFFIXES, with_suffix
 from surgery.deploy.script import LAYERS, LOG, TIMES
+from surgery.errors import SurgeryError
 from surgery.storage.paths import same_file
 from surgery.storage.save import Companion
 
@@ -80,10 +81,11 @@ def _is_same_entry(one: Path, other: Path) -> bool:
 
 def _earlier_run(model: Path) -> tuple[set[str], list[Path]]:
     """From the manifest that is there now: its conversions, and the engine that its run built under a given name."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        manifest = json.loads(manifest_path(model).read_bytes())
-        needs, files = needs_in(manifest, model.parent), [manifest["output"], *manifest.get("parts", ())]
-        conversions = {needs.conversion([each["sha256"], *each["external_data"].values()]) for each in files}
-        given = manifest["pipeline"]["build"].get("engine") if "engine" in manifest else None
-        return conversions, [Path(os.path.normpath(model.parent / given))] if given else []
+    with contextlib.suppress(SurgeryError):
+        if (manifest := Manifest.beside(model)) is not None:
+            needs, files = needs_in(manifest, model), [manifest.output, *manifest.parts]
+            conversions = {needs.conversion([each.sha256, *each.external_data.values()]) for each in files}
+            build = manifest.pipeline.get("build") if manifest.engine else None
+            given = build.get("engine") if isinstance(build, dict) else None
+            return conversions, [Path(os.path.normpath(model.parent / str(given)))] if given else []
     return set(), []

@@ -10,7 +10,7 @@ from surgery.deploy.bindings import Binding
 from surgery.deploy.cache import CACHE_SUFFIX
 from surgery.deploy.options import FORMATS, MIB
 from surgery.deploy.plan import BuildPlan
-from surgery.dla.targets import Release
+from surgery.dla.target import Release
 from surgery.errors import SurgeryError, listing
 from surgery.graph.names import addressable
 

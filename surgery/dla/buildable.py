@@ -12,7 +12,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import listing
 from surgery.graph.constants import FLOATS, HALVES, array_of, ints_of, is_constant, scalar_of
 from surgery.graph.nodes import (
@@ -151,7 +151,7 @@ def _of_a_missing_op(node: ir.Node) -> Problem:
 
 def _of_attributes(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iterator[Problem]:
     for name in node.attributes.data:
-        ignored, refused = ((node.op_type, name) in each for each in (target.parser.ignores, target.parser.refuses))
+        ignored, refused = (f"{node.op_type}.{name}" in each for each in (target.parser.ignores, target.parser.refuses))
         ignored |= not refused and opsets[""] > target.max_opset and _is_too_new(node, name, target)
         if (ignored or refused) and not has_default(node, name, opsets):
             cause = f"its parser {'ignores' if ignored else 'refuses'} {name}={attribute(node, name)}"
@@ -297,7 +297,7 @@ def _roi_align(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator
 
 @_checks("ScatterND")
 def _scatter(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
-    if attribute(node, "reduction") == "none" and (node.op_type, "reduction") in target.parser.refuses:
+    if attribute(node, "reduction") == "none" and f"{node.op_type}.reduction" in target.parser.refuses:
         yield Problem("rejected", "its parser refuses even reduction=none", "Leave the attribute out.")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from surgery.dla.support import Refusal
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import attribute, is_op
 from surgery.graph.shapes import rank_of

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.dla import cost
 from surgery.dla.caveats import is_wrapped_in_shuffles
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import is_weight, live_reads
 from surgery.graph.nodes import VIEWS, is_op
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.constants import is_constant, live_inputs, live_io
 from surgery.graph.nodes import attribute, is_op
 

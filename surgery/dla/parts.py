@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import onnx_ir as ir
-
-from surgery.dla.placement import Device
 
 
 @dataclass(frozen=True)
 class Part:
-    device: Device
+    device: Literal["dla", "gpu"]
     model: ir.Model
 
     @property

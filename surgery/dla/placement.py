@@ -12,7 +12,7 @@ from surgery.dla.caveats import is_wrapped_in_shuffles
 from surgery.dla.grouping import group_nodes, why_not_worth_it
 from surgery.dla.macs import macs_of
 from surgery.dla.support import Evidence, Refusal, unsupported_reason
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, label, operand, walk
 from surgery.graph.shapes import sizes_of, static_shape

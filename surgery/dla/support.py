@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
 
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, is_weight, live_io, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
@@ -79,7 +79,7 @@ def _unlisted(node: ir.Node, dla: Dla) -> Iterator[Refusal]:
         if static_shape(value) is None or value.dtype in FLOATS:
             yield from _static_floats([value])
             if not is_weight(value):
-                yield from misfits(sizes_of(value), replace(dla, max_dim=sys.maxsize))
+                yield from misfits(sizes_of(value), dla.model_copy(update={"max_dim": sys.maxsize}))
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Refusal]:

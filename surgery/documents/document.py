@@ -41,11 +41,12 @@ class Document:
     _characters: int = 0
 
     @classmethod
-    def read(cls, path: Path) -> Document:
+    def read(cls, path: Path, kind: str, hint: str) -> Document:
+        """`kind` is what messages call the file, and `hint` is a sentence that says how to make one."""
         document = cls(str(path))
-        document.data = document._parse(read_text(path), (), None)
+        document.data = document._parse(read_text(path, kind, hint), (), None)
         if document.data is None:
-            raise SurgeryError(f"{path} is empty. 'surgery init MODEL' prints a pipeline file to start from.")
+            raise SurgeryError(f"{path} is empty. {hint}")
         return document
 
     def explain(self, problem: OptionError) -> SurgeryError:

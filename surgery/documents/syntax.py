@@ -24,7 +24,7 @@ _CURES = {
     "'`'": "Remove the Markdown fence around the file.",
     "alias": "Put a pattern that starts with * in quotes.",
     "escape": "Put text with backslashes in 'single quotes'.",
-    "single document": "Keep one pipeline in a file.",
+    "single document": "Keep one YAML document in a file.",
 }
 
 
@@ -47,17 +47,17 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, kind: str, hint: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
     except FileNotFoundError:
-        raise SurgeryError(f"The pipeline file {path} does not exist. 'surgery init MODEL' prints one.") from None
+        raise SurgeryError(f"The {kind} {path} does not exist. {hint}") from None
     except (OSError, ValueError) as problem:
-        raise SurgeryError(f"Cannot read the pipeline file {path}: {brief(problem)}. Name a YAML file.") from None
+        raise SurgeryError(f"Cannot read the {kind} {path}: {brief(problem)}. Name a YAML file.") from None
     if content.startswith(b"\x08") or len(content) > MOST_BYTES:
         why = "" if content.startswith(b"\x08") else f": the limit is {MOST_BYTES >> 20} MiB"
-        raise SurgeryError(f"{path} is not a pipeline file{why}. If it is a model, use: surgery convert MODEL -o OUT")
+        raise SurgeryError(f"{path} is not a {kind}{why}. If it is a model, use: surgery convert MODEL -o OUT")
     try:
         return content.decode(json.detect_encoding(content))  # YAML has JSON's rules. PowerShell's > writes UTF-16
     except UnicodeDecodeError as problem:

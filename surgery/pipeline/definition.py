@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
+from surgery.dla.target import Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import is_file_name, load_target
 from surgery.documents.document import Document
 from surgery.errors import SurgeryError
-from surgery.options import OptionError, key_of
+from surgery.options import Location, OptionError, key_of
 from surgery.passes.base import Pass
 from surgery.pipeline.settings import Settings, default_passes
 from surgery.pipeline.steps import resolve
@@ -20,31 +22,42 @@ from surgery.pipeline.steps import resolve
 @dataclass(frozen=True)
 class Definition:
     settings: Settings
+    target: Target
     passes: tuple[Pass, ...]
     folder: Path  # what the paths in the settings are relative to
     file: Path | None = None
-
-    @property
-    def target(self) -> Target:
-        return target_named(self.settings.target)
 
     def path(self, text: str) -> str:
         return os.path.join(self.folder, os.path.expanduser(text))
 
 
 def read_document(path: Path, overrides: Iterable[str]) -> Document:
-    document = Document.read(path)
+    document = Document.read(path, "pipeline file", "'surgery init MODEL' prints a pipeline file to start from.")
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.assign(assignment, default_passes())
     return document
 
 
-def validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
+def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ...]]:
+    """Raises one OptionError with the mistakes in the keys, the target and the passes, to be corrected in one go."""
+    keys = {key_of(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+    mistakes: list[tuple[Location, str]] = []
     try:
         settings = Settings.parse(given, "the pipeline")
     except OptionError as problem:
-        raise OptionError(problem.mistakes + _mistakes_in_passes(given, folder).mistakes) from None
-    target = target_named(settings.target)
+        mistakes += problem.mistakes
+    try:
+        target = load_target(str(keys.get("target") or DEFAULT_TARGET), folder)
+        listed = keys.get("passes") if mistakes else settings.passes
+        passes = resolve(listed if isinstance(listed, list) else [], target, folder)
+    except OptionError as problem:
+        mistakes += problem.mistakes
+    except SurgeryError as problem:
+        mistakes.append((("target",), str(problem)))
+    if mistakes:
+        raise OptionError(mistakes)
+    if not is_file_name(settings.target):
+        settings = settings.model_copy(update={"target": target.name})
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:
         raise OptionError([(("build", "device"), f"Target {target.name} has no DLA. Change the device or the target.")])
     if settings.build is not None:
@@ -52,17 +65,4 @@ def validate(given: Any, folder: Path) -> tuple[Settings, tuple[Pass, ...]]:
         use_dla = target.dla is not None and not (settings.build.profile and settings.build.device == "gpu")
         if conflict := settings.build.conflict(target, use_dla=use_dla):
             raise OptionError([(("build", conflict[0]), conflict[1])])
-    return settings, tuple(resolve(settings.passes, target, folder))
-
-
-def _mistakes_in_passes(given: Any, folder: Path) -> OptionError:
-    """So that a file with mistakes elsewhere too is corrected in one go."""
-    keys = {key_of(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
-    try:
-        if isinstance(keys.get("passes"), list):
-            resolve(keys["passes"], target_named(str(keys.get("target") or DEFAULT_TARGET)), folder)
-    except OptionError as problem:
-        return problem
-    except SurgeryError:  # the target is one of the other mistakes
-        pass
-    return OptionError([])
+    return settings, target, tuple(passes)

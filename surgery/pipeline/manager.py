@@ -14,7 +14,8 @@ import onnx_ir as ir
 from surgery.data.dataset import Dataset, Loader, is_loader
 from surgery.data.declaration import Data
 from surgery.data.profile import Range
-from surgery.dla.targets import DEFAULT_TARGET, target_named
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import TargetLike, load_target
 from surgery.graph.limits import check_nesting
 from surgery.graph.snapshot import Snapshot
 from surgery.graph.sparse import densify
@@ -41,7 +42,7 @@ class PassManager:
         self,
         passes: Sequence[Any] | None = None,
         *,
-        target: str = DEFAULT_TARGET,
+        target: TargetLike = DEFAULT_TARGET,
         shapes: Mapping[str, Sequence[int] | str] | None = None,
         data: str | os.PathLike[str] | Mapping[str, Any] | Data | Loader | None = None,
         verify: bool | Mapping[str, Any] | Verify = True,
@@ -56,7 +57,6 @@ class PassManager:
     ) -> None:
         given = {
             "passes": passes,
-            "target": target,
             "shapes": shapes,
             "data": None if is_loader(data) else data,
             "verify": verify,
@@ -68,7 +68,7 @@ class PassManager:
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
         self._work = Work.parse(given, "PassManager")
-        self.target = target_named(self._work.target)
+        self.target = load_target(target)
         self.passes = coordinated(resolve(self._work.passes, self.target, Path.cwd()))
         self._sets_a_precision = sets_a_precision(self.passes)
         self.pins_follow = for_tensorrt and places_layers(self.passes)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from surgery.dla.buildable import describe, find_problems
 from surgery.dla.placement import Place, Placement
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import RequirementError, SurgeryError, count, listing
 from surgery.pipeline.settings import Require
 from surgery.report import Observer

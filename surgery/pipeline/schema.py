@@ -1,4 +1,4 @@
-"""The pipeline file as a JSON Schema. It has each key's own spelling, though a run takes other letter case too."""
+"""The JSON Schemas of a pipeline file and of a target file. Unlike a run, they take each key in one spelling only."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from surgery.data.declaration import Data
-from surgery.dla.targets import ALIASES, TARGETS
+from surgery.dla.target import Target
+from surgery.dla.targets import ALIASES, TARGET_NAMES
+from surgery.dla.targets.loading import FORMAT_VERSION
 from surgery.passes.catalog import PASSES
 from surgery.pipeline.settings import Settings
 
 Schema = dict[str, Any]
 _OWN_PASS = r"^.+:\w+$"
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
+_TARGET: list[Schema] = [{"enum": [*TARGET_NAMES, *ALIASES]}, {"type": "string", "pattern": r"\.(ya?ml|json)$"}]
 _SWITCH: Schema = {"type": "boolean"}
 
 
@@ -34,7 +37,7 @@ def json_schema() -> Schema:
     root = parts.pop(Settings.__name__)
     samples = {"type": "string"}, _part(Data)
     for record, key, forms in (  # where a validator reads more than the field's type says
-        (root, "target", [{"enum": [*TARGETS, *ALIASES]}]),
+        (root, "target", _TARGET),
         (root, "passes", [{"type": "array", "items": _entry()}]),
         (root, "data", samples),
         (root, "verify", [_SWITCH, {"$ref": "#/$defs/Verify"}]),
@@ -45,6 +48,23 @@ def json_schema() -> Schema:
         about = {word: value for word, value in record["properties"][key].items() if word in ("description", "default")}
         record["properties"][key] = about | {"anyOf": [*forms, {"type": "null"}]}
     return {"$schema": _Untitled.schema_dialect, **root, "title": "A dla-surgery pipeline", "$defs": parts}
+
+
+def target_schema() -> Schema:
+    """A target file takes every key that it does not give from its base, so none is required."""
+    root = Target.model_json_schema(schema_generator=_Untitled)
+    for record in (root, *root["$defs"].values()):
+        del record["required"]
+    for key in root["$defs"]["Parser"]["properties"].values():
+        if key.get("type") == "array":
+            listed = {word: key.pop(word) for word in ("type", "items", "uniqueItems")}
+            edits = {"type": "object", "properties": {"add": listed, "remove": listed}, "additionalProperties": False}
+            key["anyOf"] = [listed, edits]
+    root["properties"] = {
+        "version": {"const": FORMAT_VERSION, "description": "The format of this file."},
+        "base": {"anyOf": _TARGET, "description": "The target that gives every key which this file does not."},
+    } | root["properties"]
+    return {"$schema": _Untitled.schema_dialect, **root, "title": "A dla-surgery target"}
 
 
 def _part(record: type) -> Schema:

@@ -10,7 +10,8 @@ from pydantic import Field, field_validator, model_validator
 
 from surgery.data.declaration import Samples
 from surgery.deploy.options import EngineOptions
-from surgery.dla.targets import DEFAULT_TARGET, target_named
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import load_target
 from surgery.errors import SurgeryError
 from surgery.options import Count, Number, Options, PathText, Shape, Texts, Word, key_of, sizes_from
 
@@ -26,7 +27,7 @@ def default_passes(
     if precision != "int8":
         return [*rewrites, {"convert-dtype": {"to": precision}}, "place-layers"]
     # With a calibration cache, TensorRT takes an FP32 model and chooses the types itself.
-    rest = "fp16" if target_named(target).strongly_typed else "keep"
+    rest = "fp16" if load_target(target).strongly_typed else "keep"
     return ["strip-qdq", *rewrites, {"calibrate": calibrate}, {"convert-dtype": {"to": rest}}, "place-layers"]
 
 
@@ -94,8 +95,8 @@ class Build(EngineOptions):
 class Work(Options):
     """What the pass manager needs: everything that does not concern output files."""
 
-    target: str = DEFAULT_TARGET
-    """The platform."""
+    target: PathText = DEFAULT_TARGET
+    """The platform: the name of a packaged target, or a target file."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
     """Sizes by input name. The DLA needs every input static."""
     data: Samples | None = None
@@ -112,14 +113,6 @@ class Work(Options):
     """`dla` makes the inputs and outputs FP16 and rank 4. That is the default only for a build with no GPU."""
     require: Require = Field(default_factory=Require)
     """Bounds on the predicted placement. On a target with no DLA, they are skipped with a notice."""
-
-    @field_validator("target")
-    @classmethod
-    def _known_target(cls, name: str) -> str:
-        try:
-            return target_named(name).name
-        except SurgeryError as problem:
-            raise ValueError(str(problem).replace("Unknown target", "there is no target")) from None
 
     @field_validator("verify", mode="before")
     @classmethod

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.options import MOST_MISTAKES, Location, OptionError, key_of
 from surgery.passes.base import Pass

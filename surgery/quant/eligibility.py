@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from surgery.dla.int8 import not_in_int8
 from surgery.dla.placement import Place
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS
 from surgery.graph.nodes import PRODUCTS, is_op, label
 from surgery.graph.provenance import frozen_among

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from surgery.dla import int8
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS, live_inputs
 from surgery.graph.nodes import is_op, is_used, label
 from surgery.quant.weights import channel_axis

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.names import Names
 from surgery.graph.nodes import label

@@ -12,7 +12,7 @@ import pytest
 from surgery.commands.builders import Here
 from surgery.deploy.configure import configure_dla
 from surgery.deploy.plan import BuildPlan
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets.loading import load_target
 from tests.models import i64, noise, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -113,7 +113,7 @@ def test_the_dla_settings_are_valid_api(folder, tensorrt, target, flag):
     trt = tensorrt.trt
     builder, network, _parser = tensorrt.backend.network_from_onnx_path("net.onnx", strongly_typed=True)
     config = builder.create_builder_config()
-    configure_dla(trt, network, config, BuildPlan(TARGETS[target], use_dla=True, gpu_nodes=("n",)))
+    configure_dla(trt, network, config, BuildPlan(load_target(target), use_dla=True, gpu_nodes=("n",)))
     assert config.default_device_type == trt.DeviceType.DLA
     assert config.get_flag(getattr(trt.BuilderFlag, flag))
     pinned = {layer.metadata: config.get_device_type(layer) for layer in network if config.is_device_type_set(layer)}

@@ -11,7 +11,7 @@ from surgery.deploy.configure import configure_dla, configure_precision
 from surgery.deploy.plan import plan_build
 from surgery.deploy.script import Job, script_for
 from surgery.deploy.trtexec import pin_flags
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets.loading import load_target
 from surgery.graph.shapes import infer_shapes
 from surgery.storage.transaction import file_sha256
 from tests.models import i64, noise, parse
@@ -28,7 +28,7 @@ def plan_of(model, target="orin-jp6", **pins):
     loaded = ir.from_proto(model)
     loaded.graph.outputs[0].shape = None
     infer_shapes(loaded)
-    return plan_build(loaded, TARGETS[target], use_dla=True, **pins)
+    return plan_build(loaded, load_target(target), use_dla=True, **pins)
 
 
 class Layer:

@@ -14,11 +14,11 @@ from surgery import SurgeryError
 from surgery.commands.build import build_from
 from surgery.commands.builders import Here
 from surgery.deploy.configure import configure, not_taken
-from surgery.deploy.manifest import read_build_needs
+from surgery.deploy.needs import read_build_needs
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.plan import plan_build
 from surgery.deploy.planning import plan_for
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets.loading import load_target
 from surgery.graph.shapes import infer_shapes
 from surgery.quant.outcome import Quantization
 from surgery.storage.load import load_source
@@ -47,7 +47,7 @@ def manifest(path="out/net.manifest.json"):
 def stored_plan(path="out/net.onnx", *, use_dla=True):
     source = load_source(path)
     needs = read_build_needs(source)
-    return plan_for(source.model, TARGETS[needs.target], needs, None, use_dla=use_dla)
+    return plan_for(source.model, needs.target, needs, None, use_dla=use_dla)
 
 
 @pytest.mark.parametrize(
@@ -343,7 +343,9 @@ def test_only_a_conv_on_the_dla_reads_dla_hwc4_and_in_its_own_precision(body, ki
     int8 = Quantization(False, {"x": 0.1}, more["int8_nodes"]) if "int8_nodes" in more else None
     given = {"gpu_nodes": more.get("gpu_nodes", ()), "options": EngineOptions(input_format=f"{kind}:dla_hwc4")}
     with pytest.raises(SurgeryError, match=words) if words else contextlib.nullcontext():
-        assert plan_build(model, TARGETS["orin-jp6"], use_dla=True, int8=int8, **given).inputs[0].format == "dla_hwc4"
+        assert (
+            plan_build(model, load_target("orin-jp6"), use_dla=True, int8=int8, **given).inputs[0].format == "dla_hwc4"
+        )
 
 
 def test_a_part_with_no_scale_is_no_int8_build(folder, board):

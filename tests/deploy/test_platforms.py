@@ -14,7 +14,7 @@ from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import Board
 from surgery.deploy.engine import find_tensorrt
 from surgery.deploy.plan import check_release
-from surgery.dla.targets import TARGETS, target_for
+from surgery.dla.targets.loading import load_target, target_for
 from tests.audit.logs import PREFER_ERROR, stamped
 
 NO_COMPILER = "libnvdla_compiler.so: cannot open shared object file: No such file or directory"
@@ -43,7 +43,7 @@ def test_jetpack_follows_from_l4t(l4t, words):
 )
 def test_the_target_follows_from_the_release_and_the_device(version, device, target):
     assert target_for(version, device).name == target
-    check_release(TARGETS[target], version, "The board", device)
+    check_release(load_target(target), version, "The board", device)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from surgery.dla.support import cbuf_banks, unsupported_reason
-from surgery.dla.targets import TARGETS, target_named
+from surgery.dla.targets import TARGET_NAMES
+from surgery.dla.targets.loading import load_target
 from surgery.errors import SurgeryError
 from tests.models import batchnorm, f32, i64, parse
 
@@ -23,7 +24,7 @@ def case(body, shape="1,4,8,8", *, kind="float", opset=19, **weights):
 
 def judge(model, target="orin-jp6"):
     loaded = ir.from_proto(onnx.shape_inference.infer_shapes(model, strict_mode=True))
-    return unsupported_reason(loaded.graph.node("y"), target_named(target).dla, loaded.opset_imports)
+    return unsupported_reason(loaded.graph.node("y"), load_target(target).dla, loaded.opset_imports)
 
 
 def resize(scales, attributes='mode="nearest"'):
@@ -147,7 +148,11 @@ def test_is_refused_on_the_default_target(reason, model):
     ],
 )
 def test_older_targets_run_less(model, refusers):
-    jetsons = [name for name, target in TARGETS.items() if target.dla and target.dla.ops_known]
+    jetsons = [
+        name
+        for name, target in zip(TARGET_NAMES, map(load_target, TARGET_NAMES), strict=True)
+        if target.dla and target.dla.ops_known
+    ]
     assert {name for name in jetsons if judge(model, name)} == refusers
 
 
@@ -161,6 +166,6 @@ def test_banks_match_the_worked_example():
 
 
 def test_targets_are_named_loosely_and_a_typo_gets_a_suggestion():
-    assert target_named("orin") is target_named(" Orin_JP6 ") is TARGETS["orin-jp6"]
+    assert load_target("orin") is load_target(" Orin_JP6 ") is load_target("orin-jp6")
     with pytest.raises(SurgeryError, match="Did you mean 'xavier'"):
-        target_named("xaveir")
+        load_target("xaveir")

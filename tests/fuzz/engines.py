@@ -7,7 +7,7 @@ from surgery import PassManager, SurgeryError
 from surgery.deploy.engine import build_with_cache, find_tensorrt
 from surgery.deploy.plan import plan_build
 from surgery.dla.buildable import find_problems
-from surgery.dla.targets import target_named
+from surgery.dla.targets.loading import load_target
 from surgery.graph.opsets import REDUCTIONS
 from surgery.graph.snapshot import Snapshot
 from surgery.pipeline.settings import default_passes
@@ -76,7 +76,7 @@ def builds_or_says_why_not(seed):
     if precision == "keep":  # FP16 with no data has no promise of accuracy
         assert_agrees(unnamed(model), ir.to_proto(result.model), feeds, precision)
     said = any(each.startswith("TensorRT") and " build " in each for each in notices)
-    here = target_named("gpu")  # the installed TensorRT may have a limit that a board's has not
+    here = load_target("gpu")  # the installed TensorRT may have a limit that a board's has not
     if not said and not any(each.kind == "doubtful" for each in find_problems(result.model, here).values()):
         plan = plan_build(result.model, here, use_dla=False)
         assert build_with_cache(Snapshot.of(result.model), plan, find_tensorrt(), None).engine

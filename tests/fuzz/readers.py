@@ -18,7 +18,7 @@ from surgery import Pipeline, SurgeryError, audit_log, load_onnx_model
 from surgery.cli.audit import show_audits
 from surgery.commands.check.findings import check_model
 from surgery.deploy.cache import decode_cache, encode_cache
-from surgery.dla.targets import target_named
+from surgery.dla.targets.loading import load_target
 from tests.audit import logs
 from tests.models import conv_bn_relu, noise, parse
 from tests.pipeline.test_file import FULL
@@ -103,14 +103,14 @@ def cache(seed):
     letters = [each for each in (*ODD, "a", ": ") if each not in ("\0", "\r", "\n", "\ud800")]
     names = ("".join(rng.choices(letters, k=rng.randint(1, 4))) for _ in range(6))
     scales = {name: struct.unpack("f", struct.pack("f", 10 ** rng.uniform(-30, 30)))[0] for name in names}
-    content = encode_cache(scales, target_named("orin"))
+    content = encode_cache(scales, load_target("orin"))
     assert decode_cache(content) == decode_cache(content.replace(b"\n", b"\r\n")) == scales
     content = rng.choice([damaged_bytes(rng, content), as_saved(rng, damaged_text(rng, content.decode()))])
     with contextlib.suppress(SurgeryError):
         found = decode_cache(content)
         assert all(0 < scale < math.inf for scale in found.values())
         lines = {line.removesuffix(b"\r").lower() for line in content.split(b"\n")[1:]} - {b""}
-        assert lines == set(encode_cache(found, target_named("orin")).lower().split(b"\n")[1:-1])
+        assert lines == set(encode_cache(found, load_target("orin")).lower().split(b"\n")[1:-1])
 
 
 @in_a_folder

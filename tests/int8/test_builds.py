@@ -12,7 +12,7 @@ from PIL import Image
 
 from surgery.deploy.configure import configure_precision
 from surgery.deploy.plan import plan_build
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets.loading import load_target
 from tests.int8.nets import classifier, kernel, manifest, net, quantize, samples, snr
 from tests.models import noise, ops, run, weights
 from tools.cache_as_qdq import scales_of
@@ -76,7 +76,7 @@ def test_a_weakly_typed_build_gets_the_ranges_and_the_precisions():
     network = Network(map(layer, result.model.graph))
     trt = SimpleNamespace(float32="float32", float16="float16")
     trt.BuilderFlag = SimpleNamespace(OBEY_PRECISION_CONSTRAINTS="obey")
-    plan = plan_build(result.model, TARGETS["orin-jp6"], use_dla=True, int8=result.int8)
+    plan = plan_build(result.model, load_target("orin-jp6"), use_dla=True, int8=result.int8)
     configure_precision(trt, network, SimpleNamespace(set_flag=flags.add), plan)
     assert ({each.name: each.precision for each in network if each.precision}, flags) == ({"b": "float16"}, {"obey"})
     ranges = {t.name: t.dynamic_range for t in (network.source, *(each.get_output(0) for each in network))}

@@ -8,7 +8,7 @@ import pytest
 
 from surgery import PassManager, SurgeryError
 from surgery.deploy.cache import encode_cache
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets.loading import load_target
 from surgery.quant.histogram import Histogram
 from tests.int8.nets import answers, as_built, classifier, kernel, manifest, net, quantize, samples, snr
 from tests.models import batchnorm, f32, noise, ops, transform
@@ -60,7 +60,7 @@ def test_every_method_gives_a_model_near_the_original(method):
 
 @pytest.mark.parametrize(("target", "version"), [("orin-jp6", 100300), ("xavier", 8502)])
 def test_the_cache_is_in_tensorrts_format(target, version):
-    found = encode_cache({"input:0": 1 / 127, "a b": 1.0}, TARGETS[target])
+    found = encode_cache({"input:0": 1 / 127, "a b": 1.0}, load_target(target))
     assert found == f"TRT-{version}-EntropyCalibration2\ninput:0: 3c010204\na b: 3f800000\n".encode()
 
 

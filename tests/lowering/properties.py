@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from surgery import PassManager
 from surgery.dla.caveats import caveat
-from surgery.dla.targets import target_named
+from surgery.dla.targets.loading import load_target
 from tests.models import feeds_for, interface, run
 
 SEEDS = int(os.environ.get("SURGERY_SEEDS", "12"))  # for each generator
@@ -43,7 +43,7 @@ class Net(random.Random):
         super().__init__(seed)
         self.numbers = np.random.RandomState(seed)
         self.batch, self.opset = self.choice([1, 1, 2]), self.choice([13, 17, 18, 19])
-        self.has_softmax = target_named(target_for(seed)).dla.softmax
+        self.has_softmax = load_target(target_for(seed)).dla.softmax
         self.inputs, self.nodes, self.weights = [], [], []
 
     def noise(self, *shape):
@@ -131,9 +131,9 @@ def assert_lowers(model, target, parser):
     assert done.placement.segments <= 1
     on_dla = {place.name for place in done.placement.on("dla")}
     for node in (node for node in done.model.graph if node.name in on_dla):
-        found = caveat(node, target_named(target).dla)
+        found = caveat(node, load_target(target).dla)
         assert found is None or "Constant layer" in found.reason, (node, found)
     parser(result)
-    if target_named(target).dla.shuffle_beside_slice:  # else the layers that keep those apart may be placed anew
+    if load_target(target).dla.shuffle_beside_slice:  # else the layers that keep those apart may be placed anew
         assert not lowered(result, target, ["lower-for-dla"]).reports[0].changes
     return Counter(done.reports[-1].changes)

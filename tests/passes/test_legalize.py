@@ -10,7 +10,7 @@ import pytest
 from surgery import PassManager, SurgeryError
 from surgery.commands.check.findings import check_model
 from surgery.dla.buildable import find_problems
-from surgery.dla.targets import target_named
+from surgery.dla.targets.loading import load_target
 from surgery.graph.snapshot import Snapshot
 from surgery.pipeline.settings import default_passes
 from surgery.quant.outcome import with_qdq
@@ -53,8 +53,8 @@ def converted(model, target=JP6, passes=None, **settings):
 
 
 def assert_is_legal_and_equal(model, result, target, tolerance=1e-5):
-    assert not find_problems(result.model, target_named(target))
-    assert result.model.opset_imports[""] <= target_named(target).max_opset
+    assert not find_problems(result.model, load_target(target))
+    assert result.model.opset_imports[""] <= load_target(target).max_opset
     feeds = feeds_for(model)
     if feeds["x"].dtype.kind in "iu":
         feeds["x"] = np.random.RandomState(0).randint(0, 256 if feeds["x"].itemsize == 1 else 9, feeds["x"].shape)
@@ -402,6 +402,6 @@ def test_an_fp16_export_in_int8_keeps_fp32_parameters_and_can_be_given_qdq(tmp_p
     result = converted(model, JP5, default_passes("int8", JP5), data=tmp_path / "x.npy")[0]
     (norm,) = (node for node in result.model.graph if node.op_type == "InstanceNormalization")
     assert norm.inputs[1].dtype == ir.DataType.FLOAT
-    explicit = with_qdq(Snapshot.of(result.model), result.int8, target_named(JP5)).proto
+    explicit = with_qdq(Snapshot.of(result.model), result.int8, load_target(JP5)).proto
     assert "QuantizeLinear" in ops(explicit)
     assert explicit.opset_import[0].version == 19

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from surgery.dla.targets import TARGETS
+from surgery.dla.targets import TARGET_NAMES
 from tests.models import f32, i64, noise, parse
 
 SHAPE = "float[1,4,20,20]"
@@ -69,7 +69,7 @@ def test_the_table_groups_by_cause_and_nothing_is_written(surgery, files, monkey
     assert "(nine, more)" in surgery("check", "net.onnx", "-v").out
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGET_NAMES)
 def test_every_target_before_and_after_converting(surgery, check, target):
     assert check(MODEL, "--target", target)["target"] == target
     assert surgery("check", "net.onnx", "--target", target).status == 0

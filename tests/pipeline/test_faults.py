@@ -16,7 +16,7 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError, load_onnx_model
-from surgery.deploy.manifest import read_build_needs, read_quantization
+from surgery.deploy.needs import read_build_needs, read_quantization
 from surgery.pipeline.settings import default_passes
 from surgery.storage.load import load_source
 from surgery.storage.save import save_with_companions

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from surgery import PassManager, VerificationError
-from surgery.pipeline.running import run as running
+from surgery.pipeline import run as running
 from tests.models import feeds_for, i64, noise, ops, parse, run
 
 SHAPE = "float[1,4,8,8]"

@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError
-from surgery.deploy.manifest import BuildNeeds, read_build_needs, read_quantization
+from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
+from surgery.dla.targets.loading import load_target
 from surgery.storage.load import load_source
 from tests.models import noise, run, weights
 
@@ -30,7 +31,7 @@ def test_a_version_1_pipeline_runs_and_its_manifest_keeps_every_key(surgery, v1)
 
 
 def test_a_version_1_manifest_gives_a_build_its_pins(v1):
-    assert read_build_needs(load_source(v1 / "net.onnx")) == BuildNeeds("orin-jp6.0", ("b", "c"), ("b",))
+    assert read_build_needs(load_source(v1 / "net.onnx")) == BuildNeeds(load_target("orin-jp6.0"), ("b", "c"), ("b",))
 
 
 @pytest.mark.parametrize(

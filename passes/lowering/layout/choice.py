@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import is_weight, live_inputs
 from surgery.graph.nodes import PRODUCTS, is_op, operand
 from surgery.graph.rewrite import MatchFailure

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from surgery.dla.support import broadcasts, fits_the_buffer
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import is_op
 from surgery.graph.shapes import sizes_of

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.support import DLA_TYPES
-from surgery.dla.targets import Dla
+from surgery.dla.target import Dla
 from surgery.graph.constants import is_weight, scalar_of
 from surgery.graph.indexing import reduced_axes
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, attribute, input_at, is_op, operand

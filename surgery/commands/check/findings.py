@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from surgery.commands.check.problems import inline_and_find_problems
 from surgery.data.preparing import prepare
-from surgery.deploy.manifest import BuildNeeds, read_build_needs
+from surgery.deploy.needs import BuildNeeds, read_build_needs
 from surgery.dla.buildable import Problem, describe
 from surgery.dla.caveats import caveat
 from surgery.dla.grouping import group_nodes, is_attention, past_the_limit
@@ -29,7 +29,9 @@ from surgery.dla.placement import (
     predict,
 )
 from surgery.dla.support import Refusal
-from surgery.dla.targets import DEFAULT_TARGET, Target, target_named
+from surgery.dla.target import Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import load_target
 from surgery.errors import SurgeryError
 from surgery.graph.constants import HALVES, is_constant
 from surgery.graph.nodes import VIEWS, connected, is_op, label, operand, subgraphs, walk
@@ -128,14 +130,14 @@ def check_model(
 ) -> Findings:  # fmt: skip
     """The manifest beside a converted model gives its target and its pins. The model is never run."""
     observer, notices = observer or Observer(), _Notices()
-    platform = None if target is None else target_named(target)
+    platform = None if target is None else load_target(target)
     observer.working("Loading the model")
-    source, needs = load_source(path), BuildNeeds(default_target, (), ())
+    source, needs = load_source(path), BuildNeeds(load_target(default_target))
     try:
         needs = read_build_needs(source) or needs
     except SurgeryError as problem:
         notices.notice(f"The manifest is ignored. {problem}")
-    model, platform = source.model, platform or target_named(needs.target)
+    model, platform = source.model, platform or needs.target
     prepare(model, shapes or {}, notices, data)
     findings = examine(model, platform, needs, observer, cures=cures)
     return replace(findings, notices=[*notices.sentences, *findings.notices])
@@ -246,7 +248,10 @@ def _try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Findin
     cured([name for name in retyped if name not in kept], ConvertDtype.pass_name)
     ailing = {name: node for name, node in ailing.items() if name not in kept}
 
-    trial, untyped = model.clone(), replace(target, strongly_typed=False) if not types & HALVES else target
+    trial, untyped = (
+        model.clone(),
+        target.model_copy(update={"strongly_typed": False}) if not types & HALVES else target,
+    )
     pins = tuple(label(node) for node, each in found.items() if each.place.pinned and each.place.reason != IN_FP32)
     context = Context(target, PassReport(""), off_dla=(*pins, *kept))
     strips = [StripQdq()] if is_quantized(model) and not target.strongly_typed else []

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.dla.buildable import Problem, find_problems
-from surgery.dla.targets import Target
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import remove_dead

@@ -16,10 +16,9 @@ from surgery.commands.report.chart import chart_of
 from surgery.commands.report.network import draw
 from surgery.commands.summary import describe_placement, inert, pass_lines, result_lines
 from surgery.deploy.cache import CACHE_SUFFIX
-from surgery.deploy.manifest import BuildNeeds
+from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.planning import Piece, limits_of
 from surgery.deploy.trtexec import trtexec_flags
-from surgery.dla.targets import target_named
 from surgery.errors import SurgeryError, count
 from surgery.graph.shapes import infer_shapes
 from surgery.pipeline.result import Result
@@ -39,10 +38,10 @@ def render_report(
 ) -> bytes:
     """`source` and `output` are the models' file names, and `stem` what those of the output's companions begin with."""
     assert result.trace is not None
-    target, placement = target_named(needs.target), result.placement
+    target, placement = needs.target, result.placement
     before, after = result.trace.original.model(), result.model.clone()
     infer_shapes(before)
-    was = examine(before, target, BuildNeeds(target.name, (), ()), observer)
+    was = examine(before, target, BuildNeeds(target), observer)
     pins = {place.name: place.reason for place in placement.nodes if place.pinned}
     now = examine(after, target, needs, observer, cures=bool(placement.on("gpu")), why_pinned=pins)
     earlier, remaining = causes_of(was, "was", ()), causes_of(now, "now", result.reports)
@@ -111,7 +110,7 @@ def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, 
     if result.verification is not None:
         observer.working("Measuring each layer's error")
         try:
-            found = against_the_reference(result, target_named(needs.target), layers=True)
+            found = against_the_reference(result, needs.target, layers=True)
             why = "No tensor inside the result stands for one of the original's."
         except SurgeryError as problem:
             why = f"It could not be measured. {problem}"

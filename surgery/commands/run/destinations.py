@@ -15,15 +15,16 @@ from surgery.deploy.companions import (
     REPORT,
     beside,
     cache_path,
-    earlier_parts,
     manifest_path,
     part_path,
     script_path,
     stem_of,
 )
+from surgery.deploy.manifest import earlier_parts
 from surgery.deploy.planning import Piece, check_replace_no_model, files_of
 from surgery.deploy.staleness import moves_aside, stale_engines
 from surgery.dla.parts import Part
+from surgery.dla.targets.loading import is_file_name
 from surgery.errors import SurgeryError
 from surgery.passes.catalog import Calibrate, StripQdq
 from surgery.pipeline.definition import Definition
@@ -52,6 +53,7 @@ class Destinations:
         )
         self._read = dict.fromkeys(data_files, "the data") | dict.fromkeys(checkpoints_of(pipeline), "a checkpoint")
         self._read |= {pipeline.file: "the pipeline file"} if pipeline.file else {}
+        self._read |= {Path(pipeline.path(settings.target)): "the target file"} if is_file_name(settings.target) else {}
         self._read |= {} if self.in_place else {self.model: "the input model"}
         self._spared = list(self._read)
         self._written: dict[str, Path] = {}

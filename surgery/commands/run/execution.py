@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinations
 from surgery.commands.run.originals import check_is_equivalent, ports_of
-from surgery.commands.run.recording import describe_run, encode
+from surgery.commands.run.recording import describe_run, record_files
 from surgery.commands.run.retraining import refuse_if_transformed
 from surgery.data.declaration import moved
-from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
+from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
-from surgery.deploy.manifest import BuildNeeds, needs_in
+from surgery.deploy.manifest import GoldenRecord
+from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
 from surgery.deploy.script import Job, Neighbours, script_for
@@ -73,7 +74,7 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
     data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
     return PassManager(
         pipeline.passes,
-        target=settings.target,
+        target=pipeline.target,
         data=data,
         for_tensorrt=for_tensorrt,
         verify=settings.verify.model_copy(update={"test_data": test}),
@@ -110,9 +111,14 @@ class _Delivery:
         if places.timing_cache is not None:
             options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
         self._needs = BuildNeeds(
-            pipeline.target.name, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
+            pipeline.target, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
             halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
         )  # fmt: skip
+        if (int8 := result.int8) is not None and not int8.explicit:
+            sha256 = cache_sha256(int8.scales, pipeline.target)
+            self._needs = replace(
+                self._needs, int8_nodes=int8.int8_nodes, fp16_nodes=int8.fp16_nodes, cache_sha256=sha256
+            )
         # The script is for the board, whichever device an engine is built for here.
         self._pieces = plan_pieces(result.model, result.parts, pipeline.target, self._needs, result.int8)
         if self._build.script_only or self._build.host is not None:
@@ -125,10 +131,9 @@ class _Delivery:
             )
         self._parts = places.claim_parts(result.parts)
         places.check_products(self._pieces)
-        self._manifest = describe_run(pipeline, places.output, source, result)
-        self._manifest["build"] |= self._needs.summary(places.output.parent)
+        self._manifest = describe_run(pipeline, places.output, source, result, self._needs.record(places.output.parent))
         if any(piece.plan.inputs or piece.plan.outputs for piece in self._pieces):
-            self._manifest["build"]["engines"] = [piece.summary(self._stem) for piece in self._pieces]
+            self._manifest.build.engines = [piece.summary(self._stem) for piece in self._pieces]
         self._companions: dict[str, bytes] = {}  # by suffix
         self._built: list[Companion] = []  # the engines first
         self._built_tags: list[str] = []  # of each engine's piece
@@ -145,7 +150,8 @@ class _Delivery:
         golden, stem = golden_of(self._result, self._pipeline.target), self._stem
         command, notices = golden.check(stem, self._pipeline.target)
         self._companions |= {INPUTS: golden.inputs, OUTPUTS: golden.outputs}
-        self._manifest["golden"] = {"command": command} | ({"chosen_outputs": golden.chosen} if golden.chosen else {})
+        chosen = {"chosen_outputs": golden.chosen} if golden.chosen else {}
+        self._manifest.golden = GoldenRecord.model_validate({"command": command} | chosen)
         self._result = replace(self._result, check_command=command)
         if advice := _why_no_check(self._pieces, self._places.output.name, stem):
             self._observer.notice(advice)
@@ -166,7 +172,7 @@ class _Delivery:
             pieces = [Piece("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
         made = builder.build(pieces, engines := self._places.claim_engines(pieces))
         device = "dla" if any(piece.plan.use_dla for piece in pieces) else "gpu"
-        self._manifest["engine"] = {"builder": builder.name, "device": device}
+        self._manifest.engine = {"builder": builder.name, "device": device}
         self._built_tags = [piece.tag for piece in pieces]
         self._built, self._result = made.files, replace(result, engine=engines[0], audits=made.audits)
 
@@ -177,16 +183,16 @@ class _Delivery:
         if int8 is not None and not int8.explicit:
             files.insert(0, Companion(places[CACHE], encode_cache(int8.scales, self._pipeline.target), disposable=True))
         if self._companions:
-            self._manifest["companions"] = {key: _sha256(own) for key, own in self._companions.items()}
-        needs = needs_in(self._manifest, output.parent)  # as a later build will read them
+            self._manifest.companions = {key: _sha256(own) for key, own in self._companions.items()}
+        needs = needs_in(self._manifest, output)  # as a later build will read them
         tags = ["", *(f".{index}.{part.device}" for index, part in enumerate(result.parts))]
         paths = dict(zip(tags, (output, *self._parts), strict=True))
         engines, aside = self._built[: len(self._built_tags)], dict[Path, Path]()
 
         def companions(*every: Hashes) -> list[Companion]:
             hashes = dict(zip(tags, every, strict=True))
-            manifest = encode(self._manifest, every[0], zip(result.parts, every[1:], strict=True))
-            written = [Companion(places[MANIFEST], manifest), *files]
+            record_files(self._manifest, result.parts, every)
+            written = [Companion(places[MANIFEST], self._manifest.encode()), *files]
             if script:
                 written.insert(1, Companion(places[SCRIPT], self._script(paths, hashes, needs, written), True))
             built = zip(engines, self._built_tags, strict=True)

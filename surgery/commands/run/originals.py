@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from surgery.deploy.companions import originals_of
+from surgery.deploy.manifest import originals_of
 from surgery.errors import SurgeryError, shown
 from surgery.passes.base import Pass
 from surgery.passes.catalog import Calibrate, ConvertDtype

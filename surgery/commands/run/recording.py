@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from surgery.deploy.cache import cache_sha256
-from surgery.deploy.companions import (
-    FORMAT_VERSION,
-    relative,
-)
+from surgery.deploy.companions import relative
+from surgery.deploy.manifest import FORMAT_VERSION, BuildRecord, FileRecord, Manifest, PartRecord
 from surgery.dla.parts import Part
-from surgery.dla.targets import Target
+from surgery.dla.targets.loading import is_file_name, is_packaged, target_document
 from surgery.passes.base import Pass
 from surgery.passes.catalog import is_builtin
 from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.result import Result
-from surgery.quant.outcome import Quantization
 from surgery.report import PassReport
 from surgery.storage.checkpoint import find_checkpoint
 from surgery.storage.load import Source
@@ -33,11 +28,12 @@ from surgery.weights.listing import list_weights
 _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 
 
-def describe_run(pipeline: Definition, output: Path, source: Source, result: Result) -> dict[str, Any]:
-    """The manifest, but for the hashes of the files. It holds no times, and its paths start at its own folder."""
+def describe_run(pipeline: Definition, output: Path, source: Source, result: Result, build: BuildRecord) -> Manifest:
+    """Returns the manifest, still without the hashes of the output. It holds no times, and its paths are relative."""
     settings = pipeline.settings.model_dump(mode="json", exclude={"passes"}, exclude_none=True)
     sections: dict[str, Any] = {"input": settings, "output": settings, "data": settings}
     sections |= {
+        "target": is_file_name(settings["target"]) and settings,
         "engine": settings.get("build"),
         "timing_cache": settings.get("build"),
         "test_data": settings["verify"],
@@ -52,8 +48,9 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
         "io": result.ports and result.ports.summary(),
         "frozen": result.frozen and asdict(result.frozen),
         "checkpoints": {relative(str(path), output.parent): file_sha256(path) for path in checkpoints_of(pipeline)},
+        "target": None if is_packaged(pipeline.target) else target_document(pipeline.target),
     }
-    return {
+    keys = {
         "format_version": FORMAT_VERSION,
         "source": {"path": settings["input"], "sha256": source.sha256, "external_data": source.sidecar_hashes()},
         "pipeline": settings | {"passes": [_entry(entry, step, output.parent) for entry, step in steps]},
@@ -61,10 +58,11 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
         "passes": [_pass_record(report) for report in result.reports],
         "verification": {"verified": False} if result.verification is None else result.verification.summary(),
         "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
-        "build": {"gpu_nodes": sorted(result.gpu_nodes), "fp32_nodes": sorted(result.fp32_nodes)}
-        | _cache_needs(result.int8, pipeline.target),
+        "build": build,
+        "output": {"path": output.name, "sha256": "", "external_data": {}},
         "weights": [weight.summary() for weight in list_weights(result.model)],
-    } | {key: section for key, section in further.items() if section}
+    }
+    return Manifest.model_validate(keys | {key: section for key, section in further.items() if section})
 
 
 def _pass_record(report: PassReport) -> dict[str, Any]:
@@ -77,21 +75,12 @@ def checkpoints_of(pipeline: Definition) -> list[Path]:
     return [find_checkpoint(path) for step in steps for path in step.files.values()]
 
 
-def _cache_needs(int8: Quantization | None, target: Target) -> dict[str, Any]:
-    if int8 is None or int8.explicit:
-        return {}
-    sha256 = cache_sha256(int8.scales, target)
-    return {"int8_nodes": int8.int8_nodes, "fp16_nodes": int8.fp16_nodes, "cache_sha256": sha256}
-
-
-def encode(
-    manifest: Mapping[str, Any], hashes: Mapping[str, str], parts: Iterable[tuple[Part, Mapping[str, str]]] = ()
-) -> bytes:
-    chain = [
-        _file(own) | {"device": part.device, "inputs": part.inputs, "outputs": part.outputs} for part, own in parts
-    ]
-    files = {"output": _file(hashes)} | ({"parts": chain} if chain else {})
-    return json.dumps({**manifest, **files}, indent=1, default=repr).encode() + b"\n"
+def record_files(manifest: Manifest, parts: Sequence[Part], hashes: Sequence[Mapping[str, str]]) -> None:
+    """Enters the files that were written. `hashes` are those of the model's files, and then those of each part's."""
+    manifest.output = FileRecord(**_file(hashes[0]))
+    if parts:
+        chain = zip(parts, map(_file, hashes[1:]), strict=True)
+        manifest.parts = [PartRecord(**own, device=p.device, inputs=p.inputs, outputs=p.outputs) for p, own in chain]
 
 
 def _file(hashes: Mapping[str, str]) -> dict[str, Any]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 from pathlib import Path
 
 from surgery.deploy.companions import manifest_path
+from surgery.deploy.manifest import Manifest
 from surgery.errors import SurgeryError, shown
 from surgery.passes.weight_passes import FROM_THE_SOURCE, transformed, transforming
 from surgery.storage.load import Source
@@ -34,8 +33,7 @@ def refuse_if_transformed(source: Source) -> None:
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:
     """Its passes and its source, if it can be read and is this very model's."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        manifest = json.loads(manifest_path(source.path).read_bytes())
-        if manifest["output"]["sha256"] == source.sha256:
-            return [str(each["name"]) for each in manifest["passes"]], source.path.parent / manifest["source"]["path"]
-    return [], None
+    manifest = Manifest.if_readable(source.path)
+    if manifest is None or manifest.output.sha256 != source.sha256:
+        return [], None
+    return [each.name for each in manifest.passes], source.path.parent / manifest.source.path

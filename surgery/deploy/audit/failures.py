@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from surgery.dla.targets import DLA_COMPILER, NO_DLA_COMPILER
+from surgery.dla.target import DLA_COMPILER, NO_DLA_COMPILER
 
 _TO_THE_DLA = "'surgery check' says why, and which pass would help. Or allow GPU fallback, or convert with --split."
 _MEANINGS = (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from surgery.deploy.audit.record import EngineLayer, Record, Timing
-from surgery.dla.targets import DLA_COMPILER, release_of
+from surgery.dla.target import DLA_COMPILER, release_of
 
 PINNED = "the build pins it there"
 _LONGEST_LINE = 2**16  # only a command line is longer, and its end says nothing that the options do not repeat

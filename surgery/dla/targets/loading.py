@@ -1,0 +1,121 @@
+"""Reads a target file, whether it comes with the package or is the user's own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from surgery.dla.target import Target, chip_of, runs_on
+from surgery.dla.targets import ALIASES, TARGET_NAMES
+from surgery.documents.document import Document
+from surgery.errors import SurgeryError, suggest
+from surgery.options import Location, OptionError, key_of
+
+FORMAT_VERSION = 1
+_MOST_BASES = 16
+_KIND, _HINT = "target file", "The shortest one has the single line 'base: orin-jp6'."
+
+TargetLike = str | os.PathLike[str] | Target
+
+
+def is_file_name(given: str) -> bool:
+    return given.strip().lower().endswith((".yaml", ".yml", ".json")) or os.path.basename(given) != given
+
+
+def load_target(given: TargetLike, folder: Path = Path()) -> Target:
+    """Returns the packaged target of this name, or the target in this file, whose path starts at `folder`."""
+    return given if isinstance(given, Target) else _load(os.fspath(given), folder, ())
+
+
+def is_packaged(target: Target) -> bool:
+    return target.name in TARGET_NAMES and target == _packaged(target.name)
+
+
+def target_document(target: Target) -> dict[str, Any]:
+    """Returns the content of a target file that gives this target without a base."""
+    return {"version": FORMAT_VERSION, **target.model_dump(mode="json")}
+
+
+def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Path, ...] = ()) -> Target:
+    """Makes a target of a file's content. `derived` are the files that are being read, each the base of the last."""
+    if not isinstance(given, Mapping):
+        raise OptionError([((), f"A target file is a mapping of keys to values. {_HINT}")])
+    keys = _respelled(given, ())
+    if str(version := keys.pop("version", None) or FORMAT_VERSION) != str(FORMAT_VERSION):
+        sentence = (
+            f"This release reads target files of version {FORMAT_VERSION}, not {version}. Correct it, or upgrade."
+        )
+        raise OptionError([(("version",), sentence)])
+    if (base := keys.pop("base", None)) is not None:
+        try:
+            inherited = _load(str(base), folder, derived).model_dump(mode="json") | {"name": name}
+        except SurgeryError as problem:
+            raise OptionError([(("base",), str(problem))]) from None
+        keys = _overridden(inherited, keys, ())
+    elif not {"parser", "rates"} <= keys.keys():
+        hint = "A pipeline file goes to 'surgery run'." if "input" in keys else "Add a line such as 'base: orin-jp6'."
+        raise OptionError([((), f"The key 'base' is missing, which names the target that this one is like. {hint}")])
+    return Target.parse({"name": name} | keys, "the target")
+
+
+def _load(given: str, folder: Path, derived: tuple[Path, ...]) -> Target:
+    if is_file_name(given):
+        return _read(folder / os.path.expanduser(given), derived)
+    word = given.strip().lower().replace("_", "-")
+    if (name := ALIASES.get(word, word)) not in TARGET_NAMES:
+        hint = f"{suggest(word, [*TARGET_NAMES, *ALIASES])} The name of a target file ends in .yaml."
+        raise SurgeryError(f"There is no target '{given}'. {hint}")
+    return _packaged(name)
+
+
+@functools.cache
+def _packaged(name: str) -> Target:
+    return _read(Path(__file__).with_name(f"{name}.yaml"), ())
+
+
+def _read(path: Path, derived: tuple[Path, ...]) -> Target:
+    document = Document.read(path, _KIND, _HINT)
+    if path.resolve() in derived or len(derived) > _MOST_BASES:
+        raise SurgeryError(f"{path} is its own base, or the last of over {_MOST_BASES} bases. Name a packaged target.")
+    name = re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "target"
+    try:
+        return target_from(document.data, name, path.parent, (*derived, path.resolve()))
+    except OptionError as problem:
+        raise document.explain(problem) from None
+
+
+def _respelled(given: Mapping[str, Any], where: Location) -> dict[str, Any]:
+    keys = {key_of(key): value for key, value in given.items()}
+    if len(keys) != len(given):
+        raise OptionError([(where, "One key is given twice, in two spellings. Keep one.")])
+    return keys
+
+
+def _overridden(inherited: Any, given: Any, where: Location) -> Any:
+    """A section keeps the keys that it does not give, and a list of the parser's is edited instead of replaced."""
+    if given is None and where not in (("dla",), ("tensorrt",)):
+        return inherited
+    if isinstance(inherited, dict) and isinstance(given, Mapping):
+        keys = _respelled(given, where)
+        return inherited | {key: _overridden(inherited.get(key), each, (*where, key)) for key, each in keys.items()}
+    if not isinstance(inherited, list) or where[0] != "parser":
+        return given
+    edits = _respelled(given, where) if isinstance(given, Mapping) else {}
+    if not edits or edits.keys() - {"add", "remove"}:
+        sentence = f"The base has a list for '{where[-1]}'. Say how it changes, as in {{add: [A, B], remove: [C]}}."
+        raise OptionError([(where, sentence)])
+    add, remove = (each if isinstance(each := edits.get(key) or [], list) else [each] for key in ("add", "remove"))
+    if absent := [each for each in remove if each not in inherited]:
+        raise OptionError([(where, f"The base does not list {absent[0]!r}. {suggest(str(absent[0]), inherited)}")])
+    return [each for each in inherited if each not in remove] + add
+
+
+def target_for(version: str, device: str = "") -> Target | None:
+    """Returns the packaged DLA target that has this TensorRT, and this chip if the device's name tells."""
+    fitting = [target for target in map(_packaged, TARGET_NAMES) if target.dla is not None and runs_on(target, version)]
+    fitting.sort(key=lambda target: version.startswith(target.never_shipped))
+    return next((target for target in fitting if device and target.chip == chip_of(device)), next(iter(fitting), None))
