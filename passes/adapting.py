@@ -7,7 +7,7 @@ their row-major order.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.choices import is_choice
 from surgery.graph.constants import FLOATS, HALVES
+from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
@@ -33,9 +34,7 @@ def require_static(model: ir.Model) -> None:
         raise SurgeryError(f"The DLA's own inputs need static shapes. Pin {listing(names)} with --shape or 'shapes'.")
 
 
-def adapt_io(
-    model: ir.Model, target: Target, int8: Quantization | None, fp32_nodes: Collection[str]
-) -> tuple[IoMapping, Quantization | None]:
+def adapt_io(model: ir.Model, target: Target, int8: Quantization | None) -> tuple[IoMapping, Quantization | None]:
     """Edit the model. The INT8 scales follow their tensors, and a port of a node that must be FP32 stays so."""
     graph = model.graph
     require_static(model)
@@ -50,7 +49,7 @@ def adapt_io(
     remove_dead(graph)
 
     def change(original: TensorSpec, value: ir.Value) -> AdaptedTensor:
-        now, wide = TensorSpec.of(value), any(label(node) in fp32_nodes for node in _work_at(value))
+        now, wide = TensorSpec.of(value), any(map(KEEP_FP32.get, _work_at(value)))
         by_the_build = in_fp32 and not target.strongly_typed and value.dtype == _FLOAT and not wide
         by_the_build = by_the_build and not _is_made_by_a_plugin(value)
         return AdaptedTensor(value.name or "", original, now, replace(now, dtype="float16") if by_the_build else now)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 from surgery.dla.target import Target
 from surgery.options import Options
@@ -13,11 +13,13 @@ from surgery.report import PassReport
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from surgery.data.samples import Samples
     from surgery.runtime.ranges import RangeCollector
     from surgery.weights.freezing import Freezer
 
 Effect = Literal["exact", "approximate", "changes"]
 MAX_STEPS = 512  # the default limit on the time steps into which one recurrent layer is unrolled
+_BUILTIN: set[type] = set()
 
 
 @dataclass
@@ -26,23 +28,19 @@ class Context:
 
     target: Target
     report: PassReport
-    samples: Callable[[], Iterator[Mapping[str, Any]]] | None = None  # None: the model must not be run
-    profile_ends: Callable[[], Iterator[Mapping[str, Any]]] | None = None  # samples at the ends of a shape profile
+    samples: Samples | None = None  # None if the model must not be run
+    profile_ends: Samples | None = None  # samples at the smallest and largest shapes of an optimization profile
     real_data: bool = False  # the samples are the user's, not noise
     progress: Callable[[int, int | None], None] = lambda _done, _total: None
-    fp32_nodes: set[str] = field(default_factory=set)  # names that the build must keep in FP32
-    gpu_nodes: dict[str, str] = field(default_factory=dict)  # names that it must keep on the GPU, and why
     off_dla: tuple[str, ...] = ()  # patterns for the nodes that later passes will keep off the DLA
     on_dla: tuple[str, ...] = ()  # and for those that they will keep on it, whatever that costs
-    pins_follow: bool = False  # a later pass will pin nodes to the GPU, and each pin must reach all of a node's layers
+    placement_follows: bool = False  # a later pass constrains nodes to the GPU, for a TensorRT build
     max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
-    fp16_nodes: dict[str, str] = field(default_factory=dict)  # names that must stay out of INT8, and why
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
+    stripped_qdq: bool = False  # some of the INT8 scales come from the model's own Q/DQ
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
     freezer: Freezer | None = None
-    collector: RangeCollector | None = (
-        None  # if it has had runs, they were of the model as this pass gets it, on all the samples
-    )
+    collector: RangeCollector | None = None  # the pass's own, after verification has run the model through it
     # Verifies a model that the pass is considering. Gives its error as a multiple of the tolerance: it passes up to 1.
     trial: Callable[[ir.Model], float] | None = None
 
@@ -52,24 +50,61 @@ class Pass(Options):
 
     effect: ClassVar[Effect] = "exact"
     """`exact` and `approximate` passes are verified. One that `changes` the function makes the new reference."""
-
     allowed_error: ClassVar[float] = 0.05
     """For an approximate pass: the error, over an output's scale, that verification accepts."""
-
     pass_name: ClassVar[str] = ""
     """What reports call it. By default, the class's name."""
+    failure_hint: ClassVar[str] = ""
+    """What to do if its result fails verification, where there is more to say than to correct the pass."""
+    may_drop_weights: ClassVar[bool] = False
+    """It removes the weights that no output needs, even frozen ones."""
+    renames_weights: ClassVar[bool] = False
+    """It is tried on a copy beforehand, because `frozen` also matches the names that it will give."""
+    loads_weights: ClassVar[bool] = False
+    """It brings new weights, which `frozen` is matched against again."""
+    is_simulated: ClassVar[bool] = False
+    """Although it `changes` the function, the INT8 simulation is still compared with the model before it."""
 
     def title(self) -> str:
         return self.pass_name or type(self).__name__
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
-        """Why this pass cannot follow those passes on this target, with the cure. Asked before any model is read."""
+        """Says why this pass cannot follow those passes on this target, and how to fix that. No model is read yet."""
         return None
 
     def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
-        """Why this pass has nothing to work on in this model. It is then skipped, with this as the notice."""
+        """Says why this pass has nothing to work on in this model. It is then skipped, with this as the note."""
+        return None
+
+    def has_work(self, model: ir.Model, context: Context) -> bool:
+        """A pass that the user did not list may return False, and is then skipped without a word."""
+        return True
+
+    def may_retype_io(self) -> bool:
+        return False
+
+    def new_inputs(self) -> Sequence[str]:
+        """Returns the names of the tensors that it turns into inputs. The user's samples are carried to those."""
+        return ()
+
+    def range_collector(self, model: ir.Model, context: Context) -> RangeCollector | None:
+        """Returns a collector for verification to run the model through, which spares the pass runs of its own."""
         return None
 
     def run(self, model: ir.Model, context: Context) -> None:
         """Edit the model in place. Never edit a tensor's numbers in place: give the value a new tensor."""
         raise NotImplementedError(f"{self.title()} must define run(self, model, context)")
+
+
+P = TypeVar("P", bound=type[Pass])
+
+
+def builtin(kind: P) -> P:
+    """Declares that a pass is one of ours, which keeps the graph valid and propagates annotations by itself."""
+    _BUILTIN.add(kind)
+    return kind
+
+
+def is_builtin(step: Pass) -> bool:
+    """A user's subclass of a built-in pass is not one."""
+    return type(step) in _BUILTIN

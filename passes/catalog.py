@@ -9,14 +9,17 @@ from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.target import Target
 from surgery.options import Number, Shape, Texts, Word, type_word
-from surgery.passes.base import MAX_STEPS, Context, Effect, Pass
+from surgery.passes.base import MAX_STEPS, Context, Effect, Pass, builtin, is_builtin
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from surgery.runtime.ranges import RangeCollector
 
+
+@builtin
 class Simplify(Pass):
     """Remove what an export leaves behind.
 
@@ -28,6 +31,7 @@ class Simplify(Pass):
     """
 
     pass_name: ClassVar[str] = "simplify"
+    may_drop_weights: ClassVar[bool] = True
 
     max_growth: int = Field(default=65536, ge=0)
     """Bytes that folding may add to the model, on top of 5% of its weights."""
@@ -40,6 +44,7 @@ class Simplify(Pass):
         simplify(model, context, self.max_growth, keep_fused=self.keep_fused)
 
 
+@builtin
 class FoldBatchnorm(Pass):
     """Fold BatchNormalization into a Conv, ConvTranspose, Gemm or MatMul.
 
@@ -61,6 +66,7 @@ class FoldBatchnorm(Pass):
         fold_batchnorm(model, context)
 
 
+@builtin
 class ConvertDtype(Pass):
     """Convert between FP32, FP16 and BF16.
 
@@ -71,6 +77,10 @@ class ConvertDtype(Pass):
     """
 
     pass_name: ClassVar[str] = "convert-dtype"
+    failure_hint: ClassVar[str] = (
+        "The search found no cure short of keeping every convolution in FP32. Give real samples with --data, name "
+        "nodes with --keep-fp32, or use --precision keep. To accept this error, set verify.tolerance."
+    )
     effect: ClassVar[Effect] = "approximate"
     allowed_error: ClassVar[float] = 0.0  # the types in the result set the tolerance
 
@@ -93,12 +103,21 @@ class ConvertDtype(Pass):
             return f"TensorRT {target.tensorrt}, which {target.name} has, has no BF16. Use fp16."
         return None
 
+    def may_retype_io(self) -> bool:
+        return not self.keep_io
+
+    def range_collector(self, model: ir.Model, context: Context) -> RangeCollector | None:
+        from surgery.passes.precision.measuring import collector_for
+
+        return collector_for(model, context, self.to) if is_builtin(self) else None
+
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.precision import convert_dtype
 
         convert_dtype(model, context, self.to, self.keep_fp32, keep_io=self.keep_io)
 
 
+@builtin
 class Approximate(Pass):
     """Replace the functions that the DLA lacks by forms that are close to them.
 
@@ -109,6 +128,10 @@ class Approximate(Pass):
     """
 
     pass_name: ClassVar[str] = "approximate"
+    failure_hint: ClassVar[str] = (
+        "Give samples that show the whole range with --data, raise the pass's margin, or name the node before "
+        "that tensor in its keep_exact. To accept this error, set verify.tolerance."
+    )
     effect: ClassVar[Effect] = "approximate"
 
     margin: Annotated[Number, Field(ge=1, le=1024)] | None = None
@@ -132,6 +155,7 @@ class Approximate(Pass):
         approximate(model, context, **dict(self), lowered=LowerForDla.pass_name in context.history)
 
 
+@builtin
 class LowerForDla(Pass):
     """Rewrite what the target's DLA refuses into what it runs.
 
@@ -161,6 +185,7 @@ class LowerForDla(Pass):
         split_ahead_of_placement(model, context)
 
 
+@builtin
 class Calibrate(Pass, Int8Options):
     """Measure INT8 scales on the data, and choose the layers that stay in FP16.
 
@@ -184,6 +209,7 @@ class Calibrate(Pass, Int8Options):
         calibrate(model, context, self)
 
 
+@builtin
 class StripQdq(Pass):
     """Turn a Q/DQ model into a float one with the same scales.
 
@@ -193,6 +219,7 @@ class StripQdq(Pass):
     """
 
     pass_name: ClassVar[str] = "strip-qdq"
+    is_simulated: ClassVar[bool] = True
     effect: ClassVar[Effect] = "changes"
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
@@ -211,6 +238,7 @@ class StripQdq(Pass):
         strip_qdq(model, context)
 
 
+@builtin
 class PlaceLayers(Pass):
     """Choose each node's device, and say why those on the GPU are there.
 
@@ -237,6 +265,7 @@ class PlaceLayers(Pass):
         place_layers(model, context, self.gpu, self.dla)
 
 
+@builtin
 class Legalize(Pass):
     """Rewrite what the target's TensorRT would misread or refuse.
 
@@ -250,17 +279,13 @@ class Legalize(Pass):
     keep_qdq: bool = False
     """Leave Q/DQ nodes that TensorRT refuses, such as those of INT32 biases, as they are."""
 
-    def has_work(self, model: ir.Model, context: Context) -> bool:
-        from surgery.passes.legalizing import has_work
-
-        return has_work(model, context, keep_qdq=self.keep_qdq)
-
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.legalizing import legalize
 
         legalize(model, context, keep_qdq=self.keep_qdq)
 
 
+@builtin
 class Extract(Pass):
     """Cut the model at named tensors.
 
@@ -269,6 +294,7 @@ class Extract(Pass):
     """
 
     pass_name: ClassVar[str] = "extract"
+    may_drop_weights: ClassVar[bool] = True
     effect: ClassVar[Effect] = "changes"
 
     inputs: Texts = ()
@@ -287,6 +313,9 @@ class Extract(Pass):
                 raise ValueError(f"it names '{twice}' twice. Keep one")
         return self
 
+    def new_inputs(self) -> Sequence[str]:
+        return self.inputs
+
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.extraction import extract
 
@@ -300,8 +329,3 @@ PASSES: dict[str, type[Pass]] = {
         LowerForDla, Calibrate, ConvertDtype, PlaceLayers, Legalize,
     )
 }  # fmt: skip
-
-
-def is_builtin(step: Pass) -> bool:
-    """A user's subclass of a built-in pass is not one."""
-    return type(step) in PASSES.values()

@@ -35,14 +35,14 @@ def dedupe_initializers(model: ir.Model, report: PassReport) -> None:
                 continue
             keepers.append(value)
             if seen and keeper is None:
-                report.declined(value.name or "", "stays apart because one number throughout is equal only by chance")
+                report.declined(value.name or "", "stays apart", "one number throughout is equal only by chance")
     if saved:
         report.note(f"That saves {saved:,} bytes.")
 
 
 def _merge(keeper: ir.Value, copy: ir.Value, report: PassReport) -> bool:
-    if frozen := frozen_among((copy, keeper)):
-        report.declined(copy.name or "", f"stays apart because merging would tie it to or replace {frozen}")
+    if frozen := frozen_among((copy, keeper), "merging would tie it to or replace"):
+        report.declined(copy.name or "", "stays apart", frozen)
         return False
     merge(keeper, copy)
     touch(keeper)

@@ -6,14 +6,21 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from surgery.dla.grouping import group_nodes, unwanted
-from surgery.dla.placement import io_adapters, place_nodes
+from surgery.dla.partition import Mode, Policy
 from surgery.errors import listing
+from surgery.graph.constraints import KEEP_ON_GPU
 from surgery.graph.nodes import label
-from surgery.graph.origins import whole_of
+from surgery.graph.origins import EXPANDED_FROM
 from surgery.passes.base import Context
-from surgery.passes.selection import select
+from surgery.passes.prediction import predict
+from surgery.passes.selection import is_named, select
 from surgery.passes.simplifying.naming import name_nodes
+from surgery.reasons import Code, Reason
+
+
+def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
+    """Returns the policy of place-layers. `on_dla` are the patterns of its `dla` option."""
+    return Policy(Mode.PROFITABLE, wanted=lambda node: is_named(node, on_dla), max_gpu_nodes=context.max_gpu_nodes)
 
 
 def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: Sequence[str] = ()) -> None:
@@ -22,32 +29,23 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     report.changed("named a node", name_nodes(model))  # the build addresses layers by name
     if dla is None:
         return
-    context.gpu_nodes.update(
-        {label(node): f"the pattern '{pattern}' puts it there" for node, pattern in chosen.items()}
-    )
+    for node, pattern in chosen.items():
+        KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
     report.changed("pinned to the GPU", len(chosen))
-    places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
-    islands = group_nodes(model.graph, {node for node, place in places.items() if place.device == "dla"})
-    adapters, count = io_adapters(model.graph), sum(place.device == "gpu" for place in places.values())
-    dropped = list(unwanted(model.graph, islands, adapters, dla, wanted.__contains__))
-    if (
-        context.max_gpu_nodes is not None
-        and count + sum(len(each.nodes) for each, _ in dropped) > context.max_gpu_nodes >= count
-    ):
-        dropped = list(unwanted(model.graph, islands, adapters, dla, lambda _: True))
+
+    found = predict(model, context.target, profitable_policy(context, on_dla))
+    if found.partition.overruled:
         report.note("Islands with little work stay on the DLA, as max_gpu_nodes leaves no room for them on the GPU.")
-    for island, why in dropped:
-        context.gpu_nodes.update(dict.fromkeys(map(label, island.nodes), why))
-        report.changed("sent an island to the GPU")
-    # The rest of a spelled-out op is only predicted to be on the GPU, so it is pinned there too.
-    sent = {whole: why for island, why in dropped for node in island.nodes if (whole := whole_of(node))}
-    for node, place in places.items():
-        if place.device == "gpu" and (whole := whole_of(node)) and whole in sent:
-            context.gpu_nodes.setdefault(label(node), sent[whole])
-    places = place_nodes(model, context.target, context.gpu_nodes, context.fp32_nodes)
-    off = {node: place for node, place in places.items() if place.device == "gpu"}
-    for place in off.values():
-        where = "on the GPU" if dla.gpu_fallback else "off the DLA"
-        report.declined(place.name, f"stays {where} because {place.reason}")
+    report.changed("sent an island to the GPU", len(found.partition.moved))  # a key of the manifest's `changes`
+    moved = {node: why for subgraph, why in found.partition.moved for node in found.own(subgraph.nodes)}
+    # The other nodes of a spelled-out op are only predicted to be on the GPU, so they are constrained to it too.
+    moved_ops = {whole: why for node, why in moved.items() if (whole := EXPANDED_FROM.get(node))}
+    off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.is_due_to(Code.FOLDED)}
+    for node, place in off.items():
+        why = KEEP_ON_GPU.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
+        if why is not None:
+            KEEP_ON_GPU.set(node, why)
+        outcome = "stays on the GPU" if dla.gpu_fallback else "stays off the DLA"
+        report.declined(place.name, outcome, why or place.reason or "")
     if missed := [label(node) for node in off if node in wanted and node not in chosen]:
         report.note(f"'dla' names {listing(missed, 3)}, which the DLA cannot take.")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.nodes import graphs, input_at, values
-from surgery.graph.provenance import provenance_or_own, set_provenance, touch
+from surgery.graph.provenance import PROVENANCE, provenance_or_own, touch
 from surgery.graph.weights import own_uses, parts_of, weights
 from surgery.report import PassReport
 from surgery.storage.checkpoint import Checkpoint, open_checkpoint
@@ -41,7 +41,7 @@ def rename_initializers(
             if not new:
                 raise SurgeryError(f"rename-initializers would leave '{old}' with no name. Narrow the rule.")
             if new != old and (value.is_graph_output() or value.is_graph_input()):
-                report.declined(old, "keeps its name because it is also an input or output of the graph")
+                report.declined(old, "keeps its name", "it is also an input or output of the graph")
             elif new != old:
                 renames[value] = new
         _rename(model, renames)
@@ -88,11 +88,9 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
                     proved[bias] = recipe.shift
         elif match.recipes and (match.is_proved or is_learnt(value)):
             why = "it is ambiguous" if match.is_proved else "one number throughout is ambiguous"
-            report.declined(value.name or "", f"is not restored because {why}: it may be {choices(match.recipes)}")
+            report.declined(value.name or "", "is not restored", f"{why}: it may be {choices(match.recipes)}")
         elif is_learnt(value):
-            report.declined(
-                value.name or "", f"is not restored because nothing in {checkpoint.path.name} gives its numbers"
-            )
+            report.declined(value.name or "", "is not restored", f"nothing in {checkpoint.path.name} gives its numbers")
 
     names: dict[str, ir.Value] = {}
     for value in sorted(
@@ -101,15 +99,13 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
         recipe = proved[value]
         provenance = provenance_or_own(value)
         changed = (provenance.sources, provenance.form) != (recipe.sources, recipe.form)
-        set_provenance(
+        PROVENANCE.set(
             value, replace(provenance, sources=recipe.sources, form=recipe.form, fresh=provenance.fresh or changed)
         )
         name = recipe.sources[0] + ("" if isinstance(recipe, Arranged) else f".{recipe.form}")
         name += ".transposed" if name in names and _is_turned(recipe) else ""
         if names.setdefault(name, value) is not value:
-            report.declined(
-                value.name or "", f"is not restored because '{names[name].name}' is made of the same tensor"
-            )
+            report.declined(value.name or "", "is not restored", f"'{names[name].name}' is made of the same tensor")
     report.changed("found in the checkpoint", len(proved))
     if not proved:
         report.note(f"No weight has the numbers of a tensor in {checkpoint.path.name}. Give the one that was exported.")

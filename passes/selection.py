@@ -9,6 +9,7 @@ import onnx_ir as ir
 from surgery.errors import suggest
 from surgery.graph.names import matches
 from surgery.graph.origins import former_names
+from surgery.reasons import Code, Reason
 from surgery.report import PassReport
 
 
@@ -29,3 +30,7 @@ def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport
             )
         chosen = dict.fromkeys(found, pattern) | chosen
     return chosen
+
+
+def kept_by(pattern: str) -> Reason:
+    return Reason(Code.USER_PATTERN, f"the pattern '{pattern}' keeps it")

@@ -33,7 +33,7 @@ def places_layers(passes: Sequence[Pass]) -> bool:
     return any(isinstance(each, PlaceLayers) for each in passes)
 
 
-def wishes(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def device_patterns(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Patterns for the nodes that these passes keep off the DLA, and for those that they keep on it."""
     placements = [each for each in passes if isinstance(each, PlaceLayers)]
     conversions = [each for each in passes if isinstance(each, ConvertDtype) and each.to != "fp32"]

@@ -31,7 +31,7 @@ def simplify(model: ir.Model, context: Context, max_growth: int, *, keep_fused: 
     rules = [*identities.RULES, *folding.rules(model, max_growth), *fusion.RULES, put_time_first, gathered_whole_rows]
     rules += legalizing.rules(model, target, keep_fused=keep_fused)
     for _ in range(_MOST_ROUNDS):
-        report.declines.clear()
+        report.left_alone.clear()
         rewrite(model, rules, report, progress=context.progress)
         merged, inlined = merge_duplicates(model), inline_taken_branches(model)
         report.changed("merged a duplicate", merged)

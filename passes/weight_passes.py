@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.options import Number, PathText, Texts, one_or_several
-from surgery.passes.base import Context, Effect, Pass
+from surgery.passes.base import Context, Effect, Pass, builtin
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -62,6 +62,7 @@ class NamingPass(Pass):
         return self.model_copy(update=paths) if paths else self
 
 
+@builtin
 class RenameInitializers(NamingPass):
     """Rename weights, by rules or back to a checkpoint's names.
 
@@ -71,6 +72,7 @@ class RenameInitializers(NamingPass):
     """
 
     pass_name: ClassVar[str] = "rename-initializers"
+    renames_weights: ClassVar[bool] = True
 
     checkpoint: PathText | None = None
     """The checkpoint that the model was exported from. Transposed and folded weights are found too."""
@@ -92,6 +94,7 @@ class RenameInitializers(NamingPass):
         rename_initializers(model, context.report, *rules, self.checkpoint, self.key, self.separator)
 
 
+@builtin
 class DedupeInitializers(Pass):
     """Merge the copies that exporters make of one parameter.
 
@@ -115,6 +118,7 @@ _Epsilons = Annotated[
 ]
 
 
+@builtin
 class LoadWeights(NamingPass):
     """Put a new checkpoint into an exported model.
 
@@ -125,6 +129,7 @@ class LoadWeights(NamingPass):
     """
 
     pass_name: ClassVar[str] = "load-weights"
+    loads_weights: ClassVar[bool] = True
     effect: ClassVar[Effect] = "changes"
 
     checkpoint: PathText

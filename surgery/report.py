@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from surgery.reasons import Reason, as_reason
+
 
 @dataclass(frozen=True)
 class Approximation:
@@ -20,23 +22,39 @@ class Approximation:
     error_floor: float
 
 
+@dataclass(frozen=True)
+class Decline:
+    """What became of a node or a weight that a pass left alone, and why."""
+
+    outcome: str  # such as "stays FP32"
+    reason: Reason
+
+    def __str__(self) -> str:
+        return f"{self.outcome} because {self.reason}"
+
+
 @dataclass
 class PassReport:
     name: str
     changes: Counter[str] = field(default_factory=Counter)  # how often each kind of change was made
-    declines: dict[str, str] = field(default_factory=dict)  # by node name: "stays ... because ..."
+    left_alone: dict[str, Decline] = field(default_factory=dict)  # by node name
     notes: list[str] = field(default_factory=list)
     nodes_before: int = 0
     nodes_after: int = 0
     seconds: float = 0.0
     approximations: list[Approximation] = field(default_factory=list)
 
+    @property
+    def declines(self) -> dict[str, str]:
+        """The sentence for each node that was left alone, by the node's name."""
+        return {name: str(decline) for name, decline in self.left_alone.items()}
+
     def changed(self, what: str, times: int = 1) -> None:
         if times:
             self.changes[what] += times
 
-    def declined(self, node: str, sentence: str) -> None:
-        self.declines[node] = sentence
+    def declined(self, node: str, outcome: str, why: Reason | str) -> None:
+        self.left_alone[node] = Decline(outcome, as_reason(why))
 
     def note(self, sentence: str) -> None:
         self.notes.append(sentence)

@@ -16,8 +16,9 @@ import onnx_ir as ir
 from benchmark import shapes_for
 
 from surgery import PassManager, Pipeline, VerificationError
-from surgery.commands.check.findings import check_model
-from surgery.dla.cost import elements, multiply_adds
+from surgery.commands.check.examining import check_model
+from surgery.dla.cost import elements
+from surgery.dla.macs import total_macs
 from surgery.dla.placement import Placement
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.graph.nodes import VIEWS, is_op
@@ -29,7 +30,7 @@ COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error
 def work_of(model: ir.Model) -> tuple[int, int]:
     """The multiply-adds, and the elements that nodes other than casts and reshapes write."""
     written = (value for node in model.graph if not is_op(node, "Cast", *VIEWS) for value in node.outputs)
-    return sum(map(multiply_adds, model.graph)), sum(map(elements, written))
+    return total_macs(model.graph), sum(map(elements, written))
 
 
 def counts(placement: Placement) -> tuple[int, int]:

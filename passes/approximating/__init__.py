@@ -12,12 +12,11 @@ from functools import partial
 
 import onnx_ir as ir
 
-from surgery.dla import cost
-from surgery.dla.placement import Place, place_nodes
 from surgery.graph.bounds import Prover
+from surgery.graph.constraints import KEEP_ON_GPU
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.nodes import VIEWS, is_op, label
-from surgery.graph.origins import approximation_of, mark_approximation
+from surgery.graph.origins import APPROXIMATES
 from surgery.graph.rewrite import Builder, MatchFailure, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating.finding import find_sites
@@ -25,14 +24,17 @@ from surgery.passes.approximating.measuring import measure_sites
 from surgery.passes.approximating.probing import builder_for
 from surgery.passes.approximating.sites import Demands, Form, Site, Span
 from surgery.passes.base import Context
-from surgery.passes.lowering import lower_for_dla
+from surgery.passes.lowering import lower_for_dla, with_known_ops
 from surgery.passes.opset import convert_opset
-from surgery.passes.placement import place_layers
-from surgery.passes.selection import is_named, select
-from surgery.report import Approximation, PassReport
+from surgery.passes.placement import profitable_policy
+from surgery.passes.prediction import predict
+from surgery.passes.selection import is_named, kept_by, select
+from surgery.reasons import Code, Reason
+from surgery.report import Approximation, Decline, PassReport
 
 _MARGIN = 4
 _EXACT = "stays exact"
+_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its form would cost more than the round trip that it saves")
 
 
 def approximate(
@@ -54,7 +56,7 @@ def approximate(
     result, kept, declines, off = _tried(source, forms, context)
     if context.max_gpu_nodes is not None and off > context.max_gpu_nodes:
         result, kept, declines, _ = _tried(source, forms, replace(context, on_dla=("*",)))
-    report.declines.update(declines)
+    report.left_alone.update(declines)
     if not kept:
         return
     model.graph, model.ir_version = result.graph, result.ir_version
@@ -74,9 +76,9 @@ def _allowed(sites: Iterable[Site], named: Mapping[ir.Node, str], context: Conte
     allowed = []
     for site in sites:
         if pattern := next((named[node] for node in site.nodes if node in named), None):
-            context.report.declined(label(site.nodes[0]), f"{_EXACT} because the pattern '{pattern}' keeps it")
+            context.report.declined(label(site.nodes[0]), _EXACT, kept_by(pattern))
         elif any(is_named(node, context.off_dla) for node in site.nodes):
-            context.report.declined(label(site.nodes[0]), f"{_EXACT} because a later pass keeps it off the DLA")
+            context.report.declined(label(site.nodes[0]), _EXACT, "a later pass keeps it off the DLA")
         else:
             allowed.append(site)
     return allowed
@@ -101,30 +103,29 @@ def _chosen(
         try:
             forms[site] = site.choose(Demands(tolerance, margin, span, unmeasured, partial(proven, site)))
         except MatchFailure as why:
-            context.report.declined(label(site.nodes[0]), f"{_EXACT} because {why}")
+            context.report.declined(label(site.nodes[0]), _EXACT, why.reason)
     return spans, forms
 
 
 def _tried(
     source: ir.Model, forms: Mapping[Site, Form], context: Context
-) -> tuple[ir.Model, list[Site], dict[str, str], int]:
+) -> tuple[ir.Model, list[Site], dict[str, Decline], int]:
     """A copy with the forms that end on the DLA; their sites; why the others do not; and the nodes that are off it."""
     report = PassReport("")
     while True:
         result = source.clone()
         built = _apply(result, forms, context, report)
         if not built:
-            return result, [], report.declines, len(forms) + len(report.declines)
+            return result, [], report.left_alone, len(forms) + len(report.left_alone)
         off = _off_the_dla(result, context)
-        lost = {
-            approximation_of(node): place.reason for node, place in off.items() if not is_op(node, "Transpose", *VIEWS)
-        }
+        lost = {APPROXIMATES.get(node): why for node, why in off.items() if not is_op(node, "Transpose", *VIEWS)}
         forms = {site: forms[site] for site in built if site.result not in lost}
         if len(forms) == len(built):
-            return result, built, report.declines, len(off)
+            return result, built, report.left_alone, len(off)
         for site in (site for site in built if site not in forms):
-            why = f"its form would not be on the DLA either: {lost[site.result]}"
-            report.declined(label(site.nodes[0]), f"{_EXACT} because {why}")
+            report.declined(
+                label(site.nodes[0]), _EXACT, lost[site.result].after("its form would not be on the DLA either:")
+            )
 
 
 def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report: PassReport) -> list[Site]:
@@ -139,10 +140,9 @@ def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report
         b, form = builder_for(builder, context.target), forms[site]
         y = form.build(b, tensors[site.source])
         for each in b.nodes:
-            mark_approximation(each, site.result)
+            APPROXIMATES.set(each, site.result)
         if form.is_ranged and dla.gpu_fallback and not is_named(node, context.on_dla):
-            allowed = cost.allowance(node) + cost.EFFICIENCY * cost.seconds(site.nodes[1:])
-            need(cost.seconds(b.nodes) <= allowed, "its form would cost more than the round trip that it saves")
+            need(b.costs.dla_seconds(b.nodes) <= b.costs.budget_seconds(node, *site.nodes[1:]), _TOO_COSTLY)
         y = site.finish(b, y)
         need(static_shape(y) == sizes_of(node.outputs[0]), "it broadcasts in a way that its form does not")
         b.absorbed(y)
@@ -153,15 +153,12 @@ def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report
     return [site for node, site in roots.items() if node is not None and node.graph is None]
 
 
-def _off_the_dla(model: ir.Model, context: Context) -> dict[ir.Node, Place]:
-    """The nodes that lowering and placement would leave off the DLA, if all could be FP16."""
-    assert context.target.dla is not None
-    target = context.target.model_copy(
-        update={"strongly_typed": False, "dla": context.target.dla.model_copy(update={"ops_known": True})}
-    )
-    trial, context = model.clone(), replace(context, target=target, report=PassReport(""), gpu_nodes={})
+def _off_the_dla(model: ir.Model, context: Context) -> dict[ir.Node, Reason]:
+    """Returns the nodes that lowering and placement would leave off the DLA, if all could be FP16."""
+    trial, context = model.clone(), replace(context, target=with_known_ops(context.target), report=PassReport(""))
     lower_for_dla(trial, context)
-    place_layers(trial, context, context.off_dla, context.on_dla)
-    return {
-        node: place for node, place in place_nodes(trial, target, context.gpu_nodes).items() if place.device == "gpu"
-    }
+    for node, pattern in select(trial.graph, context.off_dla, context.report).items():
+        KEEP_ON_GPU.set(node, kept_by(pattern))
+    policy = replace(profitable_policy(context, context.on_dla), fp16_follows=True)
+    places = predict(trial, context.target, policy).partition.places
+    return {node: place.reason for node, place in places.items() if place.device == "gpu" and place.reason}

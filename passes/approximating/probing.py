@@ -7,6 +7,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from surgery.dla.cost import CostModel
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target
@@ -31,7 +32,7 @@ def fp16_numbers() -> Array:
 
 def builder_for(builder: Builder, target: Target) -> LoweringBuilder:
     assert target.dla is not None
-    return LoweringBuilder(builder, target.dla, pinned=lambda _: False, left=lambda _: False)
+    return LoweringBuilder(builder, target.dla, CostModel(target), pinned=lambda _: False, left=lambda _: False)
 
 
 def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM_OPSET) -> Array:

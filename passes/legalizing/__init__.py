@@ -12,25 +12,28 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.dla.buildable import find_problems, problem_of
+from surgery.dla.devices import full_precision_nodes
 from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS
+from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import attribute, is_op, label, remove_if_dead, schema_of, walk
 from surgery.graph.opsets import first_opset
-from surgery.graph.origins import is_marked_fp32, mark_as_part_of
+from surgery.graph.origins import EXPANDED_FROM, is_part_of_fp32_op
 from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import Builder, Replacement, Rule, rewrite
 from surgery.passes.base import Context
 from surgery.passes.legalizing import attributes, definitions, layers, norms, quantizers, runtime, sequences, uint8
 from surgery.passes.legalizing.bodies import written_as_its_function
-from surgery.passes.legalizing.pins import Pins
 from surgery.passes.opset import convert_opset
-from surgery.passes.placement import place_layers
+from surgery.passes.placement import profitable_policy
+from surgery.passes.prediction import predict
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.fusion import settled_a_ceil_mode
 from surgery.passes.simplifying.identities import resolved_a_cast_like
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.quant.explicit import HALF_OPSET
+from surgery.reasons import Code, Reason
 from surgery.report import PassReport
 
 _BF16_OPSET = 22  # the first in which Conv takes BF16
@@ -87,15 +90,14 @@ def lower_opset(model: ir.Model, target: Target, report: PassReport) -> None:
 
 def has_work(model: ir.Model, context: Context, *, keep_qdq: bool) -> bool:
     """Whether `legalize` would change the model. For most models a look at each node tells that it would not."""
-    target, pins = context.target, Pins(model, context)
+    target, needs_splitting = context.target, _splitting_test(model, context.target)
     if model.functions or model.opset_imports[""] > last_opset(model, target) or _unpinned(model, context):
         return True
-    if any(node.op_type in _SPLIT and pins.needs_splitting(node) for node in walk(model.graph)):
+    if any(node.op_type in _SPLIT and needs_splitting(node) for node in walk(model.graph)):
         return True
     if not find_problems(model, target):
         return False
-    trial = replace(context, report=PassReport(""), fp32_nodes=set(), gpu_nodes={}, fp16_nodes={})
-    return bool(_rewrite(model.clone(), trial, keep_qdq=keep_qdq))
+    return bool(_rewrite(model.clone(), replace(context, report=PassReport("")), keep_qdq=keep_qdq))
 
 
 def legalize(model: ir.Model, context: Context, *, keep_qdq: bool) -> None:
@@ -103,8 +105,9 @@ def legalize(model: ir.Model, context: Context, *, keep_qdq: bool) -> None:
     report.changed("inlined a function", inline_functions(model))
     report.changed("named a node", name_nodes(model))
     _rewrite(model, context, keep_qdq=keep_qdq)
-    context.fp32_nodes.update(unpinned := _unpinned(model, context))
-    report.changed("pinned a node to FP32", len(unpinned))
+    for node in _unpinned(model, context):
+        KEEP_FP32.set(node, Reason(Code.NEEDS_FP32, "TensorRT computes the op that it is a part of in FP32"))
+        report.changed("pinned a node to FP32")
     lower_opset(model, context.target, report)
 
 
@@ -114,17 +117,16 @@ def split_ahead_of_placement(model: ir.Model, context: Context) -> None:
     `legalize` would do the same at the end, but there it costs three more runs of the model to verify.
     """
     gemms = {node for node in model.graph if is_op(node, "Gemm") and layers.is_several_layers(node, context.target)}
-    if not gemms or not context.pins_follow:
+    if not gemms or not context.placement_follows:
         return
-    trial, placed = model.clone(), replace(context, report=PassReport(""), gpu_nodes={})
-    place_layers(trial, placed, (), context.on_dla)
-    pinned = {node for node, twin in zip(model.graph, trial.graph, strict=True) if label(twin) in placed.gpu_nodes}
+    found = predict(model, context.target, profitable_policy(context, context.on_dla))
+    pinned = {node for subgraph, _ in found.partition.moved for node in found.own(subgraph.nodes)}
     rewrite(model, _only([_remembering_names(layers.split_a_gemm)], (gemms & pinned).__contains__), context.report)
 
 
 def _rewrite(model: ir.Model, context: Context, *, keep_qdq: bool) -> int:
     """Returns the number of changes."""
-    target, opsets, pins = context.target, model.opset_imports, Pins(model, context)
+    target, opsets = context.target, model.opset_imports
     # The parser reads a node even if nothing needs it.
     dead = sum(len(remove_if_dead(node)) for node in reversed(find_problems(model, target)))
     context.report.changed("removed a dead node", dead)
@@ -134,14 +136,25 @@ def _rewrite(model: ir.Model, context: Context, *, keep_qdq: bool) -> int:
         *_only(folding.rules(model, 0), _may_be_a_parameter),
         *rules(model, target),
         *_only(late, lambda node: problem_of(node, target, opsets) is not None),
-        *_only(layers.RULES, pins.needs_splitting),
+        *_only(layers.RULES, _splitting_test(model, target)),
     ]
-    made = rewrite(model, map(pins.handed_on_by, every), context.report, progress=context.progress)
+    made = rewrite(model, every, context.report, progress=context.progress)
     # This form is right but slow, so it is only for a model that would otherwise build, and be wrong.
     if all(problem.kind != "rejected" for problem in find_problems(model, target).values()):
-        made += rewrite(model, [pins.handed_on_by(quantizers.shifted_uint8_into_int8)], context.report)
-    pins.store()
+        made += rewrite(model, [quantizers.shifted_uint8_into_int8], context.report)
     return dead + made
+
+
+def _splitting_test(model: ir.Model, target: Target) -> Callable[[ir.Node], bool]:
+    """Returns a test for the nodes that must be split into single layers, because a constraint reaches only one."""
+    mixes_types = bool(full_precision_nodes(model, strongly_typed=False))  # the build then constrains each FP32 node
+
+    def needs_splitting(node: ir.Node) -> bool:
+        by_type = mixes_types and node.graph is model.graph and node.outputs[0].dtype == ir.DataType.FLOAT
+        constrained = KEEP_ON_GPU.get(node) or (not target.strongly_typed and (by_type or KEEP_FP32.get(node)))
+        return bool(constrained and layers.is_several_layers(node, target)) or layers.may_overflow_unseen(node, target)
+
+    return needs_splitting
 
 
 def _may_be_a_parameter(node: ir.Node) -> bool:
@@ -155,7 +168,7 @@ def _remembering_names(each: Rule) -> Rule:
     def apply(b: Builder, node: ir.Node) -> Replacement:
         replacement = each.apply(b, node)
         for new in b.nodes:
-            mark_as_part_of(new, node)
+            EXPANDED_FROM.set(new, EXPANDED_FROM.get(node) or label(node))
         return replacement
 
     return replace(each, apply=apply)
@@ -168,7 +181,7 @@ def _only(some: Iterable[Rule], condition: Callable[[ir.Node], bool]) -> list[Ru
     return list(map(guarded, some))
 
 
-def _unpinned(model: ir.Model, context: Context) -> set[str]:
+def _unpinned(model: ir.Model, context: Context) -> list[ir.Node]:
     """The parts of spelled-out normalizations that are still FP32, and that a weakly typed build would run in FP16."""
-    marked = () if context.target.strongly_typed else filter(is_marked_fp32, model.graph)
-    return {label(node) for node in marked if node.outputs[0].dtype == ir.DataType.FLOAT} - context.fp32_nodes
+    marked = () if context.target.strongly_typed else filter(is_part_of_fp32_op, model.graph)
+    return [node for node in marked if node.outputs[0].dtype == ir.DataType.FLOAT and not KEEP_FP32.get(node)]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import HALVES
-from surgery.graph.origins import mark_fp32
+from surgery.graph.origins import FROM_FP32_OP
 from surgery.graph.rewrite import Builder, known
 from surgery.graph.shapes import rank_of, static_shape
 
@@ -55,7 +55,7 @@ def in_fp32(b: Builder, start: int = 0) -> None:
     """Ask for FP32 pins on the nodes built since `start`, unless a later pass finds that FP16 holds them."""
     for node in b.nodes[start:]:
         if node.op_type != "Cast":
-            mark_fp32(node)
+            FROM_FP32_OP.set(node, True)
 
 
 def reduced(b: Builder, op_type: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:

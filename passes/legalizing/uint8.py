@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from surgery.graph.annotations import Annotation, dropped
 from surgery.graph.constants import FLOATS, derive, is_constant, tensor_of
 from surgery.graph.nodes import attribute, connected, is_op, operand, uses_of
 from surgery.graph.rewrite import Builder, rule
 from surgery.passes.legalizing.spelling import cast
 
 _UINT8 = ir.DataType.UINT8
-_EXACT = "surgery.holds_bytes"  # on a Cast to UINT8 whose input is known to hold whole numbers from 0 to 255
+_EXACT = Annotation[ir.Node, bool](
+    "surgery.holds_bytes", dropped
+)  # on a Cast to UINT8 whose input is known to hold whole numbers from 0 to 255
 
 
 def _source(value: ir.Value) -> ir.Value | None:
@@ -21,7 +24,7 @@ def _source(value: ir.Value) -> ir.Value | None:
     node = value.producer()
     if node is None or not is_op(node, "Cast"):
         return None
-    return operand(node) if _EXACT in node.meta or operand(node).dtype == ir.DataType.BOOL else None
+    return operand(node) if _EXACT.get(node) or operand(node).dtype == ir.DataType.BOOL else None
 
 
 def _float_type(node: ir.Node) -> ir.DataType:
@@ -62,7 +65,7 @@ def moved_bytes_as_floats(b: Builder, node: ir.Node) -> list[ir.Value] | None:
     for index, result in enumerate(results):
         if result.dtype == dtype:
             results[index] = cast(b, result, _UINT8)
-            b.nodes[-1].meta[_EXACT] = True
+            _EXACT.set(b.nodes[-1], True)
     return results
 
 

@@ -1,7 +1,7 @@
 """The lower-for-dla pass: exact rewrites, where the support checks refuse a node and the cost model accepts the cure.
 
 Whether a rewrite joins anything depends on all the others. So the pass lowers a copy, judges it,
-and lowers again without the rewrites that it regrets.
+and lowers again without the rewrites that were unprofitable.
 """
 
 from __future__ import annotations
@@ -12,24 +12,25 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from surgery.dla import cost
 from surgery.dla.caveats import caveat
-from surgery.dla.placement import io_adapters, is_quantized
+from surgery.dla.cost import CostModel
+from surgery.dla.devices import io_adapters, is_quantized
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla, Target
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
 from surgery.graph.nodes import attribute, is_op, label, schema_of, values
-from surgery.graph.origins import Origin, mark_origins, origin_of
+from surgery.graph.origins import SOURCE_NODE, Origin, reset_source_nodes
 from surgery.graph.shapes import dynamic_inputs, static_shape
 from surgery.passes.base import MAX_STEPS, Context
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
-from surgery.passes.lowering.worth import infinite, regrets
+from surgery.passes.lowering.worth import infinite, unprofitable_rewrites
 from surgery.passes.opset import convert_opset
 from surgery.passes.selection import is_named
+from surgery.reasons import Reason, as_reason
 from surgery.report import PassReport
 
 _MOST_TRIALS = 6
@@ -52,26 +53,32 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
     return None
 
 
+def with_known_ops(target: Target) -> Target:
+    """A DLA whose ops are not known is given the rewrites of one with the same limits whose ops are."""
+    return target.model_copy(update={"dla": target.dla and target.dla.model_copy(update={"ops_known": True})})
+
+
 def lower_for_dla(
     model: ir.Model, context: Context, *, max_steps: int = MAX_STEPS, assume_finite: bool = False
 ) -> None:
-    assert context.target.dla is not None
-    dla = context.target.dla.model_copy(update={"ops_known": True})  # a DLA whose ops are not known is given Orin's
+    target = with_known_ops(context.target)
+    dla, costs = target.dla, CostModel(target)
+    assert dla is not None
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
         context.report.note("Skipped: later passes keep every node off the DLA.")
         return
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
-    mark_origins(source.graph)
-    result = _lowered(source, dla, context, max_steps, assume_finite)
+    reset_source_nodes(source.graph)
+    result = _lowered(source, dla, costs, context, max_steps, assume_finite)
     if context.max_gpu_nodes is not None and len([*_refused(result.model, dla)]) > context.max_gpu_nodes:
-        result = _lowered(source, dla, replace(context, on_dla=("*",)), max_steps, assume_finite)
+        result = _lowered(source, dla, costs, replace(context, on_dla=("*",)), max_steps, assume_finite)
     for node in _refused(result.model, dla):
         if why := result.declines.get(node):
             fate = "stays on the GPU" if dla.gpu_fallback else "has no form that Orin's DLA runs,"
-            context.report.declined(label(node), f"{fate} because {why}")
+            context.report.declined(label(node), fate, why)
     was_refused = next(_refused(source, dla), None) is not None
-    if result.report.changes and (was_refused or _price(result.model, dla) < _price(source, dla)):
+    if result.report.changes and (was_refused or _price(result.model, dla, costs) < _price(source, dla, costs)):
         _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
@@ -92,10 +99,10 @@ def _refused(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
     return (node for node in nodes if unsupported_reason(node, dla, model.opset_imports) is not None)
 
 
-def _price(model: ir.Model, dla: Dla) -> tuple[float, ...]:
+def _price(model: ir.Model, dla: Dla, costs: CostModel) -> tuple[float, ...]:
     caveats = [found for node in model.graph if (found := caveat(node, dla))]
     seen = sum(each.evidence == "observed" for each in caveats)
-    return len([*_refused(model, dla)]), seen, len(caveats), round(cost.seconds(model.graph), 13)
+    return len([*_refused(model, dla)]), seen, len(caveats), round(costs.dla_seconds(model.graph), 13)
 
 
 def _longest_axis(node: ir.Node) -> int:
@@ -103,44 +110,53 @@ def _longest_axis(node: ir.Node) -> int:
     return max((*window, *(size for value in live_io(node) for size in static_shape(value) or ())), default=0)
 
 
-def _lowered(source: ir.Model, dla: Dla, context: Context, max_steps: int, assume_finite: bool) -> Lowerer:
+def _lowered(
+    source: ir.Model, dla: Dla, costs: CostModel, context: Context, max_steps: int, assume_finite: bool
+) -> Lowerer:
     """The last trial, with a reason for each node that it left."""
-    originals = {origin: node for node in source.graph if (origin := origin_of(node)) is not None}
+    originals = {origin: node for node in source.graph if (origin := SOURCE_NODE.get(node)) is not None}
     pins, wants = (
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)
     )
-    masked, left = set(infinite(source.graph)), dict[Origin, str]()
+    masked, left = set(infinite(source.graph)), dict[Origin, Reason]()
     for origin, node in originals.items():
         schema = None if node.domain else schema_of(node, source.opset_imports)
         if schema is not None and schema.since_version > _NEWEST_OPSET:
             pins.add(origin)
-            left[origin] = f"opset {schema.since_version} has changed its op, and the rules are older"
+            left[origin] = as_reason(f"opset {schema.since_version} has changed its op, and the rules are older")
         elif _longest_axis(node) > _LONGEST_AXIS and not is_op(node, *SHUFFLES, "Gemm", "MatMul"):
-            left[origin] = f"an axis of {_longest_axis(node)} is too long for any form that the DLA runs"
+            left[origin] = as_reason(f"an axis of {_longest_axis(node)} is too long for any form that the DLA runs")
         elif node in masked and unsupported_reason(node, dla, source.opset_imports) is not None:
-            left[origin] = "a mask's infinities reach it, and its form on the DLA might multiply them by 0"
+            left[origin] = as_reason("a mask's infinities reach it, and its form on the DLA might multiply them by 0")
 
     def pinned(node: ir.Node) -> bool:
-        return bool(pins) and origin_of(node) in pins
+        return bool(pins) and SOURCE_NODE.get(node) in pins
 
     def is_left(node: ir.Node) -> bool:
-        return pinned(node) or (bool(left) and origin_of(node) in left)
+        return pinned(node) or (bool(left) and SOURCE_NODE.get(node) in left)
 
     infinities = None if assume_finite else Infinities(source.graph, originals)
     for _ in range(_MOST_TRIALS):
         bounds = Prover(assume_finite=assume_finite)
         trial = Lowerer(
-            source.clone(), dla, pinned, is_left, context.progress, bounds=bounds, infinities=infinities,
+            source.clone(),
+            dla,
+            costs,
+            pinned,
+            is_left,
+            context.progress,
+            bounds=bounds,
+            infinities=infinities,
             max_steps=max_steps,
-        )  # fmt: skip
+        )
         untouched = set(trial.model.graph)
         trial.run()
-        found = regrets(originals, trial, untouched, lambda node: origin_of(node) in wants)
+        found = unprofitable_rewrites(originals, trial, untouched, lambda node: SOURCE_NODE.get(node) in wants)
         if found.keys() <= left.keys():
             break
         left.update(found | left)
     for node in untouched:
-        if (origin := origin_of(node)) is not None and origin in left:
+        if (origin := SOURCE_NODE.get(node)) is not None and origin in left:
             trial.declines.setdefault(node, left[origin])
     return trial

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla import cost
+from surgery.dla.cost import CostModel
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla
 from surgery.graph.bounds import Prover
@@ -40,6 +40,7 @@ class LoweringBuilder(Builder):
         self,
         builder: Builder,
         dla: Dla,
+        costs: CostModel,
         *,
         pinned: Test,
         left: Test,
@@ -48,7 +49,7 @@ class LoweringBuilder(Builder):
         max_steps: int = MAX_STEPS,
     ) -> None:
         vars(self).update(vars(builder))  # the same lists, so the driver sees what is built here
-        self.dla = dla
+        self.dla, self.costs = dla, costs
         self.pinned = pinned  # whether the user wants a node off the DLA, so that no rule may absorb it
         self.left = left  # whether it is pinned, or rewriting it was tried and was not worth it
         self.bounds = bounds or Prover()
@@ -103,7 +104,7 @@ class LoweringBuilder(Builder):
         refused = sum(
             not is_op(node, *VIEWS) and unsupported_reason(node, self.dla, self.opsets) is not None for node in nodes
         )
-        return refused, cost.seconds(nodes)
+        return refused, self.costs.dla_seconds(nodes)
 
     def probed(self, op_type: str, /, *arrays: Array | None, **attributes: Any) -> Array:
         """What the runtime that verifies makes of an op on these numbers. Nothing is built."""

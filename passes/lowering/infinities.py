@@ -20,7 +20,7 @@ from surgery.graph.blocks import blocks_of
 from surgery.graph.bounds import MOVERS
 from surgery.graph.constants import FLOATS, is_constant, is_weight, live_inputs, scalar_of, tensor_of
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, RECURRENT, attribute, input_at, is_op, operand
-from surgery.graph.origins import Origin, origin_of
+from surgery.graph.origins import SOURCE_NODE, Origin
 from surgery.graph.shapes import static_shape
 
 # These pass an infinity on, and make none from finite numbers unless they overflow.
@@ -82,7 +82,7 @@ class Infinities:
         return any(is_op(reader, *_TESTS) for reader, _ in self._readers(node))
 
     def _original_of(self, lowered: ir.Node) -> ir.Node | None:
-        return None if (origin := origin_of(lowered)) is None else self._originals.get(origin)
+        return None if (origin := SOURCE_NODE.get(lowered)) is None else self._originals.get(origin)
 
     def _readers(self, start: ir.Node) -> Iterator[tuple[ir.Node | None, _Reach]]:
         """The nodes that an infinity reaches from this one on. None stands for whoever reads the graph's outputs."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from surgery.dla import cost
 from surgery.dla.caveats import caveat
-from surgery.dla.placement import io_adapters, is_quantized
+from surgery.dla.cost import CostModel
+from surgery.dla.devices import io_adapters, is_quantized
 from surgery.dla.support import DLA_TYPES, unsupported_reason
 from surgery.dla.target import Dla
 from surgery.graph.bounds import Prover
@@ -40,6 +40,7 @@ from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.layout import in_layouts
 from surgery.passes.lowering.layout.choice import choose_layouts
 from surgery.passes.simplifying.duplicates import merge_duplicates
+from surgery.reasons import Reason
 from surgery.report import PassReport
 
 # Into ops that have a layout.
@@ -68,11 +69,12 @@ _MOST_ROUNDS = 4
 class Lowerer:
     model: ir.Model
     dla: Dla
+    costs: CostModel
     pinned: Test
     left: Test
     progress: Callable[[int, int | None], None]
     report: PassReport = field(default_factory=lambda: PassReport(""))
-    declines: dict[ir.Node, str] = field(default_factory=dict)  # each completes "... because"
+    declines: dict[ir.Node, Reason] = field(default_factory=dict)
     bounds: Prover = field(default_factory=Prover)
     infinities: Infinities | None = None
     max_steps: int = MAX_STEPS
@@ -148,37 +150,43 @@ class Lowerer:
         if lowering.when == "refused" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
             self._accepted.add(node)
             return None
-        kit = LoweringBuilder(
-            builder, dla, pinned=self.pinned, left=left, bounds=self.bounds, infinities=self.infinities,
+        b = LoweringBuilder(
+            builder,
+            dla,
+            self.costs,
+            pinned=self.pinned,
+            left=left,
+            bounds=self.bounds,
+            infinities=self.infinities,
             max_steps=self.max_steps,
-        )  # fmt: skip
+        )
         try:
-            replacement = lowering.apply(kit, node)
+            replacement = lowering.apply(b, node)
             if isinstance(replacement, ir.Value):
                 need(static_shape(replacement) == sizes_of(node.outputs[0]), "runtimes disagree on its shape")
-                kit.keep_only([replacement])
+                b.keep_only([replacement])
                 if lowering.when == "cheaper":
-                    need(_pays(kit, node), "it would cost more")
+                    need(_pays(b, node), "it would cost more")
                 elif lowering.when == "refused" and not is_op(node, "Reshape"):
-                    _need_progress(kit, node)
+                    _need_progress(b, node)
             if replacement is not None:
-                kit.absorbed(replacement)  # here, so that the user hears why
+                b.absorbed(replacement)  # here, so that the user hears why
         except MatchFailure as why:
             if lowering.when != "cheaper":
-                self.declines.setdefault(node, str(why))
+                self.declines.setdefault(node, why.reason)
             return None
         return replacement
 
 
-def _need_progress(kit: LoweringBuilder, root: ir.Node) -> None:
+def _need_progress(b: LoweringBuilder, root: ir.Node) -> None:
     """Other rules may cure what a rule leaves, but it must not leave its own op refused."""
-    for node in kit.nodes:
-        if node.op_type == root.op_type and (found := unsupported_reason(node, kit.dla, kit.opsets)) is not None:
-            raise MatchFailure(found.reason)
+    for node in b.nodes:
+        if node.op_type == root.op_type and (found := unsupported_reason(node, b.dla, b.opsets)) is not None:
+            raise MatchFailure(found)
 
 
-def _pays(kit: LoweringBuilder, root: ir.Node) -> bool:
+def _pays(b: LoweringBuilder, root: ir.Node) -> bool:
     """Whether the new nodes are all accepted, and cost no more than those that would go."""
-    refused, seconds = kit.price(kit.nodes)
+    refused, seconds = b.price(b.nodes)
     dying = [node for node in dying_with(root) if not is_op(node, "Constant")]
-    return not refused and seconds <= cost.seconds(dying) * (1 + 1e-9)
+    return not refused and seconds <= b.costs.dla_seconds(dying) * (1 + 1e-9)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import Array, is_constant, scalar_of
 from surgery.graph.nodes import input_at, is_op, operand
-from surgery.graph.origins import origin_of
+from surgery.graph.origins import SOURCE_NODE
 from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.affine import Affine, absorb_after, absorb_before, batchnorm_affine
@@ -24,7 +24,7 @@ _FARTHEST = 4  # layers
 
 def _is_new_scale(node: ir.Node) -> bool:
     """The model's own BatchNormalization is for fold-batchnorm, which a pipeline may leave out on purpose."""
-    origin = origin_of(node)
+    origin = SOURCE_NODE.get(node)
     return is_op(node, "BatchNormalization") and origin is not None and origin.op_type != node.op_type
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from surgery.dla.support import DLA_TYPES, unsupported_reason
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
-from surgery.graph.origins import origin_of
+from surgery.graph.origins import SOURCE_NODE
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.strides import Shape, Shuffle, Step, in_rank_4, shuffles_of
@@ -96,7 +96,7 @@ def shuffles_in_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
         return refused, sum(unsupported_reason(each, b.dla, b.opsets) is not None for each in nodes), seconds
 
     serves_an_op = any(
-        not b.left(each) and (origin := origin_of(each)) and origin.op_type not in SHUFFLES for each in chain
+        not b.left(each) and (origin := SOURCE_NODE.get(each)) and origin.op_type not in SHUFFLES for each in chain
     )
     if any(map(b.left, chain)) and not serves_an_op:
         return None

@@ -8,21 +8,25 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla import cost
 from surgery.dla.caveats import is_wrapped_in_shuffles
-from surgery.dla.grouping import DlaSubgraph, group_nodes, unwanted
-from surgery.dla.placement import io_adapters
-from surgery.dla.support import ONE_BATCH, unsupported_reason
+from surgery.dla.devices import io_adapters
+from surgery.dla.partition import Mode, Policy, partition
+from surgery.dla.placement import Subgraph
+from surgery.dla.support import unsupported_reason
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
-from surgery.graph.origins import Origin, origin_of
+from surgery.graph.origins import SOURCE_NODE, Origin
 from surgery.passes.lowering.builder import Test
 from surgery.passes.lowering.layout.foreign import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
+from surgery.reasons import Code, Reason, as_reason
 
 _LAYERS = PRODUCTS | RECURRENT
+_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its exact form on the DLA would cost more than the round trip that it saves")
+_JOINS_NOTHING = Reason(Code.NOT_PROFITABLE, "on the DLA it would join nothing")
+_ALONG_THE_BATCH = as_reason("it works along the batch")
 _MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
 
@@ -41,50 +45,49 @@ def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
             carriers.add(node)
 
 
-def regrets(
+def unprofitable_rewrites(
     originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], wanted: Test
-) -> dict[Origin, str]:
-    """Each reason completes "stays on the GPU because ..."."""
-    graph, opsets, dla = trial.model.graph, trial.model.opset_imports, trial.dla
+) -> dict[Origin, Reason]:
+    """Returns the nodes whose rewrites gained nothing in this trial, each with the reason why it stays on the GPU."""
+    graph, opsets, dla, costs = trial.model.graph, trial.model.opset_imports, trial.dla, trial.costs
     adapters = io_adapters(graph)
     made: dict[Origin, list[ir.Node]] = defaultdict(list)
     for node in graph:
-        if node not in untouched and not is_op(node, "Cast", *VIEWS) and (origin := origin_of(node)) is not None:
+        if node not in untouched and not is_op(node, "Cast", *VIEWS) and (origin := SOURCE_NODE.get(node)) is not None:
             made[origin].append(node)
+
     for origin in [origin for origin, nodes in made.items() if _is_lifted_for_free(originals[origin], nodes, adapters)]:
         del made[origin]
-    refusals = {node: unsupported_reason(node, dla, opsets) for node in graph if node not in adapters}
-    found: dict[Origin, str] = {}
+
+    found: dict[Origin, Reason] = {}
     for origin, nodes in made.items():
         for node in nodes:  # a transpose that only leads to an op or from it may be on the GPU, as its reshape is
-            if (why := refusals.get(node)) and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
-                found.setdefault(origin, trial.declines.get(node, _as(node, origin) + why.reason))
-        if dla.gpu_fallback and not wanted(nodes[0]) and cost.seconds(nodes) > cost.allowance(originals[origin]):
-            found.setdefault(origin, "its exact form on the DLA would cost more than the round trip that it saves")
-    if not dla.gpu_fallback:
+            why = unsupported_reason(node, dla, opsets)
+            if why and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
+                found.setdefault(origin, trial.declines.get(node) or _as_its_new_op(why, node, origin))
+        if dla.gpu_fallback and not wanted(nodes[0]):
+            if costs.dla_seconds(nodes) > costs.budget_seconds(originals[origin]):
+                found.setdefault(origin, _TOO_COSTLY)
+    if not dla.gpu_fallback or not made:
         return found
 
-    on_dla = {
-        node
-        for node, why in refusals.items()
-        if why is None and not trial.pinned(node) and origin_of(node) not in found
-    }
-    islands = group_nodes(graph, on_dla)
-    rebatched = {origin_of(node) for node, why in refusals.items() if why and why.limit == ONE_BATCH}
-    joining = {node for island in islands for node in _joining(island, adapters)}
+    def is_excluded(node: ir.Node) -> bool:
+        return trial.pinned(node) or SOURCE_NODE.get(node) in found
+
+    policy = Policy(Mode.PROFITABLE, fp16_follows=True, excluded=is_excluded, wanted=wanted)
+    result = partition(trial.model, costs.target, policy)
+    rebatched = {SOURCE_NODE.get(node) for node, place in result.places.items() if place.is_due_to(Code.CHANGES_BATCH)}
+    subgraphs = [*result.subgraphs, *(each for each, _ in result.moved)]
+    joining = {node for each in subgraphs for node in _joining(each, adapters)}
     for origin, nodes in made.items():
         original = originals[origin]
         refused = unsupported_reason(original, dla, opsets) is not None
         brings_work = refused and origin.op_type in _LAYERS
-        if (
-            (refused or is_wrapped_in_shuffles(original))
-            and not (brings_work or wanted(original))
-            and joining.isdisjoint(nodes)
-        ):
-            reason = "it works along the batch" if origin in rebatched else "on the DLA it would join nothing"
-            found.setdefault(origin, reason)
-    for island, reason in unwanted(graph, islands, adapters, dla, wanted):
-        for origin in map(origin_of, island.nodes):
+        if (refused or is_wrapped_in_shuffles(original)) and not (brings_work or wanted(original)):
+            if joining.isdisjoint(nodes):
+                found.setdefault(origin, _ALONG_THE_BATCH if origin in rebatched else _JOINS_NOTHING)
+    for subgraph, reason in result.moved:
+        for origin in map(SOURCE_NODE.get, subgraph.nodes):
             if origin is not None and origin in made:
                 found.setdefault(origin, reason)
     return found
@@ -99,15 +102,18 @@ def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: C
     return not any(is_op(each, *SHUFFLES) and each not in adapters for each in beside)
 
 
-def _as(node: ir.Node, origin: Origin) -> str:
-    return "" if node.op_type == origin.op_type else f"as {'an' if node.op_type[0] in 'AE' else 'a'} {node.op_type}, "
+def _as_its_new_op(why: Reason, node: ir.Node, origin: Origin) -> Reason:
+    article = "an" if node.op_type[0] in "AE" else "a"
+    return why if node.op_type == origin.op_type else as_reason(f"as {article} {node.op_type}, {why}")
 
 
-def _joining(island: DlaSubgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
-    """The nodes on a path within the island between two of: a convolution of the model's, an input and an output."""
-    inside = {*island.nodes}
+def _joining(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
+    """The nodes on a path within the subgraph between two of: a convolution of the model's, an input and an output."""
+    inside = {*subgraph.nodes}
     layers = {
-        node for node in inside if is_op(node, *PRODUCTS) and (each := origin_of(node)) and each.op_type in _LAYERS
+        node
+        for node in inside
+        if is_op(node, *PRODUCTS) and (each := SOURCE_NODE.get(node)) and each.op_type in _LAYERS
     }
 
     def reached(nodes: Sequence[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node | None]]) -> set[ir.Node]:
@@ -117,9 +123,9 @@ def _joining(island: DlaSubgraph, adapters: Collection[ir.Node]) -> set[ir.Node]
                 found.add(node)
         return found
 
-    after = reached(island.nodes, lambda node: [value.producer() for value in live_inputs(node)])
+    after = reached(subgraph.nodes, lambda node: [value.producer() for value in live_inputs(node)])
     before = reached(
-        island.nodes[::-1],
+        subgraph.nodes[::-1],
         lambda node: [
             each for value in node.outputs for each in (*value.consumers(), *[None] * value.is_graph_output())
         ],

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from surgery.errors import count, listing
 from surgery.graph.constants import FLOATS, HALVES
+from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.nodes import QUANTIZERS, connected, is_op, is_random, label, schema_of, subgraphs, walk
 from surgery.graph.provenance import frozen_among
 from surgery.graph.rewrite import rewrite
@@ -21,15 +22,16 @@ from surgery.passes.precision.measuring import measure_ranges, runs_in_fp16
 from surgery.passes.precision.plan import Plan, ports_of
 from surgery.passes.precision.search import Group, find_fp32_nodes
 from surgery.passes.precision.thrift import avoid_casts
-from surgery.passes.selection import select
+from surgery.passes.selection import kept_by, select
 from surgery.passes.simplifying.folding import hoisted_a_constant
 from surgery.passes.simplifying.naming import name_nodes
+from surgery.reasons import Code, Reason
 from surgery.report import PassReport
 from surgery.runtime.ranges import Ranges
 
 _FLOAT = ir.DataType.FLOAT
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": _FLOAT}
-_THRIFT = "that saves casts between FP32 nodes"
+_SAVES_CASTS = Reason(Code.SAVES_CASTS, "that saves casts between FP32 nodes")
 _BF16_OPSET = 22  # the first in which Conv and pooling take it
 
 
@@ -46,18 +48,16 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
     rewrite(model, [hoisted_a_constant], report)
     ranges = measure_ranges(model, context, to)
     narrow_integers(model, context, ranges)
-    reasons = {label(node): why for node, why in _hazards(model.graph, context, to, ranges).items()}
-    reasons |= {label(n): f"the pattern '{p}' keeps it" for n in model.graph if (p := patterns.get(n.outputs[0].name))}
+    reasons = {label(n): Reason(Code.NEEDS_FP32, why) for n, why in _hazards(model.graph, context, to, ranges).items()}
+    reasons |= {label(n): kept_by(p) for n in model.graph if (p := patterns.get(n.outputs[0].name))}
     if to != "keep":
         conversion = _Conversion(to, ranges, keep_io)
         if to == "fp32" or context.trial is None:
             made = conversion.apply(model, reasons)
         else:
             made = _within_tolerance(model, conversion, reasons, context)
-        report.changes.update(made.report.changes)
-        report.declines.update(made.report.declines)
-        context.fp32_nodes.clear()
-        context.fp32_nodes.update(made.fp32_nodes)
+        report.changes.update(made.changes)
+        report.left_alone.update(made.left_alone)
     if to in ("keep", "fp32"):
         _pin(model, context, reasons)
 
@@ -73,33 +73,27 @@ def _hazards(graph: ir.Graph, context: Context, to: str, ranges: Ranges) -> dict
 
 
 @dataclass(frozen=True)
-class _Converted:
-    model: ir.Model
-    report: PassReport
-    fp32_nodes: set[str]
-
-
-@dataclass(frozen=True)
 class _Conversion:
     to: str
     ranges: Ranges
     keep_io: bool
 
-    def apply(self, model: ir.Model, reasons: Mapping[str, str]) -> _Converted:
+    def apply(self, model: ir.Model, reasons: Mapping[str, Reason]) -> PassReport:
         """Convert the model in place, but for the nodes that have a reason, by name, to stay FP32."""
         dtype, report = _TYPES[self.to], PassReport("")
         plan = Plan(model, io_type=None if self.keep_io else dtype)
         nodes = [n for n in (walk(model.graph) if dtype == _FLOAT else model.graph) if _float_types(n) - {dtype}]
-        kept: dict[ir.Node, str] = {}
+        kept: dict[ir.Node, Reason] = {}
         for node in nodes:
             if why := _fixed(node, model, self.to) or passes_fp32(node, self.ranges):
-                report.declined(label(node), f"keeps its types because {why}")
+                report.declined(label(node), "keeps its types", why)
                 continue
             ports = ports_of(node, model.opset_imports, FLOATS, dtype)
             if dtype != _FLOAT and ports is not None and (frozen := frozen_among(_floats(node, {_FLOAT}))):
-                kept[node] = f"it reads {frozen}"
+                kept[node] = frozen
             elif ports is None and not is_op(node, "Cast", "Shape", "Size"):
-                kept[node] = f"{node.op_type} takes no {self.to.upper()} in opset {model.opset_imports['']}"
+                lacking = f"{node.op_type} takes no {self.to.upper()} in opset {model.opset_imports['']}"
+                kept[node] = Reason(Code.NEEDS_FP32, lacking)
             elif dtype != _FLOAT and ports is not None and label(node) in reasons:
                 kept[node] = reasons[label(node)]
             elif ports is not None:
@@ -108,41 +102,47 @@ class _Conversion:
                 plan.choose(node, ports, _FLOAT)
         if dtype != _FLOAT:
             fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
-            kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _THRIFT)
+            kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
         plan.apply(report)
         for node, why in kept.items():
             if node.graph is not None and not is_op(node, "Cast"):
-                report.declined(label(node), f"stays FP32 because {why}")
+                report.declined(label(node), "stays FP32", why)
         # A model that only moves numbers is spared its casts, but nothing in it needs a build to keep it in FP32.
-        pins = dtype != _FLOAT and (len(kept) < len(plan.choices) or set(kept.values()) != {_THRIFT})
-        return _Converted(model, report, {label(node) for node in kept if pins and node.graph is not None})
+        pins = dtype != _FLOAT and (
+            len(kept) < len(plan.choices) or any(why is not _SAVES_CASTS for why in kept.values())
+        )
+        for node in model.graph:
+            if pins and node in kept:
+                KEEP_FP32.set(node, kept[node])
+            else:
+                KEEP_FP32.clear(node)
+        return report
 
 
 def _within_tolerance(
-    model: ir.Model, conversion: _Conversion, reasons: Mapping[str, str], context: Context
-) -> _Converted:
+    model: ir.Model, conversion: _Conversion, reasons: Mapping[str, Reason], context: Context
+) -> PassReport:
     """Convert, and if that misses the tolerance, look for further nodes to keep in FP32."""
     assert context.trial is not None
     source, judge, kind = model.clone(), context.trial, conversion.to.upper()
-    best = first = conversion.apply(model, reasons)
+    first = conversion.apply(model, reasons)
+    best = model, first
     if (at_first := judge(model)) <= 1:
         return first
 
     def trial(group: Group) -> float:
         nonlocal best
-        further = {
-            label(node): f"{kind} misses the tolerance" + (f": it has too few digits for {what}" if what else " there")
-            for node, what in group.items()
-        }
-        converted = conversion.apply(source.clone(), {**further, **reasons})
-        excess = judge(converted.model)
-        best = converted if excess <= 1 else best
+        details = {node: f": it has too few digits for {what}" if what else " there" for node, what in group.items()}
+        further = {label(n): Reason(Code.NEEDS_FP32, f"{kind} misses the tolerance{end}") for n, end in details.items()}
+        report = conversion.apply(converted := source.clone(), {**further, **reasons})
+        excess = judge(converted)
+        best = (converted, report) if excess <= 1 else best
         return excess
 
     free = [node for node in source.graph if _float_types(node) and not _fixed(node, source, conversion.to)]
     if (found := find_fp32_nodes([node for node in free if label(node) not in reasons], trial, at_first)) is None:
         return first
-    model.graph, names = best.model.graph, [label(node) for node in source.graph if node in found]
+    model.graph, names = best[0].graph, [label(node) for node in source.graph if node in found]
     context.report.note(
         f"In {kind} throughout, the error is {at_first:.3g} times the tolerance. A search on the samples found "
         f"{count(len(names), 'node')} to keep in FP32: {listing(names)}."
@@ -152,22 +152,21 @@ def _within_tolerance(
             f"No set without convolutions was enough, so {convolutions} of the {sum(map(is_convolution, free))} stay "
             "FP32, which the DLA cannot run. To accept the larger error instead, set verify.tolerance."
         )
-    return best
+    return best[1]
 
 
-def _pin(model: ir.Model, context: Context, reasons: Mapping[str, str]) -> None:
+def _pin(model: ir.Model, context: Context, reasons: Mapping[str, Reason]) -> None:
     """Keep these nodes in FP32 where the build chooses the types, as it does for a DLA or a calibration cache."""
     plan = Plan(model)
     for node in (node for node in model.graph if label(node) in reasons and _float_types(node)):
         if why := _fixed(node, model, "fp32"):
-            context.report.declined(label(node), f"keeps its types because {why}")
+            context.report.declined(label(node), "keeps its types", why)
         elif (ports := ports_of(node, model.opset_imports, FLOATS - {ir.DataType.DOUBLE}, _FLOAT)) is not None:
             plan.choose(node, ports, _FLOAT)
-            context.report.declined(label(node), f"stays FP32 because {reasons[label(node)]}")
-    if pinned := list(plan.choices):
-        if any(not HALVES.isdisjoint(_float_types(node)) for node in pinned):
-            plan.apply(context.report)
-        context.fp32_nodes.update(label(node) for node in pinned if node.graph is not None)
+            context.report.declined(label(node), "stays FP32", reasons[label(node)])
+            KEEP_FP32.set(node, reasons[label(node)])
+    if any(not HALVES.isdisjoint(_float_types(node)) for node in plan.choices):
+        plan.apply(context.report)
 
 
 def _float_types(node: ir.Node) -> set[ir.DataType | None]:
@@ -178,7 +177,7 @@ def _floats(node: ir.Node, types: Collection[ir.DataType]) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None and value.dtype in types]
 
 
-def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
+def _fixed(node: ir.Node, model: ir.Model, to: str) -> Reason | str | None:
     """Why a node's types cannot change, if they cannot."""
     ports = connected(node)
     neighbours = [value.producer() for value in node.inputs if value is not None]
@@ -189,7 +188,7 @@ def _fixed(node: ir.Node, model: ir.Model, to: str) -> str | None:
     if subgraphs(node):
         return "it holds a subgraph, whose ranges cannot be measured"
     if not is_op(node, "Cast", "Shape", "Size") and (frozen := frozen_among(_floats(node, FLOATS - {_FLOAT}))):
-        return f"it reads {frozen}"
+        return frozen
     if is_random(node):
         return "it draws random numbers"
     if any(value.type is None for value in ports):

@@ -15,7 +15,7 @@ from surgery.graph.bounds import Prover
 from surgery.graph.choices import is_choice
 from surgery.graph.constants import FLOATS, is_constant, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, attribute, input_at, is_op, label, operand
-from surgery.graph.origins import approximation_of
+from surgery.graph.origins import APPROXIMATES
 from surgery.graph.shapes import static_shape
 from surgery.passes.precision.flow import Flow
 from surgery.passes.precision.hazards import WHOLE_NUMBERS
@@ -87,7 +87,7 @@ def short_of_digits(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[i
 
 
 def _is_large(node: ir.Node, ranges: Ranges, sizes: set[ir.Value]) -> bool:
-    if is_op(node, *_PERIODIC) and approximation_of(node) is None:
+    if is_op(node, *_PERIODIC) and APPROXIMATES.get(node) is None:
         return operand(node) in sizes or ranges.largest.get(operand(node).name or "", math.inf) > _LARGE_ANGLE
     if is_op(node, "GridSample"):
         sides = (operand(node).shape or [None] * 4)[2:]

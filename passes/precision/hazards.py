@@ -12,7 +12,7 @@ from surgery.dla.target import Target
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, ints_of, is_constant, read, scalar_of, tensor_of
 from surgery.graph.nodes import attribute, input_at, is_op, label, operand, walk
-from surgery.graph.origins import approximation_of, stands_for
+from surgery.graph.origins import APPROXIMATES, stands_for
 from surgery.graph.shapes import static_shape
 from surgery.passes.precision.flow import SUMS, Flow
 from surgery.runtime.ranges import Ranges
@@ -60,14 +60,14 @@ def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.N
     kept: dict[ir.Node, str] = {}
     flow = Flow()
     for node in graph:
-        tried = approximation_of(node) is not None  # in FP16, where what vanishes in it does no harm
+        tried = APPROXIMATES.get(node) is not None  # in FP16, where what vanishes in it does no harm
         by_constants = () if tried else _by_constants(node, ranges, flow)
         for other, why in (*by_constants, *_by_ranges(node, ranges, tried=tried)):
             kept.setdefault(other, why)
     # Noise says little of the scale that real data gives a sum of squares.
     flow.mark([*kept, *(node for node in walk(graph) if not trusted and stands_for(node, *SUMS))])
     for node in graph:
-        if _is_fragile(node) and approximation_of(node) is None:
+        if _is_fragile(node) and APPROXIMATES.get(node) is None:
             if not _measured(node, ranges) or flow.reaches_a_mark(node):
                 flow.mark(chain := [node, *flow.further(node, through_sums=False)])
                 for other in chain:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import array_of, is_constant
 from surgery.graph.nodes import input_at, is_op, label, walk
-from surgery.graph.provenance import frozen_among, is_frozen
+from surgery.graph.provenance import frozen_among
 from surgery.graph.rewrite import Builder, rewrite, rule
 from surgery.passes.base import Context
 from surgery.passes.precision.plan import Plan, Ports, ports_of
@@ -59,9 +59,9 @@ def narrow_integers(model: ir.Model, context: Context, ranges: Ranges) -> None:
     for node in walk(model.graph):
         if is_op(node, "Shape", "Size") or any(value in sizes for value in node.inputs):
             sizes.update(value for value in node.outputs if value.dtype == _INT64)
-        if any(is_frozen(value) for value in node.inputs if value is not None and value.dtype == _INT64):
+        if frozen := frozen_among(value for value in node.inputs if value is not None and value.dtype == _INT64):
             if is_op(node, *_INDEXED) or (is_op(node, *_ARITHMETIC) and not context.target.int64):
-                context.report.declined(label(node), f"stays INT64 because it reads {frozen_among(node.inputs)}")
+                context.report.declined(label(node), "stays INT64", frozen)
         elif is_op(node, *_INDEXED):
             places = [i for i in _INDEXED[node.op_type] if i < len(node.inputs) and node.inputs[i] is not None]
             ports = Ports(frozenset(places), frozenset())
@@ -76,8 +76,8 @@ def narrow_integers(model: ir.Model, context: Context, ranges: Ranges) -> None:
                 if (why := _too_wide(found.values(node), ranges, context)) is None:
                     plan.choose(node, found, _INT32)
                 else:
-                    sentence = f"stays INT64, which TensorRT {context.target.tensorrt} will cut to INT32, because {why}"
-                    context.report.declined(label(node), sentence)
+                    outcome = f"stays INT64, which TensorRT {context.target.tensorrt} will cut to INT32,"
+                    context.report.declined(label(node), outcome, why)
     if plan.choices:
         plan.apply(context.report)
 

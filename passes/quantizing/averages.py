@@ -42,7 +42,7 @@ def free_averages(model: ir.Model, dla: Dla, report: PassReport) -> None:
         weights = np.full((channels, 1, *sizes), 1 / math.prod(sizes), np.float32)
         result = b.Conv(x, weights, kernel_shape=sizes, group=channels)
         if found := unsupported_reason(b.nodes[-1], dla, b.opsets):
-            raise MatchFailure(f"as a Conv, {found.reason}")
+            raise MatchFailure(found.after("as a Conv,"))
         return result
 
     rewrite(model, [global_average_as_conv], report, declined="shares the scale of its input")

@@ -10,20 +10,22 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError, count
 from surgery.graph.constants import HALVES
+from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import is_op, label, operand
-from surgery.graph.scales import LEVELS, Scale, reaches_an_output, scale_of, set_scale
+from surgery.graph.scales import LEVELS, SCALE, Scale, reaches_an_output
 from surgery.passes.base import Context
 from surgery.passes.precision.hazards import divisors, fp16_hazards
 from surgery.passes.quantizing.averages import free_averages
 from surgery.passes.quantizing.equalization import equalize
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.quantizing.qdq import is_quantized_in_any_way, prepare_for_int8
-from surgery.passes.selection import select
+from surgery.passes.selection import kept_by, select
 from surgery.quant.layers import inner_tensors
 from surgery.quant.measuring import Feeds, activations, measure_tensors
 from surgery.quant.spreading import spread_scales
-from surgery.quant.weights import channel_axis, note_input_means
+from surgery.quant.weights import INPUT_MEANS, InputMeans, channel_axis
+from surgery.reasons import Code, Reason
 from surgery.runtime.ranges import Ranges
 
 _FEW_SAMPLES = 16
@@ -35,30 +37,30 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
         raise SurgeryError("The model is quantized already, and calibrate needs floats. Put strip-qdq before it.")
     inline_functions(model)
     prepare_for_int8(model, context)
-    kept = select(model.graph, options.keep_fp16, report)
-    context.fp16_nodes.update({label(node): f"the pattern '{pattern}' keeps it" for node, pattern in kept.items()})
+    for node, pattern in select(model.graph, options.keep_fp16, report).items():
+        KEEP_FP16.set(node, kept_by(pattern))
     if options.average_by_conv and context.target.dla is not None:
         free_averages(model, context.target.dla, report)
     if context.real_data:
-        if options.equalize and not any(map(scale_of, activations(model.graph))):  # it would outdate them
+        if options.equalize and not any(map(SCALE.get, activations(model.graph))):  # it would outdate them
             equalize(model, lambda: _calibrating(context, options), report)
         ranges = measure_scales(model, context, options)
     # A weakly typed build runs every layer of an FP32 model in FP16 or INT8, unless it is told otherwise.
     if not context.target.strongly_typed and not any(value.dtype in HALVES for value in activations(model.graph)):
         for node, why in fp16_hazards(model.graph, ranges, trusted=context.real_data).items():
-            context.fp32_nodes.add(label(node))
-            report.declined(label(node), f"stays FP32 because {why}")
+            KEEP_FP32.set(node, Reason(Code.NEEDS_FP32, why))
+            report.declined(label(node), "stays FP32", Reason(Code.NEEDS_FP32, why))
 
 
 def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> Ranges:
     """Give a scale to each tensor that has none. Returns the ranges of all."""
     graph = model.graph
     spread_scales(graph)
-    wanted = {value.name or "": value for value in activations(graph) if scale_of(value) is None}
+    wanted = {value.name or "": value for value in activations(graph) if SCALE.get(value) is None}
     # A tensor inside a fused layer is never rounded, and an output must never be clipped: both get their whole range.
     inner = inner_tensors(graph)
     clipped = {name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)}
-    convs = [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
+    convs = _corrected_convs(graph, options)
     found = measure_tensors(
         model,
         _calibrating(context, options, checked=True),
@@ -69,15 +71,24 @@ def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> R
     for name, value in wanted.items():
         size = found.histograms[name].range(options.method, options.percentile) if name in found.histograms else 0
         step = float(np.float32(size / LEVELS))
-        set_scale(value, Scale(step if np.finfo(np.float32).tiny < step < math.inf else None))
+        SCALE.set(value, Scale(step if np.finfo(np.float32).tiny < step < math.inf else None))
     for conv in convs:
         if (means := found.means.get(operand(conv).name or "")) is not None and np.isfinite(means).all():
-            note_input_means(conv, means)
+            INPUT_MEANS.set(conv, InputMeans(means, operand(conv).name))
     if wanted:
         context.report.changed("measured a tensor", len(wanted))
         few = " They may miss part of a range: a few hundred is usual." if found.samples < _FEW_SAMPLES else ""
         context.report.note(f"Calibrated by {options.method} on {count(found.samples, 'sample')}.{few}")
     return Ranges({name: each.peak for name, each in found.histograms.items()}, found.smallest)
+
+
+def is_measured(graph: ir.Graph, options: Int8Options) -> bool:
+    """Whether every tensor has its scale, and every Conv the means for its bias correction."""
+    return all(map(SCALE.get, activations(graph))) and all(map(INPUT_MEANS.get, _corrected_convs(graph, options)))
+
+
+def _corrected_convs(graph: ir.Graph, options: Int8Options) -> list[ir.Node]:
+    return [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
 
 
 def _calibrating(context: Context, options: Int8Options, *, checked: bool = False) -> Iterator[Feeds]:

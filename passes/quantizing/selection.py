@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from surgery.data.samples import Samples
-from surgery.dla import cost
+from surgery.dla.cost import CostModel
 from surgery.dla.int8 import ALWAYS_FP16
-from surgery.dla.placement import IN_FP32, Place, share_of_macs
+from surgery.dla.macs import share_of_macs, total_macs
+from surgery.dla.placement import Place
 from surgery.errors import SurgeryError, VerificationError, listing
 from surgery.graph.constants import FLOATS, HALVES, live_io
+from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.nodes import is_op, label
-from surgery.graph.origins import origin_of
-from surgery.graph.scales import LEVELS, scale_of
+from surgery.graph.scales import LEVELS, SCALE
 from surgery.graph.shapes import dynamic_inputs
 from surgery.graph.snapshot import Snapshot
 from surgery.passes.base import Context
-from surgery.passes.quantizing.calibration import measure_scales
+from surgery.passes.quantizing.calibration import is_measured, measure_scales
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.quant.choices import FinalChoices
@@ -34,6 +35,7 @@ from surgery.quant.simulator import Simulator
 from surgery.quant.spreading import spread_scales
 from surgery.quant.ties import MOST_WIDENING, harmful_ties
 from surgery.quant.trial import Judge, answered, harm_of_each, layer_noise
+from surgery.reasons import Code, Reason
 from surgery.report import Observer, PassReport
 from surgery.runtime.runner import open_runner, runnable
 from surgery.runtime.session import RunError
@@ -42,25 +44,24 @@ from surgery.verify.accuracy import USUAL_SNR, Accuracy, Goal
 
 _USUAL_TOP1 = 0.9  # the default goal where no output is a float
 _OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # decibels: what a second rounding may add to a Q/DQ model's own, and a floor
-_FOR_THE_GOAL = "the accuracy goal needs it"
-_TIES_FAR_SCALES = f"in INT8 it would tie scales that differ more than {MOST_WIDENING} times"
+_FOR_THE_GOAL = Reason(Code.ACCURACY_GOAL, "the accuracy goal needs it")
+_TIES_FAR_SCALES = Reason(Code.NO_INT8_FORM, f"in INT8 it would tie scales that differ more than {MOST_WIDENING} times")
 _SIGMAS = 4  # of normal noise, that fill an input's range
 
 
 @dataclass(frozen=True)
-class Int8Run:
+class Int8Selector:
     model: ir.Model
     context: Context
     places: Mapping[ir.Node, Place]
     options: Int8Options
     observer: Observer
-    stripped: bool  # some scales are a Q/DQ model's own
 
     def choose(self, original: Snapshot, samples: Samples | None, test: Samples | None) -> Quantization:
         """Simulates unless there are no `samples`."""
-        places = {node: place for node, place in self.places.items() if place.name not in self.context.fp32_nodes}
-        layers, reasons = eligible_layers(self.model.graph, self.context.target, places, self._kept)
-        if self.stripped and (samples is None or not (self.context.real_data or test)):
+        places = {node: place for node, place in self.places.items() if not KEEP_FP32.get(node)}
+        layers, reasons = eligible_layers(self.model.graph, self.context.target, places)
+        if self.context.stripped_qdq and (samples is None or not (self.context.real_data or test)):
             ruinous = {layer.name for layer in harmful_ties(layers)}
             reasons |= {layer.name: _TIES_FAR_SCALES for layer in layers if layer.name in ruinous}
             layers = [layer for layer in layers if layer.name not in ruinous]
@@ -76,21 +77,18 @@ class Int8Run:
                 ) from None
         moved = [layer.name for layer in layers if layer.nodes[0] not in scheme.nodes]
         reasons = dict.fromkeys(moved, _FOR_THE_GOAL) | reasons
-        return replace(self._named(scheme), reasons=reasons, simulation=simulation)
+        return replace(self._named(scheme), left_out=reasons, simulation=simulation)
 
-    def _kept(self, node: ir.Node) -> str | None:
-        wishes, origin = self.context.fp16_nodes, origin_of(node)
-        return wishes.get(label(node)) or (None if origin is None else wishes.get(origin.name))
-
-    def _complain_of_no_layers(self, reasons: Mapping[str, str]) -> None:
+    def _complain_of_no_layers(self, reasons: Mapping[str, Reason]) -> None:
         off = {place.name: place.reason for place in self.places.values() if place.device == "gpu"}
         causes = listing((f"{name} ({why})" for name, why in (reasons or off).items()), 3)
         sentence = f"No layer can run in INT8{f': {causes}' if causes and self.context.target.dla else ''}."
-        if IN_FP32 in off.values() and self.context.target.strongly_typed and not reasons:
+        in_fp32 = any(place.device == "gpu" and place.is_due_to(Code.NEEDS_FP32) for place in self.places.values())
+        if in_fp32 and self.context.target.strongly_typed and not reasons:
             raise SurgeryError(
                 f"{sentence} This DLA takes no FP32, so add 'convert-dtype: {{to: fp16}}' to the passes."
             )
-        if self.stripped:
+        if self.context.stripped_qdq:
             self.observer.notice(sentence)
         elif self.context.target.dla is not None and (dynamic := dynamic_inputs(self.model)):
             raise SurgeryError(f"{sentence} Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'.")
@@ -100,18 +98,18 @@ class Int8Run:
     def _named(self, scheme: Scheme) -> Quantization:
         graph, explicit = self.model.graph, not self.context.target.cache_version
         # No other tensor gets a scale, as TensorRT would then be free to round it. A Q/DQ model has rounded its own.
-        given = {value: scale.step for value in activations(graph) if (scale := scale_of(value)) and scale.given}
+        given = {value: scale.step for value in activations(graph) if (scale := SCALE.get(value)) and scale.given}
         steps = {**({} if explicit else given), **scheme.steps}
         scales = {v.name or "": step for v in activations(graph) if (step := steps.get(v)) and fits_a_cache(v.name)}
         pins = [
             place.name
             for node, place in self.places.items()
-            if not (explicit or node in scheme.nodes or place.name in self.context.fp32_nodes)
+            if not (explicit or node in scheme.nodes or KEEP_FP32.get(node))
             and (place.device == "dla" or (place.device == "gpu" and any(v.name in scales for v in live_io(node))))
             and node.outputs[0].dtype in FLOATS
             and not is_op(node, *ALWAYS_FP16)
         ]
-        share = share_of_macs(graph, scheme.nodes)[0] if any(map(cost.multiply_adds, scheme.nodes)) else 0.0
+        share = share_of_macs(graph, scheme.nodes)[0] if total_macs(scheme.nodes) else 0.0
         in_int8 = tuple(label(node) for node in graph if node in scheme.nodes)
         return Quantization(explicit, scales, in_int8, tuple(pins), mac_share=share)
 
@@ -128,7 +126,8 @@ class Int8Run:
                 "Give more samples, a holdout above 0, or verify.test_data."
             )
         typed = self.context.target.strongly_typed or any(v.dtype in HALVES for v in activations(self.model.graph))
-        fp32, choices = None if typed else self.context.fp32_nodes, FinalChoices.of(self.model.graph, widest.nodes)
+        fp32 = None if typed else {label(node) for node in self.model.graph if KEEP_FP32.get(node)}
+        choices = FinalChoices.of(self.model.graph, widest.nodes)
         self.observer.working("Simulating INT8")
         with (
             answered(original, self.model, choices, stubs, judged()) as cases,
@@ -161,7 +160,7 @@ class Int8Run:
         gains = {
             value.name: scale.step * LEVELS / _SIGMAS
             for value in self.model.graph.inputs
-            if value.dtype in FLOATS and (scale := scale_of(value)) is not None and scale.step
+            if value.dtype in FLOATS and (scale := SCALE.get(value)) is not None and scale.step
         }
         return lambda: (
             {name: x * gains[name] if name in gains else x for name, x in feeds.items()} for feeds in noise()
@@ -185,7 +184,7 @@ class Int8Run:
             self.observer.notice("INT8 was simulated on noise, which only catches a ruined model. Give --data.")
         if not found.snr:
             return Goal(min_top1=_USUAL_TOP1) if found.top1 else Goal()
-        if not self.stripped or min(found.snr.values()) >= USUAL_SNR:
+        if not self.context.stripped_qdq or min(found.snr.values()) >= USUAL_SNR:
             return Goal(min_snr=USUAL_SNR)
         # The original has rounding noise of its own, which even FP16 does not reproduce.
         ceiling = min(accuracy(frozenset(widest.layers)).snr.values())
@@ -200,7 +199,7 @@ class Int8Run:
             calibrating = (feeds for index, feeds in enumerate(samples()) if not self.options.holds_out(index))
             progress = functools.partial(self.observer.working, "Measuring each layer's harm")
             harm = harm_of_each(simulator, layers, choices, calibrating, progress)
-            prices = {layer: cost.seconds(layer.nodes) for layer in layers}
+            prices = {layer: CostModel(self.context.target).dla_seconds(layer.nodes) for layer in layers}
             if (moved := frozenset(cheapest_set(harm, prices, lambda some: goal.is_met(accuracy(some))))) != every:
                 return moved
         cure = "Give real samples with --data"
@@ -222,5 +221,5 @@ def complete_scales(model: ir.Model, context: Context, calibrated: Int8Options |
     """For the tensors that passes have made since the scales were set."""
     name_nodes(model)
     spread_scales(model.graph)
-    if calibrated is not None and context.real_data and not all(map(scale_of, activations(model.graph))):
+    if calibrated is not None and context.real_data and not is_measured(model.graph, calibrated):
         measure_scales(model, replace(context, report=PassReport("")), calibrated)

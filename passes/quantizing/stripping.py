@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError, count, listing
 from surgery.graph.constants import scalar_of, tensor_of
+from surgery.graph.constraints import KEEP_FP16
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, walk
 from surgery.graph.rewrite import Builder, Replacement, Rule, known, need, rewrite, rule
-from surgery.graph.scales import LEVELS, Scale, scale_of, set_scale
+from surgery.graph.scales import LEVELS, SCALE, Scale
 from surgery.graph.shapes import infer_shapes, static_shape
 from surgery.passes.base import Context
 from surgery.passes.quantizing.qdq import RUNTIME_DOMAIN, computes_on_integers, is_quantizer, prepare_for_int8
@@ -24,6 +25,7 @@ from surgery.passes.simplifying.naming import name_nodes
 from surgery.quant.spreading import spread_scales
 from surgery.quant.ties import MOST_WIDENING
 from surgery.quant.weights import channel_axis, quantized, weights_of
+from surgery.reasons import Code, Reason
 from surgery.report import PassReport
 
 _MOVES = (*VIEWS, "Transpose", "MaxPool", "Slice", "Gather", "DepthToSpace", "SpaceToDepth")
@@ -56,7 +58,7 @@ def strip_qdq(model: ir.Model, context: Context) -> None:
         raise SurgeryError(
             f"{left.op_type} '{label(left)}' {why}. Start from the float model, or use --precision keep."
         )
-    report.declines.clear()
+    report.left_alone.clear()
     if not any(node.domain == RUNTIME_DOMAIN for node in walk(graph)):
         model.opset_imports.pop(RUNTIME_DOMAIN, None)
     infer_shapes(model)
@@ -68,6 +70,7 @@ def strip_qdq(model: ir.Model, context: Context) -> None:
         if report.changes[change]:
             report.note(note.format(count(report.changes[change], "tensor")))
     _note_weights(model.graph, narrow, context)
+    context.stripped_qdq = True
 
 
 def fuse_qdq(model: ir.Model) -> None:
@@ -104,7 +107,7 @@ def _note_weights(graph: ir.Graph, narrow: set[str], context: Context) -> None:
     again = []
     for node in (node for node in graph if channel_axis(node) is not None):
         if label(node) not in narrow:
-            context.fp16_nodes[label(node)] = "the Q/DQ model did not have its weights in 8 bits"
+            KEEP_FP16.set(node, Reason(Code.NO_INT8_FORM, "the Q/DQ model did not have its weights in 8 bits"))
             continue
         whole, steps = quantized(node)
         if (np.abs(weights_of(node) / steps - whole) > 0.1).any():
@@ -157,7 +160,7 @@ def _pairs(report: PassReport) -> Rule:
         _mark(x, grid, report)
         for move in reversed(moves):
             x = b.node(move.op_type, x, *move.inputs[1:], **move.attributes)
-        set_scale(node.outputs[0], scale_of(x) or Scale(_step(grid), given=True))
+        SCALE.set(node.outputs[0], SCALE.get(x) or Scale(_step(grid), given=True))
         return x
 
     return stripped_a_pair
@@ -192,14 +195,14 @@ def _step(grid: Grid) -> float | None:
 
 def _mark(value: ir.Value, grid: Grid, report: PassReport) -> None:
     """A tensor that is quantized twice takes the wider of the two."""
-    step, earlier = _step(grid), scale_of(value)
+    step, earlier = _step(grid), SCALE.get(value)
     if earlier is not None:
         step = None if step is None or earlier.step is None else max(step, earlier.step)
     else:
         report.changed(_WIDE, not grid.is_8_bit)
         report.changed(_ASYMMETRIC, grid.is_8_bit and not grid.is_symmetric)
         report.changed(_PER_CHANNEL, grid.is_8_bit and grid.scale.size > 1)
-    set_scale(value, Scale(step, given=True))
+    SCALE.set(value, Scale(step, given=True))
 
 
 @rule(*QUANTIZERS)
@@ -217,5 +220,5 @@ def spelled_out_a_lone_quantizer(b: Builder, node: ir.Node) -> ir.Value:
     if is_op(node, "QuantizeLinear"):
         return b.Cast(b.Clip(b.Add(b.Round(b.Div(x, scale)), zero), low, high), to=int(grid.storage))
     wide = b.Cast(x, to=int(dtype))
-    set_scale(node.outputs[0], Scale(_step(grid), given=True))
+    SCALE.set(node.outputs[0], Scale(_step(grid), given=True))
     return b.Mul(b.Sub(wide, zero) if grid.zero.any() else wide, scale)

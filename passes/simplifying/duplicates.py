@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
+from surgery.graph.annotations import propagate_constraints
 from surgery.graph.constants import dims, is_constant, tensor_of
 from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead, uses_of
 from surgery.graph.provenance import is_frozen
-from surgery.graph.scales import hand_on_scale
+from surgery.graph.scales import propagate_scale
 
 _BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today
 
@@ -29,7 +30,8 @@ def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda 
             twin = first.setdefault(_signature(node), node)
             if twin is not node and not any(value.is_graph_output() for value in node.outputs):
                 for old, new in zip(node.outputs, twin.outputs, strict=True):
-                    hand_on_scale(old, new)
+                    propagate_scale(old, new)
+                propagate_constraints([node], [twin])
                 for reader in alone.intersection(twin.successors()):  # it is about to get company
                     first.setdefault(_signature(reader), reader)
                     alone.remove(reader)

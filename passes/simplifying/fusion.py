@@ -138,7 +138,7 @@ def fused_an_input_scale_or_shift(b: Builder, conv: ir.Node) -> ir.Value | None:
         arithmetic = known(only_producer(conv.inputs[0], *ARITHMETIC), "")
         return absorb_before(b, conv, x, _as_affine(arithmetic, 1))
     except MatchFailure as why:
-        raise MatchFailure(f"the arithmetic before it cannot move in: {why}") from None
+        raise MatchFailure(why.reason.after("the arithmetic before it cannot move in:")) from None
 
 
 RULES = [fused_a_pad, settled_a_ceil_mode, fused_a_scale_or_shift, fused_an_input_scale_or_shift]

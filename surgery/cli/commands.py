@@ -58,7 +58,7 @@ def program() -> None:
 @flags.verbose
 def run(
     file: str, overrides: tuple[str, ...], target: str | None, shape: tuple[str, ...], data: str | None,
-    preprocess: tuple[str, ...], as_json: bool, verbose: bool, **switches: bool,
+    preprocess: tuple[str, ...], dump_passes: str | None, as_json: bool, verbose: bool, **switches: bool,
 ) -> None:  # fmt: skip
     """Run a pipeline file: load, passes, verify, save, build.
 
@@ -79,6 +79,8 @@ def run(
         document.put(["shapes", name], sizes, "--shape")
     if data is not None:
         document.put(["data", "path"] if document.has_section("data") else ["data"], _absolute(data), "--data")
+    if dump_passes is not None:
+        document.put(["dump_passes"], _absolute(dump_passes), "--dump-passes")
     for key, value in parse_preprocessing(preprocess).items():
         document.put(["data", key], value, "--preprocess")
     for flag, (key, setting) in _SWITCHES.items():
@@ -125,7 +127,7 @@ def check(
     Writes nothing. The manifest beside a converted model gives its target and its pinned layers.
     """
     from surgery.cli.findings import show_findings
-    from surgery.commands.check.findings import check_model
+    from surgery.commands.check.examining import check_model
     from surgery.pipeline.settings import parse_shapes
 
     shapes = parse_shapes(shape)
@@ -177,7 +179,7 @@ def schema(kind: str) -> None:
 def _default_pipeline(
     model: str, output: str, target: str | None, shape: tuple[str, ...], data: str | None, preprocess: tuple[str, ...],
     precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,
-    keep_fp32: tuple[str, ...], **switches: bool,
+    keep_fp32: tuple[str, ...], dump_passes: str | None, **switches: bool,
 ) -> Pipeline:  # fmt: skip
     from surgery.commands.template import default_pipeline
     from surgery.pipeline.settings import parse_shapes
@@ -191,7 +193,8 @@ def _default_pipeline(
             f"--keep-fp32 exempts nodes from a narrower type, and --precision {precision} narrows none. "
             "Remove one of the two."
         )
-    keys: dict[str, Any] = {"verify": True} | dict(pair for flag, pair in _SWITCHES.items() if switches[flag])
+    keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
+    keys |= dict(pair for flag, pair in _SWITCHES.items() if switches[flag])
     keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
     keys |= {"data": flags.samples_from(data, preprocess), "precision": precision, "goal": goal, "keep_fp32": keep_fp32}
     return default_pipeline(model, output, target=name, shapes=shapes, approximate=approximate, **keys)

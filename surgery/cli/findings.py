@@ -62,14 +62,13 @@ def _remarks(findings: Findings, hidden: int) -> Iterator[str]:
 
 def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:
     first = group[0]
-    why = first.caveat or first.place
+    why = first.why
+    assert why is not None
     ops = listing(
         (f"{times} {op}" for op, times in Counter(each.place.op for each in group).most_common()), 99 if verbose else 3
     )
     names = listing((each.place.name for each in group), len(group)) if verbose else first.place.name
-    cause = why.reason
-    if first.declined and why.reason not in first.declined:
-        cause += f". Not rewritten, because {first.declined.partition(' because ')[2]}"
+    cause = why.text + (f". Not rewritten, because {first.why_not_rewritten}" if first.why_not_rewritten else "")
     cause += f" ({'as at ' if len(group) > 1 and not verbose else ''}{names})"
     return ops, cause, why.evidence or "a choice", first.help or "none"
 

@@ -48,6 +48,7 @@ _OF_A_RUN = (
     _switch("--golden", "Also write inputs and outputs with which the engine is checked on the board."),
     _switch("--report", "Also write a page that shows the placement, the passes and the error of each layer."),
     _switch("--no-verify", "Do not compare the result with the original."),
+    click.option("--dump-passes", metavar="DIR", help="Save the model after each pass in this folder, for debugging."),
 )
 _OF_THE_DEFAULT_PIPELINE = (
     click.option(

@@ -33,13 +33,13 @@ def audit_log(
     record = read_record(as_path(log))
     if model is None:
         return Audited(judge(record))
-    from surgery.commands.check.findings import check_model
+    from surgery.commands.check.examining import check_model
 
     seen = record.tensorrt and target_for(record.tensorrt, record.device or "")
     default = seen.name if seen else DEFAULT_TARGET
     shapes = shapes or _shapes_of(record)
     findings = check_model(
-        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, cures=False
+        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, fixes=False
     )
     return against(record, findings)
 
@@ -65,7 +65,9 @@ def against(record: Record, findings: Findings) -> Audited:
         place = each.place
         predicted = "gpu" if each.past_the_limit else place.device
         if predicted != actual[name]:
-            reason = audit.gpu_layers.get(name) or place.reason or "it was expected past the limit of loadables"
+            reason = (
+                audit.gpu_layers.get(name) or str(place.reason or "") or "it was expected past the limit of loadables"
+            )
             misses.append(Miss(name, place.op, predicted, actual[name], reason))
             if actual[name] == "gpu" or place.pinned or each.past_the_limit:  # `dla` cannot overrule a support check
                 pins[actual[name]].append(glob.escape(each.addressed_as))

@@ -27,12 +27,12 @@ from surgery.deploy.planning import (
 )
 from surgery.deploy.staleness import record_for
 from surgery.deploy.trtexec import check_script_formats
-from surgery.dla.placement import predict
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, target_for
 from surgery.errors import SurgeryError, listing
 from surgery.passes.catalog import Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq
+from surgery.passes.prediction import predict
 from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
@@ -81,7 +81,7 @@ def build_from(
         prepare(source.model, shapes or {}, observer, data).declare_outputs(source.model)
         check_formats(given, [source.model])
         plan = plan_for(source.model, platform, needs, read_quantization(source, needs), use_dla=use_dla)
-        if plan.no_fallback and (off := predict(source.model, platform).on("gpu")):
+        if plan.no_fallback and (off := predict(source.model, platform).placement().on("gpu")):
             observer.notice(
                 f"This build has no GPU fallback, and {listing(p.name for p in off)} is predicted to need it."
             )

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from surgery.commands.audit import against
-from surgery.commands.check.findings import examine
+from surgery.commands.check.examining import constrain, examine
 from surgery.deploy.audit.agreement import Audited
 from surgery.deploy.audit.files import record_of
 from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import SCRIPT, Connection, Returned, connect
 from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
-from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.plan import BuildPlan, check_read_rightly, check_release, check_static
 from surgery.deploy.planning import FAILED, Piece, with_suffix
 from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for
@@ -122,15 +121,13 @@ class OnBoard:
     def _audit(self, piece: Piece, *accounts: bytes | None) -> list[Audited]:
         """By the log, or by the exported layers if only those show the placement. No verdict costs the engine."""
         plan, found = piece.plan, []
-        needs = BuildNeeds(plan.target, plan.gpu_nodes, plan.fp32_nodes)
         for content in filter(None, accounts):
             try:
                 record = record_of(content, "The board's log")
                 if not plan.use_dla:
                     return [Audited(judge(record))]
-                found.append(
-                    against(record, examine(piece.model.clone(), plan.target, needs, self.observer, cures=False))
-                )
+                constrain(model := piece.model.clone(), plan.gpu_nodes, plan.fp32_nodes)
+                found.append(against(record, examine(model, plan.target, self.observer, fixes=False)))
             except SurgeryError as problem:
                 self.observer.notice(f"The build could not be audited. {problem}")
             if found and found[-1].audit.complete:

@@ -60,7 +60,7 @@ split: {split}
 # Also write inputs and outputs with which the engine is checked, and a page that shows the conversion.
 golden: {golden}
 report: {report}
-
+{dump_passes}
 # Build the engine on this machine, or with 'host: user@jetson' on the board. Where there is no DLA, add 'device: gpu'.
 # With no such section, or with 'script_only: true', copy the .build.sh script to the board with the model.
 {build}
@@ -145,6 +145,7 @@ def commented_file(pipeline: Pipeline) -> str:
         keep_fp32=f", keep_fp32: [{', '.join(map(quoted, conversion.keep_fp32))}]" if conversion.keep_fp32 else "",
         verify="{each_pass: false}" if settings.verify.enabled else "false",
         **{key: str(getattr(settings, key)).lower() for key in ("split", "golden", "report")},
+        dump_passes="" if settings.dump_passes is None else f"dump_passes: {quoted(settings.dump_passes)}\n",
         io="# io: dla" if settings.io is None else f"io: {settings.io}",
         build=f"# build: {{engine: {quoted(beside(Path(settings.output), '.engine').as_posix())}}}"
         if settings.build is None

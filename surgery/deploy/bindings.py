@@ -95,7 +95,7 @@ def check_image_inputs(
         if label(node) in gpu_nodes:
             return "must stay on the GPU. Use linear"
         if (why := unsupported_reason(node, target.dla, model.opset_imports)) and why.evidence != "unknown":
-            return f"stays on the GPU because {why.reason}. Use linear"
+            return f"stays on the GPU because {why}. Use linear"
         precision = "int8" if quantized or label(node) in int8_nodes else "fp16"
         if precision == binding.dtype:
             return None

@@ -12,7 +12,7 @@ from surgery.deploy.bindings import Binder, Binding, check_image_inputs, type_wo
 from surgery.deploy.layers import LayerNames
 from surgery.deploy.options import EngineOptions
 from surgery.dla.buildable import describe, find_problems, has_unnamed_layers
-from surgery.dla.placement import full_precision_nodes, is_quantized
+from surgery.dla.devices import full_precision_nodes, is_quantized
 from surgery.dla.target import Target, describe_releases, runs_on
 from surgery.dla.targets.loading import target_for
 from surgery.errors import SurgeryError, listing, suggest
@@ -71,7 +71,11 @@ def plan_build(
     names = dict.fromkeys(map(label, walk(graph)))
     has_cache = int8 is not None and not int8.explicit
     int8 = _within(int8, graph) if int8 is not None and has_cache else None
-    fp32 = set() if target.strongly_typed else {*fp32_nodes, *map(label, full_precision_nodes(model, target))}
+    fp32 = (
+        set()
+        if target.strongly_typed
+        else {*fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
+    )
     fp32 |= {label(node) for node in _bodies(graph, fp32) if _computes_in_fp32(node)}
     off_dla = {*gpu_nodes, *fp32, *map(label, _bodies(graph, gpu_nodes))} if use_dla else set()
     pinned = tuple(name for name in names if name in off_dla)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from surgery.dla.support import Refusal
 from surgery.dla.target import Dla
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import attribute, is_op
 from surgery.graph.shapes import rank_of
+from surgery.reasons import Code, Reason
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum", "PRelu")
 
@@ -18,21 +18,23 @@ def is_wrapped_in_shuffles(node: ir.Node | None) -> bool:
     return is_op(node, "Gemm", "MatMul")
 
 
-def caveat(node: ir.Node, dla: Dla) -> Refusal | None:
+def caveat(node: ir.Node, dla: Dla) -> Reason | None:
     """What speaks against a node that the support checks accept."""
     constants = [value for value in node.inputs if value is not None and is_constant(value)]
     if is_wrapped_in_shuffles(node):
-        return Refusal("TensorRT runs it as a convolution between reshapes on the GPU", "observed")
+        return Reason(Code.CAVEAT, "TensorRT runs it as a convolution between reshapes on the GPU", "observed")
     if is_op(node, *_ELEMENTWISE) and any(rank_of(value) != 4 for value in constants):
-        return Refusal("the parser adds a Shuffle layer to bring its constant to rank 4", "observed")
+        return Reason(Code.CAVEAT, "the parser adds a Shuffle layer to bring its constant to rank 4", "observed")
     if is_op(node, "Add", "Sub", "Mul") and constants:
-        return Refusal("its Constant layer may need GPU fallback switched on", "unconfirmed")
+        return Reason(Code.CAVEAT, "its Constant layer may need GPU fallback switched on", "unconfirmed")
     if is_op(node, "Sum", "Max", "Min") and len(node.inputs) > 2:
-        return Refusal("the parser pairs its inputs up, and a pair may broadcast as the DLA cannot", "derived")
+        return Reason(
+            Code.CAVEAT, "the parser pairs its inputs up, and a pair may broadcast as the DLA cannot", "derived"
+        )
     if is_op(node, "Slice") and not dla.int64_slices and any(value.dtype == ir.DataType.INT64 for value in constants):
-        return Refusal("TensorRT 10 parses its INT64 bounds into helper layers on the GPU", "unconfirmed")
+        return Reason(Code.CAVEAT, "TensorRT 10 parses its INT64 bounds into helper layers on the GPU", "unconfirmed")
     if is_op(node, "MaxPool", "AveragePool") and attribute(node, "ceil_mode"):
-        return Refusal("no report shows ceil_mode on a DLA", "unknown")
+        return Reason(Code.CAVEAT, "no report shows ceil_mode on a DLA", "unknown")
     if attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
-        return Refusal("no report shows auto_pad on a DLA", "unknown")
+        return Reason(Code.CAVEAT, "no report shows auto_pad on a DLA", "unknown")
     return None

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir as ir
 
 from surgery.graph.constants import array_of, scalar_of
-from surgery.graph.nodes import attribute, input_at, is_op, operand, schema_of, subgraphs, values, walk
+from surgery.graph.nodes import attribute, input_at, is_op, label, operand, schema_of, subgraphs, values, walk
 from surgery.graph.shapes import infer_if_it_fits, static_shape
 
 _Size = int | None  # None where it is not known
@@ -191,3 +191,21 @@ _HOLDERS: dict[str, Callable[[ir.Node, _Opsets], Macs]] = {
     "Scan": _scan,
     "SequenceMap": lambda node, opsets: _branches(node, opsets).times(None),
 }
+
+
+def total_macs(nodes: Iterable[ir.Node]) -> int:
+    """Returns the least that these nodes have: a size that is not known counts as 1."""
+    return sum(macs_of(node).least for node in nodes)
+
+
+def share_of_macs(nodes: Iterable[ir.Node], chosen: Collection[ir.Node]) -> tuple[float, tuple[str, ...]]:
+    """Returns the chosen nodes' share of the MACs, and the names of the nodes whose MACs cannot be counted.
+
+    Those count with the least work that they can have, and keep the share below 1.
+    """
+    work = {node: macs_of(node) for node in nodes}
+    uncounted = tuple(label(node) for node, macs in work.items() if not macs.known)
+    if not (total := sum(macs.least for macs in work.values())):
+        return float(bool(chosen) and not uncounted), uncounted
+    share = sum(work[node].least for node in chosen) / total
+    return min(share, 0.99) if uncounted else share, uncounted

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
+
+from surgery.dla.placement import Processor
 
 
 @dataclass(frozen=True)
 class Part:
-    device: Literal["dla", "gpu"]
+    device: Processor
     model: ir.Model
 
     @property

@@ -13,6 +13,7 @@ from surgery.errors import SurgeryError, brief, listing
 from surgery.graph.limits import check_functions
 from surgery.graph.names import Names
 from surgery.graph.nodes import graphs, label, reads, values, walk
+from surgery.graph.restoring import NamedNodes
 from surgery.graph.shapes import bind, infer_shapes, show, static_shape
 from surgery.graph.snapshot import Snapshot
 
@@ -82,6 +83,7 @@ def inline_functions(model: ir.Model) -> int:
     """Replace calls of local functions by their bodies. Returns the number of calls."""
     calls = sum(node.op_identifier() in model.functions for node in walk(model.graph))
     if model.functions:
+        before = NamedNodes(model.graph)
         try:
             InlinePass()(model)
         except (ValueError, RuntimeError) as problem:
@@ -90,6 +92,7 @@ def inline_functions(model: ir.Model) -> int:
         model.functions.clear()
         normalize(model)
         infer_shapes(model)
+        before.restore(model.graph)
     return calls
 
 

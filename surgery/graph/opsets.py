@@ -23,10 +23,9 @@ from surgery.graph.nodes import (
     values,
     walk,
 )
-from surgery.graph.origins import hand_on_origin
 from surgery.graph.provenance import copy_provenance, is_frozen
+from surgery.graph.restoring import NamedNodes
 from surgery.graph.rewrite import MatchFailure, known, need
-from surgery.graph.scales import restore_scales, scales_by_name
 from surgery.graph.shapes import disputed_axes, infer_shapes, outgrown_axes, rank_of, static_shape
 from surgery.graph.snapshot import Snapshot
 from surgery.graph.windows import windows_of
@@ -86,10 +85,7 @@ def change_opset(model: ir.Model, opset: int) -> None:
         onnx.shape_inference.InferenceError,
     ) as why:
         raise MatchFailure(brief(why).rpartition("failed: ")[2]) from None
-    restore_scales(converted.graph, scales_by_name(model.graph))
-    sources = {node.outputs[0].name: node for node in model.graph}
-    for node in converted.graph:
-        hand_on_origin(sources.get(node.outputs[0].name, node), node)
+    NamedNodes(model.graph).restore(converted.graph)
     model.graph, model.ir_version = converted.graph, converted.ir_version
 
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
-_KEY = "surgery.lineage"
-_NAMED = "the frozen weight"
+from surgery.graph.annotations import Annotation, dropped
+from surgery.reasons import Code, Reason
 
 Reader = tuple[str, int]  # the name of a node's first output, and which of its inputs is meant
 Form = Literal["folded", "pieced"] | tuple[int, ...]
@@ -49,9 +49,12 @@ class _Heir:
         return descendant(found)
 
 
+# A value that replaces a weight has other numbers, so the driver and the tracker work its provenance out anew.
+PROVENANCE = Annotation[ir.Value, Provenance | _Heir]("surgery.provenance", dropped)
+
+
 def _mark(value: ir.Value | None) -> Provenance | _Heir | None:
-    mark: Provenance | _Heir | None = None if value is None else value.meta.get(_KEY)
-    return mark
+    return None if value is None else PROVENANCE.get(value)
 
 
 def has_provenance(value: ir.Value | None) -> bool:
@@ -62,7 +65,7 @@ def provenance_of(value: ir.Value | None) -> Provenance | None:
     if value is None:
         return None
     if isinstance(mark := _mark(value), _Heir):
-        set_provenance(value, mark := mark.provenance())
+        PROVENANCE.set(value, mark := mark.provenance())
     return mark
 
 
@@ -71,14 +74,10 @@ def provenance_or_own(value: ir.Value) -> Provenance:
     return provenance_of(value) or Provenance.exported(value.name or "")
 
 
-def set_provenance(value: ir.Value, provenance: Provenance) -> None:
-    value.meta[_KEY] = provenance
-
-
 def copy_provenance(old: ir.Value, new: ir.Value) -> None:
     """For the same weight in another value."""
     if (provenance := provenance_of(old)) is not None:
-        set_provenance(new, provenance)
+        PROVENANCE.set(new, provenance)
 
 
 def descendant(parents: Iterable[Provenance | None]) -> Provenance:
@@ -89,23 +88,20 @@ def descendant(parents: Iterable[Provenance | None]) -> Provenance:
 
 def descend(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
     """Mark a constant as computed from these."""
-    new.meta[_KEY] = _Heir(tuple(filter(None, map(_mark, parents))))
+    PROVENANCE.set(new, _Heir(tuple(filter(None, map(_mark, parents)))))
     return new
 
 
 def touch(value: ir.Value) -> None:
     """Mark a weight as changed by the running pass."""
-    set_provenance(value, replace(provenance_or_own(value), fresh=True))
+    PROVENANCE.set(value, replace(provenance_or_own(value), fresh=True))
 
 
 def is_frozen(value: ir.Value | None) -> bool:
     return isinstance(mark := _mark(value), Provenance) and mark.frozen > 0
 
 
-def frozen_among(values: Iterable[ir.Value | None]) -> str | None:
-    """Words for the first frozen one, if there is one. A decline that holds them counts as a cost of freezing."""
-    return next((f"{_NAMED} '{value.name}'" for value in values if value is not None and is_frozen(value)), None)
-
-
-def blames_freezing(sentence: str) -> bool:
-    return f"{_NAMED} '" in sentence
+def frozen_among(values: Iterable[ir.Value | None], verb: str = "it reads") -> Reason | None:
+    """Returns a reason that names the first frozen weight among these, if there is one. `verb` begins its text."""
+    frozen = next((value for value in values if value is not None and is_frozen(value)), None)
+    return None if frozen is None else Reason(Code.FROZEN_WEIGHT, f"{verb} the frozen weight '{frozen.name}'")

@@ -17,6 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError
+from surgery.graph.annotations import propagate, propagate_constraints
 from surgery.graph.constants import FLOATS, as_tensor, constant_value
 from surgery.graph.names import Names
 from surgery.graph.nodes import (
@@ -33,10 +34,10 @@ from surgery.graph.nodes import (
     values,
     walk,
 )
-from surgery.graph.origins import hand_on_origin
-from surgery.graph.provenance import descend, frozen_among, has_provenance, provenance_or_own, set_provenance
-from surgery.graph.scales import hand_on_scale
+from surgery.graph.provenance import PROVENANCE, descend, frozen_among, has_provenance, provenance_or_own
+from surgery.graph.scales import propagate_scale
 from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
+from surgery.reasons import Reason, as_reason
 from surgery.report import PassReport
 
 T = TypeVar("T")
@@ -46,10 +47,14 @@ _READ = {"Shape": 0, "Size": 0, "CastLike": 1}  # how many inputs these read the
 
 
 class MatchFailure(Exception):  # noqa: N818  (an answer, not an error)
-    """Raised by a rule. The text completes "... because"."""
+    """Raised by a rule that matches a node but cannot rewrite it safely. A sentence completes "... because"."""
+
+    def __init__(self, why: Reason | str) -> None:
+        super().__init__(why)
+        self.reason = as_reason(why)
 
 
-def need(holds: object, otherwise: str) -> None:
+def need(holds: object, otherwise: Reason | str) -> None:
     if not holds:
         raise MatchFailure(otherwise)
 
@@ -62,8 +67,8 @@ def known(value: T | None, otherwise: str) -> T:
 
 
 def need_unfrozen(weights: Iterable[ir.Value | None]) -> None:
-    if frozen := frozen_among(weights):
-        raise MatchFailure(f"that would replace {frozen}")
+    if frozen := frozen_among(weights, "that would replace"):
+        raise MatchFailure(frozen)
 
 
 @dataclass(frozen=True)
@@ -176,7 +181,7 @@ def rewrite(
     splicer = functools.cache(lambda: _Splicer(model))  # it collects every name, and most calls rewrite nothing
     work = deque(walk(model.graph))
     queued, total, made = set(work), len(work), 0
-    declines: dict[ir.Node, str] = {}
+    declines: dict[ir.Node, Reason] = {}
 
     @functools.cache
     def rules_for(domain: str, op_type: str) -> list[Rule]:
@@ -199,7 +204,7 @@ def rewrite(
                 if replacement is not None:
                     _trace(builder, replacement)
             except MatchFailure as why:
-                declines.setdefault(node, f"{declined} because {why}")
+                declines.setdefault(node, why.reason)
                 replacement = None
             touched = None if replacement is None else splicer().splice(node, builder, replacement)
             if touched is None:
@@ -213,9 +218,9 @@ def rewrite(
             work.extendleft(reversed(again))
             queued.update(again)
             break
-    for node, sentence in declines.items():
+    for node, reason in declines.items():
         if node.graph is not None:
-            report.declined(label(node), sentence)
+            report.declined(label(node), declined, reason)
     return made
 
 
@@ -224,7 +229,7 @@ def _trace(built: Builder, replacement: Replacement) -> None:
     unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
     for value in (value for value in built.constants if not has_provenance(value)):
         if is_op(built.root, "Constant"):
-            set_provenance(value, provenance_or_own(built.root.outputs[0]))
+            PROVENANCE.set(value, provenance_or_own(built.root.outputs[0]))
         elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
             descend(value, parents)
 
@@ -270,10 +275,12 @@ class _Splicer:
                 new.metadata_props.update(old.metadata_props)
             if new in names and static_shape(new) is None:
                 new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
-            hand_on_scale(old, new)
+            propagate_scale(old, new)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         sources = [value for value in root.inputs if value is not None and value.producer() is not None]
-        self._name_nodes(root, built.nodes, remove_if_dead(root))
+        gone = remove_if_dead(root)
+        self._name_nodes(root, built.nodes, gone)
+        propagate_constraints((root, *gone), built.nodes)
         # A value with one reader fewer may now be fused into its last one.
         alone = [reader for value in sources if len(uses := uses_of(value)) == 1 for reader, _ in uses]
         return [*built.nodes, *readers, *alone]
@@ -285,7 +292,7 @@ class _Splicer:
             heir = next((old for old in free if _kind(old) == _kind(node)), None)
             if heir is None and root in free and not any(_kind(other) == _kind(root) for other in new):
                 heir = root
-            hand_on_origin(heir or root, node)
+            propagate(heir or root, node)
             if heir is not None:
                 free.remove(heir)
             if heir is None or not heir.name:

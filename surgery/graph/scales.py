@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from surgery.graph.annotations import Annotation
 from surgery.graph.constants import FLOATS
-from surgery.graph.nodes import VIEWS, is_op, operand, values
+from surgery.graph.nodes import VIEWS, is_op, operand
 
 LEVELS = 127  # on each side of 0
-_KEY = "surgery.scale"
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,7 @@ class Scale:
     given: bool = False  # by the model's own Q/DQ
 
 
-def scale_of(value: ir.Value) -> Scale | None:
-    scale: Scale | None = value.meta.get(_KEY)
-    return scale
-
-
-def set_scale(value: ir.Value, scale: Scale) -> None:
-    value.meta[_KEY] = scale
+SCALE = Annotation[ir.Value, Scale]("surgery.scale")
 
 
 def keeps_numbers(node: ir.Node | None) -> bool:
@@ -36,23 +29,12 @@ def keeps_numbers(node: ir.Node | None) -> bool:
     return operand(node).dtype in FLOATS and node.outputs[0].dtype in FLOATS
 
 
-def hand_on_scale(old: ir.Value, new: ir.Value) -> None:
+def propagate_scale(old: ir.Value, new: ir.Value) -> None:
     """Also back through reshapes: the next rewrite may cancel them, and keep only what they read."""
-    while (scale := scale_of(old)) is not None and scale_of(new) is None:
-        set_scale(new, scale)
+    while (scale := SCALE.get(old)) is not None and SCALE.get(new) is None:
+        SCALE.set(new, scale)
         if (source := new.producer()) is not None and keeps_numbers(source):
             new = operand(source)
-
-
-def scales_by_name(graph: ir.Graph) -> dict[str, Scale]:
-    return {value.name: scale for value in values(graph) if value.name and (scale := scale_of(value)) is not None}
-
-
-def restore_scales(graph: ir.Graph, scales: Mapping[str, Scale]) -> None:
-    """For a graph that was made anew: a tensor of the same name is the same tensor."""
-    for value in values(graph) if scales else ():
-        if value.name and value.name in scales and scale_of(value) is None:
-            set_scale(value, scales[value.name])
 
 
 def reaches_an_output(value: ir.Value) -> bool:

@@ -1,10 +1,11 @@
-"""Running passes over a model, under verification."""
+"""The pass manager: a loop over the passes, with instruments that watch each one. It knows no concrete pass."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,22 +14,33 @@ import onnx_ir as ir
 
 from surgery.data.dataset import Dataset, Loader, is_loader
 from surgery.data.declaration import Data
+from surgery.data.preparing import check_profile, prepare
 from surgery.data.profile import Range
+from surgery.data.sampling import Sampler
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import TargetLike, load_target
 from surgery.graph.limits import check_nesting
 from surgery.graph.snapshot import Snapshot
 from surgery.graph.sparse import densify
 from surgery.passes.base import Pass
-from surgery.passes.catalog import Extract, Legalize, Simplify, is_builtin
-from surgery.passes.sequence import coordinated, places_layers, sets_a_precision
-from surgery.pipeline.requirements import check_buildable, check_lasting_problems
-from surgery.pipeline.result import Result
-from surgery.pipeline.run import Run
+from surgery.passes.final import FinalPass, RunContext
+from surgery.passes.sequence import coordinated, device_patterns, places_layers
+from surgery.pipeline.instruments.annotations import RestoreAnnotations
+from surgery.pipeline.instruments.base import Instrument
+from surgery.pipeline.instruments.buildability import EarlyBuildCheck
+from surgery.pipeline.instruments.dumping import DumpPasses
+from surgery.pipeline.instruments.graph_checks import GraphChecks
+from surgery.pipeline.instruments.reporting import Reporting
+from surgery.pipeline.instruments.verification import Verification
+from surgery.pipeline.instruments.weights import WeightTracking
+from surgery.pipeline.result import Result, Trace
+from surgery.pipeline.schedule import calibration_in, schedule, simulates_int8
 from surgery.pipeline.settings import Require, Verify, Work
 from surgery.pipeline.steps import resolve
-from surgery.report import Observer
+from surgery.report import Observer, PassReport
 from surgery.storage.load import load_onnx_model
+from surgery.storage.paths import as_path
+from surgery.verify.verifier import Verifier
 
 
 class PassManager:
@@ -54,6 +66,7 @@ class PassManager:
         keep_samples: int = 0,
         profile: Mapping[str, Range] | None = None,
         for_tensorrt: bool = True,
+        dump_passes: str | os.PathLike[str] | None = None,
     ) -> None:
         given = {
             "passes": passes,
@@ -63,6 +76,7 @@ class PassManager:
             "split": split,
             "require": require,
             "frozen": frozen,
+            "dump_passes": dump_passes,
             "io": io or ("keep" if gpu_fallback else "dla"),
         }
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
@@ -70,10 +84,8 @@ class PassManager:
         self._work = Work.parse(given, "PassManager")
         self.target = load_target(target)
         self.passes = coordinated(resolve(self._work.passes, self.target, Path.cwd()))
-        self._sets_a_precision = sets_a_precision(self.passes)
-        self.pins_follow = for_tensorrt and places_layers(self.passes)
-        self._closing = Legalize(keep_qdq=not self._sets_a_precision) if for_tensorrt else None
-        self.passes += [self._closing] if self._closing else []
+        self._for_tensorrt = for_tensorrt
+        self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
         source = cast("Loader", data) if is_loader(data) else self._work.data
         self._data = None if source is None else Dataset(source)
         test = self._work.verify.test_data
@@ -90,21 +102,92 @@ class PassManager:
     def run_in_place(self, model: ir.Model, observer: Observer) -> Result:
         """For a model that was just loaded, and that nothing else needs."""
         observer.working("Inferring shapes")
-        with contextlib.closing(Run(self, self._work, (self._data, self._test), model, observer)) as run:
-            context, split = run.context, self._work.split
-            strict = self._closing is not None and self._sets_a_precision and not split  # parts may still be built
-            for index, step in enumerate(self.passes):
-                if step is not self._closing or self._closing.has_work(model, context):
-                    run.apply(step)
-                if strict and isinstance(step, Simplify) and not any(map(_may_remove_nodes, self.passes[index:])):
-                    check_lasting_problems(model, self.target)
-            if self._closing is not None:
-                check_buildable(model, self.target, observer, strict=strict, in_parts=split)
-            return run.finish()
+        with contextlib.ExitStack() as stack:
+            context = self._context(model, observer, stack)
+            original, verify, verifier = context.reference, self._work.verify, None
+            if verify.enabled:
+                verifier = Verifier(observer, real_data=context.real_data, tolerance=verify.tolerance)
+                stack.callback(verifier.close)
+            for final in self._schedule.final_passes:
+                final.check_input(model, context)
+            instruments = self._instruments(model, context, verifier)
+            for step in self._schedule.passes:
+                _run_pass(step, instruments, model, context)
+            for final in self._schedule.final_passes:
+                _run_final_pass(final, instruments, model, context)
+            for each in instruments:
+                each.after_run(model, context)
+            samples = (context.samples or context.data.of(context.reference.model()))() if self.keep_samples else ()
+            trace = Trace(original, context.reference, [dict(each) for each in islice(samples, self.keep_samples)])
+        assert context.placement is not None
+        verification = None if verifier is None else verifier.result
+        return Result(
+            model, context.reports, verification, context.placement, context.fp32_nodes,
+            parts=context.parts, int8=context.int8, frozen=context.frozen, ports=context.io, trace=trace,
+        )  # fmt: skip
+
+    def _instruments(self, model: ir.Model, context: RunContext, verifier: Verifier | None) -> list[Instrument]:
+        """The outermost comes first, so a model is dumped before it can fail verification."""
+        work = self._work
+        return [
+            EarlyBuildCheck(self._schedule.check_build_after),
+            Verification(verifier, each_pass=work.verify.each_pass),
+            *([] if work.dump_passes is None else [DumpPasses(as_path(work.dump_passes), model, context.observer)]),
+            Reporting(),
+            RestoreAnnotations(),
+            WeightTracking(model, self._schedule.passes, work.frozen, context),
+            GraphChecks(context.reference),
+        ]
+
+    def _context(self, model: ir.Model, observer: Observer, stack: contextlib.ExitStack) -> RunContext:
+        """Prepares the model, and opens the samples until `stack` closes."""
+        work, calibrates, samplers = self._work, calibration_in(self.passes) is not None, []
+        for dataset in (self._data, self._test):
+            if dataset is not None and dataset.notice:
+                observer.notice(dataset.notice)
+            samplers.append(stack.enter_context(contextlib.closing(Sampler(dataset, self.profile, singly=calibrates))))
+        (data, test), (off_dla, on_dla) = samplers, device_patterns(self.passes)
+        interface = prepare(model, work.shapes, observer)
+        check_profile(model, self.profile)
+        return RunContext(
+            self.target,
+            PassReport(""),
+            real_data=data.is_real,
+            off_dla=off_dla,
+            on_dla=on_dla,
+            placement_follows=self._for_tensorrt and places_layers(self.passes),
+            max_gpu_nodes=work.require.max_gpu_nodes if self.gpu_fallback or work.split else 0,
+            holds_out=calibrates and simulates_int8(self.passes, work) and data.is_real and not test.is_real,
+            observer=observer,
+            data=data,
+            test_data=test,
+            interface=interface,
+            reference=Snapshot.of(model),
+        )
 
 
-def _may_remove_nodes(step: Pass) -> bool:
-    return isinstance(step, Extract) or not is_builtin(step)
+def _run_pass(step: Pass, instruments: Sequence[Instrument], model: ir.Model, context: RunContext) -> None:
+    if not step.has_work(model, context) or not all(each.should_run(step, model, context) for each in instruments):
+        return
+    for each in instruments:
+        each.before_pass(step, model, context)
+    try:
+        step.run(model, context)
+    except (Exception, SystemExit) as problem:
+        for each in reversed(instruments):
+            each.pass_failed(step, problem)
+        raise
+    for each in reversed(instruments):
+        each.after_pass(step, model, context)
+
+
+def _run_final_pass(step: FinalPass, instruments: Sequence[Instrument], model: ir.Model, context: RunContext) -> None:
+    if step.has_work(model, context):
+        for each in instruments:
+            each.before_final_pass(step, model, context)
+        step.run(model, context)
+        for each in reversed(instruments):
+            each.after_final_pass(step, model, context)
 
 
 def _copy(model: ir.Model | onnx.ModelProto) -> ir.Model:

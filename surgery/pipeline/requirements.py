@@ -1,44 +1,78 @@
-"""Holds a result to what its TensorRT can build, and its predicted placement to the pipeline's `require` section."""
+"""The final passes that hold a result to what its TensorRT can build, and its placement to the `require` section."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 import onnx_ir as ir
 
+from surgery.data.preparing import check_profile
+from surgery.data.profile import Range
 from surgery.dla.buildable import describe, find_problems
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.errors import RequirementError, SurgeryError, count, listing
+from surgery.graph.constraints import KEEP_FP32
+from surgery.graph.nodes import label
+from surgery.passes.final import FinalPass, RunContext
 from surgery.pipeline.settings import Require
 from surgery.report import Observer
 
-_KEEP = "To get the model all the same, for another runtime, use --precision keep."
+KEEP_HINT = "To get the model all the same, for another runtime, use --precision keep."
 
 
-def check_lasting_problems(model: ir.Model, target: Target) -> None:
-    """Refuse, before the long work, a node that cannot be built and that no built-in pass rewrites."""
-    lasting = {node: problem for node, problem in find_problems(model, target).items() if problem.lasting}
-    if lasting and target.parser.is_certain:
-        raise SurgeryError("\n".join([*describe(lasting, target), f"Nothing was written. {_KEEP}"]))
-
-
-def check_buildable(model: ir.Model, target: Target, observer: Observer, *, strict: bool, in_parts: bool) -> None:
-    """Refuse a model that would give a wrong engine, and if `strict` one that is certain to give none.
+class CheckBuildable(FinalPass):
+    """Rejects a model that would give a wrong engine, and if `strict` one that is certain to give none.
 
     Every other problem gets a notice. A model that the parser rejects as a whole cannot give a wrong engine.
     """
-    problems = find_problems(model, target)
-    kinds, sentences = {problem.kind for problem in problems.values()}, describe(problems, target)
-    if "misread" in kinds and (in_parts or "rejected" not in kinds):
-        raise SurgeryError("\n".join([*sentences, "Nothing was written."]))
-    if "rejected" in kinds and strict and target.parser.is_certain:
-        raise SurgeryError("\n".join([*sentences, f"Nothing was written. {_KEEP}"]))
-    for sentence in sentences:
-        observer.notice(sentence)
+
+    follows_verification: ClassVar[bool] = False
+    strict: bool
+    in_parts: bool
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        problems = find_problems(model, context.target)
+        kinds, sentences = {problem.kind for problem in problems.values()}, describe(problems, context.target)
+        if "misread" in kinds and (self.in_parts or "rejected" not in kinds):
+            raise SurgeryError("\n".join([*sentences, "Nothing was written."]))
+        if "rejected" in kinds and self.strict and context.target.parser.is_certain:
+            raise SurgeryError("\n".join([*sentences, f"Nothing was written. {KEEP_HINT}"]))
+        for sentence in sentences:
+            context.observer.notice(sentence)
 
 
-def check_requirements(require: Require, placement: Placement, target: Target, observer: Observer) -> None:
+class CheckProfile(FinalPass):
+    """Checks again that the model can run the profile's shapes, as folding has shown more of its sizes."""
+
+    follows_verification: ClassVar[bool] = False
+    profile: dict[str, Range]
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        check_profile(model, self.profile)
+
+
+class CheckPlacement(FinalPass):
+    """Predicts the placement and holds it to the user's bounds. The outputs then get their declared shapes back."""
+
+    checks_validity: ClassVar[bool] = True
+    require: Require
+    gpu_fallback: bool
+    in_parts: bool
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        context.observer.working("Checking the result")
+        context.record_placement(model)
+        context.fp32_nodes = frozenset(label(node) for node in model.graph if KEEP_FP32.get(node))
+        context.interface.declare_outputs(model)
+        assert context.placement is not None
+        _check_requirements(self.require, context.placement, context.target, context.observer)
+        if not self.gpu_fallback:
+            _check_needs_no_gpu(context.placement, in_parts=self.in_parts)
+
+
+def _check_requirements(require: Require, placement: Placement, target: Target, observer: Observer) -> None:
     if require.max_segments is None and require.max_gpu_nodes is None:
         return
     if target.dla is None:
@@ -61,7 +95,7 @@ def check_requirements(require: Require, placement: Placement, target: Target, o
     )
 
 
-def check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
+def _check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
     if not (placement.loadables or placement.on("unknown")):
         raise RequirementError(
             f"The build has no GPU fallback, and no node is predicted to run on the DLA: "

@@ -113,6 +113,8 @@ class Work(Options):
     """`dla` makes the inputs and outputs FP16 and rank 4. That is the default only for a build with no GPU."""
     require: Require = Field(default_factory=Require)
     """Bounds on the predicted placement. On a target with no DLA, they are skipped with a notice."""
+    dump_passes: PathText | None = None
+    """A folder in which to save the model after each pass, for debugging. No earlier file there is replaced."""
 
     @field_validator("verify", mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -10,17 +10,19 @@ from surgery.dla.int8 import not_in_int8
 from surgery.dla.placement import Place
 from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS
+from surgery.graph.constraints import KEEP_FP16
 from surgery.graph.nodes import PRODUCTS, is_op, label
 from surgery.graph.provenance import frozen_among
-from surgery.graph.scales import reaches_an_output, scale_of
+from surgery.graph.scales import SCALE, reaches_an_output
 from surgery.quant.layers import Layer, find_layers
 from surgery.quant.weights import channel_axis
+from surgery.reasons import Code, Reason
 
 
 def eligible_layers(
-    graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place], kept: Callable[[ir.Node], str | None]
-) -> tuple[list[Layer], dict[str, str]]:
-    """The layers, and by name the reason of each that stays in FP16. `kept` gives the reasons that are choices.
+    graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place]
+) -> tuple[list[Layer], dict[str, Reason]]:
+    """The layers, and by name the reason of each that stays in FP16.
 
     Where there is a DLA, a node that falls back stays in FP16: on the GPU, that is about as fast.
     """
@@ -28,11 +30,15 @@ def eligible_layers(
         return [], {}
     device = "gpu" if target.dla is None else "dla"
     offered = {node for node, place in places.items() if place.device == device}
-    reasons = {node: why for node in graph if node in offered and target.dla and (why := not_in_int8(node, target))}
+    obstacles = {node: not_in_int8(node, target) for node in offered if target.dla}
+    reasons = {node: Reason(Code.NO_INT8_FORM, why) for node, why in obstacles.items() if why}
     layers = []
     for layer in find_layers(graph, target, offered.difference(reasons).__contains__):
-        if why := next(filter(None, map(kept, layer.nodes)), None) or _obstacle(layer):
-            reasons[layer.nodes[0]] = why
+        floats = (value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS)
+        if reason := next(filter(None, map(KEEP_FP16.get, layer.nodes)), None) or frozen_among(floats):
+            reasons[layer.nodes[0]] = reason
+        elif why := _obstacle(layer):
+            reasons[layer.nodes[0]] = Reason(Code.NO_INT8_FORM, why)
         else:
             layers.append(layer)
     return layers, {label(node): reasons[node] for node in graph if node in reasons}
@@ -44,16 +50,12 @@ def fits_a_cache(name: str | None) -> bool:
 
 
 def _obstacle(layer: Layer) -> str | None:
-    if frozen := frozen_among(
-        value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS
-    ):
-        return f"it reads {frozen}"
     if is_op(layer.nodes[0], *PRODUCTS) and channel_axis(layer.nodes[0]) is None:
         return "its weights cannot have a scale for each output channel"
     if len(layer.tied) > 1 and any(map(reaches_an_output, layer.tied)):
         return "in INT8 it would tie a graph output to the scale of another tensor"
     for value in (*layer.ports, *layer.inner):
-        if (scale := scale_of(value)) is None:
+        if (scale := SCALE.get(value)) is None:
             return "the Q/DQ model has no scale for one of its tensors. With --data, calibrate measures one"
         if scale.step is None:
             wide = "the Q/DQ model did not have one of its tensors in 8 bits with one scale"

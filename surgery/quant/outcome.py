@@ -18,6 +18,7 @@ from surgery.quant.explicit import write_qdq
 from surgery.quant.layers import find_layers
 from surgery.quant.scheme import Scheme
 from surgery.quant.weights import correct_bias, is_correctable
+from surgery.reasons import Reason
 from surgery.verify.accuracy import Accuracy, Goal
 
 
@@ -43,9 +44,13 @@ class Quantization:
     scales: dict[str, float]  # by tensor
     int8_nodes: tuple[str, ...]
     fp16_nodes: tuple[str, ...] = ()  # those that a build with the cache must be told to keep out of INT8
-    reasons: dict[str, str] = field(default_factory=dict)  # why a layer that might have been in INT8 is not
+    left_out: dict[str, Reason] = field(default_factory=dict)  # why a layer that might have been in INT8 is not
     mac_share: float = 0.0  # of the model's multiply-adds, in INT8
     simulation: Simulation | None = None
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        return {name: reason.text for name, reason in self.left_out.items()}
 
     def summary(self) -> dict[str, Any]:
         return {

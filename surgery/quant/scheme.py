@@ -8,7 +8,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from surgery.graph.scales import scale_of
+from surgery.graph.scales import SCALE
 from surgery.quant.layers import Layer
 
 
@@ -25,7 +25,7 @@ class Scheme:
             value: scale.step
             for layer in layers
             for value in (*layer.reads, *layer.inner, *layer.writes)
-            if (scale := scale_of(value)) is not None and scale.step is not None
+            if (scale := SCALE.get(value)) is not None and scale.step is not None
         }
         groups: dict[ir.Value, set[ir.Value]] = {}
         for layer in layers:

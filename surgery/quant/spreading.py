@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, live_inputs
 from surgery.graph.nodes import attribute, is_op
-from surgery.graph.scales import Scale, keeps_numbers, reaches_an_output, scale_of, set_scale
+from surgery.graph.scales import SCALE, Scale, keeps_numbers, reaches_an_output
 from surgery.quant.ties import MOST_WIDENING
 
 _SELECTING = ("Relu", "MaxPool", "GlobalMaxPool", "ReduceMax", "Slice", "Split", "Concat")
@@ -42,10 +42,10 @@ def _only_moves(node: ir.Node) -> bool:
 
 
 def _step(value: ir.Value) -> float:
-    scale = scale_of(value)
+    scale = SCALE.get(value)
     return (scale and scale.step) or 0.0
 
 
 def _inherit(value: ir.Value, step: float) -> None:
-    if value.dtype in FLOATS and scale_of(value) is None and not reaches_an_output(value):
-        set_scale(value, Scale(step))
+    if value.dtype in FLOATS and SCALE.get(value) is None and not reaches_an_output(value):
+        SCALE.set(value, Scale(step))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from surgery.graph.nodes import is_op
-from surgery.graph.scales import scale_of
+from surgery.graph.scales import SCALE
 from surgery.quant.layers import Layer
 
 MOST_WIDENING = 4  # of a tensor's scale, which costs it two of its eight bits
@@ -30,7 +30,7 @@ def harmful_ties(layers: Iterable[Layer]) -> Iterator[Layer]:
 
 
 def _step(value: ir.Value) -> float:
-    scale = scale_of(value)
+    scale = SCALE.get(value)
     return (scale and scale.step) or 0.0
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
+from surgery.graph.annotations import Annotation
 from surgery.graph.constants import FLOATS, Array, array_of, as_tensor, constant_value, is_constant, read, tensor_of
 from surgery.graph.names import Names
 from surgery.graph.nodes import PRODUCTS, attribute, input_at, is_op, operand
@@ -12,7 +15,20 @@ from surgery.graph.provenance import descend
 from surgery.graph.scales import LEVELS
 from surgery.graph.weights import set_bias
 
-_MEANS = "surgery.input_means"
+
+class InputMeans(NamedTuple):
+    """The mean of each channel of a Conv's input, from which its bias is corrected if it ends up in INT8."""
+
+    means: Array
+    tensor: str | None  # the name of that input
+
+
+def _if_same_input(held: InputMeans, new: ir.Node) -> InputMeans | None:
+    """Where a rewrite changes the input, the means are measured again once the passes have run."""
+    return held if is_op(new, "Conv") and operand(new).name == held.tensor else None
+
+
+INPUT_MEANS = Annotation[ir.Node, InputMeans]("surgery.input_means", _if_same_input)
 
 
 def channel_axis(node: ir.Node) -> int | None:
@@ -51,13 +67,8 @@ def quantized(node: ir.Node) -> tuple[Array, Array]:
     return np.clip(np.rint(whole, out=whole), -LEVELS, LEVELS, out=whole), steps
 
 
-def note_input_means(conv: ir.Node, means: Array) -> None:
-    """The mean of each input channel, from which the bias is corrected if the layer ends up in INT8."""
-    conv.meta[_MEANS] = means
-
-
 def is_correctable(node: ir.Node) -> bool:
-    return _MEANS in node.meta and (input_at(node, 2) is None or is_constant(node.inputs[2]))
+    return INPUT_MEANS.get(node) is not None and (input_at(node, 2) is None or is_constant(node.inputs[2]))
 
 
 def bias_of(conv: ir.Node) -> Array:
@@ -68,10 +79,12 @@ def bias_of(conv: ir.Node) -> Array:
 def corrected_bias(conv: ir.Node) -> Array:
     """The bias, less the mean error that rounding the weights adds to each output channel."""
     (errors, steps), groups = quantized(conv), attribute(conv, "group", 1)
+    held = INPUT_MEANS.get(conv)
+    assert held is not None
     errors *= steps
     errors -= weights_of(conv)
     by_input = errors.reshape(groups, -1, errors.shape[1], errors[0, 0].size).sum(3)
-    shift: Array = np.einsum("goc,gc->go", by_input, conv.meta[_MEANS].reshape(groups, -1)).ravel()
+    shift: Array = np.einsum("goc,gc->go", by_input, held.means.reshape(groups, -1)).ravel()
     return (bias_of(conv) - shift).astype(np.float32)
 
 
@@ -80,4 +93,4 @@ def correct_bias(conv: ir.Node, names: Names) -> None:
     old, weights = input_at(conv, 2), operand(conv, 1)
     name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
     set_bias(conv, descend(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
-    del conv.meta[_MEANS]
+    INPUT_MEANS.clear(conv)

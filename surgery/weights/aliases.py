@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import constant_value, same_numbers
 from surgery.graph.nodes import drop_if_unused, remove_if_dead, values
-from surgery.graph.provenance import Reader, is_frozen, provenance_or_own, set_provenance
+from surgery.graph.provenance import PROVENANCE, Reader, is_frozen, provenance_or_own
 from surgery.graph.weights import stored, weights
 
 
@@ -19,7 +19,7 @@ def merge(keeper: ir.Value, copy: ir.Value) -> None:
     theirs = {reader for alias in provenance.aliases.values() for reader in alias.readers}
     readers = tuple(reader for node, index in copy.uses() if (reader := _reader(node, index)) not in theirs)
     alias = replace(provenance, aliases={}, readers=readers, fresh=False)
-    set_provenance(keeper, replace(own, aliases={**own.aliases, copy.name or "": alias, **provenance.aliases}))
+    PROVENANCE.set(keeper, replace(own, aliases={**own.aliases, copy.name or "": alias, **provenance.aliases}))
     copy.replace_all_uses_with(keeper)
     if (node := copy.producer()) is None:
         drop_if_unused(copy)
@@ -38,11 +38,11 @@ def _part(keeper: ir.Value, taken: set[str | None]) -> list[ir.Value]:
     copies = []
     for name, alias in provenance.aliases.items():
         graph.register_initializer(copy := constant_value(name, stored(keeper)))
-        set_provenance(copy, replace(alias, readers=()))
+        PROVENANCE.set(copy, replace(alias, readers=()))
         for reader in alias.readers:
             uses[reader].replace_input_with(reader[1], copy)
         copies.append(copy)
-    set_provenance(keeper, replace(provenance, aliases={}))
+    PROVENANCE.set(keeper, replace(provenance, aliases={}))
     return copies
 
 

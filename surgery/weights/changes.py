@@ -10,7 +10,7 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, as_tensor, constant_value, dims, read, same_numbers
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at
-from surgery.graph.provenance import Provenance, provenance_or_own, set_provenance
+from surgery.graph.provenance import PROVENANCE, Provenance, provenance_or_own
 from surgery.graph.weights import own_uses, set_bias, stood_for, store, stored, weights
 from surgery.report import PassReport
 from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, shapes
@@ -97,7 +97,7 @@ class Changes:
             sources = tuple(self.checkpoints.in_new.get(name, name) for name in change.recipe.sources)
             form = provenance.form if self.checkpoints.base is None else change.recipe.form
             form = None if value in self.unsure else form
-            set_provenance(value, replace(provenance, sources=sources, form=form, fresh=True))
+            PROVENANCE.set(value, replace(provenance, sources=sources, form=form, fresh=True))
             report.changed(_kind(change.recipe))
         for value, tensor in final.items():
             if (source := stood_for(value)) is None:
@@ -113,7 +113,7 @@ class Changes:
 def _own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
     suffix = ".folded" if change.recipe.form == "folded" else ""
     bias = constant_value(names.fresh(change.recipe.sources[0] + suffix), change.tensor)
-    set_provenance(bias, Provenance(exported_as=bias.name))
+    PROVENANCE.set(bias, Provenance(exported_as=bias.name))
     set_bias(layer, bias)
     return bias
 

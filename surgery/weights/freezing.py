@@ -11,7 +11,7 @@ import onnx_ir as ir
 from surgery.errors import VerificationError, count, listing, nearest
 from surgery.graph.constants import digest, dims
 from surgery.graph.nodes import is_used
-from surgery.graph.provenance import is_frozen, provenance_or_own, set_provenance
+from surgery.graph.provenance import PROVENANCE, is_frozen, provenance_or_own
 from surgery.graph.weights import stood_for, store, stored, weights
 from surgery.weights.aliases import parted
 from surgery.weights.naming import covers
@@ -78,7 +78,7 @@ class Freezer:
             return value
         value = store(value, stored(value)) if stood_for(value) else value
         key, tensor, sources = next(self._numbers), stored(value), frozenset(provenance_or_own(value).sources)
-        set_provenance(value, replace(provenance_or_own(value), frozen=key))
+        PROVENANCE.set(value, replace(provenance_or_own(value), frozen=key))
         self._held[key] = _Held(value.name or "", tensor, _fingerprint(tensor), is_used(value), sources)
         return value
 

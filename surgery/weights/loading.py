@@ -77,8 +77,8 @@ class Load:
         self._problems.refuse(f"{self._checkpoints.new.path.name} cannot be loaded. Nothing was written.")
         frozen = {value: self._freezer.freeze(value) for value in self._freezing}
         for value in self._kept:
-            if words := frozen_among([frozen.get(value, value)]):
-                self._report.declined(value.name or "", f"is not loaded because that would replace {words}")
+            if why := frozen_among([frozen.get(value, value)], "that would replace"):
+                self._report.declined(value.name or "", "is not loaded", why)
             else:
                 self._report.changed("kept an ignored weight")
         self._changes.write(self._model, self._report)

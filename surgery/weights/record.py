@@ -10,7 +10,7 @@ import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from surgery.errors import SurgeryError
-from surgery.graph.provenance import Provenance, provenance_or_own, set_provenance
+from surgery.graph.provenance import PROVENANCE, Provenance, provenance_or_own
 from surgery.graph.weights import weights
 
 KEY = "dla-surgery.weights"
@@ -43,7 +43,7 @@ def read_record(model: ir.Model) -> tuple[str, ...]:
     record = _parse(model)
     for value in weights(model.graph):
         entry = record.weights.get(value.name or "")
-        set_provenance(value, Provenance.exported(value.name or "") if entry is None else entry.provenance())
+        PROVENANCE.set(value, Provenance.exported(value.name or "") if entry is None else entry.provenance())
     return record.passes
 
 

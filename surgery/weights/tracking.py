@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from surgery.graph.constants import same_numbers
-from surgery.graph.provenance import Provenance, descendant, provenance_of, provenance_or_own, set_provenance
+from surgery.graph.provenance import PROVENANCE, Provenance, descendant, provenance_of, provenance_or_own
 from surgery.graph.weights import stored, weights
 from surgery.weights.record import read_record, write_record
 
@@ -45,9 +45,9 @@ class ProvenanceTracker:
             if not trusted:
                 provenance = self._traced(value, gone)
             if provenance is None or provenance.fresh:
-                set_provenance(value, self._stamped(provenance or Provenance(), name))
+                PROVENANCE.set(value, self._stamped(provenance or Provenance(), name))
             elif not trusted:
-                set_provenance(value, provenance)
+                PROVENANCE.set(value, provenance)
         self._before = {}
 
     def write(self, models: Iterable[ir.Model]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
-from surgery.commands.check.findings import check_model
+from surgery.commands.check.examining import check_model
 from tests.models import batchnorm, f32, i64, noise, parse
 
 REPORTS = Path(__file__).parents[3] / "shared/dla/observed.json"

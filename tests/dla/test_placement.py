@@ -62,7 +62,7 @@ def test_a_pattern_pins_nodes_to_the_gpu():
 def test_a_node_kept_in_fp32_leaves_the_dla():
     model = parse(f"{FOUR} {{ a = Conv(x, w) b = Tanh(a) y = Conv(b, w) }}", w=noise(4, 4, 1, 1))
     placement = place(model, {"convert-dtype": {"to": "fp16", "keep_fp32": ["b"]}}, "place-layers")
-    found = {place.name: (place.device, place.reason) for place in placement.nodes}
+    found = {place.name: (place.device, str(place.reason or "")) for place in placement.nodes}
     assert (found["a"], found["b"]) == (("dla", ""), ("gpu", "it computes in FP32"))
 
 
@@ -109,7 +109,7 @@ BETWEEN = parse(f"{FOUR} {{ a = Conv(x, w) b = Erf(a) c = Relu(b) d = Exp(c) y =
 def test_an_island_with_no_work_goes_to_the_gpu():
     placement = place(BETWEEN)
     assert (devices(placement), placement.segments, pinned(placement)) == ("dla gpu gpu gpu dla", 2, ["c"])
-    assert "round trip" in placement.nodes[2].reason
+    assert "round trip" in placement.nodes[2].reason.text
     assert pinned(place(parse(f"{FOUR} {{ a = Erf(x) b = Relu(a) y = Exp(b) }}"))) == ["b"]
 
 

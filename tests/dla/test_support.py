@@ -132,7 +132,7 @@ def test_runs_on_the_default_target(name):
 
 @pytest.mark.parametrize(("reason", "model"), REFUSED, ids=[reason for reason, _ in REFUSED])
 def test_is_refused_on_the_default_target(reason, model):
-    assert reason in judge(model).reason
+    assert reason in judge(model).text
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_older_targets_run_less(model, refusers):
 
 def test_an_unpublished_op_list_gives_no_verdict_but_its_known_limits_do():
     assert judge(RUNS["relu"], "spark").evidence == "unknown"
-    assert "batch of 2" in judge(case("Relu(x)", "2,4,8,8"), "spark").reason
+    assert "batch of 2" in judge(case("Relu(x)", "2,4,8,8"), "spark").text
 
 
 def test_banks_match_the_worked_example():

@@ -16,7 +16,7 @@ import onnx
 
 from surgery import Pipeline, SurgeryError, audit_log, load_onnx_model
 from surgery.cli.audit import show_audits
-from surgery.commands.check.findings import check_model
+from surgery.commands.check.examining import check_model
 from surgery.deploy.cache import decode_cache, encode_cache
 from surgery.dla.targets.loading import load_target
 from tests.audit import logs
@@ -120,7 +120,7 @@ def manifest(rng, folder):
     data = json.loads(path.read_text())
     key = rng.choice(["build", "build", "output", "placement", "parts" if "parts" in data else "format_version"])
     path.write_text(json.dumps(data | {key: damaged_json(rng, data[key])}))
-    check_model(path.with_name(data["output"]["path"]), cures=False)
+    check_model(path.with_name(data["output"]["path"]), fixes=False)
 
 
 @in_a_folder

@@ -132,7 +132,7 @@ def assert_lowers(model, target, parser):
     on_dla = {place.name for place in done.placement.on("dla")}
     for node in (node for node in done.model.graph if node.name in on_dla):
         found = caveat(node, load_target(target).dla)
-        assert found is None or "Constant layer" in found.reason, (node, found)
+        assert found is None or "Constant layer" in found.text, (node, found)
     parser(result)
     if load_target(target).dla.shuffle_beside_slice:  # else the layers that keep those apart may be placed anew
         assert not lowered(result, target, ["lower-for-dla"]).reports[0].changes

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from surgery import PassManager, SurgeryError
-from surgery.commands.check.findings import check_model
+from surgery.commands.check.examining import check_model
 from surgery.dla.buildable import find_problems
 from surgery.dla.targets.loading import load_target
 from surgery.graph.snapshot import Snapshot

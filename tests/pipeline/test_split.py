@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from surgery import PassManager, VerificationError
-from surgery.pipeline import run as running
+from surgery.passes import final
 from tests.models import feeds_for, i64, noise, ops, parse, run
 
 SHAPE = "float[1,4,8,8]"
@@ -137,14 +137,14 @@ def test_a_failed_write_keeps_every_earlier_file(split, surgery, files, monkeypa
 
 @pytest.mark.parametrize("fault", ["order", "op"])
 def test_a_wrong_chain_fails_verification(monkeypatch, fault):
-    split_model = running.split_model
+    split_model = final.split_model
 
     def faulty(*arguments):
         parts = split_model(*arguments)
         parts[-1].model.graph.node("y").op_type = "Tanh" if fault == "op" else "Erf"
         return parts[::-1] if fault == "order" else parts
 
-    monkeypatch.setattr(running, "split_model", faulty)
+    monkeypatch.setattr(final, "split_model", faulty)
     with pytest.raises(VerificationError, match="chain of parts"):
         PassManager(["place-layers"], split=True).run(ATTENTION)
 

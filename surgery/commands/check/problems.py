@@ -19,14 +19,14 @@ from surgery.report import PassReport
 _CONVERT = "'surgery convert' rewrites it."
 
 
-def inline_and_find_problems(model: ir.Model, target: Target, *, cures: bool) -> dict[ir.Node, Problem]:
-    """Inlines the model's functions, and removes its dead nodes. With `cures`, the passes are tried on a copy."""
+def inline_and_find_problems(model: ir.Model, target: Target, *, fixes: bool) -> dict[ir.Node, Problem]:
+    """Inlines the model's functions, and removes its dead nodes. With `fixes`, the passes are tried on a copy."""
     before = find_problems(model, target) if model.functions else {}
     calls = {node: problem for node, problem in before.items() if node.op_identifier() in model.functions}
     inline_functions(model)
     remove_dead(model.graph)
     problems = find_problems(model, target)
-    if problems and cures:
+    if problems and fixes:
         with contextlib.suppress(SurgeryError):  # each problem then keeps its own cure
             left = _left_by_the_passes(model.clone(), target)
             cured = {node: problem for node, problem in problems.items() if (node.op_type, problem.cause) not in left}

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from surgery.commands.check.findings import examine
+from surgery.commands.check.examining import examine
 from surgery.commands.golden import against_the_reference
 from surgery.commands.report.causes import causes_of
 from surgery.commands.report.chart import chart_of
@@ -41,10 +41,8 @@ def render_report(
     target, placement = needs.target, result.placement
     before, after = result.trace.original.model(), result.model.clone()
     infer_shapes(before)
-    was = examine(before, target, BuildNeeds(target), observer)
-    pins = {place.name: place.reason for place in placement.nodes if place.pinned}
-    now = examine(after, target, needs, observer, cures=bool(placement.on("gpu")), why_pinned=pins)
-    earlier, remaining = causes_of(was, "was", ()), causes_of(now, "now", result.reports)
+    was, now = examine(before, target, observer), examine(after, target, observer, fixes=bool(placement.on("gpu")))
+    earlier, remaining = causes_of(was, "was"), causes_of(now, "now")
     maps = {
         "Before": (describe_placement(was.placement), draw(before.graph, was.placement, earlier)),
         "After": (describe_placement(placement), draw(after.graph, now.placement, remaining)),

@@ -77,6 +77,7 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         target=pipeline.target,
         data=data,
         for_tensorrt=for_tensorrt,
+        dump_passes=settings.dump_passes and pipeline.path(settings.dump_passes),
         verify=settings.verify.model_copy(update={"test_data": test}),
         gpu_fallback=not (settings.build and settings.build.is_strict),
         profile=settings.build.profile if settings.build else None,

@@ -13,8 +13,7 @@ from surgery.deploy.companions import relative
 from surgery.deploy.manifest import FORMAT_VERSION, BuildRecord, FileRecord, Manifest, PartRecord
 from surgery.dla.parts import Part
 from surgery.dla.targets.loading import is_file_name, is_packaged, target_document
-from surgery.passes.base import Pass
-from surgery.passes.catalog import is_builtin
+from surgery.passes.base import Pass, is_builtin
 from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.result import Result
@@ -30,7 +29,7 @@ _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 
 def describe_run(pipeline: Definition, output: Path, source: Source, result: Result, build: BuildRecord) -> Manifest:
     """Returns the manifest, still without the hashes of the output. It holds no times, and its paths are relative."""
-    settings = pipeline.settings.model_dump(mode="json", exclude={"passes"}, exclude_none=True)
+    settings = pipeline.settings.model_dump(mode="json", exclude={"passes", "dump_passes"}, exclude_none=True)
     sections: dict[str, Any] = {"input": settings, "output": settings, "data": settings}
     sections |= {
         "target": is_file_name(settings["target"]) and settings,
@@ -57,7 +56,7 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
         "tools": {"dla-surgery": __version__} | _library_versions(),
         "passes": [_pass_record(report) for report in result.reports],
         "verification": {"verified": False} if result.verification is None else result.verification.summary(),
-        "placement": result.placement.summary() | {"loadables": len(result.placement.loadables)},
+        "placement": result.placement.summary(),
         "build": build,
         "output": {"path": output.name, "sha256": "", "external_data": {}},
         "weights": [weight.summary() for weight in list_weights(result.model)],

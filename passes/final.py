@@ -1,0 +1,171 @@
+"""The final passes, which follow a pipeline's own as its settings imply. A user never lists them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from surgery.data.sampling import Sampler
+from surgery.dla.io import IoMapping
+from surgery.dla.parts import Part
+from surgery.dla.placement import Place, Placement
+from surgery.errors import SurgeryError, listing
+from surgery.graph.interface import Interface
+from surgery.graph.snapshot import Snapshot
+from surgery.passes.adapting import adapt_io, require_static, restored
+from surgery.passes.base import Context, Pass
+from surgery.passes.prediction import predict
+from surgery.passes.quantizing.options import Int8Options
+from surgery.passes.quantizing.qdq import is_quantized_in_any_way
+from surgery.passes.quantizing.selection import Int8Selector, complete_scales
+from surgery.passes.splitting import split_model
+from surgery.quant.outcome import Quantization
+from surgery.reasons import Code
+from surgery.report import Observer, PassReport
+from surgery.verify.verifier import Verifier
+from surgery.weights.freezing import Freezing
+
+
+@dataclass(kw_only=True)
+class RunContext(Context):
+    """The context of a whole run, which the final passes and the instruments share."""
+
+    observer: Observer
+    data: Sampler
+    test_data: Sampler
+    interface: Interface  # the inputs and outputs that the model must keep
+    reference: Snapshot  # what the result must compute: the original, unless a pass changed that on purpose
+    reports: list[PassReport] = field(default_factory=list)
+    places: dict[ir.Node, Place] = field(default_factory=dict)  # of the nodes that TensorRT does not fold away
+    placement: Placement | None = None
+    fp32_nodes: frozenset[str] = frozenset()
+    int8: Quantization | None = None
+    io: IoMapping | None = None
+    parts: list[Part] = field(default_factory=list)
+    frozen: Freezing | None = None
+
+    def record_placement(self, model: ir.Model) -> None:
+        found = predict(model, self.target)
+        self.places = {node: place for node, place in found.places.items() if not place.is_due_to(Code.FOLDED)}
+        self.placement = found.placement()
+
+
+class FinalPass(Pass):
+    """The instruments leave such a pass alone, except as these attributes ask."""
+
+    follows_verification: ClassVar[bool] = True
+    """The passes before it are verified first."""
+    edits_model: ClassVar[bool] = False
+    """The model's record of passes gets its title, and ONNX's checker runs after it."""
+    checks_validity: ClassVar[bool] = False
+    """ONNX's checker runs after it, although it edits no node."""
+    is_verified: ClassVar[bool] = False
+    """Its `verify` is called after it has run."""
+
+    def check_input(self, model: ir.Model, context: RunContext) -> None:
+        """Raises, before any pass has run, if it is already certain that this one cannot."""
+
+    def verify(self, model: ir.Model, context: RunContext, verifier: Verifier) -> None:
+        raise NotImplementedError
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        raise NotImplementedError
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        assert isinstance(context, RunContext)
+        self.finish(model, context)
+
+
+class _Int8Pass(FinalPass):
+    calibration: Int8Options | None = None  # the options of the pipeline's calibrate pass, if it has one
+
+    def has_work(self, model: ir.Model, context: Context) -> bool:
+        return self.calibration is not None or context.stripped_qdq
+
+
+class CompleteScales(_Int8Pass):
+    """Gives scales to the tensors that passes have made since calibrate or strip-qdq."""
+
+    strips_qdq: bool
+
+    def check_input(self, model: ir.Model, context: RunContext) -> None:
+        has_scales = self.strips_qdq and is_quantized_in_any_way(model)
+        if self.calibration is not None and not (context.real_data or has_scales):
+            raise SurgeryError(
+                "INT8 needs real samples: scales measured on noise give a model that builds, runs and is wrong. "
+                "Give some with --data or 'data', such as a few hundred of the images that it will see."
+            )
+        if context.test_data.is_real and self.calibration is None and not has_scales:
+            context.observer.notice("verify.test_data is for judging INT8, and this run has none, so it is not used.")
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        context.samples = context.samples or (context.data.of(model) if context.real_data else None)
+        complete_scales(model, context, self.calibration)
+
+
+class SelectInt8(_Int8Pass):
+    """Chooses the layers that compute in INT8. The model stays float until ApplyInt8."""
+
+    simulates: bool
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        selector = Int8Selector(model, context, context.places, self.calibration or Int8Options(), context.observer)
+        samples = (context.samples or context.data.of(model)) if self.simulates else None
+        test = context.test_data.of(model) if context.test_data.is_real else None
+        context.int8 = selector.choose(context.reference, samples, test)
+
+
+class AdaptIO(FinalPass):
+    """Makes the inputs and outputs FP16 and rank 4, which the DLA reads and writes by itself."""
+
+    pass_name: ClassVar[str] = "io"
+    edits_model: ClassVar[bool] = True
+    is_verified: ClassVar[bool] = True
+    inputs_may_change: bool
+
+    def check_input(self, model: ir.Model, context: RunContext) -> None:
+        if not self.inputs_may_change:
+            require_static(model)
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        context.io, context.int8 = adapt_io(model, context.target, context.int8)
+        context.record_placement(model)
+        if misfits := context.io.misfits():
+            context.observer.notice(
+                f"{listing(map(repr, misfits))} cannot be FP16 in rank 4, because a plugin op makes it, the model "
+                "needs it in another type, or its shape is not known. The DLA cannot take it by itself."
+            )
+
+    def verify(self, model: ir.Model, context: RunContext, verifier: Verifier) -> None:
+        assert context.io is not None
+        verifier.record(self.title(), restored(model, context.io), "Use 'io: keep', and please report this.", 0.0)
+        verifier.check()
+
+
+class Split(FinalPass):
+    """Cuts the model into a chain of parts: one for each DLA subgraph, and the GPU's between them."""
+
+    is_verified: ClassVar[bool] = True
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        context.observer.working("Splitting")
+        context.parts = split_model(model, context.target)
+
+    def verify(self, model: ir.Model, context: RunContext, verifier: Verifier) -> None:
+        verifier.check_chain([restored(part.model, context.io) if context.io else part.model for part in context.parts])
+
+
+class ApplyInt8(_Int8Pass):
+    """Corrects the biases of the INT8 layers and writes any Q/DQ, in the model and in each of its parts."""
+
+    edits_model: ClassVar[bool] = True
+
+    def title(self) -> str:
+        return "strip-qdq" if self.calibration is None else "calibrate"
+
+    def finish(self, model: ir.Model, context: RunContext) -> None:
+        assert context.int8 is not None
+        for each in (model, *(part.model for part in context.parts if part.model is not model)):
+            context.int8.apply(each, context.target)

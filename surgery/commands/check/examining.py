@@ -1,0 +1,122 @@
+"""Examines a model as it is. The model is never run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from surgery.commands.check.findings import Finding, Findings
+from surgery.commands.check.fixes import try_the_passes
+from surgery.commands.check.problems import inline_and_find_problems
+from surgery.data.preparing import prepare
+from surgery.deploy.needs import BuildNeeds, read_build_needs
+from surgery.dla.buildable import Problem, describe
+from surgery.dla.int8 import QDQ_PLACEMENT
+from surgery.dla.placement import Place
+from surgery.dla.target import Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import TargetLike, load_target
+from surgery.errors import SurgeryError
+from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.nodes import label, subgraphs, walk
+from surgery.passes.prediction import fold_constants, fuses_qdq, predict
+from surgery.passes.quantizing.stripping import fuse_qdq
+from surgery.passes.simplifying.naming import name_nodes
+from surgery.reasons import Code, Reason
+from surgery.report import Observer
+from surgery.storage.load import load_source
+
+_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest pins it there")
+_FP32_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest says so")
+
+
+class _Notices(Observer):
+    def __init__(self) -> None:
+        self.sentences: list[str] = []
+
+    def notice(self, sentence: str) -> None:
+        self.sentences.append(sentence)
+
+
+def check_model(
+    path: str | os.PathLike[str],
+    *,
+    target: TargetLike | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    data: str | None = None,
+    observer: Observer | None = None,
+    default_target: str = DEFAULT_TARGET,
+    fixes: bool = True,
+) -> Findings:
+    """The manifest beside a converted model gives its target and its pins. The model is never run."""
+    observer, notices = observer or Observer(), _Notices()
+    platform = None if target is None else load_target(target)
+    observer.working("Loading the model")
+    source, needs = load_source(path), BuildNeeds(load_target(default_target))
+    try:
+        needs = read_build_needs(source) or needs
+    except SurgeryError as problem:
+        notices.notice(f"The manifest is ignored. {problem}")
+    model, platform = source.model, platform or needs.target
+    prepare(model, shapes or {}, notices, data)
+    constrain(model, needs.gpu_nodes, needs.fp32_nodes)
+    findings = examine(model, platform, observer, fixes=fixes)
+    return replace(findings, notices=[*notices.sentences, *findings.notices])
+
+
+def constrain(model: ir.Model, gpu_nodes: Collection[str], fp32_nodes: Collection[str]) -> None:
+    """Gives the nodes of a loaded model the constraints that a manifest or a build plan lists by name."""
+    on_gpu, in_fp32 = set(gpu_nodes), set(fp32_nodes)
+    for node in model.graph:
+        if label(node) in in_fp32:
+            KEEP_FP32.set(node, _FP32_IN_MANIFEST)
+        elif label(node) in on_gpu:
+            KEEP_ON_GPU.set(node, _IN_MANIFEST)
+
+
+def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True) -> Findings:
+    """Inlines the functions of a prepared model, and names its nodes. Finding the `fixes` takes most of the time."""
+    problems = inline_and_find_problems(model, target, fixes=fixes)
+    notices = [*describe(problems, target), *[QDQ_PLACEMENT] * fuses_qdq(model, target)]
+    observer.working("Predicting")
+    names = {node: label(node) for node in model.graph}
+    consumers = {node: next((each for value in node.outputs for each in value.consumers()), None) for node in names}
+    if fuses_qdq(model, target):
+        fuse_qdq(model)
+    fold_constants(model)
+    name_nodes(model)  # names may repeat, and the trial of the passes follows nodes by theirs
+    prediction = predict(model, target)
+    lost = {node for each in prediction.partition.past_the_limit() for node in prediction.own(each.nodes)}
+    found = {
+        node: Finding(
+            replace(place, name=names.get(node, place.name)), past_the_limit=node in lost, addressed_as=place.name
+        )
+        for node, place in prediction.places.items()
+    }
+    converted = None
+    if target.dla is not None and fixes:
+        observer.working("Trying the passes")
+        try:
+            converted = try_the_passes(model, target, found)
+        except SurgeryError as problem:
+            notices.append(f"The passes could not be tried, so none is suggested. {problem}")
+    for node in reversed([node for node in names if node not in found and node.op_type != "Constant"]):
+        device = found[consumer].place.device if (consumer := consumers[node]) and consumer in found else "io"
+        folded = Reason(Code.FOLDED, "TensorRT folds it into a constant")
+        found[node] = Finding(Place(names[node], node.op_type, device, folded))
+    found = {node: found[node] for node in names if node in found}
+    nodes = [_with_problem(each, node, problems) for node, each in found.items()] if problems else [*found.values()]
+    return Findings(target, prediction.placement(), nodes, converted, notices, buildable=not problems)
+
+
+def _with_problem(finding: Finding, node: ir.Node, problems: Mapping[ir.Node, Problem]) -> Finding:
+    """A node that cannot be built, or that holds one in its body, is not just said to run on the GPU."""
+    place, nodes = finding.place, (node, *(held for body in subgraphs(node) for held in walk(body)))
+    problem = next(filter(None, map(problems.get, nodes)), None)
+    if problem is not None and problem.kind == "rejected" and place.device == "gpu":
+        why = Reason(Code.UNBUILDABLE, f"TensorRT cannot build it, because {problem.cause}")
+        place = replace(place, reason=replace(why, evidence=place.reason.evidence if place.reason else None))
+    return replace(finding, place=place, problem=problem)

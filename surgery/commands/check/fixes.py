@@ -1,0 +1,86 @@
+"""Tries the passes of `convert` on a copy of a model, to learn which of them moves each node to the DLA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from surgery.commands.check.findings import Finding
+from surgery.dla.devices import full_precision_nodes, is_quantized
+from surgery.dla.partition import Policy
+from surgery.dla.placement import Placement
+from surgery.dla.profitability import is_attention
+from surgery.dla.target import Target
+from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.nodes import VIEWS, connected, is_op, label
+from surgery.graph.origins import SOURCE_NODE
+from surgery.graph.shapes import dynamic_inputs
+from surgery.passes.approximating.finding import find_sites
+from surgery.passes.base import Context
+from surgery.passes.catalog import Approximate, ConvertDtype, FoldBatchnorm, LowerForDla, Simplify, StripQdq
+from surgery.passes.placement import profitable_policy
+from surgery.passes.prediction import predict
+from surgery.reasons import Code
+from surgery.report import PassReport
+
+PIN_SHAPES = "--shape"
+_OTHER_FLOATS = {ir.DataType.DOUBLE, ir.DataType.BFLOAT16}
+
+
+def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding]) -> Placement | None:
+    """Enters in `found` the pass that helps each node. Returns the placement after all, if that can be predicted."""
+    fallbacks = {label(node): node for node, each in found.items() if _could_be_better(each)}
+
+    def fixed(names: Iterable[str], by: str) -> None:
+        for name in list(names):
+            node = fallbacks.pop(name)
+            found[node] = replace(found[node], help=by)
+
+    if dynamic_inputs(model):
+        fixed(fallbacks, PIN_SHAPES)
+        return None
+    kept = set(map(label, full_precision_nodes(model, strongly_typed=False)))  # FP32 on purpose, among other types
+    fallbacks = {name: node for name, node in fallbacks.items() if name not in kept}
+    fixed((name for name, node in fallbacks.items() if _needs_fp16(node, found[node])), ConvertDtype.pass_name)
+
+    trial, approximable = model.clone(), set[str]()
+    context = Context(target, PassReport(""), off_dla=(*map(label, filter(KEEP_ON_GPU.get, model.graph)), *kept))
+    for node in trial.graph:
+        KEEP_FP32.clear(node)  # convert-dtype decides that anew
+    strips = [StripQdq()] if is_quantized(model) and not target.strongly_typed else []
+    for step in (*strips, Simplify(keep_fused=True), FoldBatchnorm(), lowering := LowerForDla()):
+        context = replace(context, report=PassReport(step.pass_name))
+        if step.unmet_precondition(trial, context) is None:
+            if step is lowering:
+                approximable = {label(node) for site in find_sites(trial.graph) for node in site.nodes}
+            step.run(trial, context)
+        fixed(fallbacks.keys() - _still_falling_back(trial, target), step.pass_name)
+    for name, node in fallbacks.items():
+        found[node] = replace(found[node], declined=context.report.left_alone.get(name))
+    if any(value.dtype in _OTHER_FLOATS for node in model.graph for value in node.outputs):
+        return None
+    converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True)).placement()
+    if not (converted.advice and any(map(is_attention, trial.graph))):  # attention would still cut it up
+        fixed(approximable & fallbacks.keys(), Approximate.pass_name)
+    return converted
+
+
+def _could_be_better(finding: Finding) -> bool:
+    place = finding.place
+    falls_back = place.device == "gpu" and not place.pinned and not finding.folded
+    return falls_back or place.caveat is not None or place.is_due_to(Code.NEEDS_FP32)
+
+
+def _needs_fp16(node: ir.Node, finding: Finding) -> bool:
+    return finding.place.is_due_to(Code.NEEDS_FP32) or any(value.dtype in _OTHER_FLOATS for value in connected(node))
+
+
+def _still_falling_back(model: ir.Model, target: Target) -> Iterator[str]:
+    """Yields the names of the nodes that are on the GPU or have a caveat, or of those that they were rewritten from."""
+    for node, place in predict(model, target, Policy(fp16_follows=True)).partition.places.items():
+        origin = SOURCE_NODE.get(node)
+        leads_to_an_op = origin is not None and is_op(node, *VIEWS) and origin.op_type not in (*VIEWS, "Transpose")
+        if (place.device == "gpu" and not leads_to_an_op) or place.caveat:
+            yield label(node) if origin is None else origin.name

@@ -1,0 +1,103 @@
+"""Restores annotations after code that rebuilds a graph, or that replaces nodes without the rewrite driver."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from surgery.graph.annotations import is_constrained, propagate, propagate_constraints
+from surgery.graph.constants import live_reads
+from surgery.graph.nodes import values
+
+
+class _Names(NamedTuple):
+    node: str | None
+    inputs: list[str | None]
+    outputs: list[str | None]
+
+
+class NamedTensors:
+    """The tensors of a graph by their present names. A later tensor of the same name is the same tensor."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._tensors = {value.name: value for value in values(graph) if value.name}
+
+    def restore(self, graph: ir.Graph) -> None:
+        for value in values(graph):
+            if (old := self._tensors.get(value.name or "", value)) is not value:
+                propagate(old, value, overwrite=False)
+
+
+class NamedNodes(NamedTensors):
+    """The same for the nodes too. A later node of the same op is the same node if it has its name or its result."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(graph)
+        self._nodes = {
+            node: _Names(node.name, [v.name for v in live_reads(node)], [v.name for v in node.outputs if v.name])
+            for node in graph
+        }
+
+    def restore(self, graph: ir.Graph) -> None:
+        super().restore(graph)
+        gone = {node: names for node, names in self._nodes.items() if node.graph is not graph}
+        uses = Counter(names.node for names in self._nodes.values())
+        by_name = {(node.op_type, names.node): node for node, names in gone.items() if uses[names.node] == 1}
+        by_result = {name: node for node, names in gone.items() for name in names.outputs[:1]}
+        added: dict[ir.Node, None] = {}
+        for node in (node for node in graph if node not in self._nodes):
+            old = by_result.get(node.outputs[0].name) or by_name.get((node.op_type, node.name or ""))
+            if old is not None:
+                propagate(old, node, overwrite=False)
+            if old is None or old.op_type != node.op_type:
+                added[node] = None
+        self._constrain(added, graph)
+
+    def _constrain(self, added: dict[ir.Node, None], graph: ir.Graph) -> None:
+        """A group of added nodes takes the constraints of each node that it may stand for, even where that is unsure.
+
+        It stands for a node whose result it computes. If that name is gone, it may stand for any node that read the
+        same tensor. If those names are gone too, nothing tells the groups apart, and all take the constraint.
+        """
+        constrained = {node: names for node, names in self._nodes.items() if is_constrained(node)}
+        if not (added and constrained):
+            return
+        groups = list(self._groups(added))
+        writers = {value.name: index for index, group in enumerate(groups) for n in group for value in n.outputs}
+        readers: dict[str | None, set[int]] = {}
+        for index, group in enumerate(groups):
+            for value in (value for node in group for value in live_reads(node)):
+                readers.setdefault(value.name, set()).add(index)
+        present, kept = (
+            {value.name for value in values(graph)},
+            {node.name for node in graph if node.name and node not in added},
+        )
+        sources, unplaced = [list[ir.Node]() for _ in groups], []
+        for node, names in constrained.items():
+            found = {writers[name] for name in names.outputs if name in writers}
+            if present.isdisjoint(names.outputs) and node.graph is not graph and names.node not in kept:
+                found = {index for name in names.inputs for index in readers.get(name, ())}
+                unplaced += [node] * present.isdisjoint(names.inputs)
+            for index in found:
+                sources[index].append(node)
+        for group, own in zip(groups, sources, strict=True):
+            propagate_constraints(own, group)
+        propagate_constraints(unplaced, added)
+
+    def _groups(self, added: Iterable[ir.Node]) -> Iterator[list[ir.Node]]:
+        """Yields the groups of added nodes that tensors with new names connect."""
+        unseen, visited = dict.fromkeys(added), set[ir.Value]()
+        while unseen:
+            group = [unseen.popitem()[0]]
+            for node in group:
+                for value in (*live_reads(node), *node.outputs):
+                    if value.name not in self._tensors and value not in visited:
+                        visited.add(value)
+                        for other in (value.producer(), *value.consumers()):
+                            if other is not None and other in unseen:
+                                del unseen[other]
+                                group.append(other)
+            yield group

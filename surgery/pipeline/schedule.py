@@ -1,0 +1,66 @@
+"""Completes a pipeline's list of passes with the final passes that its settings imply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from surgery.data.profile import Range
+from surgery.passes import legalizing
+from surgery.passes.base import Context, Pass, builtin, is_builtin
+from surgery.passes.catalog import Calibrate, Extract, Legalize, Simplify, StripQdq
+from surgery.passes.final import AdaptIO, ApplyInt8, CompleteScales, FinalPass, SelectInt8, Split
+from surgery.passes.sequence import sets_a_precision
+from surgery.pipeline.requirements import CheckBuildable, CheckPlacement, CheckProfile
+from surgery.pipeline.settings import Work
+
+
+@builtin
+class _LegalizeIfNeeded(Legalize):
+    def has_work(self, model: ir.Model, context: Context) -> bool:
+        return legalizing.has_work(model, context, keep_qdq=self.keep_qdq)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    passes: list[Pass]  # the pipeline's own, and then legalize
+    final_passes: list[FinalPass]
+    check_build_after: Pass | None  # the first pass after which a node that cannot be built is there to stay
+
+
+def calibration_in(passes: Sequence[Pass]) -> Calibrate | None:
+    return next((step for step in passes if isinstance(step, Calibrate)), None)
+
+
+def simulates_int8(passes: Sequence[Pass], work: Work) -> bool:
+    """An accuracy goal is checked even where verification is off."""
+    return work.verify.enabled or bool((calibration := calibration_in(passes)) and calibration.bounds)
+
+
+def schedule(
+    passes: Sequence[Pass], work: Work, profile: dict[str, Range], gpu_fallback: bool, for_tensorrt: bool
+) -> Schedule:
+    """The INT8 layers are chosen before the model is adapted and split, and are written into the parts afterwards."""
+    strict = for_tensorrt and sets_a_precision(passes) and not work.split  # parts may be built where the whole cannot
+    calibration = calibration_in(passes)
+    inputs_may_change = any(step.effect == "changes" and not step.is_simulated for step in passes)
+    final = [
+        CheckBuildable(strict=strict, in_parts=work.split) if for_tensorrt else None,
+        CheckProfile(profile=profile) if profile else None,
+        CompleteScales(calibration=calibration, strips_qdq=any(isinstance(step, StripQdq) for step in passes)),
+        CheckPlacement(require=work.require, gpu_fallback=gpu_fallback, in_parts=work.split),
+        SelectInt8(calibration=calibration, simulates=simulates_int8(passes, work)),
+        AdaptIO(inputs_may_change=inputs_may_change) if work.io == "dla" else None,
+        Split() if work.split else None,
+        ApplyInt8(calibration=calibration),
+    ]
+    closing = [_LegalizeIfNeeded(keep_qdq=not sets_a_precision(passes))] if for_tensorrt else []
+    settled = max((index + 1 for index, step in enumerate(passes) if _may_remove_nodes(step)), default=0)
+    simplify = next((step for step in passes[settled:] if strict and isinstance(step, Simplify)), None)
+    return Schedule([*passes, *closing], [step for step in final if step is not None], simplify)
+
+
+def _may_remove_nodes(step: Pass) -> bool:
+    return isinstance(step, Extract) or not is_builtin(step)
