@@ -15,15 +15,13 @@ from surgery.data.preparing import prepare
 from surgery.deploy.needs import BuildNeeds, read_build_needs
 from surgery.dla.buildable import Problem, describe
 from surgery.dla.int8 import QDQ_PLACEMENT
-from surgery.dla.placement import Place
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import TargetLike, load_target
 from surgery.errors import SurgeryError
 from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
 from surgery.graph.nodes import label, subgraphs, walk
-from surgery.passes.prediction import fold_constants, fuses_qdq, predict
-from surgery.passes.quantizing.stripping import fuse_qdq
+from surgery.passes.prediction import fuses_qdq, predict
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.reasons import Code, Reason
 from surgery.report import Observer
@@ -83,17 +81,11 @@ def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool 
     notices = [*describe(problems, target), *[QDQ_PLACEMENT] * fuses_qdq(model, target)]
     observer.working("Predicting")
     names = {node: label(node) for node in model.graph}
-    consumers = {node: next((each for value in node.outputs for each in value.consumers()), None) for node in names}
-    if fuses_qdq(model, target):
-        fuse_qdq(model)
-    fold_constants(model)
     name_nodes(model)  # names may repeat, and the trial of the passes follows nodes by theirs
     prediction = predict(model, target)
     lost = {node for each in prediction.partition.past_the_limit() for node in prediction.own(each.nodes)}
     found = {
-        node: Finding(
-            replace(place, name=names.get(node, place.name)), past_the_limit=node in lost, addressed_as=place.name
-        )
+        node: Finding(replace(place, name=names[node]), past_the_limit=node in lost, addressed_as=place.name)
         for node, place in prediction.places.items()
     }
     converted = None
@@ -103,11 +95,6 @@ def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool 
             converted = try_the_passes(model, target, found)
         except SurgeryError as problem:
             notices.append(f"The passes could not be tried, so none is suggested. {problem}")
-    for node in reversed([node for node in names if node not in found and node.op_type != "Constant"]):
-        device = found[consumer].place.device if (consumer := consumers[node]) and consumer in found else "io"
-        folded = Reason(Code.FOLDED, "TensorRT folds it into a constant")
-        found[node] = Finding(Place(names[node], node.op_type, device, folded))
-    found = {node: found[node] for node in names if node in found}
     nodes = [_with_problem(each, node, problems) for node, each in found.items()] if problems else [*found.values()]
     return Findings(target, prediction.placement(), nodes, converted, notices, buildable=not problems)
 

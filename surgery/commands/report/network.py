@@ -47,14 +47,12 @@ class Map:
 def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
     by_name = {place.name: place for place in placement.nodes if not place.is_due_to(Code.FOLDED)}
     places = {node: by_name[label(node)] for node in graph if label(node) in by_name}
-    sources = {
-        node: [
-            each
-            for each in dict.fromkeys(value.producer() for value in reads(node))
-            if each is not None and each in places
-        ]
-        for node in places
-    }
+    sources: dict[ir.Node, list[ir.Node]] = {}
+    for node in graph:  # an edge leads through the nodes that TensorRT folds away, such as Q/DQ
+        producers = [each for value in reads(node) if (each := value.producer()) is not None]
+        found = (each for one in producers for each in ([one] if one in places else sources.get(one, ())))
+        sources[node] = list(dict.fromkeys(found))
+    sources = {node: sources[node] for node in places}
     loadable = {name: number for number, names in enumerate(placement.loadables, 1) for name in names}
     pitch, spots, height = _wrap(_columns(sources))
     size, anchors = pitch - max(2, pitch // 3), {cause.key: cause.anchor for cause in reversed(causes)}
