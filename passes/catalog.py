@@ -78,7 +78,7 @@ class ConvertDtype(Pass):
 
     pass_name: ClassVar[str] = "convert-dtype"
     failure_hint: ClassVar[str] = (
-        "The search found no cure short of keeping every convolution in FP32. Give real samples with --data, name "
+        "The search found no fix short of keeping every convolution in FP32. Give real samples with --data, name "
         "nodes with --keep-fp32, or use --precision keep. To accept this error, set verify.tolerance."
     )
     effect: ClassVar[Effect] = "approximate"
@@ -191,7 +191,7 @@ class Calibrate(Pass, Int8Options):
 
     A target up to JetPack 6 gets a float model and a calibration cache, and a strongly typed one gets
     Q/DQ. The result is simulated on samples that were not used to calibrate. If it misses the goal,
-    the cheapest layers that cure that go back to FP16. With no goal given, it is 20 dB at each output.
+    the cheapest layers that fix that go back to FP16. With no goal given, it is 20 dB at each output.
     """
 
     pass_name: ClassVar[str] = "calibrate"

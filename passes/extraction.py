@@ -44,12 +44,12 @@ def _named(name: str, tensors: Mapping[str, ir.Value], graph: ir.Graph) -> ir.Va
     if name not in tensors:
         node = next((node for node in graph if node.name == name), None)
         computed = (each for each, value in tensors.items() if not is_constant(value))
-        cure = (
+        fix = (
             f"{suggest(name, computed)} Earlier passes may rename or remove tensors, so extract is best put first."
             if node is None
             else f"That is a node: name its output, {listing(repr(value.name) for value in node.outputs)}."
         )
-        raise SurgeryError(f"extract finds no tensor '{name}'. {cure}")
+        raise SurgeryError(f"extract finds no tensor '{name}'. {fix}")
     if tensors[name].type is None:
         raise SurgeryError(f"The type of '{name}' is not known, as it follows a plugin op. Cut at another tensor.")
     return tensors[name]

@@ -1,4 +1,4 @@
-"""The errors that users see. Each message names the cause and the cure."""
+"""The errors that users see. Each message names the cause and the fix."""
 
 from __future__ import annotations
 

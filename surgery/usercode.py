@@ -46,12 +46,12 @@ def _import(where: str, folder: Path, role: str) -> ModuleType:
         _search_last(path.parent if where.endswith(".py") else folder)
         return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
     except (Exception, SystemExit) as problem:
-        cure = (
+        fix = (
             "Install what is missing, or correct the name."
             if isinstance(problem, ImportError)
             else "Correct that code."
         )
-        raise SurgeryError(f"Cannot import {where}: {describe(problem)}. {cure}") from problem
+        raise SurgeryError(f"Cannot import {where}: {describe(problem)}. {fix}") from problem
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and the cost model accepts the cure.
+"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and the cost model accepts the fix.
 
 Whether a rewrite joins anything depends on all the others. So the pass lowers a copy, judges it,
 and lowers again without the rewrites that were unprofitable.
@@ -48,7 +48,7 @@ def obstacle(model: ir.Model, target: Target) -> str | None:
         return f"the DLA needs static shapes. Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'"
     if is_quantized(model) and not target.strongly_typed:
         return (
-            f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA. --precision int8 or strip-qdq cures that"
+            f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA. --precision int8 or strip-qdq fixes that"
         )
     return None
 

@@ -179,7 +179,7 @@ class Lowerer:
 
 
 def _need_progress(b: LoweringBuilder, root: ir.Node) -> None:
-    """Other rules may cure what a rule leaves, but it must not leave its own op refused."""
+    """Other rules may fix what a rule leaves, but it must not leave its own op refused."""
     for node in b.nodes:
         if node.op_type == root.op_type and (found := unsupported_reason(node, b.dla, b.opsets)) is not None:
             raise MatchFailure(found)

@@ -202,14 +202,14 @@ class Int8Selector:
             prices = {layer: CostModel(self.context.target).dla_seconds(layer.nodes) for layer in layers}
             if (moved := frozenset(cheapest_set(harm, prices, lambda some: goal.is_met(accuracy(some))))) != every:
                 return moved
-        cure = "Give real samples with --data"
+        fix = "Give real samples with --data"
         if self.context.real_data:
-            cure = "Check the samples and their preprocessing, set another goal with --min-snr, --min-top1 or a metric"
+            fix = "Check the samples and their preprocessing, set another goal with --min-snr, --min-top1 or a metric"
         raise VerificationError(
             f"The accuracy goal ({goal.describe()}) cannot be met with any layer in INT8.\n"
             f"Simulated in INT8: {accuracy(frozenset()).describe()}.\n"
             f"Simulated in FP16: {accuracy(every).describe()}.\n"
-            f"Nothing was written. {cure}, or use --precision fp16."
+            f"Nothing was written. {fix}, or use --precision fp16."
         )
 
 

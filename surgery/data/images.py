@@ -79,8 +79,8 @@ def _frame(spec: Input, data: Data) -> _Frame:
         raise SurgeryError(f"{subject}, which is not an image. {_LOADER}")
     first, last = sizes[-3] in (1, 3), sizes[-1] in (1, 3)
     if data.layout is None and first == last:
-        cure = "Give 'data' a layout, nchw or nhwc." if first or None in sizes[-3:] else _LOADER
-        raise SurgeryError(f"{subject}, so it is not clear where an image's 1 or 3 channels go. {cure}")
+        fix = "Give 'data' a layout, nchw or nhwc." if first or None in sizes[-3:] else _LOADER
+        raise SurgeryError(f"{subject}, so it is not clear where an image's 1 or 3 channels go. {fix}")
     channels_last = last if data.layout is None else data.layout == "nhwc"
     channels, height, width = (sizes[-1], *sizes[-3:-1]) if channels_last else sizes[-3:]
     channels = 1 if data.channels == "gray" or (data.channels is None and channels == 1) else 3

@@ -99,10 +99,8 @@ def _by_input(source: str, arrays: Mapping[str, _Numbers], inputs: Sequence[Inpu
             names = listing(spec.name for spec in inputs)
             raise SurgeryError(f"{source} holds one array, but the model takes {names}. Give one under each name.")
         if spec.name not in arrays:
-            cure = f"It holds {listing(arrays)}. {suggest(spec.name, arrays)}" if arrays else "It is empty."
-            raise SurgeryError(
-                f"{source} has no array for input '{spec.name}'. {cure} Name each array after its input."
-            )
+            fix = f"It holds {listing(arrays)}. {suggest(spec.name, arrays)}" if arrays else "It is empty."
+            raise SurgeryError(f"{source} has no array for input '{spec.name}'. {fix} Name each array after its input.")
     return arrays
 
 

@@ -21,7 +21,7 @@ from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
 
-_CURE = "Give samples of the new inputs instead, under their names."
+_FIX = "Give samples of the new inputs instead, under their names."
 
 
 class Sampler:
@@ -74,11 +74,11 @@ def samples_past_a_cut(model: ir.Model, samples: Samples, names: Sequence[str]) 
         try:
             with open_runner(snapshot, Stubs(), lambda whole, *_: _named(whole, names)) as runner:
                 if runner.left_out:
-                    raise SurgeryError(f"The data cannot be carried through a plugin op to extract's inputs. {_CURE}")
+                    raise SurgeryError(f"The data cannot be carried through a plugin op to extract's inputs. {_FIX}")
                 for feeds in samples():
                     yield {**feeds, **runner.run(feeds)}
         except RunError as problem:
-            raise SurgeryError(f"The data cannot be carried to extract's inputs: {problem}. {_CURE}") from None
+            raise SurgeryError(f"The data cannot be carried to extract's inputs: {problem}. {_FIX}") from None
 
     return carried
 

@@ -55,8 +55,8 @@ def find_tensorrt() -> TensorRT:
         importlib.import_module("polygraphy.config").USE_TENSORRT_RTX = package == "tensorrt_rtx"  # type: ignore[attr-defined]
         return TensorRT(trt, importlib.import_module("polygraphy.backend.trt"))
     except (ImportError, OSError) as problem:
-        cure = NO_DLA_COMPILER if DLA_COMPILER in str(problem) else "Reinstall it, or uninstall it to use another."
-        raise SurgeryError(f"Cannot load {package}: {brief(problem)}. {cure}") from None
+        fix = NO_DLA_COMPILER if DLA_COMPILER in str(problem) else "Reinstall it, or uninstall it to use another."
+        raise SurgeryError(f"Cannot load {package}: {brief(problem)}. {fix}") from None
 
 
 def check_can_build(tensorrt: TensorRT, *, use_dla: bool, dla_core: int) -> None:

@@ -31,11 +31,11 @@ def load_engine(path: Path) -> Engine:
     except OSError as problem:
         raise SurgeryError(f"Cannot read the engine {path}: {brief(problem)}. Check the path.") from None
     tensorrt = find_tensorrt()
-    cure = (
+    fix = (
         "An engine runs only on the kind of GPU, and with the TensorRT, that built it. Compare there; or convert with "
         "--golden, and run the line that it prints there."
     )
-    with logged(f"{tensorrt.name} cannot load {path.name} on this machine", cure):
+    with logged(f"{tensorrt.name} cannot load {path.name} on this machine", fix):
         engine = tensorrt.backend.engine_from_bytes(content)
         found = Engine(tensorrt.backend.TrtRunner(engine), [], [], {})
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):

@@ -104,11 +104,11 @@ def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:
     """From the calibration cache beside a model, if its build needs one."""
     if needs.cache_sha256 is None:
         return None
-    path, cure = cache_path(needs.whole or source.path), "Copy it along with the model, or convert the model again."
+    path, fix = cache_path(needs.whole or source.path), "Copy it along with the model, or convert the model again."
     try:
         content = path.read_bytes()
     except OSError as problem:
-        raise SurgeryError(f"Cannot read the calibration cache {path}: {brief(problem)}. {cure}") from None
+        raise SurgeryError(f"Cannot read the calibration cache {path}: {brief(problem)}. {fix}") from None
     if hashlib.sha256(content).hexdigest() != needs.cache_sha256:
-        raise SurgeryError(f"{path} is not the calibration cache that was written for {source.path.name}. {cure}")
+        raise SurgeryError(f"{path} is not the calibration cache that was written for {source.path.name}. {fix}")
     return Quantization(False, decode_cache(content, str(path)), needs.int8_nodes, needs.fp16_nodes)

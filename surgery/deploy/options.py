@@ -137,7 +137,7 @@ class EngineOptions(Options):
         return EngineOptions.model_construct(**kept, memory=Memory.model_construct(workspace=self.memory.workspace))
 
     def conflict(self, target: Target, *, use_dla: bool) -> tuple[str, str] | None:
-        """A key that such a build cannot follow, and why, with the cure."""
+        """A key that such a build cannot follow, and why, with the fix."""
         if use_dla and self.profile:
             return "profile", "The DLA needs static shapes. Pin them instead, or build for the GPU."
         if use_dla and self.sparsity and target.dla is not None and not target.dla.sparsity:

@@ -139,10 +139,9 @@ def check_release(target: Target, version: str, machine: str, device: str = "") 
     """Refuse a TensorRT that the model was not converted for."""
     if not runs_on(target, version):
         other = target_for(version, device)
-        cure = f"Convert it with --target {other.name}." if other else "No DLA target has that release."
+        fix = f"Convert it with --target {other.name}." if other else "No DLA target has that release."
         raise SurgeryError(
-            f"{machine} has TensorRT {version}, and the model is for {target.name} "
-            f"({describe_releases(target)}). {cure}"
+            f"{machine} has TensorRT {version}, and the model is for {target.name} ({describe_releases(target)}). {fix}"
         )
 
 
@@ -150,8 +149,8 @@ def check_read_rightly(model: ir.Model, target: Target | None) -> None:
     """Refuse a model of which this target's TensorRT is known to build a wrong engine, with no error."""
     if target is not None and target.parser.is_certain:
         if misread := {node: each for node, each in find_problems(model, target).items() if each.kind == "misread"}:
-            cure = f"'surgery convert --target {target.name}' rewrites most such nodes."
-            raise SurgeryError("\n".join([*describe(misread, target), cure]))
+            fix = f"'surgery convert --target {target.name}' rewrites most such nodes."
+            raise SurgeryError("\n".join([*describe(misread, target), fix]))
 
 
 def _within(int8: Quantization, graph: ir.Graph) -> Quantization | None:

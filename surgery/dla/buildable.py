@@ -1,6 +1,6 @@
 """Finds the nodes that the target's TensorRT would read wrongly or could not build, on any device.
 
-`passes/legalizing/` rewrites those that have an exact cure. `check` and every run report the rest.
+`passes/legalizing/` rewrites those that have an exact fix. `check` and every run report the rest.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ Kind = Literal["misread", "rejected", "doubtful"]
 class Problem:
     kind: Kind
     cause: str  # completes "... because"
-    cure: str  # a sentence
+    fix: str  # a sentence
     lasting: bool = False  # no built-in pass rewrites such a node, so a run need not wait for the passes
 
 
@@ -53,7 +53,7 @@ _GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetri
 _INT8 = "Convert it with --precision int8, which gives the model scales that TensorRT takes."
 _EXPORT = "Export the model without that, or cut the node off with the extract pass."
 _PLAIN_TENSORS = "Pin the shapes with --shape, and read it only at constant places. Otherwise export plain tensors."
-_CURES = {
+_FIXES = {
     "antialias": "Export it with antialias off, or pin its shapes and choose a DLA target, which rewrites it.",
     "reduction": "Export it with other ops, such as a MatMul by a one-hot matrix, or cut it off with the extract pass.",
 }
@@ -101,7 +101,7 @@ def has_unnamed_layers(node: ir.Node, target: Target) -> bool:
 
 
 def describe(problems: Mapping[ir.Node, Problem], target: Target) -> list[str]:
-    """A few sentences for each cause, which name the op, the nodes and the cure."""
+    """A few sentences for each cause, which name the op, the nodes and the fix."""
     groups: dict[tuple[str, Problem], list[str]] = defaultdict(list)
     for node, problem in problems.items():
         groups[node.op_type, problem].append(repr(label(node)))
@@ -112,16 +112,16 @@ def describe(problems: Mapping[ir.Node, Problem], target: Target) -> list[str]:
     }
     return [
         f"{verdicts.get(problem.kind, verdicts['rejected'])} the {op_type} node{'s' * (len(names) > 1)} "
-        f"{listing(names, 3)}, because {problem.cause}. {problem.cure}"
+        f"{listing(names, 3)}, because {problem.cause}. {problem.fix}"
         for (op_type, problem), names in groups.items()
     ]
 
 
 def _of_a_call(node: ir.Node, target: Target) -> Problem | None:
-    cure = "Convert the model, which inlines its functions."
+    fix = "Convert the model, which inlines its functions."
     if first_opset(node.op_type) is not None and not lacks(node.op_type, target):
-        return Problem("misread", f"its parser takes this local function for ONNX's own {node.op_type}", cure)
-    return None if target.parser.functions else Problem("rejected", "its parser reads no local functions", cure)
+        return Problem("misread", f"its parser takes this local function for ONNX's own {node.op_type}", fix)
+    return None if target.parser.functions else Problem("rejected", "its parser reads no local functions", fix)
 
 
 def _of_a_custom_op(node: ir.Node, target: Target) -> Problem | None:
@@ -129,24 +129,24 @@ def _of_a_custom_op(node: ir.Node, target: Target) -> Problem | None:
     if name in _NONSTANDARD or name.startswith("TRT_") or name.endswith("_TRT"):
         return None  # TensorRT brings these itself
     if node.domain.startswith("com.microsoft"):
-        cure = "Convert the export itself, and not a copy that ONNX Runtime has optimized, or give TensorRT a plugin."
-        return Problem("doubtful", "it is an op of ONNX Runtime's own", _INT8 if "Linear" in name else cure)
+        fix = "Convert the export itself, and not a copy that ONNX Runtime has optimized, or give TensorRT a plugin."
+        return Problem("doubtful", "it is an op of ONNX Runtime's own", _INT8 if "Linear" in name else fix)
     if first_opset(name) is not None and not lacks(name, target):
         cause = f"its parser goes by the name alone, and takes it for ONNX's own {name}"
         return Problem("doubtful", cause, "If it is another function, give the op and its plugin another name.")
     if "plugin_version" in node.attributes or "plugin_namespace" in node.attributes:
         return None  # it was written for a plugin
-    cure = f"Load a plugin named {name} when you build, or cut the node off with the extract pass."
-    return Problem("doubtful", "its parser has no importer for that op", cure)
+    fix = f"Load a plugin named {name} when you build, or cut the node off with the extract pass."
+    return Problem("doubtful", "its parser has no importer for that op", fix)
 
 
 def _of_a_missing_op(node: ir.Node) -> Problem:
     name = node.op_type
     if "Sequence" in name or name.startswith("Optional"):
         return Problem("doubtful", "it has no sequences or optionals", _PLAIN_TENSORS)
-    cure = f"Export the model with other ops, cut the node off with the extract pass, or load a plugin named {name}."
+    fix = f"Export the model with other ops, cut the node off with the extract pass, or load a plugin named {name}."
     quantizes = "Linear" in name.replace("LinearAttention", "") or "Integer" in name
-    return Problem("doubtful", "its parser has no importer for that op", _INT8 if quantizes else cure)
+    return Problem("doubtful", "its parser has no importer for that op", _INT8 if quantizes else fix)
 
 
 def _of_attributes(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iterator[Problem]:
@@ -155,7 +155,7 @@ def _of_attributes(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> 
         ignored |= not refused and opsets[""] > target.max_opset and _is_too_new(node, name, target)
         if (ignored or refused) and not has_default(node, name, opsets):
             cause = f"its parser {'ignores' if ignored else 'refuses'} {name}={attribute(node, name)}"
-            yield Problem("misread" if ignored else "rejected", cause, _CURES.get(name, _EXPORT))
+            yield Problem("misread" if ignored else "rejected", cause, _FIXES.get(name, _EXPORT))
 
 
 def _is_too_new(node: ir.Node, name: str, target: Target) -> bool:
@@ -175,8 +175,8 @@ def _of_types(node: ir.Node, target: Target) -> Iterator[Problem]:
                 cause = "it takes UINT8 only as a graph input or output, with a Cast next to it"
                 yield Problem("rejected", cause, "Export the model with a cast to float first, and to UINT8 last.")
         elif (dtype not in _TYPES or (dtype == _T.BFLOAT16 and not target.bf16)) and not is_op(node, "Constant"):
-            cure = "Export the model with FP32 or INT32 in its place, and convert the data before you feed it."
-            yield Problem("doubtful", f"it has no {dtype} tensors", cure)
+            fix = "Export the model with FP32 or INT32 in its place, and convert the data before you feed it."
+            yield Problem("doubtful", f"it has no {dtype} tensors", fix)
         elif (rank_of(value) or 0) > _MOST_DIMENSIONS:
             yield Problem("rejected", f"its tensors have at most {_MOST_DIMENSIONS} dimensions", _EXPORT)
 
@@ -204,8 +204,8 @@ def _reduction(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iter
         yield Problem("misread", "its parser misreads an empty list of axes", _EXPORT)
     elif old and axes is not None and not is_op(node, "ReduceSum", "ReduceLogSum"):
         cause = f"its parser ignores the axes input of opset {opsets['']}, and reduces every axis"
-        cure = f"Remove what keeps the model above opset {target.max_opset}, or export it with that opset."
-        yield Problem("misread", cause, cure)
+        fix = f"Remove what keeps the model above opset {target.max_opset}, or export it with that opset."
+        yield Problem("misread", cause, fix)
     if operand(node).dtype == _T.BOOL:
         yield Problem("rejected", "it does not reduce BOOL tensors", _EXPORT)
 
@@ -236,16 +236,16 @@ def _group_normalization(node: ir.Node, target: Target, opsets: Mapping[str, int
 @_checks("BatchNormalization")
 def _batch_normalization(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if attribute(node, "training_mode") or any(value.name for value in node.outputs[1:]):
-        cure = "Export the model in evaluation mode, or give the running statistics constants of their own."
-        yield Problem("doubtful", "it has no normalization by batch statistics", cure)
+        fix = "Export the model in evaluation mode, or give the running statistics constants of their own."
+        yield Problem("doubtful", "it has no normalization by batch statistics", fix)
 
 
 @_checks("MaxPool", "LayerNormalization", "Attention")
 def _further_outputs(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if len(node.outputs) > 1 and is_op(node, "MaxPool"):
         needed = bool(node.outputs[1].uses()) or node.outputs[1].is_graph_output()
-        cure = "Export it without return_indices. To find peaks, compare the pool's result with its input."
-        yield Problem("rejected", "its MaxPool gives no indices", cure, lasting=needed)
+        fix = "Export it without return_indices. To find peaks, compare the pool's result with its input."
+        yield Problem("rejected", "its MaxPool gives no indices", fix, lasting=needed)
     elif len(node.outputs) > 1 or (is_op(node, "Attention") and len(node.inputs) > 4):
         yield Problem("rejected", "its parser takes only the plain form, with one output", _EXPORT)
 
@@ -254,8 +254,8 @@ def _further_outputs(node: ir.Node, _target: Target, _: Mapping[str, int]) -> It
 def _top_k(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     parser, k = target.parser, attribute(node, "k", scalar_of(input_at(node, 1)))
     if is_op(node, "TopK") and k is not None and k > parser.max_k:
-        cure = f"Export it with a K of at most {parser.max_k}, or cut it off with the extract pass and sort afterwards."
-        yield Problem("rejected", f"its K of {int(k)} is over the limit of {parser.max_k}", cure, lasting=True)
+        fix = f"Export it with a K of at most {parser.max_k}, or cut it off with the extract pass and sort afterwards."
+        yield Problem("rejected", f"its K of {int(k)} is over the limit of {parser.max_k}", fix, lasting=True)
     if is_op(node, "TopK") and k is None and not parser.computed_k:
         yield Problem("rejected", "its K must be a constant", "Pin the shapes with --shape, or export a fixed K.")
     if operand(node).dtype in (_T.INT32, _T.INT64) and not parser.integer_top_k:
@@ -304,7 +304,7 @@ def _scatter(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Pr
 @_checks("ScatterElements")
 def _scatter_elements(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if attribute(node, "reduction") == "mean":
-        yield Problem("rejected", "its parser refuses reduction=mean", _CURES["reduction"])
+        yield Problem("rejected", "its parser refuses reduction=mean", _FIXES["reduction"])
 
 
 @_checks("Mod")

@@ -113,8 +113,8 @@ class Document:
         if len(found) > 1:
             raise SurgeryError(f"{origin}: that pass is listed twice. Use its place, as in passes.{min(found)}.OPTION.")
         if not found:
-            cure = suggest(path.partition(".")[0], names)
-            raise SurgeryError(f"{origin}: write passes.NAME.OPTION, for a pass of this pipeline. {cure}")
+            fix = suggest(path.partition(".")[0], names)
+            raise SurgeryError(f"{origin}: write passes.NAME.OPTION, for a pass of this pipeline. {fix}")
         ((index, option),) = found.items()
         if not isinstance(entries[index], dict):
             entries[index] = {names[index]: {}}

@@ -20,7 +20,7 @@ TOO_MUCH = (
 )
 _INDENT = re.compile(r"^[ \t\xa0]+", re.MULTILINE)
 _TAB_OR_QUOTED = re.compile(r"""((?<![^\s\[{,])(?:"(?:\\.|[^"\\\n])*"|'(?:''|[^'\n])*'))|\t""")
-_CURES = {
+_FIXES = {
     "'`'": "Remove the Markdown fence around the file.",
     "alias": "Put a pattern that starts with * in quotes.",
     "escape": "Put text with backslashes in 'single quotes'.",
@@ -87,13 +87,13 @@ def compose(text: str, name: str, *, by_line: bool) -> yaml.Node | None:
         marks = [mark.line + 1 for mark in (problem.context_mark, problem.problem_mark) if mark is not None]
         why = ", ".join(filter(None, (problem.context, problem.problem)))
         unclosed = "flow" in why or "quoted scalar" in why or "simple key" in why
-        cure = next((cure for word, cure in _CURES.items() if word in why), None)
-        if cure is None and "\xa0" in text:
-            cure = (
+        fix = next((fix for word, fix in _FIXES.items() if word in why), None)
+        if fix is None and "\xa0" in text:
+            fix = (
                 f"Line {_line_at(text, text.index(chr(0xA0)))} has a non-breaking space. Replace each with a plain one."
             )
-        cure = cure or "Check the indentation, colons, brackets and quotes there."
-        raise SurgeryError(f"{place(marks[0 if unclosed else -1])}: this is not valid YAML ({why}). {cure}") from None
+        fix = fix or "Check the indentation, colons, brackets and quotes there."
+        raise SurgeryError(f"{place(marks[0 if unclosed else -1])}: this is not valid YAML ({why}). {fix}") from None
     except yaml.reader.ReaderError as problem:
         raise SurgeryError(
             f"{place(_line_at(text, problem.position))}: there is a control character. Remove it."

@@ -97,7 +97,7 @@ def inline_functions(model: ir.Model) -> int:
 
 
 @dataclass(frozen=True)
-class Port:
+class IoTensor:
     name: str | None
     type: ir.TypeProtocol | None
     shape: ir.Shape | None
@@ -110,14 +110,16 @@ class Port:
 class Interface:
     """A graph's inputs and outputs, as declared."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[IoTensor, ...]
+    outputs: tuple[IoTensor, ...]
     pinned: Mapping[str, int] | None = None  # the size of each named dimension; None if no input was pinned
 
     @classmethod
     def of(cls, model: ir.Model) -> Interface:
         inputs, outputs = (
-            tuple(Port(value.name, value.type, None if value.shape is None else value.shape.copy()) for value in side)
+            tuple(
+                IoTensor(value.name, value.type, None if value.shape is None else value.shape.copy()) for value in side
+            )
             for side in (model.graph.inputs, model.graph.outputs)
         )
         return cls(inputs, outputs)

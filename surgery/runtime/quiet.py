@@ -11,7 +11,7 @@ from surgery.errors import SurgeryError, brief
 
 
 @contextlib.contextmanager
-def logged(failure: str, cure: str) -> Iterator[None]:
+def logged(failure: str, fix: str) -> Iterator[None]:
     """Keep Polygraphy's log off the terminal, and quote its errors if it fails."""
     log = io.StringIO()
     try:
@@ -21,4 +21,4 @@ def logged(failure: str, cure: str) -> Iterator[None]:
         raise
     except Exception as problem:  # Polygraphy's own, or whatever the bindings raise
         errors = re.findall(r"^\[E\] (.*)", re.sub(r"\x1b\[[0-9;]*m", "", log.getvalue()), re.MULTILINE)
-        raise SurgeryError(f"{failure}: {brief(RuntimeError(errors[-1]) if errors else problem)}. {cure}") from None
+        raise SurgeryError(f"{failure}: {brief(RuntimeError(errors[-1]) if errors else problem)}. {fix}") from None

@@ -57,8 +57,8 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
     path = as_path(path)
     if not path.exists():
         others = [other.name for other in path.parent.glob(f"*{path.suffix}") if other.is_file()]
-        cure = suggest(path.name, others) if others else "Check the path."
-        raise SurgeryError(f"The checkpoint {path} does not exist. {cure}")
+        fix = suggest(path.name, others) if others else "Check the path."
+        raise SurgeryError(f"The checkpoint {path} does not exist. {fix}")
     if not path.is_file():
         raise SurgeryError(f"The checkpoint {path} is not a regular file. {_FORMATS}")
     return path

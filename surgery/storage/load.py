@@ -103,9 +103,9 @@ def _parse(path: Path) -> tuple[Scan, os.stat_result]:
             return _scan(path, file, found.st_size), found
     except FileNotFoundError:
         others = [other.name for other in path.parent.glob("*.onnx") if other != path]
-        cure = suggest(path.name, others) if others else "Check the path."
-        cure = "Write it with / between its folders." if "\\" in path.name else cure
-        raise SurgeryError(f"The model {path} does not exist. {cure}") from None
+        fix = suggest(path.name, others) if others else "Check the path."
+        fix = "Write it with / between its folders." if "\\" in path.name else fix
+        raise SurgeryError(f"The model {path} does not exist. {fix}") from None
     except OSError as problem:
         raise SurgeryError(f"Cannot read the model {path}: {brief(problem)}. Check its path and permissions.") from None
 

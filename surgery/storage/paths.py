@@ -46,8 +46,8 @@ def check_distinct(written: Mapping[str, Path], read: Mapping[Path, str]) -> Non
 def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
     """The file that `location` names beside a model. Refuses any that is unsafe to read or replace."""
 
-    def error(why: str, cure: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
-        return SurgeryError(f"The external data file {location!r} of {model} {why}. {cure}")
+    def error(why: str, fix: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
+        return SurgeryError(f"The external data file {location!r} of {model} {why}. {fix}")
 
     name = PurePosixPath(location.replace("\\", "/"))
     if not name.parts or "\0" in location or location.endswith(("/", "\\")):

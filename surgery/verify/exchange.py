@@ -39,16 +39,16 @@ def encode_outputs(runs: Mapping[str, Results]) -> bytes:
 
 def read_outputs(path: Path) -> dict[str, Results]:
     """By the runner's name, from a file or a folder that --save-outputs wrote."""
-    cure = "Write it with 'polygraphy run --save-outputs'. A file of inputs goes after --data."
+    fix = "Write it with 'polygraphy run --save-outputs'. A file of inputs goes after --data."
     if not path.exists():
         raise SurgeryError(f"{path} does not exist. Check the path.")
-    with logged(f"Cannot read {path} as Polygraphy's outputs", cure):
+    with logged(f"Cannot read {path} as Polygraphy's outputs", fix):
         saved = RunResults.concat(RunResults.load_streaming(str(path)))
         runs: dict[str, Results] = {
             name: [dict(each.items()) for each in results] for name, results in saved if results
         }
     if not runs:
-        raise SurgeryError(f"{path} holds no results. {cure}")
+        raise SurgeryError(f"{path} holds no results. {fix}")
     return runs
 
 

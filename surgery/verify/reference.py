@@ -82,10 +82,10 @@ class Reference:
                 failure = problem
         if isinstance(failure, _ProfileError):
             raise SurgeryError(f"{failure}. Narrow the profile, or export the model again with those sizes dynamic.")
-        cure = "Check the samples" if self._real_data else "Pin its shapes with --shape, give real samples with --data"
+        fix = "Check the samples" if self._real_data else "Pin its shapes with --shape, give real samples with --data"
         raise SurgeryError(
             f"ONNX Runtime cannot run the original model, so nothing can be verified: {failure}. "
-            f"{cure}, or use --no-verify."
+            f"{fix}, or use --no-verify."
         )
 
     def _record(self, evidence: Evidence) -> None:

@@ -40,7 +40,7 @@ class _Step:
     name: str
     snapshot: Snapshot
     tolerance: float
-    cure: str
+    fix: str
     exact: bool
 
 
@@ -90,12 +90,12 @@ class Verifier:
             )
         return reference.given
 
-    def record(self, name: str, model: ir.Model, cure: str, allowed_error: float | None = None) -> None:
-        """Keep a snapshot of what a pass made. An exact one has no `allowed_error`. `cure` is for its failure."""
+    def record(self, name: str, model: ir.Model, fix: str, allowed_error: float | None = None) -> None:
+        """Keep a snapshot of what a pass made. An exact one has no `allowed_error`. `fix` is for its failure."""
         self._tolerance = max(self._tolerance, allowed_error or 0.0, rounding_tolerance(model))
         tolerance, exact = self._stated(self._tolerance), allowed_error is None
         self._stays_quantized |= self._tolerance > EXACT and not can_be_unquantized(model)
-        self._steps.append(_Step(name, Snapshot.of(model), tolerance, cure, exact))
+        self._steps.append(_Step(name, Snapshot.of(model), tolerance, fix, exact))
 
     def check(self, collector: RangeCollector | None = None) -> None:
         """Compare the latest snapshot with the reference, unless that is done already. A gauge shares those runs."""
@@ -241,7 +241,7 @@ class Verifier:
         lines = (
             f"Verification failed in pass '{step.name}': {found.describe(step.tolerance)}.",
             where,
-            f"Nothing was written. {step.cure}",
+            f"Nothing was written. {step.fix}",
         )
         return VerificationError("\n".join(filter(None, lines)))
 

@@ -26,16 +26,16 @@ _ORDER = (BASE, SAME_BASE, RULES, EPSILON, FROZEN, REPAIR, TRAINED, EXPORT)
 class Problems:
     notes: list[str] = field(default_factory=list)  # said with a refusal, or else in the report
     _lines: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
-    _cures: set[str] = field(default_factory=set)
+    _fixes: set[str] = field(default_factory=set)
 
-    def add(self, heading: str, name: str | None, detail: str, *cures: str) -> None:
+    def add(self, heading: str, name: str | None, detail: str, *fixes: str) -> None:
         self._lines[heading][name or ""] = detail
-        self._cures.update(cures)
+        self._fixes.update(fixes)
 
     def refuse(self, opening: str) -> None:
         if self._lines:
-            cures = self._cures - ({EXPORT} if TRAINED in self._cures else set())
-            raise SurgeryError("\n".join([opening, *self._listed(), *self.notes, *sorted(cures, key=_ORDER.index)]))
+            fixes = self._fixes - ({EXPORT} if TRAINED in self._fixes else set())
+            raise SurgeryError("\n".join([opening, *self._listed(), *self.notes, *sorted(fixes, key=_ORDER.index)]))
 
     def _listed(self) -> Iterator[str]:
         for heading, details in self._lines.items():

@@ -61,9 +61,9 @@ class Changes:
     def _computed(self, name: str | None, old: ir.TensorProtocol, recipe: Recipe) -> Change | None:
         made, shape = recipe.compute(self.checkpoints.read), dims(old)
         if self.checkpoints.base is None and [n for n in made.shape if n != 1] != [n for n in shape if n != 1]:
-            cure = BASE if made.size == old.size else RULES
+            fix = BASE if made.size == old.size else RULES
             self.problems.add(
-                "These have another shape in the checkpoint", name, shapes(shape, made.shape), cure, EXPORT
+                "These have another shape in the checkpoint", name, shapes(shape, made.shape), fix, EXPORT
             )
             return None
         made, floats = made.reshape(shape), made.dtype.kind not in "iub"

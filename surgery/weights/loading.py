@@ -158,8 +158,8 @@ class Load:
         if all(same(first, other) for other in others):
             return True
         only_epsilon = first.form == "folded" and len(set(map(all_sources, recipes))) == 1
-        cures = (EPSILON, EXPORT) if only_epsilon else (TRAINED,)
-        self._problems.add(_AMBIGUOUS, value.name, f"(from {choices(recipes)})", *cures)
+        fixes = (EPSILON, EXPORT) if only_epsilon else (TRAINED,)
+        self._problems.add(_AMBIGUOUS, value.name, f"(from {choices(recipes)})", *fixes)
         return False
 
     def _doubt_sharing(self, value: ir.Value, recipe: Recipe) -> None:
@@ -203,6 +203,6 @@ class Load:
             elif base is not None and twins:
                 self._problems.add(_MERGED, name, f"(like {twins[0]})", RULES, TRAINED)
             else:
-                cures = (BASE, RULES) if base is None else (RULES,)
-                self._problems.add("In the checkpoint and not in the model", name, shapes(array.shape), *cures)
+                fixes = (BASE, RULES) if base is None else (RULES,)
+                self._problems.add("In the checkpoint and not in the model", name, shapes(array.shape), *fixes)
         self._report.changed("ignored a tensor", len(checkpoints.new.tensors) - len(checkpoints.wanted_new))

@@ -364,7 +364,7 @@ def test_check_says_what_convert_rewrites(tmp_path):
     onnx.save(model_of("n = LayerNormalization(x, g6) y = ReduceMax(n, axis1)", 18), tmp_path / "net.onnx")
     summary = check_model(tmp_path / "net.onnx", target=JP5).summary()
     assert [node["problem"]["kind"] for node in summary["nodes"]] == ["doubtful", "misread"]
-    assert {node["problem"]["cure"] for node in summary["nodes"]} == {"'surgery convert' rewrites it."}
+    assert {node["problem"]["fix"] for node in summary["nodes"]} == {"'surgery convert' rewrites it."}
     assert check_model(tmp_path / "net.onnx", target=JP6).buildable
 
 

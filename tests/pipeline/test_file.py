@@ -141,7 +141,7 @@ def test_names_that_look_like_other_types_stay_as_written(read):
         ("passes: &loop [*loop]", 3, "nested too deeply"),
     ],
 )
-def test_a_mistake_names_its_line_and_its_cure(read, text, line, words):
+def test_a_mistake_names_its_line_and_its_fix(read, text, line, words):
     with pytest.raises(SurgeryError) as mistake:
         read(HEAD + text)
     assert f"p.yaml, line {line}: " in str(mistake.value)

@@ -34,7 +34,7 @@ def test_paths_with_accents_spaces_and_a_tilde(surgery, folder, monkeypatch, enc
     assert onnx.load(home / "résultat 1/网络.onnx").graph.initializer == onnx.load_from_string(tidy).graph.initializer
 
 
-def test_a_windows_path_gets_its_cure(surgery):
+def test_a_windows_path_gets_its_fix(surgery):
     assert "with / between its folders" in surgery("check", "models\\net.onnx").err
 
 

@@ -68,7 +68,7 @@ def test_shows_the_verdict_first_and_then_what_the_manifest_has(convert, show):
     assert all(0 < float(error) < 0.01 for error in errors.values())
 
 
-def test_a_node_on_the_gpu_leads_to_its_reason_and_cure(convert, show):
+def test_a_node_on_the_gpu_leads_to_its_reason_and_fix(convert, show):
     convert(split_by_erf(), report=True)
     page = show()
     page.click("#after rect.gpu")
@@ -77,7 +77,7 @@ def test_a_node_on_the_gpu_leads_to_its_reason_and_cure(convert, show):
     assert all(words in page.inner_text("tr:target") for words in ("1 HardSwish", "The lower-for-dla pass"))
 
 
-def test_pins_and_fp32_have_their_own_cures(convert, show):
+def test_pins_and_fp32_have_their_own_fixes(convert, show):
     passes = [{"convert-dtype": {"keep_fp32": "b"}}, {"place-layers": {"gpu": "a", "dla": "y"}}]
     convert(net("a = Conv(x, u) b = Conv(a, v) y = Conv(b, w)"), report=True, passes=passes)
     text = show().inner_text("#fallbacks")

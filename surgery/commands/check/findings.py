@@ -38,7 +38,7 @@ class Finding:
         return self.declined.reason
 
     def summary(self) -> dict[str, Any]:
-        place, why = self.place, self.why
+        place, why, problem = self.place, self.why, self.problem
         details = {
             "caveat" if place.caveat else "reason": why and why.text,
             "evidence": why and why.evidence,
@@ -48,7 +48,7 @@ class Finding:
             "declined": self.declined and str(self.declined),
             "folded": self.folded,
             "past_the_limit": self.past_the_limit,
-            "problem": self.problem and {key: getattr(self.problem, key) for key in ("kind", "cause", "cure")},
+            "problem": problem and {"kind": problem.kind, "cause": problem.cause, "cure": problem.fix},
         }
         return {"name": place.name, "op": place.op, "device": place.device, "reason": ""} | {
             key: value for key, value in details.items() if value
@@ -65,7 +65,7 @@ class Findings:
     buildable: bool = True  # nothing is known that the target's TensorRT would misread or refuse
 
     def causes(self) -> list[list[Finding]]:
-        """The nodes that fall back or have a caveat, grouped by cause and cure. The largest fallback is first."""
+        """The nodes that fall back or have a caveat, grouped by cause and fix. The largest fallback is first."""
         groups = defaultdict(list)
         for each in self.nodes:
             if each.why is not None and not each.folded:

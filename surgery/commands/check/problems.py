@@ -1,4 +1,4 @@
-"""Finds what TensorRT would misread or refuse in a model as it is, and whether `convert` would cure that."""
+"""Finds what TensorRT would misread or refuse in a model as it is, and whether `convert` would fix that."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def inline_and_find_problems(model: ir.Model, target: Target, *, fixes: bool) ->
     remove_dead(model.graph)
     problems = find_problems(model, target)
     if problems and fixes:
-        with contextlib.suppress(SurgeryError):  # each problem then keeps its own cure
+        with contextlib.suppress(SurgeryError):  # each problem then keeps its own fix
             left = _left_by_the_passes(model.clone(), target)
-            cured = {node: problem for node, problem in problems.items() if (node.op_type, problem.cause) not in left}
-            problems |= {node: replace(problem, cure=_CONVERT) for node, problem in cured.items()}
+            fixed = {node: problem for node, problem in problems.items() if (node.op_type, problem.cause) not in left}
+            problems |= {node: replace(problem, fix=_CONVERT) for node, problem in fixed.items()}
     return calls | problems
 
 

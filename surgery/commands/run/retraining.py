@@ -19,16 +19,16 @@ def refuse_if_transformed(source: Source) -> None:
     passes, origin = _from_the_manifest(source)
     if not (done := transforming([*passes_on_record(source.model), *passes])):
         return
-    model, cure = Path(os.path.normpath(source.path)), FROM_THE_SOURCE
+    model, fix = Path(os.path.normpath(source.path)), FROM_THE_SOURCE
     if origin is not None:
         where = f"its source, {shown(Path(os.path.normpath(origin)))}"
         if same_file(origin, source.path):
             where = "a new export, as it has replaced its source"
-        cure = (
+        fix = (
             f"Load the checkpoint into {where}, and run its pipeline again, "
             f"which {shown(manifest_path(model))} records. In a pipeline file, make load-weights the first pass."
         )
-    raise SurgeryError(f"{transformed(str(shown(model)), done)} {cure}")
+    raise SurgeryError(f"{transformed(str(shown(model)), done)} {fix}")
 
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:

@@ -95,7 +95,7 @@ _NOTICES = (
 @dataclass(frozen=True)
 class Failure:
     text: str  # TensorRT's own
-    meaning: str = ""  # with the cure; empty if it is not known
+    meaning: str = ""  # with the fix; empty if it is not known
 
 
 def explain_errors(errors: Iterable[str]) -> list[Failure]:
