@@ -151,7 +151,7 @@ class Target(Options):
     summary: Annotated[str, _text_like(r"[\w .,:/()+-]{1,200}", "'Orin NX, JetPack 6.2', on one line")]
     """A few words that describe the platform."""
     tensorrt: _Version | None = None
-    """The TensorRT release that the platform ships. It is null where the user chooses the release."""
+    """The TensorRT release that the platform ships. It is `false` where the user chooses the release."""
     first_release: _Version
     """The first TensorRT release that a conversion for this target is right for."""
     last_release: _Version
@@ -183,7 +183,7 @@ class Target(Options):
     runs_surgery: bool
     """Whether the platform's own Python is new enough for this package."""
     dla: Dla | None = None
-    """The DLA's limits. It is null for a platform with no DLA."""
+    """The DLA's limits. It is `false` for a platform with no DLA."""
     parser: Parser
     """The limits of TensorRT's ONNX parser."""
     rates: Rates

@@ -49,10 +49,10 @@ class NamedNodes(NamedTensors):
         by_result = {name: node for node, names in gone.items() for name in names.outputs[:1]}
         added: dict[ir.Node, None] = {}
         for node in (node for node in graph if node not in self._nodes):
-            old = by_result.get(node.outputs[0].name) or by_name.get((node.op_type, node.name or ""))
-            if old is not None:
+            matches = by_result.get(node.outputs[0].name), by_name.get((node.op_type, node.name or ""))
+            for old in filter(None, matches):
                 propagate(old, node, overwrite=False)
-            if old is None or old.op_type != node.op_type:
+            if all(old is None or old.op_type != node.op_type for old in matches):
                 added[node] = None
         self._constrain(added, graph)
 

@@ -1,5 +1,6 @@
 """The default pipeline on a random graph, from file to file, judged by plain ONNX Runtime."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 
 from surgery import Pipeline, SurgeryError
+from surgery.commands.check.examining import check_model
 from surgery.pipeline.settings import default_passes
 from tests.fuzz.graphs import random_model, unnamed
 from tests.models import interface, run
@@ -50,7 +52,19 @@ def converted(model, folder, target, precision, **settings):
         if not (too_fine or ("cannot run the original" in str(problem) and complaint(model))):
             raise
         Pipeline.from_dict(settings | {"verify": False, "data": None}, folder).run()
+    assert_check_agrees(folder / "out.onnx")
     return onnx.load(folder / "out.onnx")
+
+
+def assert_check_agrees(model):
+    """`check` of a converted model gives the placement in its manifest."""
+
+    def essentials(placement):
+        nodes = [(node["name"], node["op"], node["device"]) for node in placement["nodes"]]
+        return nodes, [placement[key] for key in ("target", "segments", "loadables", "dla_mac_share")]
+
+    stored = json.loads(model.with_suffix(".manifest.json").read_text())["placement"]
+    assert essentials(check_model(model, fixes=False).summary()) == essentials(stored)
 
 
 def converts_rightly(seed):

@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from surgery.dla.target import Target, chip_of, runs_on
+from surgery.dla.target import Dla, Parser, Rates, Target, chip_of, runs_on
 from surgery.dla.targets import ALIASES, TARGET_NAMES
 from surgery.documents.document import Document
 from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
 
 FORMAT_VERSION = 1
+OPTIONAL_KEYS = "dla", "tensorrt"  # `false` says that the target has none, whatever its base has
 _MOST_BASES = 16
+_SECTIONS = ("dla", Dla), ("parser", Parser), ("rates", Rates)
 _KIND, _HINT = "target file", "The shortest one has the single line 'base: orin-jp6'."
 
 TargetLike = str | os.PathLike[str] | Target
@@ -45,11 +47,13 @@ def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Pat
     if not isinstance(given, Mapping):
         raise OptionError([((), f"A target file is a mapping of keys to values. {_HINT}")])
     keys = _respelled(given, ())
-    if str(version := keys.pop("version", None) or FORMAT_VERSION) != str(FORMAT_VERSION):
+    if (version := keys.pop("version", None)) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
         sentence = (
             f"This release reads target files of version {FORMAT_VERSION}, not {version}. Correct it, or upgrade."
         )
         raise OptionError([(("version",), sentence)])
+    for key, section in ((key, section) for key in keys for section, kind in _SECTIONS if key in kind.model_fields):
+        raise OptionError([((key,), f"'{key}' belongs in the section '{section}'. Indent it under that key.")])
     if (base := keys.pop("base", None)) is not None:
         try:
             inherited = _load(str(base), folder, derived).model_dump(mode="json") | {"name": name}
@@ -59,6 +63,7 @@ def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Pat
     elif not {"parser", "rates"} <= keys.keys():
         hint = "A pipeline file goes to 'surgery run'." if "input" in keys else "Add a line such as 'base: orin-jp6'."
         raise OptionError([((), f"The key 'base' is missing, which names the target that this one is like. {hint}")])
+    keys |= {key: None for key in OPTIONAL_KEYS if keys.get(key) is False}
     return Target.parse({"name": name} | keys, "the target")
 
 
@@ -83,7 +88,10 @@ def _read(path: Path, derived: tuple[Path, ...]) -> Target:
         raise SurgeryError(f"{path} is its own base, or the last of over {_MOST_BASES} bases. Name a packaged target.")
     name = re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "target"
     try:
-        return target_from(document.data, name, path.parent, (*derived, path.resolve()))
+        target = target_from(document.data, name, path.parent, (*derived, path.resolve()))
+        if path.parent != Path(__file__).parent:
+            _check_op_names(target)
+        return target
     except OptionError as problem:
         raise document.explain(problem) from None
 
@@ -97,8 +105,10 @@ def _respelled(given: Mapping[str, Any], where: Location) -> dict[str, Any]:
 
 def _overridden(inherited: Any, given: Any, where: Location) -> Any:
     """A section keeps the keys that it does not give, and a list of the parser's is edited instead of replaced."""
-    if given is None and where not in (("dla",), ("tensorrt",)):
+    if given is None:  # a key with nothing after it is as good as absent
         return inherited
+    if where == ("dla",) and inherited is None and given is not False:
+        raise OptionError([(where, "The base has no DLA. Name one that has, such as orin-jp6.")])
     if isinstance(inherited, dict) and isinstance(given, Mapping):
         keys = _respelled(given, where)
         return inherited | {key: _overridden(inherited.get(key), each, (*where, key)) for key, each in keys.items()}
@@ -112,6 +122,19 @@ def _overridden(inherited: Any, given: Any, where: Location) -> Any:
     if absent := [each for each in remove if each not in inherited]:
         raise OptionError([(where, f"The base does not list {absent[0]!r}. {suggest(str(absent[0]), inherited)}")])
     return [each for each in inherited if each not in remove] + add
+
+
+def _check_op_names(target: Target) -> None:
+    """A misspelt op or attribute would silently match nothing."""
+    import onnx.defs  # only for a user's file, so that a mistake in a pipeline file need not wait for onnx
+
+    schemas = [each for each in onnx.defs.get_all_schemas_with_history() if not each.domain]
+    known = {each.name for each in schemas} | {f"{each.name}.{name}" for each in schemas for name in each.attributes}
+    for key, listed in target.parser:
+        # A packaged target may name ops that are newer than the installed onnx.
+        if isinstance(listed, frozenset) and (unknown := listed - known):
+            if unknown := unknown.difference(*(getattr(_packaged(name).parser, key) for name in TARGET_NAMES)):
+                raise OptionError([(("parser", key), f"ONNX has no '{min(unknown)}'. {suggest(min(unknown), known)}")])
 
 
 def target_for(version: str, device: str = "") -> Target | None:

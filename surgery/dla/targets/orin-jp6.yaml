@@ -68,9 +68,9 @@ parser:  # from the source of onnx-tensorrt 10.1-GA, the nearest to 10.3
   rtx_limits: false
   is_certain: true
 rates:  # single published FP16 measurements on Orin, none of them confirmed
-  dla_macs_per_second: 0.30e12
-  gpu_macs_per_second: 4e12  # ResNet-50 in about 1 ms
-  dla_bytes_per_second: 49.7e9
+  dla_macs_per_second: 0.30e+12
+  gpu_macs_per_second: 4.0e+12  # ResNet-50 in about 1 ms
+  dla_bytes_per_second: 49.7e+9
   round_trip_seconds: 0.21e-3
-  transfer_bytes_per_second: 12.5e9  # moving one Add to the GPU cost 0.274 ms: a round trip, and 0.8 MB of transfers
+  transfer_bytes_per_second: 12.5e+9  # moving one Add to the GPU cost 0.274 ms: a round trip, and 0.8 MB of transfers
   dla_efficiency: 3  # the low end of the published range

@@ -1,0 +1,3 @@
+input: in.onnx
+output: net.onnx
+target: board.yaml
