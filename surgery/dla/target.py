@@ -148,7 +148,7 @@ class Target(Options):
 
     name: Annotated[str, _text_like(r"\w[\w.+-]{0,99}", "my-board, in letters, digits and . _ + -")]
     """What messages and the manifest call it. By default, the name of its file."""
-    summary: Annotated[str, _text_like(r"[\w .,:/()+-]{1,200}", "'Orin NX, JetPack 6.2', on one line")]
+    summary: Annotated[str, _text_like(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "'Orin NX, JetPack 6.2', on one line")]
     """A few words that describe the platform."""
     tensorrt: _Version | None = None
     """The TensorRT release that the platform ships. It is `false` where the user chooses the release."""

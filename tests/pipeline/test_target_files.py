@@ -177,3 +177,10 @@ def test_a_section_with_nothing_in_it_keeps_the_bases(folder):
     """As when its only line is commented out. Only `dla: false` takes the DLA away."""
     assert load_target(written("base: orin\ndla:\n  # softmax: false\ntensorrt:\n")).dla == load_target("orin").dla
     assert load_target(written("base: orin\ndla: false")).dla is None
+
+
+def test_a_summary_stays_text_in_the_script_and_the_report(surgery, board):
+    written("base: orin\nsummary: 'Zoë $(touch hit) <b> 56 ℃ \\'")
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--target", "board.yaml", "--report").status == 0
+    assert (board("out.build.sh").returncode, list(Path().rglob("hit"))) == (0, [])
+    assert "$(touch hit) &lt;b&gt; 56 ℃" in Path("out.report.html").read_text()
