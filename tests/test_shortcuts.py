@@ -1,4 +1,4 @@
-"""What makes a run fast or small must change no result."""
+"""The optimizations for speed and memory must not change any result."""
 
 import hashlib
 import importlib
@@ -61,7 +61,7 @@ def test_a_large_weight_is_never_whole_in_memory(folder):
     np.testing.assert_equal(weights(onnx.load("out.onnx"))["w"], table.astype(np.float16))
 
 
-def test_shapes_that_are_remembered_depend_on_constants_and_are_not_shared(folder):
+def test_cached_shapes_depend_on_constants_and_are_not_shared(folder):
     nodes = "a = Reshape(x, s) b = Reshape(x, t) c = Reshape(x, s)"
     text = f"(float[6] x) => (float[A,B] a, float[C,D] b, float[E,F] c) {{ {nodes} }}"
     onnx.save(parse(text, s=i64([2, 3]), t=i64([3, 2])), "net.onnx")
@@ -71,13 +71,13 @@ def test_shapes_that_are_remembered_depend_on_constants_and_are_not_shared(folde
     assert (b.shape, c.shape, c.dtype) == ([3, 2], [2, 3], ir.DataType.FLOAT)
 
 
-def test_folds_that_are_remembered_depend_on_attributes_and_numbers():
+def test_cached_folds_depend_on_attributes_and_numbers():
     folds = "a = LeakyRelu<alpha=0.5>(k) b = LeakyRelu<alpha=0.25>(k) c = LeakyRelu<alpha=0.5>(l)"
     text = f"(float[1] x) => (float[4] y) {{ {folds} y = Concat<axis=0>(x, a, b, c) }}"
     check_pass("simplify", parse(text, k=f32([-4]), l=f32([-8])), "Concat")
 
 
-def test_twins_of_twins_merge_in_one_round():
+def test_duplicates_of_duplicates_merge_in_one_round():
     text = "(float[2] x) => (float[2] y) { a = Neg(x) b = Erf(a) c = Neg(x) d = Erf(c) y = Add(b, d) }"
     model = ir.from_proto(parse(text))
     assert importlib.import_module("surgery.passes.simplifying.duplicates").merge_duplicates(model) == 2

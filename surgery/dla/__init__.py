@@ -1,1 +1,1 @@
-"""What each target's DLA runs, and where that puts a model's nodes. All of it is prediction."""
+"""Predicts what each target's DLA supports, and on which device that places each node of a model."""

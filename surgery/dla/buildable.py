@@ -40,7 +40,7 @@ class Problem:
     kind: Kind
     cause: str  # completes "... because"
     fix: str  # a sentence
-    lasting: bool = False  # no built-in pass rewrites such a node, so a run need not wait for the passes
+    lasting: bool = False  # no built-in pass rewrites such a node, so a run can report it before the passes
 
 
 _T = ir.DataType
@@ -50,8 +50,9 @@ _TYPES = frozenset(
 _MOST_DIMENSIONS = 8
 _NONSTANDARD = ("ImageScaler", "ParametricSoftplus", "ScaledTanh")  # old ops that the parser still imports
 _GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
-_INT8 = "Convert it with --precision int8, which gives the model scales that TensorRT takes."
+_INT8 = "Convert it with --precision int8, which gives the model scales that TensorRT supports."
 _EXPORT = "Export the model without that, or cut the node off with the extract pass."
+_PIN_SHAPES = "Pin the shapes with --shape."
 _PLAIN_TENSORS = "Pin the shapes with --shape, and read it only at constant places. Otherwise export plain tensors."
 _FIXES = {
     "antialias": "Export it with antialias off, or pin its shapes and choose a DLA target, which rewrites it.",
@@ -63,7 +64,7 @@ _CHECKS: dict[str, list[Check]] = defaultdict(list)
 
 
 def find_problems(model: ir.Model, target: Target) -> dict[ir.Node, Problem]:
-    """Each node that has a problem, in subgraphs too. Shapes must be inferred. Function bodies are not judged."""
+    """Returns each node's problem, in subgraphs too but not in function bodies. Shapes must be inferred first."""
     problems = {}
     for node in walk(model.graph):
         is_call = bool(model.functions) and node.op_identifier() in model.functions
@@ -73,7 +74,7 @@ def find_problems(model: ir.Model, target: Target) -> dict[ir.Node, Problem]:
 
 
 def problem_of(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Problem | None:
-    """What the target's TensorRT has against a node. A misreading comes before any other problem."""
+    """Returns the problem that the target's TensorRT has with a node, if any. A "misread" one takes priority."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return _of_a_custom_op(node, target)
     if lacks(node.op_type, target):
@@ -90,7 +91,7 @@ def lacks(op_type: str, target: Target) -> bool:
 
 
 def has_unnamed_layers(node: ir.Node, target: Target) -> bool:
-    """Whether part of the node's arithmetic is in a TensorRT layer that a pin by name cannot reach."""
+    """Whether part of the node's arithmetic is in a TensorRT layer that a constraint by layer name cannot reach."""
     if not is_op(node, *target.parser.unnamed_layers):
         return False
     if is_op(node, "Gemm"):
@@ -101,7 +102,7 @@ def has_unnamed_layers(node: ir.Node, target: Target) -> bool:
 
 
 def describe(problems: Mapping[ir.Node, Problem], target: Target) -> list[str]:
-    """A few sentences for each cause, which name the op, the nodes and the fix."""
+    """Returns one message for each cause, which names the op, the nodes and the fix."""
     groups: dict[tuple[str, Problem], list[str]] = defaultdict(list)
     for node, problem in problems.items():
         groups[node.op_type, problem].append(repr(label(node)))
@@ -120,19 +121,19 @@ def describe(problems: Mapping[ir.Node, Problem], target: Target) -> list[str]:
 def _of_a_call(node: ir.Node, target: Target) -> Problem | None:
     fix = "Convert the model, which inlines its functions."
     if first_opset(node.op_type) is not None and not lacks(node.op_type, target):
-        return Problem("misread", f"its parser takes this local function for ONNX's own {node.op_type}", fix)
+        return Problem("misread", f"its parser mistakes this local function for ONNX's own {node.op_type}", fix)
     return None if target.parser.functions else Problem("rejected", "its parser reads no local functions", fix)
 
 
 def _of_a_custom_op(node: ir.Node, target: Target) -> Problem | None:
     name = node.op_type
     if name in _NONSTANDARD or name.startswith("TRT_") or name.endswith("_TRT"):
-        return None  # TensorRT brings these itself
+        return None  # TensorRT ships with these
     if node.domain.startswith("com.microsoft"):
         fix = "Convert the export itself, and not a copy that ONNX Runtime has optimized, or give TensorRT a plugin."
-        return Problem("doubtful", "it is an op of ONNX Runtime's own", _INT8 if "Linear" in name else fix)
+        return Problem("doubtful", "the op is specific to ONNX Runtime", _INT8 if "Linear" in name else fix)
     if first_opset(name) is not None and not lacks(name, target):
-        cause = f"its parser goes by the name alone, and takes it for ONNX's own {name}"
+        cause = f"its parser matches ops by name alone, and mistakes it for ONNX's own {name}"
         return Problem("doubtful", cause, "If it is another function, give the op and its plugin another name.")
     if "plugin_version" in node.attributes or "plugin_namespace" in node.attributes:
         return None  # it was written for a plugin
@@ -151,15 +152,17 @@ def _of_a_missing_op(node: ir.Node) -> Problem:
 
 def _of_attributes(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iterator[Problem]:
     for name in node.attributes.data:
-        ignored, refused = (f"{node.op_type}.{name}" in each for each in (target.parser.ignores, target.parser.refuses))
-        ignored |= not refused and opsets[""] > target.max_opset and _is_too_new(node, name, target)
-        if (ignored or refused) and not has_default(node, name, opsets):
-            cause = f"its parser {'ignores' if ignored else 'refuses'} {name}={attribute(node, name)}"
+        ignored, rejected = (
+            f"{node.op_type}.{name}" in each for each in (target.parser.ignores, target.parser.refuses)
+        )
+        ignored |= not rejected and opsets[""] > target.max_opset and _is_too_new(node, name, target)
+        if (ignored or rejected) and not has_default(node, name, opsets):
+            cause = f"its parser {'ignores' if ignored else 'rejects'} {name}={attribute(node, name)}"
             yield Problem("misread" if ignored else "rejected", cause, _FIXES.get(name, _EXPORT))
 
 
 def _is_too_new(node: ir.Node, name: str, target: Target) -> bool:
-    """Whether an attribute that changes the result came after the target's last opset, so that no importer reads it."""
+    """Whether an attribute that changes the result is newer than the target's last opset, so the parser ignores it."""
     known = schema_of(node, {"": target.max_opset})
     return known is not None and name not in (*known.attributes, *HARMLESS) and not is_op(node, *QUANTIZERS)
 
@@ -170,8 +173,8 @@ def _of_types(node: ir.Node, target: Target) -> Iterator[Problem]:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             yield Problem("doubtful", "it has no sequences or optionals", _PLAIN_TENSORS)
         elif dtype == _T.UINT8 and not is_constant(value) and not is_op(node, *QUANTIZERS):
-            at_an_end = value.is_graph_input() or value.is_graph_output()
-            if not is_op(node, "Cast", "Identity") or not at_an_end:
+            is_io = value.is_graph_input() or value.is_graph_output()
+            if not is_op(node, "Cast", "Identity") or not is_io:
                 cause = "it takes UINT8 only as a graph input or output, with a Cast next to it"
                 yield Problem("rejected", cause, "Export the model with a cast to float first, and to UINT8 last.")
         elif (dtype not in _TYPES or (dtype == _T.BFLOAT16 and not target.bf16)) and not is_op(node, "Constant"):
@@ -194,12 +197,11 @@ def _checks(*op_types: str) -> Callable[[Check], Check]:
 def _reduction(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iterator[Problem]:
     axes, old = input_at(node, 1), not target.parser.reads_axes_input
     if is_op(node, "ReduceLogSumExp") and operand(node).dtype in FLOATS:
-        yield Problem("misread", "its parser takes the exponentials as they are, and they overflow", _EXPORT)
+        yield Problem("misread", "its parser computes the exponentials directly, so they overflow", _EXPORT)
     if axes is not None and not is_constant(axes):
         ignored = old and not is_op(node, "ReduceSum", "ReduceLogSum")
-        yield Problem(
-            "misread" if ignored else "rejected", "its axes must be a constant", "Pin the shapes with --shape."
-        )
+        kind: Kind = "misread" if ignored else "rejected"
+        yield Problem(kind, "its axes must be a constant", _PIN_SHAPES)
     elif old and not ints_of(axes) and (axes is not None or attribute(node, "noop_with_empty_axes")):
         yield Problem("misread", "its parser misreads an empty list of axes", _EXPORT)
     elif old and axes is not None and not is_op(node, "ReduceSum", "ReduceLogSum"):
@@ -276,7 +278,7 @@ def _resize(node: ir.Node, _target: Target, opsets: Mapping[str, int]) -> Iterat
 def _pad(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     axes = input_at(node, 3)
     if attribute(node, "mode") == "wrap" and not target.parser.wraps:
-        yield Problem("rejected", "its parser has no mode 'wrap'", "Pin the shapes with --shape.")
+        yield Problem("rejected", "its parser has no mode 'wrap'", _PIN_SHAPES)
     if axes is not None and not (is_constant(axes) and target.parser.reads_axes_input):
         yield Problem("rejected", "its parser does not take these axes", "Export it with pads for every axis.")
 
@@ -284,7 +286,7 @@ def _pad(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Proble
 @_checks("GridSample")
 def _grid_sample(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if (mode := attribute(node, "mode")) in ("linear", "cubic") and not target.parser.reads_linear_grid:
-        yield Problem("misread", f"its parser takes the mode '{mode}' for 'nearest'", "Export it with opset 17.")
+        yield Problem("misread", f"its parser reads the mode '{mode}' as 'nearest'", "Export it with opset 17.")
     if rank_of(node.inputs[0]) not in (4, None):
         yield Problem("doubtful", "it samples only images, of rank 4", _EXPORT)
 
@@ -292,19 +294,19 @@ def _grid_sample(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterato
 @_checks("RoiAlign")
 def _roi_align(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if "sampling_ratio" not in node.attributes:
-        yield Problem("misread", "its parser's default sampling_ratio is 1, and ONNX's is 0", "State it.")
+        yield Problem("misread", "its parser's default sampling_ratio is 1, and ONNX's is 0", "Set that attribute.")
 
 
 @_checks("ScatterND")
 def _scatter(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if attribute(node, "reduction") == "none" and f"{node.op_type}.reduction" in target.parser.refuses:
-        yield Problem("rejected", "its parser refuses even reduction=none", "Leave the attribute out.")
+        yield Problem("rejected", "its parser rejects even reduction=none", "Leave the attribute out.")
 
 
 @_checks("ScatterElements")
 def _scatter_elements(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if attribute(node, "reduction") == "mean":
-        yield Problem("rejected", "its parser refuses reduction=mean", _FIXES["reduction"])
+        yield Problem("rejected", "its parser rejects reduction=mean", _FIXES["reduction"])
 
 
 @_checks("Mod")
@@ -316,7 +318,7 @@ def _mod(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Probl
 @_checks("Einsum")
 def _einsum(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     if "..." in attribute(node, "equation") and not target.parser.ellipsis:
-        yield Problem("rejected", "its equation may have no ellipsis", "Export it with a letter for each axis.")
+        yield Problem("rejected", "its Einsum does not support an ellipsis", "Export it with a letter for each axis.")
 
 
 @_checks("Mean")
@@ -328,11 +330,9 @@ def _mean(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Probl
 @_checks("Cast")
 def _cast(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     types = {operand(node).dtype, node.outputs[0].dtype}
-    if _T.UINT8 in types and not target.parser.casts_bytes_freely and not types <= {_T.UINT8, *FLOATS}:
-        if not is_constant(operand(node)):
-            yield Problem(
-                "rejected", "it casts UINT8 only to and from floats", "Export it with a cast to float between."
-            )
+    unsupported = _T.UINT8 in types and not target.parser.casts_bytes_freely and not types <= {_T.UINT8, *FLOATS}
+    if unsupported and not is_constant(operand(node)):
+        yield Problem("rejected", "it casts UINT8 only to and from floats", "Export it with a cast to float between.")
 
 
 @_checks("Dropout")
@@ -388,32 +388,31 @@ def _lrn(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Probl
 def _computed_axes(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Problem]:
     axes = input_at(node, 3 if is_op(node, "Slice") else 1)
     if axes is not None and not is_constant(axes):
-        yield Problem("doubtful", "its axes must be known at build time", "Pin the shapes with --shape.")
+        yield Problem("doubtful", "its axes must be known at build time", _PIN_SHAPES)
 
 
 @_checks(*QUANTIZERS)
 def _quantizer(node: ir.Node, target: Target, opsets: Mapping[str, int]) -> Iterator[Problem]:
     scale, zero = operand(node, 1), input_at(node, 2)
-    whole = node.outputs[0] if is_op(node, "QuantizeLinear") else operand(node)
+    quantized = node.outputs[0] if is_op(node, "QuantizeLinear") else operand(node)
     scales, zeros = array_of(scale), array_of(zero)
     if scale.dtype in HALVES and opsets[""] < 19:
         yield Problem("rejected", "ONNX has FP16 scales only from opset 19 on", "Export it with opset 19, or in FP32.")
     if scales is not None and not (scales.astype(float) > 0).all():
         yield Problem("rejected", "a scale is 0 or negative", _INT8)
-    if whole.dtype == _T.INT32:
-        yield Problem("rejected", "it dequantizes no INT32, and wants biases in floats", _INT8)
+    if quantized.dtype == _T.INT32:
+        yield Problem("rejected", "it cannot dequantize INT32, and needs float biases", _INT8)
     elif zeros is not None and zeros.astype(float).any():
         yield Problem("rejected", "its zero point must be 0", _INT8)
-    elif whole.dtype == _T.UINT8 and whole.is_graph_input():
+    elif quantized.dtype == _T.UINT8 and quantized.is_graph_input():
         yield Problem("rejected", "only a Cast may read a UINT8 input", "Export it with a Cast and a Mul instead.")
-    elif whole.dtype == _T.UINT8 and is_constant(whole):
+    elif quantized.dtype == _T.UINT8 and is_constant(quantized):
         yield Problem("rejected", "its quantized weights must be INT8", _INT8)
-    elif whole.dtype == _T.UINT8:
-        unparsed = any(each and lacks(each.op_type, target) for each in (whole.producer(), *whole.consumers()))
-        yield Problem(
-            "doubtful" if unparsed else "misread", "its parser takes UINT8 for INT8, which ends at 127", _INT8
-        )
+    elif quantized.dtype == _T.UINT8:
+        unparsed = any(each and lacks(each.op_type, target) for each in (quantized.producer(), *quantized.consumers()))
+        kind: Kind = "doubtful" if unparsed else "misread"
+        yield Problem(kind, "its parser reads UINT8 as INT8, whose maximum is 127", _INT8)
     if static_shape(scale) not in ((), (1,)) and "axis" not in node.attributes:
-        yield Problem("misread", "its parser's default axis is 0, and ONNX's is 1", "State the axis.")
+        yield Problem("misread", "its parser's default axis is 0, and ONNX's is 1", "Set the axis attribute.")
     if zero is None and not target.parser.optional_zero_point:
-        yield Problem("rejected", "its parser needs a zero point", "State one.")
+        yield Problem("rejected", "its parser needs a zero point", "Give the node a zero point input.")

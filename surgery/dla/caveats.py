@@ -1,4 +1,4 @@
-"""Nodes that the DLA runs, but in a form that TensorRT's parser wraps in helper layers or that nobody has tried."""
+"""Caveats for nodes that the DLA supports, but that TensorRT wraps in helper layers or that no report covers."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum", "PRelu")
 
 
 def is_wrapped_in_shuffles(node: ir.Node | None) -> bool:
-    """Whether the node reaches the DLA only between reshapes on the GPU, as a loadable of its own."""
+    """Whether the node runs on the DLA only between shuffle layers on the GPU, as a DLA subgraph of its own."""
     return is_op(node, "Gemm", "MatMul")
 
 
 def caveat(node: ir.Node, dla: Dla) -> Reason | None:
-    """What speaks against a node that the support checks accept."""
+    """Returns the caveat for a node that the support checks accept, if it has one."""
     constants = [value for value in node.inputs if value is not None and is_constant(value)]
     if is_wrapped_in_shuffles(node):
         return Reason(Code.CAVEAT, "TensorRT runs it as a convolution between reshapes on the GPU", "observed")
@@ -28,9 +28,7 @@ def caveat(node: ir.Node, dla: Dla) -> Reason | None:
     if is_op(node, "Add", "Sub", "Mul") and constants:
         return Reason(Code.CAVEAT, "its Constant layer may need GPU fallback switched on", "unconfirmed")
     if is_op(node, "Sum", "Max", "Min") and len(node.inputs) > 2:
-        return Reason(
-            Code.CAVEAT, "the parser pairs its inputs up, and a pair may broadcast as the DLA cannot", "derived"
-        )
+        return Reason(Code.CAVEAT, "the parser splits it into pairs, whose broadcasts the DLA may lack", "derived")
     if is_op(node, "Slice") and not dla.int64_slices and any(value.dtype == ir.DataType.INT64 for value in constants):
         return Reason(Code.CAVEAT, "TensorRT 10 parses its INT64 bounds into helper layers on the GPU", "unconfirmed")
     if is_op(node, "MaxPool", "AveragePool") and attribute(node, "ceil_mode"):

@@ -46,12 +46,12 @@ class CostModel:
         return total_macs(nodes) / self.target.rates.gpu_macs_per_second
 
     def round_trip_seconds(self, crossing: Iterable[ir.Value]) -> float:
-        """Returns the time of one more loadable, with these tensors changing device."""
+        """Returns the time that one more DLA subgraph adds, if these tensors move between devices."""
         rates = self.target.rates
         return rates.round_trip_seconds + sum(map(elements, crossing)) * _ELEMENT / rates.transfer_bytes_per_second
 
     def budget_seconds(self, node: ir.Node, *absorbed: ir.Node) -> float:
-        """Returns the DLA time that a rewrite may take: that of the energy of these nodes and of a round trip."""
+        """Returns the DLA time that a rewrite may take: as much as uses the energy of these nodes and a round trip."""
         crossing = [value for value in live_inputs(node) if not value.is_graph_input()]
         crossing += [value for value in node.outputs if value.uses()]
         saved = self.dla_seconds([node, *absorbed]) + self.round_trip_seconds(crossing)

@@ -20,16 +20,10 @@ def group_nodes(graph: ir.Graph, on_dla: Collection[ir.Node]) -> list[Subgraph]:
         sources = [value.producer() for value in live_reads(node)]
         entered = (stages.get(each, 0) + (node in on_dla and not _joined(each, node, on_dla)) for each in sources)
         stages[node] = max(entered, default=int(node in on_dla))
-    # A branch that is ready early, but that only a later subgraph reads, can wait and be part of it.
+    # A branch that is ready early, but that only a later subgraph consumes, can wait and be part of it.
     for subgraph in reversed(_connected(graph, on_dla, stages)):
-        exits = [
-            (node, consumer) for node in subgraph.nodes for value in node.outputs for consumer in value.consumers()
-        ]
-        exits = [
-            (node, consumer)
-            for node, consumer in exits
-            if stages.get(consumer) != subgraph.stage or consumer not in on_dla
-        ]
+        edges = [(node, other) for node in subgraph.nodes for value in node.outputs for other in value.consumers()]
+        exits = [(node, other) for node, other in edges if stages.get(other) != subgraph.stage or other not in on_dla]
         if exits and all(consumer in stages and _joined(node, consumer, on_dla) for node, consumer in exits):
             stages |= dict.fromkeys(subgraph.nodes, min(stages[consumer] for _, consumer in exits))
     return _connected(graph, on_dla, stages)
@@ -38,7 +32,8 @@ def group_nodes(graph: ir.Graph, on_dla: Collection[ir.Node]) -> list[Subgraph]:
 def _joined(source: ir.Node | None, consumer: ir.Node, on_dla: Collection[ir.Node]) -> bool:
     if source not in on_dla or consumer not in on_dla or is_wrapped_in_shuffles(source):
         return False
-    return not is_wrapped_in_shuffles(consumer) or is_op(source, *VIEWS)  # that view cancels TensorRT's own
+    # A reshape before the consumer cancels the shuffle layer that TensorRT would add.
+    return not is_wrapped_in_shuffles(consumer) or is_op(source, *VIEWS)
 
 
 def _connected(graph: ir.Graph, on_dla: Collection[ir.Node], stages: dict[ir.Node | None, int]) -> list[Subgraph]:

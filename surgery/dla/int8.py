@@ -19,24 +19,24 @@ _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu")
 
 
 def not_in_int8(node: ir.Node, target: Target) -> str | None:
-    """Why a node that is on the DLA computes in FP16 there, if it does. It completes "... because"."""
+    """Says why a node on the DLA computes in FP16 there, or returns None. The text completes "... because"."""
     if is_op(node, *ALWAYS_FP16):
         return f"the DLA computes {node.op_type} in FP16"
     has_constant_layer = is_op(node, "Gemm", "MatMul", "PRelu", *_ELEMENTWISE) and any(map(is_constant, node.inputs))
     if has_constant_layer and not (target.strongly_typed and is_op(node, "Gemm", "MatMul")):
-        return "TensorRT makes a tensor of its constant, and that has no scale"
+        return "TensorRT turns its constant into a tensor that has no scale"
     return None
 
 
-def fuses(last: ir.Node, reader: ir.Node) -> bool:
-    """Whether the only reader of a node's result takes it unrounded, as part of the same pass over the data."""
-    if is_op(reader, "BatchNormalization"):
-        return is_op(last, "Conv", "ConvTranspose")
-    return is_op(last, *_ACCUMULATING) and is_op(reader, *_ACTIVATIONS)
+def fuses(producer: ir.Node, consumer: ir.Node) -> bool:
+    """Whether the DLA fuses a node with its only consumer, so that the tensor between them is not quantized."""
+    if is_op(consumer, "BatchNormalization"):
+        return is_op(producer, "Conv", "ConvTranspose")
+    return is_op(producer, *_ACCUMULATING) and is_op(consumer, *_ACTIVATIONS)
 
 
 def tied(node: ir.Node) -> list[ir.Value]:
-    """The tensors that must share one scale. A node that only moves numbers ties too, or they would round twice."""
+    """Returns the tensors that must share a scale. A node that only moves data shares one, to avoid rounding twice."""
     if is_op(node, *_ELEMENTWISE):
         return list(dict.fromkeys(live_inputs(node)))
     moves = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"

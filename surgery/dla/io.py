@@ -29,7 +29,7 @@ class AdaptedTensor:
     name: str
     original: TensorSpec
     model: TensorSpec
-    engine: TensorSpec  # a weakly typed build can make an FP32 model's port FP16
+    engine: TensorSpec  # a weakly typed build can make an FP32 model's I/O tensor FP16
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class IoMapping:
 
     @property
     def halves(self) -> tuple[str, ...]:
-        return tuple(port.name for port in (*self.inputs, *self.outputs) if port.model != port.engine)
+        return tuple(each.name for each in (*self.inputs, *self.outputs) if each.model != each.engine)
 
     def bound_as(self, dtypes: Mapping[str, str]) -> IoMapping:
-        """With the types that a build's formats give the engine."""
+        """Returns the mapping with the types that a build's I/O formats give the engine."""
         inputs, outputs = (
             tuple(replace(p, engine=replace(p.engine, dtype=dtypes.get(p.name, p.engine.dtype))) for p in side)
             for side in (self.inputs, self.outputs)
@@ -50,15 +50,15 @@ class IoMapping:
         return IoMapping(inputs, outputs)
 
     def misfits(self) -> list[str]:
-        """Those that could not be made what the DLA takes."""
-        ports = (*self.inputs, *self.outputs)
-        return [port.name for port in ports if port.engine.dtype != "float16" or len(port.engine.shape or ()) != 4]
+        """Returns the names of the I/O tensors that could not be made FP16 and rank 4, as the DLA needs."""
+        tensors = (*self.inputs, *self.outputs)
+        return [each.name for each in tensors if each.engine.dtype != "float16" or len(each.engine.shape or ()) != 4]
 
     def lines(self) -> Iterator[str]:
-        for side, ports in (("Input", self.inputs), ("Output", self.outputs)):
-            for port in ports:
-                was = "as before" if port.engine == port.original else f"in place of {port.original}"
-                yield f"{side} '{port.name}' of the engine is {port.engine}, {was}."
+        for side, tensors in (("Input", self.inputs), ("Output", self.outputs)):
+            for each in tensors:
+                was = "as before" if each.engine == each.original else f"in place of {each.original}"
+                yield f"{side} '{each.name}' of the engine is {each.engine}, {was}."
 
     def summary(self) -> dict[str, Any]:
         return asdict(self)

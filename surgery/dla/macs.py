@@ -1,4 +1,4 @@
-"""Counts the multiply-adds of a node, and says when its sizes leave that count open."""
+"""Counts a node's MACs (multiply-accumulate operations), and says when unknown sizes make that a lower bound."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import array_of, scalar_of
 from surgery.graph.nodes import attribute, input_at, is_op, label, operand, schema_of, subgraphs, values, walk
-from surgery.graph.shapes import infer_if_it_fits, static_shape
+from surgery.graph.shapes import infer_if_valid, static_shape
 
 _Size = int | None  # None where it is not known
 _Opsets = Mapping[str, int]
@@ -37,7 +37,7 @@ _NONE = Macs()
 
 
 def macs_of(node: ir.Node, opsets: _Opsets | None = None) -> Macs:
-    """For convolutions, matrix products, attention, recurrent layers, Fourier transforms, and the bodies of loops.
+    """Counts the MACs of convolutions, matrix products, attention, recurrent layers, FFTs and control flow bodies.
 
     `opsets` are the model's. By default they are those of the node's own graph.
     """
@@ -47,14 +47,14 @@ def macs_of(node: ir.Node, opsets: _Opsets | None = None) -> Macs:
         if node.graph is None:  # a rule is still building it
             return _NONE
         opsets = node.graph.opset_imports
-    if schema_of(node, opsets) is None:  # nothing is known of a plugin op, but that an NMS has no such work
+    if schema_of(node, opsets) is None:  # a plugin op's MACs are unknown, except that an NMS has none
         return Macs(known="nms" in node.op_type.lower())
-    holder = _HOLDERS.get(node.op_type)
-    return _NONE if holder is None else holder(node, opsets)
+    count_body = _CONTROL_FLOW.get(node.op_type)
+    return _NONE if count_body is None else count_body(node, opsets)
 
 
 def _sizes(value: ir.Value | None, rank: int = 1) -> list[_Size]:
-    """`rank` is the least that the op takes, for a tensor whose own is not known."""
+    """Returns a tensor's sizes. If its rank is unknown or below `rank`, returns that many unknown sizes."""
     if value is None or value.shape is None or len(value.shape) < rank:
         return [None] * rank
     return [size if isinstance(size, int) else None for size in value.shape]
@@ -65,7 +65,7 @@ def _product(*sizes: _Size) -> Macs:
 
 
 def _convolution(node: ir.Node, weights: int = 1) -> Macs:
-    """Each position takes every weight once."""
+    """Counts one MAC for each weight at each position."""
     batch, _, *positions = _sizes(operand(node) if is_op(node, "ConvTranspose") else node.outputs[0], 3)
     return _product(batch, *positions, *_sizes(input_at(node, weights), 3))
 
@@ -84,7 +84,7 @@ def _recurrence(node: ir.Node) -> Macs:
 
 
 def _einsum(node: ir.Node) -> Macs:
-    """As products of two tensors at a time, from the left. One that sums over no axis is elementwise."""
+    """Counts products of two tensors at a time, from the left. A product that sums over no axis has no MACs."""
     terms, arrow, result = attribute(node, "equation", "").replace(" ", "").partition("->")
     if len(node.inputs) < 2:
         return _NONE
@@ -108,7 +108,7 @@ def _einsum(node: ir.Node) -> Macs:
 
 
 def _attention(node: ir.Node) -> Macs:
-    """Each query meets each key, and each score then weighs a value."""
+    """Counts the product of each query with each key, and of each score with a value."""
     queries, keys, results = (_sizes(value, 3) for value in (operand(node), input_at(node, 1), node.outputs[0]))
     cached = 0 if input_at(node, 4) is None else _sizes(input_at(node, 4), 4)[-2]
     length = None if keys[-2] is None or cached is None else keys[-2] + cached
@@ -116,7 +116,7 @@ def _attention(node: ir.Node) -> Macs:
 
 
 def _fourier_transform(node: ir.Node) -> Macs:
-    """A fast transform of n points takes about 2 n log2(n). The largest axis stands for n."""
+    """Counts about 2 n log2(n) MACs for an FFT of n points, with the largest axis as n."""
     *sizes, _ = _sizes(node.outputs[0], 3)
     points = sizes[-1] if is_op(node, "STFT") else max(size or 1 for size in sizes)
     return _product(*sizes, 2 * (points or 1).bit_length())
@@ -127,22 +127,22 @@ def _total(nodes: Iterable[ir.Node], opsets: _Opsets) -> Macs:
 
 
 def _branches(node: ir.Node, opsets: _Opsets) -> Macs:
-    """The branch with the most work."""
+    """Counts the branch with the most MACs."""
     counts = [_total(branch, opsets) for branch in subgraphs(node)]
     return Macs(max((each.least for each in counts), default=0), all(each.known for each in counts))
 
 
 def _loop(node: ir.Node, opsets: _Opsets) -> Macs:
     (body,), states = subgraphs(node), node.inputs[2:]
-    trips, condition = scalar_of(input_at(node, 0)), body.outputs[0]
+    iterations, condition = scalar_of(input_at(node, 0)), body.outputs[0]
     while (copy := condition.producer()) is not None and is_op(copy, "Identity", "Cast"):
         condition = operand(copy)
     starts = input_at(node, 1) is None or _is_true(input_at(node, 1))
-    runs_to_the_end = trips is not None and starts and (condition is body.inputs[1] or _is_true(condition))
+    runs_to_the_end = iterations is not None and starts and (condition is body.inputs[1] or _is_true(condition))
     shapes = [(), (), *map(static_shape, states)]
     with _with_inputs_of(body, shapes, opsets):
         steady = shapes[2:] == [static_shape(value) for value in body.outputs[1 : 1 + len(states)]]
-        return _total(body, opsets).times(max(int(trips or 0), 0) if runs_to_the_end and steady else None)
+        return _total(body, opsets).times(max(int(iterations or 0), 0) if runs_to_the_end and steady else None)
 
 
 def _is_true(value: ir.Value | None) -> bool:
@@ -151,24 +151,24 @@ def _is_true(value: ir.Value | None) -> bool:
 
 def _scan(node: ir.Node, opsets: _Opsets) -> Macs:
     (body,), count = subgraphs(node), attribute(node, "num_scan_inputs", 1)
-    shapes, trips = [static_shape(value) for value in node.inputs], None
+    shapes, iterations = [static_shape(value) for value in node.inputs], None
     axes = attribute(node, "scan_input_axes", [0] * count)
     for index, axis in enumerate(axes, len(shapes) - count):
         if shape := shapes[index]:
-            trips, shapes[index] = shape[axis], (*shape[:axis], *shape[axis:][1:])
+            iterations, shapes[index] = shape[axis], (*shape[:axis], *shape[axis:][1:])
     with _with_inputs_of(body, shapes, opsets):
-        return _total(body, opsets).times(trips)
+        return _total(body, opsets).times(iterations)
 
 
 @contextlib.contextmanager
 def _with_inputs_of(body: ir.Graph, shapes: Sequence[Sequence[int] | None], opsets: _Opsets) -> Iterator[None]:
-    """Give a loop's body the shapes of its first trip, for the time of this block. Otherwise it has only ranks."""
+    """Temporarily gives a loop's body the shapes of its first iteration. Otherwise it has only ranks."""
     before = {value: (value.type, value.shape) for value in values(body)}
     try:
         for value, shape in zip(body.inputs, shapes, strict=False):
             value.shape = value.shape if shape is None else ir.Shape(shape)
         for inner in walk(body):
-            infer_if_it_fits(inner, opsets)
+            infer_if_valid(inner, opsets)
         yield
     finally:
         for value, (kind, shape_before) in before.items():
@@ -185,7 +185,7 @@ _COUNTERS: dict[str, Callable[[ir.Node], Macs]] = {
     "Einsum": _einsum,
     "Attention": _attention,
 }
-_HOLDERS: dict[str, Callable[[ir.Node, _Opsets], Macs]] = {
+_CONTROL_FLOW: dict[str, Callable[[ir.Node, _Opsets], Macs]] = {
     "If": _branches,
     "Loop": _loop,
     "Scan": _scan,
@@ -194,14 +194,14 @@ _HOLDERS: dict[str, Callable[[ir.Node, _Opsets], Macs]] = {
 
 
 def total_macs(nodes: Iterable[ir.Node]) -> int:
-    """Returns the least that these nodes have: a size that is not known counts as 1."""
+    """Returns a lower bound on the MACs of these nodes, in which an unknown size counts as 1."""
     return sum(macs_of(node).least for node in nodes)
 
 
 def share_of_macs(nodes: Iterable[ir.Node], chosen: Collection[ir.Node]) -> tuple[float, tuple[str, ...]]:
     """Returns the chosen nodes' share of the MACs, and the names of the nodes whose MACs cannot be counted.
 
-    Those count with the least work that they can have, and keep the share below 1.
+    Such nodes count with their lower bound, and keep the share below 1.
     """
     work = {node: macs_of(node) for node in nodes}
     uncounted = tuple(label(node) for node, macs in work.items() if not macs.known)

@@ -19,8 +19,8 @@ class Place:
     op: str
     device: Device
     reason: Reason | None = None  # why it is not on the DLA
-    pinned: bool = False  # the build must be told: left to itself, TensorRT might choose the DLA
-    caveat: Reason | None = None  # what speaks against a node that is on the DLA
+    pinned: bool = False  # the build needs a device constraint for it, or TensorRT might choose the DLA
+    caveat: Reason | None = None  # a known risk for a node that is on the DLA
 
     def is_due_to(self, *codes: Code) -> bool:
         return self.reason is not None and self.reason.code in codes
@@ -37,7 +37,7 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Placement:
-    """A partition by the names of its nodes, which outlasts the graph. It is a prediction that no DLA has confirmed."""
+    """A partition that refers to nodes by name, so it outlives the graph. It is predicted, not confirmed on a DLA."""
 
     target: str
     nodes: tuple[Place, ...]  # a node that TensorRT folds away has its consumer's device

@@ -15,13 +15,11 @@ from surgery.graph.constants import is_weight, live_reads
 from surgery.graph.nodes import is_op
 from surgery.reasons import Code, Reason
 
-_NOTABLE_SHARE = 0.01  # of the model's MACs. Such a subgraph stays, or no small model would use the DLA
-_MAJOR_SHARE = 0.1  # the same, where attention cuts the model up
+_NOTABLE_SHARE = 0.01  # of the model's MACs. A subgraph this large stays, or no small model would use the DLA
+_MAJOR_SHARE = 0.1  # the same threshold, for a model that attention splits into many subgraphs
 _FEW_SUBGRAPHS = 2  # one before a single attention layer and one after it
-_SMALL = Reason(Code.NOT_PROFITABLE, "its island of DLA layers has too little work to be worth a round trip")
-_CUT_UP = Reason(
-    Code.NOT_PROFITABLE, "attention cuts the model up, and its island would save the GPU less than a round trip"
-)
+_SMALL = Reason(Code.NOT_PROFITABLE, "its DLA subgraph has too little work to be worth a round trip")
+_CUT_UP = Reason(Code.NOT_PROFITABLE, "attention splits the model, and its DLA subgraph saves less than a round trip")
 
 
 def unprofitable(
@@ -31,7 +29,7 @@ def unprofitable(
     costs: CostModel,
     wanted: Callable[[ir.Node], bool],
 ) -> Iterator[tuple[Subgraph, Reason]]:
-    """Yields the DLA subgraphs that are better on the GPU. One with a `wanted` node is the last to go."""
+    """Yields the DLA subgraphs that are better on the GPU. One with a `wanted` node is the last to be moved."""
     if (dla := costs.target.dla) is None or not dla.gpu_fallback:
         return
     total, macs, worthy = total_macs(graph), {each: total_macs(each.nodes) for each in subgraphs}, []
@@ -48,12 +46,12 @@ def unprofitable(
         else:
             worthy.append(each)
     worthy.sort(key=lambda each: (not any(map(wanted, each.nodes)), -macs[each]))
-    full = f"a DLA core holds {dla.max_loadables} loadables, and others have more work than its own"
+    full = f"a DLA core holds {dla.max_loadables} loadables, and other DLA subgraphs have more work than this node's"
     yield from ((each, Reason(Code.TOO_MANY_LOADABLES, full)) for each in worthy[dla.max_loadables :])
 
 
 def is_attention(node: ir.Node) -> bool:
-    """Whether it multiplies one computed matrix by another."""
+    """Whether the node is an Attention op, or multiplies one computed matrix by another."""
     return is_op(node, "Attention") or (is_op(node, "MatMul", "Einsum") and not any(map(is_weight, node.inputs)))
 
 
@@ -64,10 +62,10 @@ def why_not_worth_it(
     total, on_dla = total_macs(graph), [node for each in subgraphs for node in each.nodes]
     share = total_macs(on_dla) / total if total else 1
     if share < _MAJOR_SHARE:
-        return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its multiply-adds would run there"
+        return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its MACs would run there"
     trips = sorted(costs.round_trip_seconds(chain(*_crossing(each, adapters))) for each in subgraphs)
     if total and sum(trips[:-1]) > costs.gpu_compute_seconds(on_dla):
-        return f"the round trips of its {len(subgraphs)} loadables would take longer than the GPU needs for their work"
+        return f"the round trips of its {len(subgraphs)} DLA subgraphs would take longer than their work on the GPU"
     return None
 
 

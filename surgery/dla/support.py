@@ -1,7 +1,6 @@
-"""Whether a target's DLA runs a node in FP16, and if not, why.
+"""Decides whether a target's DLA supports a node in FP16, and if not, why.
 
-This is the one source of DLA knowledge: lowering and placement both ask here. Where the evidence
-conflicts, the answer is the stricter one.
+Lowering and placement both ask this module, so that they agree. Where evidence conflicts, the stricter answer wins.
 """
 
 from __future__ import annotations
@@ -29,15 +28,15 @@ DLA_TYPES = (ir.DataType.FLOAT16, ir.DataType.FLOAT)  # a weakly typed build low
 Check = Callable[[ir.Node, Dla], Iterator[Reason]]
 _CHECKS: dict[str, Check] = {}
 _UNCONDITIONAL = frozenset({"Relu", "Sigmoid", "Tanh", "LeakyRelu", "Abs"})
-_SEEN_REFUSED = (
+_SEEN_UNSUPPORTED = (
     "Cast", "Ceil", "Erf", "Expand", "Floor", "Gather", "GatherElements", "IsNaN", "LayerNormalization", "Softplus",
     "Sqrt", "Tile", "Where",
 )  # fmt: skip
 _NO_LAYER = {
-    "GlobalAveragePool": _unsupported("TensorRT imports it as an average Reduce, which the DLA refuses", "observed"),
+    "GlobalAveragePool": _unsupported("TensorRT imports it as an average Reduce, which the DLA lacks", "observed"),
     "ReduceMean": _unsupported("the DLA has no average Reduce", "observed"),
     "Flatten": _unsupported("its result is not rank 4", "observed", "rank 4"),
-    **{op: _unsupported(f"the DLA has no {op} layer", "observed") for op in _SEEN_REFUSED},
+    **{op: _unsupported(f"the DLA has no {op} layer", "observed") for op in _SEEN_UNSUPPORTED},
     "Div": _unsupported("the DLA has no FP16 division", "observed"),
     "Pow": _unsupported("the DLA has no FP16 power", "observed"),
     **dict.fromkeys(("Equal", "Greater", "Less"), _unsupported("the DLA compares only INT8 tensors")),
@@ -47,11 +46,11 @@ _NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("hal
 
 
 def unsupported_reason(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Reason | None:
-    """Why the DLA is predicted to refuse a node, or None if it should run."""
+    """Returns why the DLA is predicted not to support a node, or None if it should run there."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return _unsupported("it is a plugin op or a local function")
     if not dla.ops_known:
-        return next(_unlisted(node, dla), _unsupported("this DLA's list of ops is not known", "unknown"))
+        return next(_generic_limits(node, dla), _unsupported("this DLA's list of ops is not known", "unknown"))
     if is_op(node, "Gemm", "MatMul"):
         return next(_matrix_product(node, dla), None)
     check = _CHECKS.get(node.op_type)
@@ -64,8 +63,8 @@ def unsupported_reason(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Re
     return None if check is None else next(check(node, dla), None)
 
 
-def _unlisted(node: ir.Node, dla: Dla) -> Iterator[Reason]:
-    """All that is known of a DLA whose ops are not. Its largest size is not, nor what it makes of masks and indices."""
+def _generic_limits(node: ir.Node, dla: Dla) -> Iterator[Reason]:
+    """Checks the few known limits of a DLA with no op list. Its largest dimension and integer support are unknown."""
     for value in live_io(node):
         if static_shape(value) is None or value.dtype in FLOATS:
             yield from _static_floats([value])
@@ -79,9 +78,8 @@ def _general(node: ir.Node, dla: Dla) -> Iterator[Reason]:
     for value in live:
         yield from misfits(sizes_of(value), dla)
     if len({sizes_of(value)[0] for value in live}) > 1:
-        yield Reason(
-            Code.CHANGES_BATCH, "it changes the batch size, and a loadable has only one", "documented", "one batch size"
-        )
+        reason = "it changes the batch size, and a loadable has only one"
+        yield Reason(Code.CHANGES_BATCH, reason, "documented", "one batch size")
 
 
 def _static_floats(live: list[ir.Value]) -> Iterator[Reason]:
@@ -93,7 +91,7 @@ def _static_floats(live: list[ir.Value]) -> Iterator[Reason]:
 
 
 def misfits(shape: Sequence[int], dla: Dla) -> Iterator[Reason]:
-    """Why the DLA cannot hold a tensor of this shape."""
+    """Yields the reasons why the DLA cannot hold a tensor of this shape."""
     if 0 in shape:
         yield _unsupported("it works on an empty tensor", "derived")
     if (size := max(shape[1:], default=0)) > dla.max_dim:
@@ -105,7 +103,7 @@ def misfits(shape: Sequence[int], dla: Dla) -> Iterator[Reason]:
 
 
 def _matrix_product(node: ir.Node, dla: Dla) -> Iterator[Reason]:
-    """TensorRT makes a 1x1 convolution of it, whose batch is the rows."""
+    """Checks a Gemm or MatMul as the 1x1 convolution that TensorRT makes of it, with the rows as the batch."""
     weights = tensor_of(operand(node, 1))
     if weights is None or len(weights.shape) != 2 or attribute(node, "transA"):
         yield _unsupported("the DLA multiplies matrices only as a convolution by constant weights", "observed")
@@ -130,23 +128,19 @@ def _computed_parameters(node: ir.Node) -> Iterator[Reason]:
 
 def _over(what: str, sizes: Sequence[int], limit: int) -> Iterator[Reason]:
     if max(sizes, default=0) > limit:
-        yield Reason(
-            Code.OVER_LIMIT,
-            f"its {what} of {max(sizes)} is over the limit of {limit}",
-            "documented",
-            f"{what} to {limit}",
-        )
+        reason = f"its {what} of {max(sizes)} is over the limit of {limit}"
+        yield Reason(Code.OVER_LIMIT, reason, "documented", f"{what} to {limit}")
 
 
 def cbuf_banks(channels: int, width: int, kernel: tuple[int, ...], rows: int) -> int:
-    """The banks of the convolution buffer that an FP16 layer needs for one filter and `rows` of input."""
+    """Returns how many convolution buffer banks an FP16 layer needs for one filter and `rows` rows of input."""
     weight_banks = math.ceil(math.ceil(math.prod(kernel) * 2 / 128) * 128 / 32768)
     row_entries = math.ceil(math.ceil(channels * 2 / 32) * width / 4)
     return weight_banks + math.ceil(row_entries * rows / 256)
 
 
 def fits_the_buffer(channels: int, width: int, kernel: tuple[int, ...], rows: int, dla: Dla) -> bool:
-    """A layer that needs exactly all the banks was refused on an Orin, so one stays spare."""
+    """Whether a layer leaves one bank spare. A layer that needed exactly all of them was rejected on an Orin."""
     return cbuf_banks(channels, width, kernel, rows) < dla.cbuf_banks
 
 
@@ -222,7 +216,7 @@ def _scale(node: ir.Node, _: Dla) -> Iterator[Reason]:
 
 
 def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
-    """Whether an elementwise layer takes this operand beside one of the full shape."""
+    """Whether an elementwise layer can broadcast an operand of this shape to the `full` shape."""
     return aligned(shape)[1:] in (tuple(full[1:]), (full[1], 1, 1), (1, 1, 1))
 
 
@@ -293,7 +287,7 @@ def _shuffle(node: ir.Node, dla: Dla) -> Iterator[Reason]:
     neighbours = (operand(node).producer(), *node.outputs[0].consumers())
     beside_slice = any(is_op(other, "Slice", "Split", "Concat") for other in neighbours)
     if is_op(node, "Reshape") and beside_slice and not dla.shuffle_beside_slice:
-        yield _unsupported("this TensorRT release refuses a Reshape wired to a Slice or Concat", "observed")
+        yield _unsupported("this TensorRT release rejects a Reshape connected to a Slice or Concat", "observed")
 
 
 @_checks("LRN")

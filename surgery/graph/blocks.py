@@ -1,4 +1,4 @@
-"""A tensor's numbers a block at a time, so that a large weight is never held twice, and often not even once."""
+"""Reads a tensor a block at a time, so that a large weight is never in memory twice, and often not even once."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _Array: TypeAlias = NDArray[Any]
 
 
 class Streamed(ir.LazyTensor):
-    """A lazy tensor that can also give its numbers as a view with any strides, or in flat blocks.
+    """A lazy tensor that can also be read as a view with any strides, or in flat blocks.
 
-    `blocks` is told whether their order is free. `depth` is how many lazy tensors stand behind this one.
+    The argument of `blocks` says whether any order will do. `depth` counts the lazy tensors that it is derived from.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Streamed(ir.LazyTensor):
 
 
 def is_plain(tensor: ir.TensorProtocol) -> bool:
-    """Whether its array's memory is its bytes in a file: not so for strings, and for types that share a byte."""
+    """Whether the array's memory equals the tensor's bytes in a file. It does not for strings and sub-byte types."""
     return tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth % 8 == 0
 
 
@@ -43,11 +43,11 @@ def blocks_of(tensor: ir.TensorProtocol, *, any_order: bool = False) -> Iterator
 
 
 def cut(array: _Array, *, any_order: bool = False) -> Iterator[_Array]:
-    """An array that is a transposed view is copied only a block at a time."""
+    """Yields an array's elements in flat blocks. A transposed view is copied only a block at a time."""
     if any_order:
         array = array.transpose(np.argsort([-abs(stride) for stride in array.strides], kind="stable"))
     if array.size <= BLOCK:
-        # Gathered first in its own order, a block is transposed within the processor's cache.
+        # Copying a block in its own memory order first lets the transpose run within the CPU's cache.
         yield (array if array.flags.forc else array.copy("K")).ravel()
     elif len(array) == 1:
         yield from cut(array[0])

@@ -1,8 +1,7 @@
-"""What can be proven of a tensor's numbers, whatever the model is fed."""
+"""Interval analysis: bounds on a tensor's values that hold for any input of the model."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -20,8 +19,8 @@ from surgery.graph.shapes import static_shape
 class Bounds:
     low: float = -math.inf
     high: float = math.inf
-    whole: bool = False
-    nan: bool = True  # whether it may hold one
+    whole: bool = False  # whether every value is an integer
+    nan: bool = True  # whether the tensor may hold a NaN
 
     @property
     def size(self) -> float:
@@ -36,11 +35,12 @@ class Bounds:
 
 
 BIT = Bounds(0, 1, whole=True, nan=False)
-# These hold only numbers of their first input, or of any for Concat.
+# These ops output only values of their first input (Concat: of any input).
 MOVERS = (*sorted(VIEWS), "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "GatherElements", "Concat")
-_CHOOSERS = ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "DepthToSpace", "SpaceToDepth")
+_SELECTORS = ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "DepthToSpace", "SpaceToDepth")
 _MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
-_SQUASHING = {"Sigmoid": 0, "HardSigmoid": 0, "Softmax": 0, "Tanh": -1, "Erf": -1, "Softsign": -1}  # from this to 1
+# The lower bound of each saturating activation. The upper bound is 1.
+_SATURATING = {"Sigmoid": 0, "HardSigmoid": 0, "Softmax": 0, "Tanh": -1, "Erf": -1, "Softsign": -1}
 _BINARY: dict[str, Callable[[float, float], float]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -48,8 +48,8 @@ _BINARY: dict[str, Callable[[float, float], float]] = {
     "Max": max,
     "Min": min,
 }
-# Only by overflow do these make anything but finite numbers of finite numbers.
-_TAME = (
+# These ops turn finite inputs into finite outputs, unless they overflow.
+_KEEP_FINITE = (
     *_BINARY, *PRODUCTS, *RECURRENT, "BatchNormalization", "LayerNormalization", "InstanceNormalization", "Cast",
     "GroupNormalization", "ReduceSum", "CumSum", "Sum", "Mean", "PRelu", "LeakyRelu", "HardSwish", "Gelu", "Mish",
     "Elu", "Selu", "Softplus", "Resize",
@@ -57,7 +57,7 @@ _TAME = (
 
 
 def limits_of(dtype: ir.DataType | None) -> Bounds:
-    """The finite numbers of a type."""
+    """Returns the bounds of a type's finite values."""
     if dtype == ir.DataType.BOOL:
         return BIT
     if dtype is None or not (dtype in FLOATS or dtype.is_integer()):
@@ -66,14 +66,14 @@ def limits_of(dtype: ir.DataType | None) -> Bounds:
 
 
 class Prover:
-    """With `assume_finite`, float inputs are taken to be finite, and sums and products not to overflow."""
+    """Computes bounds. `assume_finite` assumes that float inputs are finite and sums and products do not overflow."""
 
     def __init__(self, *, assume_finite: bool = False) -> None:
         self._assume_finite = assume_finite
         self._known: dict[ir.Value, Bounds] = {}
 
     def declare(self, value: ir.Value, bounds: Bounds) -> ir.Value:
-        """For what a rule knows by construction."""
+        """Records bounds that a rule knows by construction, and returns the value."""
         self._known[value] = bounds
         return value
 
@@ -85,18 +85,18 @@ class Prover:
             if unknown := [each for each in sources if each not in self._known]:
                 pending += unknown
             elif (last := pending.pop()) not in self._known:
-                self._known[last] = self._in_its_type(last, node, [self._known[each] for each in sources])
+                self._known[last] = self._bounds_in_type(last, node, [self._known[each] for each in sources])
         return self._known[value]
 
-    def _in_its_type(self, value: ir.Value, node: ir.Node | None, sources: Sequence[Bounds]) -> Bounds:
+    def _bounds_in_type(self, value: ir.Value, node: ir.Node | None, sources: Sequence[Bounds]) -> Bounds:
         limits = limits_of(value.dtype)
         if (array := array_of(value)) is not None:
             return _of_numbers(array) if limits.finite else limits
-        found = Bounds() if node is None or (value.index() and not is_op(node, "Split")) else _through(node, sources)
+        found = Bounds() if node is None or (value.index() and not is_op(node, "Split")) else _propagate(node, sources)
         if found.within(limits) or (value.dtype in FLOATS and found.size <= limits.size):
             return found
-        tame = value.is_graph_input() or (is_op(node, *_TAME) and all(each.finite for each in sources))
-        return limits if limits.whole or (self._assume_finite and tame) else Bounds()
+        stays_finite = value.is_graph_input() or (is_op(node, *_KEEP_FINITE) and all(each.finite for each in sources))
+        return limits if limits.whole or (self._assume_finite and stays_finite) else Bounds()
 
 
 def _of_numbers(array: Array) -> Bounds:
@@ -107,13 +107,13 @@ def _of_numbers(array: Array) -> Bounds:
 
 
 def _sources(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose numbers reach the result."""
+    """Returns the inputs whose values reach the node's output."""
     inputs = node.inputs
-    if is_op(node, *MOVERS, *_CHOOSERS, *_MEANS) and not is_op(node, "Concat"):
+    if is_op(node, *MOVERS, *_SELECTORS, *_MEANS) and not is_op(node, "Concat"):
         inputs = inputs[:1]
     elif is_op(node, "Where", "Pad"):
         inputs = inputs[1:] if is_op(node, "Where") else inputs[:3:2]
-    elif not is_op(node, *_TAME, *_SQUASHING, "Concat", "Neg", "Abs", "Relu", "Clip", "Div"):
+    elif not is_op(node, *_KEEP_FINITE, *_SATURATING, "Concat", "Neg", "Abs", "Relu", "Clip", "Div"):
         inputs = ()
     return [value for value in inputs if value is not None]
 
@@ -125,16 +125,16 @@ def _hull(*parts: Bounds) -> Bounds:
     )  # fmt: skip
 
 
-def _through(node: ir.Node, sources: Sequence[Bounds]) -> Bounds:
+def _propagate(node: ir.Node, sources: Sequence[Bounds]) -> Bounds:
     if not sources:
         return Bounds()
     x, zero = sources[0], replace(BIT, high=0)
-    if is_op(node, *MOVERS, *_CHOOSERS, "Where", "Cast"):
+    if is_op(node, *MOVERS, *_SELECTORS, "Where", "Cast"):
         return _hull(*sources)
     if is_op(node, "Pad", *_MEANS):
         return replace(_hull(*sources, zero), whole=False)
-    if is_op(node, *_SQUASHING):
-        return Bounds(_SQUASHING[node.op_type], 1, nan=not x.finite)
+    if is_op(node, *_SATURATING):
+        return Bounds(_SATURATING[node.op_type], 1, nan=not x.finite)
     if is_op(node, "Neg", "Abs"):
         return replace(x, low=-x.high, high=-x.low) if is_op(node, "Neg") else replace(x, low=0, high=x.size)
     if is_op(node, "Relu"):
@@ -158,14 +158,13 @@ def _through(node: ir.Node, sources: Sequence[Bounds]) -> Bounds:
         size = math.inf if attribute(node, "training_mode") else size
     elif is_op(node, *PRODUCTS) and (weights := static_shape(node.inputs[1])) is not None:
         terms = math.prod(weights[1:] if is_op(node, "Conv") else weights) * abs(attribute(node, "alpha", 1))
-        size = x.size * sources[1].size * terms + sum(each.size for each in sources[2:]) * abs(
-            attribute(node, "beta", 1)
-        )
+        bias = sum(each.size for each in sources[2:]) * abs(attribute(node, "beta", 1))
+        size = x.size * sources[1].size * terms + bias
     return Bounds(-size, size, nan=size == math.inf)
 
 
 def _combined(op_type: str, first: Bounds, second: Bounds) -> Bounds:
     if op_type not in ("Max", "Min") and max(first.size, second.size) == math.inf:
         return Bounds()
-    ends = [_BINARY[op_type](*pair) for pair in itertools.product(*((each.low, each.high) for each in (first, second)))]
-    return replace(_hull(first, second), low=min(ends), high=max(ends))
+    corners = [_BINARY[op_type](a, b) for a in (first.low, first.high) for b in (second.low, second.high)]
+    return replace(_hull(first, second), low=min(corners), high=max(corners))

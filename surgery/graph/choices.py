@@ -1,4 +1,4 @@
-"""The nodes that make a discrete choice from floats, such as TopK, NonMaxSuppression, ArgMax or a comparison.
+"""Finds the nodes that make a discrete choice from floats, such as TopK, NonMaxSuppression, ArgMax or a comparison.
 
 Where two candidates nearly tie, the smallest rounding error changes the choice, and with it all that follows.
 """
@@ -15,7 +15,7 @@ _CHOICES = (*COMPARISONS, "TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "Hard
 
 
 def is_choice(node: ir.Node) -> bool:
-    """An If or a Loop that holds a choice counts as one, because the tensors inside it cannot be read."""
+    """Whether the node makes a choice. An If or Loop that contains one counts, as its inner tensors cannot be read."""
     if inner := subgraphs(node):
         tensors_only = all(isinstance(value.type, ir.TensorType) for value in (*operands(node), *node.outputs))
         return tensors_only and any(is_choice(held) for graph in inner for held in graph)
@@ -24,7 +24,7 @@ def is_choice(node: ir.Node) -> bool:
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, then the computed tensors that its subgraphs read from outside."""
+    """Returns a node's inputs, followed by the computed tensors that its subgraphs read from the outer graph."""
     own = [value for value in node.inputs if value is not None]
     held = (each for graph in subgraphs(node) for each in walk(graph))
     outer = (value for each in held for value in each.inputs if value is not None and value.graph is node.graph)
@@ -32,7 +32,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def after_choices(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors that depend on a choice."""
+    """Returns the tensors that depend on a choice."""
     after: set[ir.Value] = set()
     for node in graph:
         if is_choice(node) or (after and not after.isdisjoint(reads(node))):
@@ -41,8 +41,8 @@ def after_choices(graph: ir.Graph) -> set[ir.Value]:
 
 
 def chosen_from(graph: ir.Graph) -> list[ir.Value]:
-    """The computed floats that depend on no choice and are read after one, such as the boxes that TopK picks from."""
+    """Returns the computed floats that depend on no choice but are read after one, such as boxes that TopK selects."""
     after = after_choices(graph)
-    readers = (node for node in graph if not after.isdisjoint(node.outputs) and not is_choice(node))
-    read = dict.fromkeys(value for node in readers for value in operands(node) if value not in after)
+    consumers = (node for node in graph if not after.isdisjoint(node.outputs) and not is_choice(node))
+    read = dict.fromkeys(value for node in consumers for value in operands(node) if value not in after)
     return [value for value in read if value.dtype in FLOATS and value.producer() and not is_constant(value)]

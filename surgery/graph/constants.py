@@ -1,4 +1,4 @@
-"""Reading constants, and deriving new ones without loading the old."""
+"""Reads constants, and derives new constants without loading their sources."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ Array: TypeAlias = NDArray[Any]
 HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 FLOATS = HALVES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 _LAZY_FROM = 4096  # elements; anything smaller is cheaper to keep than to compute again
-_LONGEST_CHAIN = 16  # of lazy tensors, each of which calls the one before it
+_LONGEST_CHAIN = 16  # the most lazy tensors in a row, each of which calls the one before it
 
 
 def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """A constant's tensor, unread, or None if the value is computed or fed."""
+    """Returns a constant's tensor without reading its data, or None if the value is computed or is a graph input."""
     if value is None:
         return None
     producer = value.producer()
@@ -34,7 +34,7 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
             return None
         if attr.name != "value" or attr.type != ir.AttributeType.TENSOR or others or value.const_value is not None:
             return ir.convenience.get_const_tensor(value)
-        tensor: ir.TensorProtocol = attr.value  # as that would give it, but for a slow check of its protocol
+        tensor: ir.TensorProtocol = attr.value  # what get_const_tensor returns, without its slow protocol check
         tensor.name = value.name
         return tensor
     return None
@@ -45,7 +45,7 @@ def is_constant(value: ir.Value | None) -> bool:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Whether it is a constant, or one that Q/DQ nodes have been applied to."""
+    """Whether the value is a constant, or a constant that has passed through Q/DQ nodes."""
     node = None if value is None else value.producer()
     if node is not None and is_op(node, *QUANTIZERS):
         return all(each is None or is_weight(each) for each in node.inputs)
@@ -53,7 +53,7 @@ def is_weight(value: ir.Value | None) -> bool:
 
 
 def fed_values(graph: ir.Graph) -> set[ir.Value]:
-    """The inputs, and every value that their numbers reach."""
+    """Returns the graph's inputs, and every value that depends on their data and not only on their shapes."""
     fed = set(graph.inputs)
     for node in graph:
         if not is_op(node, "Shape", "Size") and not fed.isdisjoint(reads(node)):
@@ -62,22 +62,22 @@ def fed_values(graph: ir.Graph) -> set[ir.Value]:
 
 
 def live_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are fed or computed."""
+    """Returns the node's inputs that are not constants."""
     return [value for value in node.inputs if value is not None and not is_constant(value)]
 
 
 def live_reads(node: ir.Node) -> list[ir.Value]:
-    """As `live_inputs`, with what its subgraphs read."""
+    """Returns the non-constant values that the node or its subgraphs read."""
     return [value for value in reads(node) if not is_constant(value)]
 
 
 def live_io(node: ir.Node) -> list[ir.Value]:
-    """As `live_inputs`, with its outputs."""
+    """Returns the node's non-constant inputs and outputs."""
     return [value for value in connected(node) if not is_constant(value)]
 
 
 def array_of(value: ir.Value | None) -> Array | None:
-    """A constant's numbers. This reads the weight, so ask `tensor_of` for its shape or type."""
+    """Returns a constant as an array. This loads the weight, so use `tensor_of` if you need only its shape or type."""
     tensor = tensor_of(value)
     return None if tensor is None else read(tensor)
 
@@ -88,7 +88,7 @@ def ints_of(value: ir.Value | None) -> list[int] | None:
 
 
 def scalar_of(value: ir.Value | None) -> float | None:
-    """The number in a numeric constant of one element."""
+    """Returns the value of a numeric constant that has one element, or None."""
     tensor = tensor_of(value)
     if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
         return None
@@ -96,14 +96,14 @@ def scalar_of(value: ir.Value | None) -> float | None:
 
 
 def read(tensor: ir.TensorProtocol) -> Array:
-    """A tensor's numbers, read-only: other nodes and earlier snapshots may share them."""
+    """Returns a tensor as a read-only array, because other nodes and earlier snapshots may share its data."""
     array = np.asarray(tensor.numpy()).view()
     array.flags.writeable = False
     return array
 
 
 def read_only(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same tensor, such that its numbers cannot be edited in place."""
+    """Returns an equal tensor whose data cannot be edited in place."""
     if type(tensor) is not ir.Tensor:  # any other kind gives out read-only or new arrays
         return tensor
     props = dict(tensor.metadata_props)
@@ -115,13 +115,13 @@ def dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
 
 
 def digest(tensor: ir.TensorProtocol) -> str:
-    """The SHA-256 of a tensor's bytes."""
+    """Returns the SHA-256 of a tensor's bytes."""
     content = repr(tensor.numpy().tolist()).encode() if tensor.dtype == ir.DataType.STRING else tensor.tobytes()
     return hashlib.sha256(content).hexdigest()
 
 
 def same_numbers(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
-    """Byte for byte, in one type and shape."""
+    """Whether two tensors have the same type, shape and bytes."""
     if first is second:
         return True
     return (first.dtype, dims(first)) == (second.dtype, dims(second)) and digest(first) == digest(second)
@@ -145,9 +145,9 @@ def derive(
     dtype: ir.DataType | None = None,
     elementwise: bool = False,
 ) -> ir.TensorProtocol:
-    """`how(source)`, reshaped and cast. A large tensor is computed each time it is read, and never kept.
+    """Returns `how(source)`, reshaped and cast. A large result is computed each time it is read, and never kept.
 
-    An `elementwise` function may be given the numbers a block at a time.
+    If `how` is `elementwise`, it may be called on one block of the source at a time.
     """
     new_shape = dims(source) if shape is None else tuple(shape)
     new_dtype = source.dtype if dtype is None else dtype

@@ -1,4 +1,4 @@
-"""Cutting a graph at some of its tensors."""
+"""Cuts a graph at given tensors."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from surgery.graph.nodes import is_used, remove_dead
 
 
 def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    """Those of the graph itself, not of its subgraphs."""
+    """Returns the graph's own tensors by name, without those of its subgraphs."""
     found = (*graph.initializers.values(), *graph.inputs, *(value for node in graph for value in node.outputs))
     return {value.name: value for value in found if value.name}
 
 
 def cut(graph: ir.Graph, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
-    """Keep what computes these outputs. The given inputs come first, then any old one that is still needed."""
+    """Keeps only what computes `outputs`. The graph's inputs become `inputs`, then any old ones still needed."""
     old_inputs = [value for value in graph.inputs if value not in inputs]
     graph.outputs.clear()
     graph.inputs.clear()

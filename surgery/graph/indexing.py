@@ -1,4 +1,4 @@
-"""The constant parameters of Slice, Split, Pad and the reductions, whichever opset spelled them. None if computed."""
+"""Reads the constant parameters of Slice, Split, Pad and the reductions in any opset. A computed one gives None."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _listed(node: ir.Node, name: str, index: int) -> list[int] | None:
 
 
 def slice_ranges(node: ir.Node) -> dict[int, range] | None:
-    """The indices that a Slice of a static tensor keeps, by axis."""
+    """Returns, by axis, the indices that a Slice keeps of a tensor with a static shape."""
     if not has_constant_parameters(node):
         return None
     shape, starts, ends = sizes_of(operand(node)), _listed(node, "starts", 1) or [], _listed(node, "ends", 2) or []
@@ -34,7 +34,7 @@ def slice_ranges(node: ir.Node) -> dict[int, range] | None:
 
 
 def pad_sizes(pad: ir.Node) -> tuple[list[tuple[int, int]], float] | None:
-    """What a Pad adds before and after each axis, and its fill."""
+    """Returns what a Pad adds before and after each axis, and its fill value."""
     sizes, axes = _listed(pad, "pads", 1), ints_of(input_at(pad, 3))
     fill = attribute(pad, "value", 0.0) if input_at(pad, 2) is None else scalar_of(pad.inputs[2])
     if sizes is None or fill is None or not has_constant_parameters(pad):
@@ -49,7 +49,7 @@ def pad_sizes(pad: ir.Node) -> tuple[list[tuple[int, int]], float] | None:
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
-    """The axes of a Reduce or a global pool on a static tensor."""
+    """Returns the axes that a Reduce or a global pool reduces. Its input must have a static shape."""
     rank = len(sizes_of(operand(node)))
     if node.op_type.startswith("Global"):
         return list(range(2, rank))

@@ -1,4 +1,4 @@
-"""Adding nodes right after a tensor, outside the rewrite driver: probes, and rounding."""
+"""Inserts nodes directly after a tensor, outside the rewrite driver. Probes and simulated rounding use this."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from surgery.graph.constants import as_tensor, constant_value
 from surgery.graph.names import Names, addressable
 
 
-def replace_output(graph: ir.Graph, output: ir.Value, heir: ir.Value, new_name: str) -> None:
-    """The heir becomes that output of the graph, under its name. The old tensor keeps its readers."""
-    heir.name, heir.doc_string, output.name = output.name, output.doc_string, new_name
-    heir.metadata_props.update(output.metadata_props)
+def replace_output(graph: ir.Graph, output: ir.Value, new: ir.Value, new_name: str) -> None:
+    """Makes `new` that graph output, under the same name. The old tensor is renamed and keeps its consumers."""
+    new.name, new.doc_string, output.name = output.name, output.doc_string, new_name
+    new.metadata_props.update(output.metadata_props)
     for index in [index for index, value in enumerate(graph.outputs) if value is output]:
-        graph.outputs[index] = heir
+        graph.outputs[index] = new
 
 
 class Inserter:
-    """Each node goes after the one before it, and the first after the tensor's own."""
+    """Inserts a sequence of nodes, of which the first follows the producer of the tensor `after`."""
 
     def __init__(self, graph: ir.Graph, names: Names, after: ir.Value | None, stem: str | None = None) -> None:
         self._graph, self._names = graph, names
@@ -33,7 +33,7 @@ class Inserter:
         return value
 
     def add(self, op_type: str, *inputs: Any, dtype: ir.DataType = ir.DataType.FLOAT, **attributes: Any) -> ir.Value:
-        """A node with one output of this type. An input that is not a value becomes a constant."""
+        """Adds a node with one output of type `dtype`. An input that is not an `ir.Value` becomes a constant."""
         operands = [item if isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         result = ir.Value(name=self._names.fresh(f"{self._stem}.{op_type}"), type=ir.TensorType(dtype))
         name = self._names.fresh(addressable(f"{self._stem}/{op_type}"))

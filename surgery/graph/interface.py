@@ -1,8 +1,8 @@
-"""Bringing a model into the form that passes expect, and giving it back its declared interface."""
+"""Normalizes a model for the passes, and restores its declared inputs and outputs afterwards."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import onnx
@@ -21,9 +21,9 @@ _FREE_INITIALIZERS_IR = 4  # before it, every initializer had to be an input too
 
 
 def normalize(model: ir.Model) -> list[str]:
-    """Sort the nodes, make tensor names unique, and make initializers constants.
+    """Sorts the nodes, makes tensor names unique, and makes initializers constants.
 
-    Returns the names of the initializers that were listed as inputs. Refuses a broken graph.
+    Returns the names of the initializers that were listed as inputs. Rejects a broken graph.
     """
     graph = model.graph
     check_functions(model)
@@ -63,7 +63,7 @@ def normalize(model: ir.Model) -> list[str]:
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS_IR)
 
     names, seen = Names(value.name for value in defined), set()
-    for value in dict.fromkeys((*graph.inputs, *graph.outputs, *defined)):  # the interface has first claim
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs, *defined)):  # graph inputs and outputs keep their names
         if value.name in seen:
             value.name = names.fresh(value.name or "value")
         seen.add(value.name)
@@ -80,7 +80,7 @@ def _is_sorted(graph: ir.Graph) -> bool:
 
 
 def inline_functions(model: ir.Model) -> int:
-    """Replace calls of local functions by their bodies. Returns the number of calls."""
+    """Replaces calls of local functions by their bodies. Returns the number of calls."""
     calls = sum(node.op_identifier() in model.functions for node in walk(model.graph))
     if model.functions:
         before = NamedNodes(model.graph)
@@ -116,19 +116,16 @@ class Interface:
 
     @classmethod
     def of(cls, model: ir.Model) -> Interface:
-        inputs, outputs = (
-            tuple(
-                IoTensor(value.name, value.type, None if value.shape is None else value.shape.copy()) for value in side
-            )
-            for side in (model.graph.inputs, model.graph.outputs)
-        )
-        return cls(inputs, outputs)
+        def declared(side: Iterable[ir.Value]) -> tuple[IoTensor, ...]:
+            return tuple(IoTensor(v.name, v.type, None if v.shape is None else v.shape.copy()) for v in side)
+
+        return cls(declared(model.graph.inputs), declared(model.graph.outputs))
 
     def change(self, model: ir.Model, *, types: bool = True) -> str | None:
-        """How a model's interface differs from this one, if it does."""
+        """Describes how a model's inputs and outputs differ from these, or returns None if they do not."""
         now = Interface.of(model)
         for side, before, after in (("inputs", self.inputs, now.inputs), ("outputs", self.outputs, now.outputs)):
-            if [port.name for port in before] != [port.name for port in after]:
+            if [each.name for each in before] != [each.name for each in after]:
                 return f"the {side} were {listing(p.name for p in before)} and are now {listing(p.name for p in after)}"
             for old, new in zip(before, after, strict=True):
                 if (types and old.type not in (None, new.type)) or (side == "inputs" and old.shape != new.shape):
@@ -141,11 +138,11 @@ class Interface:
         return replace(self, inputs=now.inputs, outputs=outputs)
 
     def declare_outputs(self, model: ir.Model) -> None:
-        """Give the outputs their declared shapes again, except where inference proves other sizes.
+        """Gives the outputs their declared shapes again, except where shape inference proves other sizes.
 
         If no input was pinned, dynamic dimensions keep their declared names.
         """
-        declared, pinned = {port.name: port.shape for port in self.outputs}, self.pinned
+        declared, pinned = {each.name: each.shape for each in self.outputs}, self.pinned
         for value in model.graph.outputs:
             shape, inferred = declared.get(value.name), value.shape
             if shape is None or value.is_graph_input():
@@ -163,7 +160,7 @@ class Interface:
 
 
 def checker_complaint(snapshot: Snapshot) -> str | None:
-    """What ONNX's full checker has against a model, if anything. An output of unknown rank is no fault."""
+    """Returns the error that ONNX's full checker finds in a model, if any. An output of unknown rank is allowed."""
     proto = onnx.ModelProto()
     proto.CopyFrom(snapshot.proto)
     for output in list(proto.graph.output):

@@ -1,4 +1,4 @@
-"""Bounds on a model, far above real use. A few bytes can declare more than any machine could work through."""
+"""Limits on a model's size, far above real use. A tiny file can declare more than any machine could process."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from surgery.graph.constants import is_constant
 from surgery.graph.nodes import subgraphs, values, walk
 from surgery.graph.shapes import show, static_shape
 
-MOST_ELEMENTS = 2**31  # in one tensor that is fed or computed
-MOST_NESTING = 31  # subgraphs within subgraphs. Protobuf reads no more
+MOST_ELEMENTS = 2**31  # in one tensor that is not a constant
+MOST_NESTING = 31  # subgraphs within subgraphs. Protobuf cannot parse more
 MOST_INLINED = 1_000_000  # nodes, once every local function is inlined
 TOO_DEEP = f"nests subgraphs more than {MOST_NESTING} deep, which is the limit. Export it with flatter control flow"
 
 
 def check_nesting(model: ir.Model | onnx.ModelProto) -> None:
-    """Whatever else walks a model calls itself for each subgraph."""
+    """Rejects subgraphs that are nested too deep, because all other code that walks a model recurses into them."""
     level: list[Any]
     if isinstance(model, ir.Model):
         level = [model.graph, *(function.graph for function in model.functions.values())]
@@ -58,7 +58,7 @@ def check_functions(model: ir.Model) -> None:
 
 
 def check_sizes(model: ir.Model) -> None:
-    """Of the shapes that have been inferred. A weight is as large as its data, so it is not judged."""
+    """Rejects a tensor whose inferred shape is too large. Weights are exempt, because their data really exists."""
     for value in values(model.graph):
         if (shape := static_shape(value)) and math.prod(shape) > MOST_ELEMENTS and not is_constant(value):
             raise SurgeryError(

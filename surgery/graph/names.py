@@ -1,4 +1,4 @@
-"""Unique names, and matching the user's patterns against them."""
+"""Generates unique names, and matches the user's patterns against names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from surgery.graph.nodes import values, walk
 
 
 class Names:
-    """Hands out names that nothing in a namespace has had."""
+    """Generates names that have never been used in a namespace."""
 
     def __init__(self, taken: Iterable[str | None] = ()) -> None:
         self._taken = set(taken)
@@ -20,7 +20,7 @@ class Names:
 
     @classmethod
     def of(cls, graph: ir.Graph) -> Names:
-        """One namespace for the values and the nodes of a graph and its subgraphs."""
+        """Returns one namespace for the values and the nodes of a graph and its subgraphs."""
         return cls([*(value.name for value in values(graph)), *(node.name for node in walk(graph))])
 
     def fresh(self, wanted: str) -> str:
@@ -33,10 +33,10 @@ class Names:
 
 
 def matches(name: str | None, pattern: str) -> bool:
-    """A shell-style match. A name always matches itself, even one with brackets in it."""
+    """Whether the name matches a shell-style pattern. A name always matches itself, even if it has brackets."""
     return name == pattern or fnmatch.fnmatchcase(name or "", pattern)
 
 
 def addressable(name: str) -> str:
-    """The name without what trtexec reads as a separator, a quote or a wildcard."""
+    """Replaces the characters that trtexec reads as a separator, a quote or a wildcard with underscores."""
     return "".join("_" if char in ",'*" or not char.isprintable() else char for char in name)

@@ -1,4 +1,4 @@
-"""Walking, classifying and removing nodes."""
+"""Walks, classifies and removes nodes."""
 
 from __future__ import annotations
 
@@ -21,29 +21,29 @@ _RANDOM = frozenset(
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether this is one of these standard ops, and not a namesake from another domain."""
+    """Whether the node is one of these standard ops, and not an op of the same name from another domain."""
     return node is not None and node.op_type in op_types and node.domain == ""
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    """An input that may be left out."""
+    """Returns an optional input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the op requires."""
+    """Returns an input that the op requires."""
     value = input_at(node, index)
     assert value is not None, f"{label(node)} lacks input {index}"
     return value
 
 
 def connected(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs and outputs, without those that are left out."""
+    """Returns a node's inputs and outputs, without those that are left out."""
     return [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """An attribute's value. Lists come back as new lists."""
+    """Returns an attribute's value. A list is returned as a copy."""
     if (attr := node.attributes.data.get(name)) is None:
         return default
     value = attr.value
@@ -51,7 +51,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def attributes_key(node: ir.Node) -> Hashable:
-    """Equal for nodes with the same attributes. None if one is more than numbers or text."""
+    """Returns a key that is equal for nodes with equal attributes, or None if one is not numbers or text."""
     key: list[Hashable] = []
     for attr in node.attributes.data.values():
         if attr.type not in _PLAIN or attr.is_ref():
@@ -61,7 +61,7 @@ def attributes_key(node: ir.Node) -> Hashable:
 
 
 def make_node(op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], **more: Any) -> ir.Node:
-    """As `onnx_ir.node`, which takes ten times as long to tell that an attribute is a list of integers."""
+    """Does what `onnx_ir.node` does, which takes ten times as long to recognize a list of integers."""
     known = {
         name: ir.AttrInt64s(name, value)
         for name, value in attributes.items()
@@ -71,21 +71,21 @@ def make_node(op_type: str, inputs: Sequence[ir.Value | None], attributes: Mappi
 
 
 def label(node: ir.Node) -> str:
-    """What to call a node in a message, even if it has no name."""
+    """Returns what to call a node in a message, even if it has no name."""
     return node.name or f"{node.op_type}({node.outputs[0].name if node.outputs else ''})"
 
 
 def uses_of(value: ir.Value) -> Collection[tuple[ir.Node, int]]:
-    """As `value.uses()`, but not copied, as one tensor may have thousands. Do not edit the graph while reading it."""
+    """Returns `value.uses()` without copying it, as there may be thousands. Do not edit the graph while iterating."""
     uses: Collection[tuple[ir.Node, int]] | None = getattr(value, "_uses", None)
     return value.uses() if uses is None else uses
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """The node that reads it, once or more, if no other in a graph does."""
-    readers = (node for node, _ in uses_of(value) if node.graph is not None)
-    first = next(readers, None)
-    return first if all(other is first for other in readers) else None
+    """Returns the node that consumes the value, once or more, if no other node in a graph does."""
+    consumers = (node for node, _ in uses_of(value) if node.graph is not None)
+    first = next(consumers, None)
+    return first if all(other is first for other in consumers) else None
 
 
 def is_used(value: ir.Value) -> bool:
@@ -101,7 +101,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Every node in running order. The nodes of a subgraph come before the node that holds it."""
+    """Yields every node in execution order. The nodes of a subgraph come before the node that contains it."""
     for node in graph:
         for inner in subgraphs(node):
             yield from walk(inner)
@@ -109,7 +109,7 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """A graph and all those nested in it, outermost first."""
+    """Yields a graph and all the graphs nested in it, outermost first."""
     yield graph
     for node in graph:
         for inner in subgraphs(node):
@@ -117,7 +117,7 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def values(graph: ir.Graph) -> Iterator[ir.Value]:
-    """Every value that a graph or its subgraphs define, once."""
+    """Yields, once each, the values that a graph or its subgraphs define."""
     for scope in graphs(graph):
         yield from scope.inputs
         yield from (value for value in scope.initializers.values() if not value.is_graph_input())
@@ -126,7 +126,7 @@ def values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and whatever its subgraphs read."""
+    """Returns a node's inputs, and the values that its subgraphs read."""
     found = [value for value in node.inputs if value is not None]
     for inner in subgraphs(node):
         found += [value for held in walk(inner) for value in held.inputs if value is not None]
@@ -142,7 +142,7 @@ def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | Non
 
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    """ONNX's definition of the op, or None for a plugin op or a local function."""
+    """Returns ONNX's definition of the op, or None for a plugin op or a local function."""
     return _schema(node.op_type, opsets.get(node.domain, 1), node.domain)
 
 
@@ -158,21 +158,21 @@ def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
 
 
 def dying_with(root: ir.Node, kept: Container[ir.Value | None] = ()) -> list[ir.Node]:
-    """The node, and those that only it needs. What makes a `kept` value stays."""
+    """Returns `root` and the nodes that would be dead without it. The producer of a `kept` value is left out."""
     dying, pending = {root: None}, [root]
     while pending:
         for value in pending.pop().inputs:
             source = None if value is None else value.producer()
             if source is None or source in dying or any(v.is_graph_output() or v in kept for v in source.outputs):
                 continue
-            if all(reader in dying for each in source.outputs for reader, _ in uses_of(each)):
+            if all(consumer in dying for each in source.outputs for consumer, _ in uses_of(each)):
                 dying[source] = None
                 pending.append(source)
     return list(dying)
 
 
 def remove_if_dead(start: ir.Node) -> list[ir.Node]:
-    """Remove a node that nothing reads, then whatever only it was reading. Returns the nodes removed."""
+    """Removes a node if it is unused, and then whatever only it was using. Returns the nodes removed."""
     removed: list[ir.Node] = []
     pending = [start]
     while pending:
@@ -180,9 +180,9 @@ def remove_if_dead(start: ir.Node) -> list[ir.Node]:
         if node.graph is None or any(map(is_used, node.outputs)):
             continue
         inputs = reads(node)
-        for reader in (node, *(held for inner in subgraphs(node) for held in walk(inner))):
-            for index in range(len(reader.inputs)):
-                reader.replace_input_with(index, None)
+        for consumer in (node, *(held for inner in subgraphs(node) for held in walk(inner))):
+            for index in range(len(consumer.inputs)):
+                consumer.replace_input_with(index, None)
         node.graph.remove(node)
         removed.append(node)
         for value in inputs:
@@ -194,7 +194,7 @@ def remove_if_dead(start: ir.Node) -> list[ir.Node]:
 
 
 def drop_if_unused(value: ir.Value) -> None:
-    """Remove an initializer that nothing reads."""
+    """Removes the value if it is an unused initializer."""
     if value.is_initializer() and not is_used(value) and not value.is_graph_input():
         assert value.graph is not None
         assert value.name is not None
@@ -202,7 +202,7 @@ def drop_if_unused(value: ir.Value) -> None:
 
 
 def remove_dead(graph: ir.Graph) -> int:
-    """Remove every node and initializer that no output depends on. Returns the number of nodes."""
+    """Removes every node and initializer that no output depends on. Returns the number of nodes removed."""
     removed = sum(len(remove_if_dead(node)) for node in reversed(list(walk(graph))))
     for value in list(values(graph)):
         drop_if_unused(value)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import onnx
 import onnx_ir as ir
+from onnx.version_converter import ConvertError, convert_version
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, scalar_of
@@ -35,16 +36,11 @@ REDUCTIONS = (
     "ReduceSum", "ReduceSumSquare",
 )  # fmt: skip
 _NEWEST = 29  # the last opset whose changes `_lower_node` knows
-_SHELTER = "surgery.plugin"  # the converter stops at an unknown op in the standard domain, and skips other domains
+# ONNX's converter stops at an unknown op in the standard domain but skips other domains, so such ops move here.
+_PLUGIN_DOMAIN = "surgery.plugin"
 HARMLESS = ("saturate", "round_mode")  # attributes that matter only to 8-bit floats, which older opsets lack
-_NEW_WORDS = {
-    "wrap": 19,
-    "half_pixel_symmetric": 19,
-    "max": 18,
-    "min": 18,
-    "mean": 29,
-}  # values of attributes, by first opset
-_ATTRIBUTES_WITH_NEW_WORDS = {
+_FIRST_OPSET_OF_VALUE = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18, "mean": 29}  # of attributes
+_ENUM_ATTRIBUTES = {
     "Pad": "mode",
     "Resize": "coordinate_transformation_mode",
     "ScatterElements": "reduction",
@@ -54,7 +50,7 @@ _ATTRIBUTES_WITH_NEW_WORDS = {
 
 @functools.cache
 def first_opset(op_type: str) -> int | None:
-    """The opset that introduced a standard op, or None if there is no such op."""
+    """Returns the opset that introduced a standard op, or None if there is no such op."""
     versions = range(1, onnx.defs.onnx_opset_version() + 1)
     return next((version for version in versions if onnx.defs.has(op_type, version)), None)
 
@@ -70,27 +66,22 @@ def has_default(node: ir.Node, name: str, opsets: Mapping[str, int]) -> bool:
 
 
 def change_opset(model: ir.Model, opset: int) -> None:
-    """Raises `MatchFailure`, and leaves the model as it was, if the model has no exact form in that opset."""
+    """Converts the model in place. If it has no exact equivalent there, raises `MatchFailure` and changes nothing."""
     old = model.opset_imports[""]
     need(not model.functions, "the model has local functions, which simplify would inline")
     for node in walk(model.graph) if (old < 19) != (opset < 19) else ():
         if is_op(node, "AveragePool"):
-            need(not _varies_at_19(node), f"runtimes treat the windows of '{label(node)}' otherwise from opset 19 on")
+            need(not _varies_at_19(node), f"runtimes compute '{label(node)}' differently from opset 19 on")
     try:
         converted = _raised(model, old, opset) if opset > old else _lowered(model, opset)
-    except (
-        SurgeryError,
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as why:
+    except (SurgeryError, RuntimeError, ConvertError, onnx.shape_inference.InferenceError) as why:
         raise MatchFailure(brief(why).rpartition("failed: ")[2]) from None
     NamedNodes(model.graph).restore(converted.graph)
     model.graph, model.ir_version = converted.graph, converted.ir_version
 
 
 def _lowered(model: ir.Model, opset: int) -> ir.Model:
-    """Only the spelling of each node changes. An op or a feature that the opset lacks must be gone already."""
+    """Returns a copy in an older opset. Only inputs and attributes change, so newer ops must be gone already."""
     copy, opsets = model.clone(), dict(model.opset_imports)
     for node in list(walk(copy.graph)):
         if node.domain == "" and (schema := schema_of(node, opsets)) is not None and schema.since_version > opset:
@@ -103,7 +94,7 @@ def _lowered(model: ir.Model, opset: int) -> ir.Model:
 
 def _lower_node(node: ir.Node, opsets: Mapping[str, int], opset: int) -> None:
     what = f"the {node.op_type} node '{label(node)}'"
-    older = known(schema_of(node, {"": opset}), f"it has no such op as {what}")
+    older = known(schema_of(node, {"": opset}), f"that opset has no op for {what}")
     if is_op(node, *REDUCTIONS) and older.max_input == 1:
         axes = input_at(node, 1)
         need(axes is None or (is_constant(axes) and not is_frozen(axes)), f"the axes of {what} are computed or frozen")
@@ -125,9 +116,9 @@ def _lower_node(node: ir.Node, opsets: Mapping[str, int], opset: int) -> None:
         raise MatchFailure(f"the scale of {what} had another meaning before opset 21")
     elif is_op(node, "MaxPool", "AveragePool", "LpPool") and opset < 22 <= opsets[""] and attribute(node, "ceil_mode"):
         need(not disputed_axes(node), f"{what} would get one more window")
-    elif word := attribute(node, _ATTRIBUTES_WITH_NEW_WORDS.get(node.op_type, "")):
-        need(_NEW_WORDS.get(word, 0) <= opset, f"{what} uses '{word}'")
-    need(not any(node.inputs[older.max_input :]), f"{what} has an input that is newer")
+    elif setting := attribute(node, _ENUM_ATTRIBUTES.get(node.op_type, "")):
+        need(_FIRST_OPSET_OF_VALUE.get(setting, 0) <= opset, f"{what} uses '{setting}'")
+    need(not any(node.inputs[older.max_input :]), f"{what} has an input that the opset lacks")
     _keep_inputs(node, older.max_input)
     for name in [name for name in node.attributes if name not in older.attributes]:
         need(name in HARMLESS or has_default(node, name, opsets), f"{what} has {name}={attribute(node, name)}")
@@ -151,17 +142,17 @@ def _need_valid(result: ir.Model, before: Snapshot) -> None:
 
 def _raised(model: ir.Model, old: int, opset: int) -> ir.Model:
     copy = Snapshot.of(model).model()
-    sheltered = [node for node in walk(copy.graph) if node.domain == "" and schema_of(node, copy.opset_imports) is None]
+    plugins = [node for node in walk(copy.graph) if node.domain == "" and schema_of(node, copy.opset_imports) is None]
     for node in walk(copy.graph):
-        if node in sheltered:
-            node.domain, copy.opset_imports[_SHELTER] = _SHELTER, 1
+        if node in plugins:
+            node.domain, copy.opset_imports[_PLUGIN_DOMAIN] = _PLUGIN_DOMAIN, 1
         elif is_op(node, "Hardmax") and old < 13 <= opset:
             last = known(rank_of(node.inputs[0]), f"the rank of '{label(node)}' is not known") - 1
             need(attribute(node, "axis", 1) in (-1, last), f"'{label(node)}' would change its meaning")
         elif is_op(node, "Pad") and attribute(node, "mode", "constant") != "constant":
             node.attributes.pop("value", None)  # it means nothing in this mode, and the converter would leave it
     before = Snapshot.of(copy)
-    result = Snapshot(onnx.version_converter.convert_version(before.proto, opset), before.tensors).into_model()
+    result = Snapshot(convert_version(before.proto, opset), before.tensors).into_model()
     minimum = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     result.ir_version = max(model.ir_version, minimum)
     if old < 11 <= opset:
@@ -173,13 +164,13 @@ def _raised(model: ir.Model, old: int, opset: int) -> ir.Model:
     infer_shapes(result)
     _need_valid(result, before)
     for node in walk(result.graph):
-        node.domain = "" if node.domain == _SHELTER else node.domain
-    result.opset_imports.pop(_SHELTER, None)
+        node.domain = "" if node.domain == _PLUGIN_DOMAIN else node.domain
+    result.opset_imports.pop(_PLUGIN_DOMAIN, None)
     return result
 
 
 def _varies_at_19(pool: ir.Node) -> bool:
-    """Whether it counts a window that passes its padded input, or its auto_pad would be negative."""
+    """Whether the pool averages a window that extends past its padded input, or its auto_pad would be negative."""
     if attribute(pool, "auto_pad", "NOTSET").startswith("SAME"):
         static = None not in map(static_shape, connected(pool))
         return static and any(each.after < 0 for each in windows_of(pool))
@@ -188,7 +179,7 @@ def _varies_at_19(pool: ir.Node) -> bool:
 
 
 def _restore_old_resize(node: ir.Node) -> None:
-    """Before opset 11, Resize and Upsample had one grid, which is not the new default."""
+    """Sets the sampling grid that Resize and Upsample had before opset 11, which is not the default after it."""
     node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
     if attribute(node, "mode", "nearest") == "nearest":
         scales = array_of(input_at(node, 2))
@@ -198,7 +189,7 @@ def _restore_old_resize(node: ir.Node) -> None:
 
 
 def _restore_annotations(model: ir.Model, result: ir.Model) -> None:
-    """The converter drops metadata, and writes types and shapes of its own."""
+    """Restores the metadata that ONNX's converter drops, and the types and shapes that it overwrites."""
     result.graph.doc_string = model.graph.doc_string
     result.graph.metadata_props.update(model.graph.metadata_props)
     originals = {value.name: value for value in values(model.graph)}

@@ -18,8 +18,8 @@ class Origin:
 
 
 SOURCE_NODE = Annotation[ir.Node, Origin]("surgery.source_node")  # as it was before the latest lowering
-EXPANDED_FROM = Annotation[ir.Node, str]("surgery.expanded_from")  # the name of the op that it helps to spell out
-APPROXIMATES = Annotation[ir.Node, str]("surgery.approximates")  # the name of the tensor; the form was tried in FP16
+EXPANDED_FROM = Annotation[ir.Node, str]("surgery.expanded_from")  # the name of the op that it is an expansion of
+APPROXIMATES = Annotation[ir.Node, str]("surgery.approximates")  # the tensor's name; it was tested in FP16
 FROM_FP32_OP = Annotation[ir.Node, bool]("surgery.from_fp32_op")  # TensorRT would compute that op in FP32
 
 
@@ -30,13 +30,13 @@ def reset_source_nodes(graph: ir.Graph) -> None:
 
 
 def former_names(node: ir.Node) -> list[str]:
-    """Returns the names of the node that this one was lowered from, and of the op that it helps to spell out."""
+    """Returns the names of the node that this one was lowered from, and of the op that it was expanded from."""
     origin = SOURCE_NODE.get(node)
     return [name for name in (origin and origin.name, EXPANDED_FROM.get(node)) if name]
 
 
 def is_part_of_fp32_op(node: ir.Node) -> bool:
-    """Whether it is part of an op such as a normalization's variance. An approximation is not: it was made for FP16."""
+    """Whether the node is part of an FP32 op, such as a norm's variance. Approximations are for FP16, so are not."""
     return bool(FROM_FP32_OP.get(node)) and APPROXIMATES.get(node) is None
 
 

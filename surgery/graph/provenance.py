@@ -1,4 +1,4 @@
-"""Where a weight's numbers came from and whether they may change, as a mark on its value."""
+"""Weight provenance: an annotation that says where a weight's values came from and whether they may change."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ import onnx_ir as ir
 from surgery.graph.annotations import Annotation, dropped
 from surgery.reasons import Code, Reason
 
-Reader = tuple[str, int]  # the name of a node's first output, and which of its inputs is meant
+Reader = tuple[str, int]  # a consumer: the name of its first output, and the index of its input
 Form = Literal["folded", "pieced"] | tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Provenance:
-    sources: tuple[str, ...] = ()  # tensors of the exported model, or of a checkpoint. Empty if a pass made it up
+    sources: tuple[str, ...] = ()  # tensors of the exported model or of a checkpoint. Empty if a pass invented it
     passes: tuple[str, ...] = ()
     exported_as: str | None = None  # None if a pass made this weight
-    form: Form | None = None  # as a checkpoint proved it. A tuple is the order of the source's axes
+    form: Form | None = None  # its relation to the source, as a checkpoint proved. A tuple is an axis order
     aliases: Mapping[str, Provenance] = field(default_factory=dict)  # the weights merged into it
-    readers: tuple[Reader, ...] = ()  # for one of those: where it was read
-    frozen: int = 0  # if it is, a number that tells it from the others under any name
-    fresh: bool = False  # the running pass made it, and is not in `passes` yet
+    readers: tuple[Reader, ...] = ()  # for an alias: the consumers that it had before the merge
+    frozen: int = 0  # 0 if it is not frozen, or else an id that survives renaming
+    fresh: bool = False  # the running pass made or changed it, and is not in `passes` yet
 
     @classmethod
     def exported(cls, name: str) -> Provenance:
@@ -33,13 +33,14 @@ class Provenance:
 
 
 @dataclass(frozen=True, eq=False)
-class _Heir:
-    """A lineage that is worked out when asked for. In a long run of folds, each would copy all the names before it."""
+class _LazyProvenance:
+    """A provenance that is computed on demand. Otherwise each fold in a long chain would copy all earlier names."""
 
-    parents: tuple[Provenance | _Heir, ...]
+    parents: tuple[Provenance | _LazyProvenance, ...]
 
     def provenance(self) -> Provenance:
-        found, seen, pending = list[Provenance](), set[_Heir](), list[Provenance | _Heir]([self])
+        found = list[Provenance]()
+        seen, pending = set[_LazyProvenance](), list[Provenance | _LazyProvenance]([self])
         while pending:
             if isinstance(each := pending.pop(), Provenance):
                 found.append(each)
@@ -49,33 +50,33 @@ class _Heir:
         return descendant(found)
 
 
-# A value that replaces a weight has other numbers, so the driver and the tracker work its provenance out anew.
-PROVENANCE = Annotation[ir.Value, Provenance | _Heir]("surgery.provenance", dropped)
+# It is not propagated: a replacement has other values, so the driver and the tracker compute its provenance again.
+PROVENANCE = Annotation[ir.Value, Provenance | _LazyProvenance]("surgery.provenance", dropped)
 
 
-def _mark(value: ir.Value | None) -> Provenance | _Heir | None:
+def _annotation(value: ir.Value | None) -> Provenance | _LazyProvenance | None:
     return None if value is None else PROVENANCE.get(value)
 
 
 def has_provenance(value: ir.Value | None) -> bool:
-    return _mark(value) is not None
+    return _annotation(value) is not None
 
 
 def provenance_of(value: ir.Value | None) -> Provenance | None:
     if value is None:
         return None
-    if isinstance(mark := _mark(value), _Heir):
-        PROVENANCE.set(value, mark := mark.provenance())
-    return mark
+    if isinstance(found := _annotation(value), _LazyProvenance):
+        PROVENANCE.set(value, found := found.provenance())
+    return found
 
 
 def provenance_or_own(value: ir.Value) -> Provenance:
-    """A weight that nothing has marked is its own source."""
+    """Returns the weight's provenance. A weight that has none is its own source."""
     return provenance_of(value) or Provenance.exported(value.name or "")
 
 
 def copy_provenance(old: ir.Value, new: ir.Value) -> None:
-    """For the same weight in another value."""
+    """Copies the provenance to another `ir.Value` that holds the same weight."""
     if (provenance := provenance_of(old)) is not None:
         PROVENANCE.set(new, provenance)
 
@@ -87,18 +88,18 @@ def descendant(parents: Iterable[Provenance | None]) -> Provenance:
 
 
 def descend(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
-    """Mark a constant as computed from these."""
-    PROVENANCE.set(new, _Heir(tuple(filter(None, map(_mark, parents)))))
+    """Records that the constant `new` is computed from `parents`, and returns it."""
+    PROVENANCE.set(new, _LazyProvenance(tuple(filter(None, map(_annotation, parents)))))
     return new
 
 
 def touch(value: ir.Value) -> None:
-    """Mark a weight as changed by the running pass."""
+    """Records that the running pass has changed a weight."""
     PROVENANCE.set(value, replace(provenance_or_own(value), fresh=True))
 
 
 def is_frozen(value: ir.Value | None) -> bool:
-    return isinstance(mark := _mark(value), Provenance) and mark.frozen > 0
+    return isinstance(found := _annotation(value), Provenance) and found.frozen > 0
 
 
 def frozen_among(values: Iterable[ir.Value | None], verb: str = "it reads") -> Reason | None:

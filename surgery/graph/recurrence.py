@@ -1,4 +1,4 @@
-"""Recurrent layers with the batch first, which neither ONNX Runtime nor TensorRT takes."""
+"""Rewrites batch-first recurrent layers, which neither ONNX Runtime nor TensorRT supports."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Rules, and the driver that applies them.
+"""Rewrite rules, and the driver that applies them.
 
-A rule is a function from a node to the values that replace its outputs. It returns None where it
-does not apply, and calls `need` where it applies but would be unsafe. It only builds: the driver
-splices, names, infers shapes and removes what died, and it discards a declined rule's work.
+A rule is a function from a node to the values that replace its outputs. It returns None where it does not apply, and
+calls `need` where it applies but would be unsafe. A rule only builds nodes. The driver splices them in, names them,
+infers their shapes and removes dead nodes. It discards the work of a rule that fails to match.
 """
 
 from __future__ import annotations
@@ -36,18 +36,18 @@ from surgery.graph.nodes import (
 )
 from surgery.graph.provenance import PROVENANCE, descend, frozen_among, has_provenance, provenance_or_own
 from surgery.graph.scales import propagate_scale
-from surgery.graph.shapes import MisfitError, infer_if_it_fits, infer_node, static_shape
+from surgery.graph.shapes import InvalidNodeError, infer_if_valid, infer_node, static_shape
 from surgery.reasons import Reason, as_reason
 from surgery.report import PassReport
 
 T = TypeVar("T")
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 _REWRITES_PER_NODE = 50
-_READ = {"Shape": 0, "Size": 0, "CastLike": 1}  # how many inputs these read the numbers of
+_DATA_INPUTS = {"Shape": 0, "Size": 0, "CastLike": 1}  # how many of their inputs these ops read the data of
 
 
 class MatchFailure(Exception):  # noqa: N818  (an answer, not an error)
-    """Raised by a rule that matches a node but cannot rewrite it safely. A sentence completes "... because"."""
+    """Raised by a rule that applies to a node but cannot rewrite it safely. The reason completes "... because"."""
 
     def __init__(self, why: Reason | str) -> None:
         super().__init__(why)
@@ -60,7 +60,7 @@ def need(holds: object, otherwise: Reason | str) -> None:
 
 
 def known(value: T | None, otherwise: str) -> T:
-    """The value, or a decline if there is none."""
+    """Returns the value, or raises `MatchFailure` if it is None."""
     if value is None:
         raise MatchFailure(otherwise)
     return value
@@ -73,7 +73,7 @@ def need_unfrozen(weights: Iterable[ir.Value | None]) -> None:
 
 @dataclass(frozen=True)
 class Rule:
-    op_types: tuple[str, ...]  # none means every standard op
+    op_types: tuple[str, ...]  # empty means every standard op
     apply: Callable[[Builder, ir.Node], Replacement]
     name: str
     domains: tuple[str, ...] = ("",)
@@ -82,7 +82,7 @@ class Rule:
 def rule(
     *op_types: str, domains: tuple[str, ...] = ("",)
 ) -> Callable[[Callable[[Builder, ir.Node], Replacement]], Rule]:
-    """Make a rule for these ops, by default the standard ones. Reports count it under the function's name."""
+    """Makes a rule for these ops, by default all standard ones. Reports count it under the function's name."""
     return lambda apply: Rule(op_types, apply, apply.__name__.replace("_", " "), domains)
 
 
@@ -94,12 +94,12 @@ class Builder:
         self.root = root
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
-        self.parents: set[ir.Value | None] = set()  # the constants that those say they are computed from
+        self.parents: set[ir.Value | None] = set()  # the old constants that the new ones are computed from
 
     def constant(
         self, data: Any, name: str | None = None, dtype: ir.DataType | None = None, of: Sequence[ir.Value | None] = ()
     ) -> ir.Value:
-        """A new initializer from a tensor, an array or a list of numbers. `of` are those that it is computed from."""
+        """Adds an initializer from a tensor, array or list. `of` lists the constants that it is computed from."""
         need_unfrozen(of)
         tensor = as_tensor(data, dtype) if isinstance(data, (np.ndarray, np.generic, list, int, float)) else data
         self.constants.append(constant_value(name or f"{self.root.outputs[0].name}.const", tensor))
@@ -110,7 +110,7 @@ class Builder:
         return self.several(op_type, 1, *inputs, **attributes)[0]
 
     def several(self, op_type: str, outputs: int, /, *inputs: Any, **attributes: Any) -> list[ir.Value]:
-        """As `node`, for an op with several outputs."""
+        """Adds a node with several outputs, and returns them."""
         operands = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         while operands and operands[-1] is None:
             operands.pop()
@@ -121,7 +121,7 @@ class Builder:
             value.name = f"{self.root.outputs[0].name}.{op_type}"
         try:
             infer_node(node, self.opsets)
-        except MisfitError as problem:
+        except InvalidNodeError as problem:
             raise MatchFailure(f"as a {op_type} it would not be valid: {problem.why}") from None
         return list(node.outputs)
 
@@ -135,7 +135,7 @@ class Builder:
             self.keep_only([])
 
     def ancestry(self, *results: ir.Value | None, start: int = 0) -> list[ir.Node]:
-        """The nodes built since `start` that these values need, the last first."""
+        """Returns the nodes built since index `start` that these values depend on, the last one first."""
         needed, nodes = set(results), []
         for node in reversed(self.nodes[start:]):
             if not needed.isdisjoint(node.outputs):
@@ -144,7 +144,7 @@ class Builder:
         return nodes
 
     def keep_only(self, results: Sequence[ir.Value | None]) -> None:
-        """Forget the nodes and constants that these values do not need, such as forms that were only tried."""
+        """Drops the nodes and constants that these values do not need, such as candidates that were only tried."""
         kept = self.ancestry(*results)
         for node in set(self.nodes).difference(kept):
             for index in range(len(node.inputs)):
@@ -154,11 +154,12 @@ class Builder:
         self.constants[:] = [value for value in self.constants if value in needed]
 
     def absorbed(self, replacement: Replacement) -> list[ir.Value]:
-        """The weights that the replaced nodes read and their replacement does not. Declines if one is frozen."""
+        """Returns the weights that the replacement makes unused. Raises `MatchFailure` if one of them is frozen."""
         results = _listed(replacement)
         self.keep_only(results)
         kept = {*results, *(value for node in self.nodes for value in node.inputs)}
-        read = (value for node in dying_with(self.root, kept) for value in node.inputs[: _READ.get(node.op_type)])
+        dead = dying_with(self.root, kept)
+        read = (value for node in dead for value in node.inputs[: _DATA_INPUTS.get(node.op_type)])
         lost = [value for value in dict.fromkeys(read) if value and value not in kept and has_provenance(value)]
         need_unfrozen(lost)
         return lost
@@ -176,9 +177,9 @@ def rewrite(
     declined: str = "stays as it is",
     progress: Callable[[int, int], None] | None = None,
 ) -> int:
-    """Apply the rules until none applies, in subgraphs too. Returns the number of rewrites."""
+    """Applies the rules until none applies, in subgraphs too. Returns the number of rewrites."""
     rules = list(rules)
-    splicer = functools.cache(lambda: _Splicer(model))  # it collects every name, and most calls rewrite nothing
+    splicer = functools.cache(lambda: _Splicer(model))  # lazy: it collects every name, and most calls rewrite nothing
     work = deque(walk(model.graph))
     queued, total, made = set(work), len(work), 0
     declines: dict[ir.Node, Reason] = {}
@@ -195,14 +196,14 @@ def rewrite(
         if node.graph is None:
             continue
         if any(static_shape(value) is None and value.name for value in node.outputs):
-            infer_if_it_fits(node, model.opset_imports)  # an input may have become constant
+            infer_if_valid(node, model.opset_imports)  # an input may have become constant
         declines.pop(node, None)
         for each in rules_for(node.domain, node.op_type):
             builder = Builder(model, node)
             try:
                 replacement = each.apply(builder, node)
                 if replacement is not None:
-                    _trace(builder, replacement)
+                    _record_provenance(builder, replacement)
             except MatchFailure as why:
                 declines.setdefault(node, why.reason)
                 replacement = None
@@ -224,8 +225,8 @@ def rewrite(
     return made
 
 
-def _trace(built: Builder, replacement: Replacement) -> None:
-    """A weight that vanishes into no constant that says so is a source of each that names none."""
+def _record_provenance(built: Builder, replacement: Replacement) -> None:
+    """Gives each new constant that names no sources the removed weights that no other constant names."""
     unclaimed = [value for value in built.absorbed(replacement) if value not in built.parents]
     for value in (value for value in built.constants if not has_provenance(value)):
         if is_op(built.root, "Constant"):
@@ -240,7 +241,7 @@ class _Splicer:
         self._node_names = Names(node.name for node in walk(model.graph))
 
     def splice(self, root: ir.Node, built: Builder, replacement: Replacement) -> list[ir.Node] | None:
-        """Put a replacement in. Returns the nodes to look at again, or None if it would change nothing."""
+        """Splices a replacement in. Returns the nodes to visit again, or None if it would change nothing."""
         news = _listed(replacement)
         assert not any(map(is_used, root.outputs[len(news) :])), f"a rule dropped an output of {label(root)}"
         pairs = [(old, new) for old, new in zip(root.outputs, news, strict=False) if new is not None and is_used(old)]
@@ -268,7 +269,7 @@ class _Splicer:
             node.name = "unnamed"  # or the graph would invent a name, unaware of other scopes
         graph.insert_before(root, built.nodes)
 
-        readers = [use.node for old, _ in pairs for use in old.uses()]
+        consumers = [use.node for old, _ in pairs for use in old.uses()]
         for old, new in pairs:
             if old.is_graph_output():
                 new.name, new.doc_string = old.name, old.doc_string
@@ -281,25 +282,25 @@ class _Splicer:
         gone = remove_if_dead(root)
         self._name_nodes(root, built.nodes, gone)
         propagate_constraints((root, *gone), built.nodes)
-        # A value with one reader fewer may now be fused into its last one.
-        alone = [reader for value in sources if len(uses := uses_of(value)) == 1 for reader, _ in uses]
-        return [*built.nodes, *readers, *alone]
+        # A value that is left with one consumer may have become fusable with it.
+        alone = [consumer for value in sources if len(uses := uses_of(value)) == 1 for consumer, _ in uses]
+        return [*built.nodes, *consumers, *alone]
 
     def _name_nodes(self, root: ir.Node, new: list[ir.Node], gone: list[ir.Node]) -> None:
-        """Users address layers by name, so a new node takes over from the old one that it stands for."""
+        """Names the new nodes. Users address layers by name, so each takes the name of the node that it replaces."""
         free = list(gone)
         for node in sorted(new, key=lambda node: is_op(node, "Transpose", *VIEWS)):
-            heir = next((old for old in free if _kind(old) == _kind(node)), None)
-            if heir is None and root in free and not any(_kind(other) == _kind(root) for other in new):
-                heir = root
-            propagate(heir or root, node)
-            if heir is not None:
-                free.remove(heir)
-            if heir is None or not heir.name:
+            predecessor = next((old for old in free if _kind(old) == _kind(node)), None)
+            if predecessor is None and root in free and not any(_kind(other) == _kind(root) for other in new):
+                predecessor = root
+            propagate(predecessor or root, node)
+            if predecessor is not None:
+                free.remove(predecessor)
+            if predecessor is None or not predecessor.name:
                 node.name = self._node_names.fresh(f"{root.name or root.op_type}/{node.op_type}")
             else:
-                node.name, node.doc_string = heir.name, heir.doc_string
-                node.metadata_props.update(heir.metadata_props)
+                node.name, node.doc_string = predecessor.name, predecessor.doc_string
+                node.metadata_props.update(predecessor.metadata_props)
 
 
 def _kind(node: ir.Node) -> str:
@@ -314,11 +315,11 @@ def _can_become_output(value: ir.Value, graph: ir.Graph, built: Builder, taken: 
 
 
 def only_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node of one of these types that makes the value, if one does. Declines if others read it too."""
+    """Returns the value's producer if it is one of these ops. Raises `MatchFailure` if the value has other uses."""
     producer = None if value is None else value.producer()
     if value is None or producer is None or not is_op(producer, *op_types):
         return None
     need(not value.is_graph_output(), f"the {producer.op_type} before it is also a graph output")
-    need(len(uses_of(value)) == 1, f"the {producer.op_type} before it has other readers")
+    need(len(uses_of(value)) == 1, f"the {producer.op_type} before it has other consumers")
     need(value.consumers()[0].graph is producer.graph, f"the {producer.op_type} before it is outside its subgraph")
     return producer

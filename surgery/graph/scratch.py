@@ -1,4 +1,4 @@
-"""Throwaway files: a copy of a model for tools that want a path, and results that would fill the memory."""
+"""Temporary files: a copy of a model for tools that need a path, and results that would fill the memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """A list that only grows, kept in a temporary file."""
+    """An append-only list that is stored in a temporary file."""
 
     def __init__(self) -> None:
         with scratch_errors():

@@ -1,7 +1,7 @@
-"""Types and shapes, inferred one node at a time with ONNX's own functions.
+"""Infers types and shapes one node at a time, with ONNX's own functions.
 
-Rewrites rely on these shapes, so none is taken from the file: stored ones go stale when an input is
-edited. The exception is a plugin op's outputs, about which nothing else is known.
+Rewrites rely on these shapes, so none is taken from the file: stored ones go stale when an input is edited. The
+exception is a plugin op's outputs, about which nothing else is known.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ from surgery.graph.nodes import (
     walk,
 )
 
-_SHAPE_DATA = 64  # elements; a larger constant is a weight, whose values shape nothing
-_SIZE_LISTS = ("Split", "SplitToSequence")  # but these take one size for each output
-_ARITHMETIC = PRODUCTS | {"BatchNormalization", "Add", "Sub", "Mul", "Div"}  # whose constants shape nothing
-_Answers: TypeAlias = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
-_ANSWERS: dict[Hashable, _Answers] = {}
-_MOST_ANSWERS = 2**13
+_SHAPE_DATA = 64  # elements; a larger constant is a weight, whose values affect no shape
+_SIZE_LISTS = ("Split", "SplitToSequence")  # exceptions to that limit: they take one size for each output
+_ARITHMETIC = PRODUCTS | {"BatchNormalization", "Add", "Sub", "Mul", "Div"}  # their constants affect no shape
+_Inferred: TypeAlias = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]
+_CACHE: dict[Hashable, _Inferred] = {}
+_CACHE_SIZE = 2**13
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
@@ -48,14 +48,14 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def sizes_of(value: ir.Value | None) -> tuple[int, ...]:
-    """A shape that the caller knows to be static."""
+    """Returns a shape that the caller knows to be static."""
     shape = static_shape(value)
     assert shape is not None, f"the shape of {value} is not static"
     return shape
 
 
 def aligned(shape: Sequence[int], rank: int = 4) -> tuple[int, ...]:
-    """The shape with the leading ones that broadcasting gives it."""
+    """Returns the shape with the leading ones that broadcasting to `rank` gives it."""
     return (1,) * (rank - len(shape)) + tuple(shape)
 
 
@@ -64,7 +64,7 @@ def rank_of(value: ir.Value | None) -> int | None:
 
 
 def show(shape: ir.Shape | Sequence[Any] | None) -> str:
-    """A shape as users write it: `Nx3x224x224`."""
+    """Formats a shape as users write it: `Nx3x224x224`."""
     if shape is None:
         return "of unknown rank"
     words = [str(dim.value or "?") if isinstance(dim, ir.SymbolicDim) else str(dim) for dim in shape]
@@ -76,29 +76,29 @@ def dynamic_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def infer_shapes(model: ir.Model) -> None:
-    """Work out every value's type and shape afresh from the graph's inputs and constants."""
+    """Infers every value's type and shape from the graph's inputs and constants alone."""
     for graph in graphs(model.graph):
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(dims(value.const_value))
-        if graph is not model.graph:  # a loop's state may change shape from one trip to the next
+        if graph is not model.graph:  # a loop's state may change shape between iterations
             for value in graph.inputs:
                 keep_rank_only(value)
-    for node in walk(model.graph):  # a branch that these shapes never take need not fit them
-        (infer_node if node.graph is model.graph else infer_if_it_fits)(node, model.opset_imports)
+    for node in walk(model.graph):  # a branch that is never taken at these shapes may be invalid at them
+        (infer_node if node.graph is model.graph else infer_if_valid)(node, model.opset_imports)
 
 
-def infer_if_it_fits(node: ir.Node, opsets: Mapping[str, int]) -> None:
-    """As `infer_node`, but a node that its inputs do not fit gets outputs of unknown shape."""
+def infer_if_valid(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Calls `infer_node`, but gives the outputs unknown shapes if the node is not valid on its inputs."""
     try:
         infer_node(node, opsets)
-    except MisfitError:
+    except InvalidNodeError:
         for value in node.outputs:
             value.shape = None
 
 
 def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
-    """Set the types and shapes of one node's outputs. Refuses a node that its inputs do not fit."""
+    """Sets the types and shapes of one node's outputs. Raises `InvalidNodeError` if its inputs do not fit it."""
     schema = schema_of(node, opsets)
     if schema is None:
         if any(value is not None and static_shape(value) is None for value in node.inputs):
@@ -121,17 +121,17 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
 
 def _infer_by_schema(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> None:
     data = {index: tensor for index in range(len(node.inputs)) if (tensor := _shape_data(node, index)) is not None}
-    question = _question(node, data, opsets)
-    if (answers := _ANSWERS.get(question)) is None:
-        answers = _ask_onnx(node, schema, data, opsets)
-        if question is not None:
-            if len(_ANSWERS) >= _MOST_ANSWERS:
-                _ANSWERS.clear()
-            _ANSWERS[question] = answers
-    for value, (kind, sizes) in zip(node.outputs, answers, strict=True):
+    key = _cache_key(node, data, opsets)
+    if (inferred := _CACHE.get(key)) is None:
+        inferred = _ask_onnx(node, schema, data, opsets)
+        if key is not None:
+            if len(_CACHE) >= _CACHE_SIZE:
+                _CACHE.clear()
+            _CACHE[key] = inferred
+    for value, (kind, sizes) in zip(node.outputs, inferred, strict=True):
         value.type, value.shape = _copied(kind) or value.type, None if sizes is None else sizes.copy()
         if (shape := static_shape(value)) is not None and min(shape, default=0) < 0:
-            raise MisfitError(node, f"its output would be {show(shape)}")
+            raise InvalidNodeError(node, f"its output would be {show(shape)}")
     if is_op(node, "PRelu") and _may_enlarge(operand(node, 1).shape, operand(node).shape):
         node.outputs[0].shape = None  # ONNX gives it the input's shape, and ONNX Runtime broadcasts both ways
     if is_op(node, "MaxPool", "AveragePool", "LpPool"):
@@ -154,8 +154,8 @@ def _shape_data(node: ir.Node, index: int) -> ir.TensorProtocol | None:
     return tensor if small else None
 
 
-def _question(node: ir.Node, data: Mapping[int, ir.TensorProtocol], opsets: Mapping[str, int]) -> Hashable:
-    """All that ONNX's answer depends on, as a network asks the same few questions again and again. None if unusual."""
+def _cache_key(node: ir.Node, data: Mapping[int, ir.TensorProtocol], opsets: Mapping[str, int]) -> Hashable:
+    """Returns all that ONNX's inference depends on, as networks repeat a few nodes. None means "do not cache"."""
     attributes = attributes_key(node)
     if attributes is None or any(tensor.dtype == ir.DataType.STRING for tensor in data.values()):
         return None
@@ -176,7 +176,7 @@ def _question(node: ir.Node, data: Mapping[int, ir.TensorProtocol], opsets: Mapp
 
 def _ask_onnx(
     node: ir.Node, schema: onnx.defs.OpSchema, data: Mapping[int, ir.TensorProtocol], opsets: Mapping[str, int]
-) -> _Answers:
+) -> _Inferred:
     if is_op(node, "GreaterOrEqual", "LessOrEqual"):  # before opset 16, ONNX infers nothing for these
         schema = onnx.defs.get_schema("Greater", opsets[""])
     if is_op(node, *QUANTIZERS) and opsets[""] < 19 and operand(node, 1).dtype in HALVES:  # as FP16 converters write it
@@ -194,26 +194,24 @@ def _ask_onnx(
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, numbers, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as problem:
-        raise MisfitError(node, brief(problem)) from None
+        raise InvalidNodeError(node, brief(problem)) from None
     kinds = (found.get(name, onnx.TypeProto()) for name in proto.output)
     return [(ir.serde.deserialize_type_proto_for_type(k), ir.serde.deserialize_type_proto_for_shape(k)) for k in kinds]
 
 
 def _copied(kind: ir.TypeProtocol | None) -> ir.TypeProtocol | None:
-    """Setting a value's dtype edits its type in place, so no two may share one."""
+    """Copies a type. Setting a value's dtype edits its type in place, so no two values may share one."""
     return ir.TensorType(kind.dtype, denotation=kind.denotation) if type(kind) is ir.TensorType else copy.deepcopy(kind)
 
 
-class MisfitError(SurgeryError):
-    """A node whose inputs or attributes its op does not accept."""
+class InvalidNodeError(SurgeryError):
+    """Raised for a node whose inputs or attributes its op does not accept."""
 
     def __init__(self, node: ir.Node, why: str) -> None:
         given = ", ".join(f"{value.dtype} {show(value.shape)}" for value in node.inputs if value is not None)
-        super().__init__(
-            f"{node.op_type} node '{label(node)}' is not valid on its inputs ({given}): {why}. "
-            "Check any shapes that you pinned; otherwise export the model again."
-        )
         self.why = why
+        self.summary = f"{node.op_type} node '{label(node)}' is not valid on its inputs ({given}): {why}"
+        super().__init__(f"{self.summary}. Check any shapes that you pinned; otherwise export the model again.")
 
 
 def _infer_control_flow(node: ir.Node) -> None:
@@ -238,7 +236,7 @@ def keep_rank_only(value: ir.Value) -> None:
 
 
 def disputed_axes(pool: ir.Node) -> dict[int, int]:
-    """The spatial axes where `ceil_mode` adds a window that starts past the input.
+    """Returns the spatial axes where `ceil_mode` adds a window that starts past the input.
 
     ONNX Runtime and PyTorch drop that window, and ONNX before opset 22 counts it. Each axis maps to
     the end padding with which the remaining windows fit exactly; it may be negative.
@@ -252,13 +250,16 @@ def disputed_axes(pool: ir.Node) -> dict[int, int]:
 
 
 def outgrown_axes(pool: ir.Node) -> list[int]:
-    """Where an average's window passes the padded input. ONNX has none there, and ONNX Runtime's varies by opset."""
+    """Returns the axes where an averaging window is larger than the padded input.
+
+    ONNX defines no window there, and ONNX Runtime's result varies by opset.
+    """
     sides = {} if is_op(pool, "MaxPool") else pool_sides(pool)
     return [axis for axis, (size, before, after, reach, _) in sides.items() if reach > size + before + after]
 
 
 def pool_sides(pool: ir.Node) -> dict[int, tuple[int, int, int, int, int]]:
-    """For each static spatial axis: its size, the padding before and after, the window's reach, and the stride."""
+    """Returns, for each static spatial axis: its size, the padding before and after, the dilated kernel, the stride."""
     shape, kernel = operand(pool).shape, attribute(pool, "kernel_shape")
     if shape is None or attribute(pool, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return {}
@@ -273,7 +274,7 @@ def pool_sides(pool: ir.Node) -> dict[int, tuple[int, int, int, int, int]]:
 
 
 def pin_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """Fix the sizes of dynamic inputs. Returns the size that each named dimension took."""
+    """Fixes the sizes of dynamic inputs. Returns the size that each named dimension took."""
     inputs = {value.name or "": value for value in model.graph.inputs}
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():
@@ -298,7 +299,7 @@ def pin_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str
 
 
 def bind(shape: ir.Shape, sizes: Mapping[str, int]) -> ir.Shape:
-    """The shape with its named dimensions replaced by their sizes."""
+    """Returns the shape with its named dimensions replaced by their sizes."""
     return ir.Shape([dim if isinstance(dim, int) else sizes.get(dim.value or "", dim) for dim in shape])
 
 

@@ -1,4 +1,4 @@
-"""Finding, from shapes alone, the input sizes that a model declares and cannot run."""
+"""Finds, from shapes alone, the input sizes that a model declares but cannot run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from surgery.graph.nodes import is_op, label, operand
-from surgery.graph.shapes import MisfitError, dynamic_inputs, infer_shapes, pin_shapes, show, static_shape
+from surgery.graph.shapes import InvalidNodeError, dynamic_inputs, infer_shapes, pin_shapes, show, static_shape
 from surgery.graph.snapshot import Snapshot
 
 FREE_SIZE = 64  # for a dynamic dimension other than the batch: strided networks need a multiple of 32
@@ -19,7 +19,7 @@ def default_sizes(shape: ir.Shape, batch: int, free: int = FREE_SIZE) -> tuple[i
 
 
 def impossible_reshape(graph: ir.Graph) -> str | None:
-    """The first Reshape that would change the number of elements, in words. ONNX's shape inference accepts one."""
+    """Describes the first Reshape that would change the number of elements, which ONNX's shape inference accepts."""
     for node in graph:
         if is_op(node, "Reshape"):
             given, wanted = static_shape(operand(node)), static_shape(node.outputs[0])
@@ -29,7 +29,7 @@ def impossible_reshape(graph: ir.Graph) -> str | None:
 
 
 def lost_batch(graph: ir.Graph, declared: Mapping[str, ir.Shape], sizes: Mapping[str, int]) -> str | None:
-    """An output that declares an input's batch and has a batch of 1, as after a Reshape to [1, -1]."""
+    """Describes an output that declares an input's batch size but has a batch of 1, as after a Reshape to [1, -1]."""
     for value in graph.outputs:
         if (shape := declared.get(value.name or "")) and value.shape and not isinstance(batch := shape[0], int):
             if value.shape[0] == 1 < (size := sizes.get(batch.value or "", 1)):
@@ -40,18 +40,18 @@ def lost_batch(graph: ir.Graph, declared: Mapping[str, ir.Shape], sizes: Mapping
 def obstacle_at(
     model: ir.Model, shapes: Mapping[str, Sequence[int]], declared: Mapping[str, ir.Shape] | None = None
 ) -> str | None:
-    """Why the model cannot run at these input shapes, or give the outputs their `declared` batch, if shapes show it."""
+    """Says why the model cannot run at these input shapes or loses its `declared` batch, if shapes show it."""
     pinned = Snapshot.of(model).model()
     sizes = pin_shapes(pinned, shapes)
     try:
         infer_shapes(pinned)
-    except MisfitError as problem:
-        return str(problem).rpartition(". ")[0]
+    except InvalidNodeError as problem:
+        return problem.summary
     return impossible_reshape(pinned.graph) or lost_batch(pinned.graph, declared or {}, sizes)
 
 
 def false_batch(model: ir.Model, declared: Mapping[str, ir.Shape]) -> str | None:
-    """Why a model with a dynamic batch is right at a batch of 1 and not at 2, if that is so."""
+    """Says why a model with a dynamic batch works at a batch of 1 but not at 2, or returns None."""
     shapes = {value.name or "": value.shape for value in dynamic_inputs(model) if value.shape is not None}
     if all(isinstance(shape[0], int) for shape in shapes.values()):
         return None

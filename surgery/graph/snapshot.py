@@ -1,7 +1,7 @@
-"""A model as a small protobuf message plus references to its weights.
+"""A model snapshot: a small protobuf message, plus references to the model's weights.
 
-An outline costs no weight memory and no pass can change it. That makes it the snapshot that
-verification compares, the way to copy a model, and the form in which ONNX's own tools see one.
+A snapshot copies no weights, and no pass can change it. Verification compares snapshots, models are copied through
+them, and ONNX's own tools are given their messages.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ Swap = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 @dataclass(slots=True)
 class _Small:
-    """All that the serializer asks of a tensor."""
+    """A small tensor's data, with only the attributes that onnx-ir's serializer reads."""
 
     name: str | None
     doc_string: str | None
@@ -47,7 +47,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, model: ir.Model | onnx.ModelProto) -> Snapshot:
-        """Outline a model and leave it as it was. A ModelProto is its own outline."""
+        """Takes a snapshot of a model without changing it. A ModelProto is used as it is, without a copy."""
         if isinstance(model, onnx.ModelProto):
             for tensor in proto_tensors(model):
                 if tensor.data_location == onnx.TensorProto.EXTERNAL and not has_data(tensor):
@@ -61,7 +61,7 @@ class Snapshot:
         held: list[ir.TensorProtocol] = []
 
         def stub(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            # Small tensors get one too: the serializer renames what it is given, and repeats its metadata.
+            # Small tensors get a stub too: the serializer renames what it is given, and repeats its metadata.
             if (dtype := tensor.dtype) == ir.DataType.STRING:
                 return tensor
             name, text, shape, props = tensor.name, tensor.doc_string, tensor.shape, dict(tensor.metadata_props)
@@ -78,13 +78,13 @@ class Snapshot:
             return cls(ir.serde.serialize_model(model), tuple(held))
 
     def model(self) -> ir.Model:
-        """A new model that shares only the weights, which nothing edits in place."""
+        """Returns a new model that shares only the weights, which nothing edits in place."""
         copy = onnx.ModelProto()
         copy.CopyFrom(self.proto)
         return Snapshot(copy, self.tensors).into_model()
 
     def into_model(self) -> ir.Model:
-        """As `model`, but the result takes over this outline's message."""
+        """Returns a model as `model` does, but takes over this snapshot's message instead of copying it."""
         for tensor in proto_tensors(self.proto):
             if tensor.data_location == onnx.TensorProto.EXTERNAL and has_data(tensor):
                 tensor.ClearField("data_location")
@@ -94,17 +94,17 @@ class Snapshot:
         return model
 
     def is_same(self, other: Snapshot) -> bool:
-        """Whether it is the same graph on the very same weights."""
+        """Whether both snapshots have equal graphs and the very same weight objects."""
         return list(map(id, self.tensors)) == list(map(id, other.tensors)) and self.proto == other.proto
 
     def held(self, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
-        """The weight that a tensor in the message refers to, if it is a reference."""
+        """Returns the weight that a tensor in the message refers to, or None if the tensor is not a reference."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         return self.tensors[int(entries["offset"])] if self.tensors and entries.get("location") == _HELD else None
 
 
 def refer(tensor: onnx.TensorProto, index: int) -> None:
-    """Turn a tensor in a message into a reference to an outline's weight."""
+    """Turns a tensor in a message into a reference to the snapshot's weight at `index`."""
     tensor.ClearField("external_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     tensor.external_data.add(key="location", value=_HELD)
@@ -112,13 +112,13 @@ def refer(tensor: onnx.TensorProto, index: int) -> None:
 
 
 def has_data(tensor: onnx.TensorProto) -> bool:
-    """Whether the message itself holds the numbers, whatever its `data_location` says."""
+    """Whether the message itself holds the tensor's data, whatever its `data_location` says."""
     typed = (tensor.float_data, tensor.int32_data, tensor.int64_data, tensor.double_data, tensor.uint64_data)
     return 0 in tensor.dims or any(typed) or bool(tensor.string_data) or bool(tensor.raw_data)
 
 
 def own_data(tensor: onnx.TensorProto) -> ir.TensorProtocol:
-    """The numbers in a message, unread, even if it still says that they are external."""
+    """Wraps the data inside a message without reading it, even if the message still says that it is external."""
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return ir.serde.TensorProtoTensor(tensor)
 
@@ -132,7 +132,7 @@ def own_data(tensor: onnx.TensorProto) -> ir.TensorProtocol:
 
 
 def bytes_of(tensor: ir.TensorProtocol) -> bytes:
-    """A tensor's raw bytes, checked against its shape."""
+    """Returns a tensor's raw bytes, after checking their length against its shape."""
     data = tensor.tobytes() if (wanted := tensor.nbytes) else b""
     if len(data) != wanted:
         raise SurgeryError(
@@ -143,7 +143,7 @@ def bytes_of(tensor: ir.TensorProtocol) -> bytes:
 
 
 def swap_tensors(model: ir.Model, swap: Swap, undo: contextlib.ExitStack | None = None) -> None:
-    """Replace each tensor in initializers and attributes, in subgraphs and functions too."""
+    """Replaces each tensor in initializers and attributes with `swap(tensor)`, in subgraphs and functions too."""
     holders: list[MutableMapping[str, ir.Attr]] = [function.attributes for function in model.functions.values()]
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in graphs(root):
@@ -164,7 +164,7 @@ def swap_tensors(model: ir.Model, swap: Swap, undo: contextlib.ExitStack | None 
 
 
 def proto_parts(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.AttributeProto]:
-    """Every graph and attribute in a message, at any depth."""
+    """Yields every graph and attribute in a message, at any depth."""
     pending: list[onnx.GraphProto | onnx.AttributeProto] = [model.graph]
     pending += [graph for info in model.training_info for graph in (info.initialization, info.algorithm)]
     for function in model.functions:
@@ -179,7 +179,7 @@ def proto_parts(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.Attri
 
 
 def proto_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor in a message, the two halves of a sparse one included."""
+    """Yields every tensor in a message, including the values and indices of sparse tensors."""
     for part in proto_parts(model):
         if isinstance(part, onnx.GraphProto):
             yield from part.initializer

@@ -1,4 +1,4 @@
-"""Sparse tensors made dense. onnx-ir would drop them, and TensorRT reads none."""
+"""Makes sparse tensors dense, because onnx-ir would drop them and TensorRT cannot read them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_IN_ALL = 2**34  # bytes
 
 
 def densify(snapshot: Snapshot) -> Snapshot:
-    """Edit the outline's message so that sparse tensors become dense ones, filled in when read."""
+    """Replaces the sparse tensors in the snapshot's message with dense ones, which are filled in when read."""
     tensors, sizes = list(snapshot.tensors), list[int]()
 
     def fill(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:

@@ -1,4 +1,4 @@
-"""BatchNormalization on batch statistics, in a form that ONNX Runtime computes rightly."""
+"""Works around a bug in ONNX Runtime's BatchNormalization on batch statistics."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from surgery.graph.nodes import attribute, is_op, walk
 
 
 def protect_running_statistics(model: ir.Model) -> None:
-    """ONNX Runtime updates the running mean and variance in place, even in a constant that other inputs share.
+    """Gives each such node a computed copy of its running mean and variance, so that every run gives ONNX's result.
 
-    Each gets a computed copy here, so that every run of the model gives what ONNX defines.
+    ONNX Runtime updates them in place, even in a constant that other inputs share.
     """
     for node in [node for node in walk(model.graph) if is_op(node, "BatchNormalization")]:
         for index in (3, 4) if attribute(node, "training_mode") or len(node.outputs) > 1 else ():

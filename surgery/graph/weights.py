@@ -1,4 +1,4 @@
-"""Which of a graph's values are weights, in each of the ways that exporters store them."""
+"""Finds a graph's weights, in each of the ways that exporters store them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from surgery.graph.constants import FLOATS, Array, constant_value, tensor_of
 from surgery.graph.nodes import drop_if_unused, graphs, input_at, is_op, operand, remove_if_dead
 from surgery.graph.provenance import copy_provenance
 
-# By op, the inputs that hold what a layer has learnt.
+# The indices of the inputs that hold learned parameters, by op.
 _PARAMETERS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "GroupNormalization"), (1, 2)),
@@ -28,11 +28,11 @@ _PARAMETER_NAME = re.compile(r"(weight|bias|kernel|gamma|beta|running_mean|runni
 
 @dataclass(frozen=True)
 class Filters:
-    """Where a layer's weights have one side's channels."""
+    """Says where a layer's weight tensor has its input channels, or its output channels."""
 
     shape: tuple[int, ...]
     axis: int
-    groups: int = 1  # if the axis holds one group's channels, so that the first tells the group
+    groups: int = 1  # above 1 if `axis` holds only one group's channels, and axis 0 selects the group
 
     @property
     def count(self) -> int:
@@ -46,7 +46,7 @@ class Filters:
 
 
 def weights(graph: ir.Graph) -> Iterator[ir.Value]:
-    """In subgraphs too: initializers, the Constant nodes that layers read as parameters, and stand-ins."""
+    """Yields initializers, Constant nodes that are parameters, and Identity aliases of weights, in subgraphs too."""
     for scope in graphs(graph):
         yield from (value for value in scope.initializers.values() if value.const_value is not None)
         for node in scope:
@@ -62,7 +62,10 @@ def _is_constant_weight(node: ir.Node) -> bool:
 
 
 def stood_for(value: ir.Value) -> ir.Value | None:
-    """PyTorch stores equal parameters once, and gives each other one as an Identity of that. This is the stored one."""
+    """Returns the initializer that this value is an Identity alias of, or None.
+
+    PyTorch stores equal parameters once, and exports each of the others as an Identity of that one.
+    """
     node = value.producer()
     if node is None or not is_op(node, "Identity") or value.is_graph_output():
         return None
@@ -79,7 +82,7 @@ def stored(weight: ir.Value) -> ir.TensorProtocol:
 
 
 def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-    """Give a weight these numbers. A stand-in becomes an initializer of its own, which is returned."""
+    """Gives a weight new values and returns it. An Identity alias is replaced by an initializer of its own."""
     node, graph = weight.producer(), weight.graph
     if node is None:
         weight.const_value = tensor
@@ -92,7 +95,7 @@ def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
         own = constant_value(weight.name or "", tensor)
         copy_provenance(weight, own)
         weight.replace_all_uses_with(own)
-        node.replace_input_with(0, None)  # so that what it stood for stays, read or not
+        node.replace_input_with(0, None)  # so that the aliased initializer stays, even if it is unused
         remove_if_dead(node)
         graph.register_initializer(own)
         return own
@@ -100,7 +103,7 @@ def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
 
 
 def set_bias(layer: ir.Node, bias: ir.Value) -> None:
-    """Give a layer a new initializer as its bias. The old one goes, unless something else reads it."""
+    """Gives a layer a new initializer as its bias. The old bias is removed unless something else uses it."""
     old = input_at(layer, 2)
     assert layer.graph is not None
     layer.graph.register_initializer(bias)
@@ -111,7 +114,7 @@ def set_bias(layer: ir.Node, bias: ir.Value) -> None:
 
 
 def own_uses(weight: ir.Value) -> list[tuple[ir.Node, int]]:
-    """Its readers, apart from the stand-ins of other weights."""
+    """Returns a weight's uses, without the Identity nodes that alias it for other weights."""
     return [(node, index) for node, index in weight.uses() if not (node.outputs and stood_for(node.outputs[0]))]
 
 

@@ -27,12 +27,12 @@ class Window:
         return (size + self.before + self.after - self.reach) // self.stride + 1
 
     def overhang(self, size: int, outputs: int) -> int:
-        """How far the last of these windows passes the end of the input."""
+        """Returns how far the last of `outputs` windows extends past the end of the input."""
         return (outputs - 1) * self.stride + self.reach - self.before - size
 
 
 def windows_of(node: ir.Node) -> list[Window]:
-    """For a node with static shapes. A ConvTranspose's padding is what it cuts from its full result."""
+    """Returns one window for each spatial axis. Shapes must be static. A ConvTranspose's padding crops its output."""
     sizes, results = sizes_of(operand(node))[2:], sizes_of(node.outputs[0])[2:]
     kernel, rank = attribute(node, "kernel_shape") or sizes_of(operand(node, 1))[2:], len(sizes)
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
@@ -53,7 +53,7 @@ def windows_of(node: ir.Node) -> list[Window]:
 
 
 def window_attributes(windows: Sequence[Window]) -> dict[str, list[int]]:
-    """The windows as a node's attributes, without those that are defaults."""
+    """Returns the windows as node attributes, without those that have their default values."""
     attributes = {"kernel_shape": [each.kernel for each in windows]}
     for name, values, default in (
         ("strides", [each.stride for each in windows], 1),

@@ -1,1 +1,1 @@
-"""Running models in ONNX Runtime, with half-precision rounding really applied."""
+"""Runs models in ONNX Runtime, with half-precision rounding really applied."""

@@ -1,4 +1,4 @@
-"""Computing one node on constant inputs."""
+"""Computes the outputs of one node whose inputs are constants."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ from surgery.graph.snapshot import Snapshot
 from surgery.runtime.rounding import cast, force_rounding
 from surgery.runtime.session import RunError, open_session
 
-_SMALL, _MOST_ANSWERS = 64, 2**12
-_ANSWERS: dict[Hashable, list[ir.TensorProtocol | None]] = {}
+_SMALL, _CACHE_SIZE = 64, 2**12
+_CACHE: dict[Hashable, list[ir.TensorProtocol | None]] = {}
 
 
 def evaluate(node: ir.Node, opsets: Mapping[str, int]) -> list[ir.TensorProtocol | None]:
-    """The node's outputs, by the runtime that verification uses. Raises RunError if it cannot."""
+    """Returns the node's outputs, computed by the runtime that verification uses. Raises `RunError` if that fails."""
     tensors = [tensor_of(value) for value in node.inputs]
-    if (question := _question(node, tensors, opsets)) not in _ANSWERS:
+    if (key := _cache_key(node, tensors, opsets)) not in _CACHE:
         results = _computed(node, tensors, opsets)
-        if question is None or not all(map(_is_small, results)) or len(_ANSWERS) >= _MOST_ANSWERS:
+        if key is None or not all(map(_is_small, results)) or len(_CACHE) >= _CACHE_SIZE:
             return results
-        _ANSWERS[question] = results
-    return [None if each is None else as_tensor(each.numpy().copy(), each.dtype) for each in _ANSWERS[question]]
+        _CACHE[key] = results
+    return [None if each is None else as_tensor(each.numpy().copy(), each.dtype) for each in _CACHE[key]]
 
 
 def _is_small(tensor: ir.TensorProtocol | None) -> bool:
     return tensor is None or (tensor.dtype != ir.DataType.STRING and tensor.size <= _SMALL)
 
 
-def _question(node: ir.Node, tensors: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int]) -> Hashable:
-    """All that the result depends on, if that is little: each block of a network repeats the same shape arithmetic."""
+def _cache_key(node: ir.Node, tensors: Sequence[ir.TensorProtocol | None], opsets: Mapping[str, int]) -> Hashable:
+    """Returns all that the result depends on, or None if that is large. Networks repeat the same shape arithmetic."""
     if (attributes := attributes_key(node)) is None or not all(map(_is_small, tensors)):
         return None
     inputs = tuple(None if each is None else (each.dtype, dims(each), each.tobytes()) for each in tensors)

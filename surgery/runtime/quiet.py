@@ -1,4 +1,4 @@
-"""Calling Polygraphy, which prints as it goes."""
+"""Silences Polygraphy, which prints as it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from surgery.errors import SurgeryError, brief
 
 @contextlib.contextmanager
 def logged(failure: str, fix: str) -> Iterator[None]:
-    """Keep Polygraphy's log off the terminal, and quote its errors if it fails."""
+    """Keeps Polygraphy's log off the terminal, and quotes its last error if it fails."""
     log = io.StringIO()
     try:
         with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):

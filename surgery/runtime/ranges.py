@@ -1,4 +1,4 @@
-"""Measuring how large and how small a model's tensors get."""
+"""Measures the largest and smallest magnitudes of a model's tensors."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Ranges:
 
     largest: dict[str, float] = field(default_factory=dict)  # infinite if the tensor holds NaN
     smallest: dict[str, float] = field(default_factory=dict)  # other than 0; only for the tensors asked for
-    # The tensors that may overflow FP16 on inputs that are plausible and not among the samples: the peak, and on what.
+    # The tensors that may overflow FP16 on plausible inputs beyond the samples: the peak, and the input that gave it.
     plausible: dict[str, tuple[float, str]] = field(default_factory=dict)
 
 
 class RangeCollector:
-    """Gathers ranges from runs. Tensors are reduced inside the graph, so that they are not all held at once.
+    """Collects ranges from runs. Tensors are reduced inside the graph, so that they are not all in memory at once.
 
-    `variants` are further samples, by name, whose ranges are kept apart. One that the model refuses gets none.
+    `variants` are extra samples, by name, whose ranges are kept separately. One that the model cannot run gets none.
     """
 
     def __init__(
@@ -48,37 +48,38 @@ class RangeCollector:
         self.ranges, self.runs = Ranges(), 0
         self.on_variants: dict[str, Ranges] = {}
         self._smallest_of, self._variants = smallest_of, variants or {}
-        self._whole: dict[str, str] = {}  # by key, a tensor that is read for its smallest magnitude
-        self._ends: dict[str, list[list[str]]] = {}  # by key, for each number, the tensors that it is an end of
+        self._whole: dict[str, str] = {}  # by probe key: a tensor that is read whole, for its smallest magnitude
+        self._extremes: dict[str, list[list[str]]] = {}  # by probe key: the tensors that each element measures
 
     def beside(self, other: Probe | None = None) -> Probe:
-        """A probe for what the other one reads, and for the ranges."""
+        """Returns a probe that reads the ranges, as well as whatever the `other` probe reads."""
 
         def probe(model: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
             wanted, graph = {} if other is None else dict(other(model, cut, names)), model.graph
-            keys, self._whole, self._ends = Names(wanted), {}, {}
+            keys, self._whole, self._extremes = Names(wanted), {}, {}
             values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
             values = [value for value in values if _is_measured(value) and value not in cut.lost]
             for value in (value for value in values if value.name in self._smallest_of):
                 wanted[key := keys.fresh("whole")], self._whole[key] = value, value.name or ""
-            for ends in _ends_by_rank(graph, values, names):  # ONNX Runtime's start grows with outputs times nodes
+            # The probes are concatenated, because ONNX Runtime's startup time grows with outputs times nodes.
+            for probes in _extremes_by_rank(graph, values, names):
                 result = ir.Value(name=names.fresh("ends"), type=ir.TensorType(ir.DataType.FLOAT))
-                graph.append(ir.node("Concat", list(ends), {"axis": 0}, outputs=[result]))
-                wanted[key := keys.fresh("ends")], self._ends[key] = result, list(ends.values())
+                graph.append(ir.node("Concat", list(probes), {"axis": 0}, outputs=[result]))
+                wanted[key := keys.fresh("ends")], self._extremes[key] = result, list(probes.values())
             return wanted
 
         return probe
 
     def run_each(self, runner: Runner, samples: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
-        """Each sample's results, less those that were for the ranges. The runner must have this gauge's probe."""
+        """Yields each sample's results, without the range probes. The runner must use the probe from `beside`."""
         at_once = AT_ONCE + bool(self._variants)  # a large model has two samples of noise, and a third would run alone
         started = runner.start_each(itertools.chain(self._variants.values(), samples), at_once)
         for name, run in zip(self._variants, started, strict=False):
             with contextlib.suppress(RunError):
-                self._take(run.result(), ranges := Ranges())
+                self._collect(run.result(), ranges := Ranges())
                 self.on_variants[name] = ranges
         for run in started:
-            results = self._take(run.result(), self.ranges)
+            results = self._collect(run.result(), self.ranges)
             self.runs += 1
             yield results
 
@@ -87,12 +88,12 @@ class RangeCollector:
             deque(self.run_each(runner, samples), maxlen=0)
         return self.ranges
 
-    def _take(self, results: dict[str, Any], ranges: Ranges) -> dict[str, Any]:
+    def _collect(self, results: dict[str, Any], ranges: Ranges) -> dict[str, Any]:
         largest, smallest = ranges.largest, ranges.smallest
         for key, name in self._whole.items():
             sizes = np.abs(results.pop(key))
             smallest[name] = min(float(sizes[sizes > 0].min(initial=math.inf)), smallest.get(name, math.inf))
-        for key, owners in self._ends.items():
+        for key, owners in self._extremes.items():
             for names, size in zip(owners, np.abs(results.pop(key)).ravel().tolist(), strict=True):
                 for name in names:
                     largest[name] = max(math.inf if math.isnan(size) else size, largest.get(name, 0))
@@ -103,8 +104,8 @@ def _is_measured(value: ir.Value) -> bool:
     return bool(value.name) and isinstance(value.type, ir.TensorType) and value.dtype in _MEASURED
 
 
-def _ends_by_rank(graph: ir.Graph, values: Iterable[ir.Value], names: Names) -> Iterable[dict[ir.Value, list[str]]]:
-    """Probes that can be joined, each with the tensors that it is the maximum or the minimum of."""
+def _extremes_by_rank(graph: ir.Graph, values: Iterable[ir.Value], names: Names) -> Iterable[dict[ir.Value, list[str]]]:
+    """Adds max and min probes, grouped by rank for a Concat. Each probe maps to the tensors that it measures."""
     groups: dict[int, dict[ir.Value, list[str]]] = defaultdict(dict)
     alike: dict[ir.Value | None, list[str]] = {}
     for value in values:
@@ -113,8 +114,8 @@ def _ends_by_rank(graph: ir.Graph, values: Iterable[ir.Value], names: Names) -> 
             alike[value] = alike[node.inputs[0]]
         else:
             shape, alike[value] = static_shape(value), []
-            ends = extremes(Inserter(graph, names, value), value, keepdims=True)
-            groups[len(shape) if shape and all(shape) else 1] |= dict.fromkeys(ends, alike[value])
+            probes = extremes(Inserter(graph, names, value), value, keepdims=True)
+            groups[len(shape) if shape and all(shape) else 1] |= dict.fromkeys(probes, alike[value])
         alike[value].append(value.name or "")
     return groups.values()
 
@@ -124,10 +125,9 @@ def measure(model: ir.Model, samples: Iterable[Mapping[str, Array]], smallest_of
 
 
 def extremes(after: Inserter, value: ir.Value, *, keepdims: bool = False) -> tuple[ir.Value, ir.Value]:
-    """Probes for a tensor's maximum and minimum. With `keepdims`, those of one that may be empty have rank 1."""
+    """Adds probes for a tensor's max and min. With `keepdims`, they have rank 1 if the tensor may be empty."""
     wide = after.cast(value)
     if not all(static_shape(value) or [0]):  # it may be empty, and an empty tensor has no maximum
-        wide = after.add(
-            "Concat", after.add("Reshape", wide, np.array([-1], np.int64)), np.zeros(1, np.float32), axis=0
-        )
+        flat = after.add("Reshape", wide, np.array([-1], np.int64))
+        wide = after.add("Concat", flat, np.zeros(1, np.float32), axis=0)
     return after.add("ReduceMax", wide, keepdims=int(keepdims)), after.add("ReduceMin", wide, keepdims=int(keepdims))

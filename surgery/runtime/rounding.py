@@ -1,4 +1,4 @@
-"""Making half-precision rounding happen, whatever the provider would do.
+"""Forces half-precision rounding, whatever the execution provider would do.
 
 ONNX Runtime's CPU provider computes FP16 graphs in FP32 from end to end, so `x * x / x` at 300 gives
 300 where hardware gives infinity. It has few BF16 kernels at all. Here each node computes in FP32
@@ -17,26 +17,25 @@ from surgery.graph.nodes import PRODUCTS, VIEWS, connected, is_op, remove_if_dea
 
 _FLOAT = ir.DataType.FLOAT
 _TYPED_BY_ATTRIBUTE = ("Cast", "CastLike", "BitCast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear")
-# These give only numbers of their inputs, or 0, and those are rounded already.
-_CHOOSERS = (*VIEWS, "Transpose", "Concat", "Split", "Slice", "Gather", "Relu", "MaxPool")
-_Wide = dict[tuple[ir.Graph, ir.Value], ir.Value]  # a tensor's numbers in FP32, for all its readers in a graph
+# These ops output only values of their inputs, or 0, and those are already rounded.
+_DATA_MOVERS = (*VIEWS, "Transpose", "Concat", "Split", "Slice", "Gather", "Relu", "MaxPool")
+_Wide = dict[tuple[ir.Graph, ir.Value], ir.Value]  # a tensor's FP32 copy, shared by its consumers in one graph
 
 
 def cast(value: ir.Value, dtype: ir.DataType, names: Names) -> ir.Node:
-    """A Cast node, in no graph yet."""
+    """Returns a Cast node that is in no graph yet."""
     name = names.fresh(f"{value.name}@{dtype.short_name()}")
-    return ir.node(
-        "Cast", [value], {"to": int(dtype)}, name=name, outputs=[ir.Value(name=name, type=ir.TensorType(dtype))]
-    )
+    output = ir.Value(name=name, type=ir.TensorType(dtype))
+    return ir.node("Cast", [value], {"to": int(dtype)}, name=name, outputs=[output])
 
 
 def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType] = HALVES) -> None:
-    """Compute every node on these types in FP32, and round each result. Half inputs become FP32."""
+    """Makes every node on these types compute in FP32 and round its result. Half-precision inputs become FP32."""
     wide: _Wide = {}
     for node in list(walk(model.graph)):
-        ports = connected(node)
-        tensors_only = all(value.type is None or isinstance(value.type, ir.TensorType) for value in ports)
-        if any(value.dtype in types for value in ports) and tensors_only and not subgraphs(node):
+        tensors = connected(node)
+        tensors_only = all(value.type is None or isinstance(value.type, ir.TensorType) for value in tensors)
+        if any(value.dtype in types for value in tensors) and tensors_only and not subgraphs(node):
             if node.domain == "" and not is_op(node, *_TYPED_BY_ATTRIBUTE):
                 _widen(node, names, types, wide)
             elif is_op(node, "QuantizeLinear"):
@@ -57,7 +56,7 @@ def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType]
 
 
 def _quantize_in_fp32(node: ir.Node, names: Names) -> None:
-    """On FP16, ONNX Runtime 1.23 truncates where it should round."""
+    """Casts a QuantizeLinear's inputs to FP32, because on FP16, ONNX Runtime 1.23 truncates instead of rounding."""
     for index, value in enumerate(node.inputs):
         if value is not None and value.dtype in HALVES:
             node.prepend(wide := cast(value, _FLOAT, names))
@@ -65,10 +64,10 @@ def _quantize_in_fp32(node: ir.Node, names: Names) -> None:
 
 
 def sharpen_sigmoids(model: ir.Model, names: Names) -> None:
-    """Spell out the Sigmoids near the outputs as 1 / (1 + exp(-x)).
+    """Expands the Sigmoids near the outputs into 1 / (1 + exp(-x)).
 
-    ONNX Runtime's own moves in steps of 6e-8 near 0. Where every score is tiny, as a detector's are
-    on noise, one step would pass for an error. Further from the outputs it does no harm.
+    ONNX Runtime's Sigmoid has a resolution of 6e-8 near 0. Where every score is tiny, as a detector's are on noise, a
+    difference of that size would look like an error. Further from the outputs it does no harm.
     """
     graph, early = model.graph, set[ir.Node]()
     for node in reversed(graph):
@@ -106,5 +105,5 @@ def _widen(node: ir.Node, names: Names, types: Collection[ir.DataType], wide: _W
             rounding.replace_input_with(0, value)
             rounded.name, value.name, value.type = value.name, rounded.name, ir.TensorType(_FLOAT)
             graph.insert_after(node, rounding)
-            if is_op(node, *_CHOOSERS) and rounded.dtype in HALVES:
+            if is_op(node, *_DATA_MOVERS) and rounded.dtype in HALVES:
                 wide[graph, rounded] = value

@@ -1,4 +1,4 @@
-"""Running a snapshot of a model, and reading out its outputs or any other tensors."""
+"""Runs a model snapshot, and reads its outputs or any other tensors."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from surgery.runtime.session import AT_ONCE, OrtSession, RunError, open_session
 from surgery.runtime.stubs import Cut, Stubs
 
 _LARGE = 2**26  # elements
-# Chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
+# A probe chooses the tensors to read, under any keys. It may add nodes to the model to compute them.
 Probe = Callable[[ir.Model, Cut, Names], Mapping[str, ir.Value]]
 
 
@@ -59,12 +59,12 @@ class Runner:
         return None if self._session is None else self._session.provider
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """The probed tensors by key. Half-precision ones come back as FP32."""
+        """Returns the probed tensors by key. Half-precision ones are returned as FP32."""
         results = {} if self._session is None else self._session.run(feeds)
         return {key: results[name] for key, name in self._keys.items()}
 
     def run_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
-        """As `run`, in order, with a few under way at once."""
+        """Yields the results of `run` for each sample in order, with a few runs in flight at once."""
         return (each.result() for each in self.start_each(samples))
 
     def start_each(
@@ -80,7 +80,7 @@ class Runner:
             while pending:
                 yield pending.popleft()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # closing the session ends what is under way
+            pool.shutdown(wait=False, cancel_futures=True)  # closing the session ends the runs in flight
 
 
 @contextlib.contextmanager
@@ -126,17 +126,17 @@ def _start(
     graph.outputs.extend(read.values())
     remove_dead(graph)
     order = {value: index for index, value in enumerate(read)}
-    # Random ops draw in turn, and a second run at a time would double what a large model takes.
+    # One run at a time if random ops must draw in order, or if a second run would double a large model's memory.
     large = any(math.prod(static_shape(value) or ()) > _LARGE for node in graph for value in node.outputs)
     singly, busy = large or bool(cut.random), busy and not large
     force_rounding(model, names, widen)
     sharpen_sigmoids(model, names)
     keys = {key: graph.outputs[order[value]].name or "" for key, value in wanted.items() if value in read}
     for index, node in enumerate(walk(graph)):
-        node.name = f"{node.name or node.op_type} #{index}"  # ONNX Runtime refuses repeated names
+        node.name = f"{node.name or node.op_type} #{index}"  # ONNX Runtime rejects duplicate names
         for value in node.outputs:
-            value.shape = None  # it should find the shapes for itself
-    if any(map(subgraphs, graph)):  # it would refuse a branch that the pinned sizes neither fit nor take
+            value.shape = None  # ONNX Runtime should infer the shapes itself
+    if any(map(subgraphs, graph)):  # ONNX Runtime would reject an untaken branch that the pinned sizes do not fit
         for value in graph.inputs:
             keep_rank_only(value)
     session = stack.enter_context(open_session(Snapshot.of(model), busy=busy, few=few)) if read else None

@@ -1,4 +1,4 @@
-"""An ONNX Runtime session on an outline, exactly as written: no graph optimization."""
+"""Opens an ONNX Runtime session that runs a model snapshot exactly as written, with no graph optimization."""
 
 from __future__ import annotations
 
@@ -24,21 +24,21 @@ from surgery.graph.scratch import scratch_copy
 from surgery.graph.snapshot import Snapshot
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-AT_ONCE = 2  # runs of a busy session. One alone leaves cores idle in small layers, and while its results are read
+AT_ONCE = 2  # concurrent runs of a busy session. One alone idles cores in small layers and while results are read
 _IN_MEMORY = 2**24  # bytes; a larger model goes through a file, which ONNX Runtime maps instead of copying
-_ALWAYS_FED = 2**30  # bytes
+_ALWAYS_FED = 2**30  # bytes; weights up to this size are fed as inputs without a check of the memory limit
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FED = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
-_SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime refuses a number newer than itself
+_SAFE_IR = 10  # later IR versions only add types, and ONNX Runtime rejects a version newer than it knows
 
 
 class RunError(SurgeryError):
-    """ONNX Runtime could not load or run a model. The text is its own."""
+    """ONNX Runtime could not load or run a model. The message is ONNX Runtime's."""
 
 
 def _onnxruntime() -> Any:
-    """Imported on first use, because the import can abort the process on a Jetson, and most commands run no model."""
+    """Imports ONNX Runtime on first use, as the import can abort on a Jetson and most commands run no model."""
     if "onnxruntime" not in sys.modules and platform.machine() == "aarch64" and (crash := _import_crash()):
         raise SurgeryError(
             f"ONNX Runtime crashes as it is imported on this board ({crash}). Turn every CPU core on with "
@@ -50,7 +50,7 @@ def _onnxruntime() -> Any:
 
 @functools.cache
 def _import_crash() -> str | None:
-    """Try the import in another process, since Python cannot catch an abort. Returns its last words if it died."""
+    """Tries the import in a subprocess, since Python cannot catch an abort. Returns its last message if it crashed."""
     trial = f"import os, sys; sys.path[:] = {list(map(str, sys.path))!r}; import onnxruntime; os._exit(0)"
     done = subprocess.run([sys.executable, "-c", trial], stdin=subprocess.DEVNULL, capture_output=True, check=False)
     said = done.stderr.decode(errors="replace").strip().splitlines()
@@ -58,7 +58,7 @@ def _import_crash() -> str | None:
 
 
 def providers() -> list[Any]:
-    """CUDA where it is installed, with full FP32 products; then the CPU."""
+    """Returns the execution providers: CUDA without TF32 where it is installed, and then the CPU."""
     return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in _onnxruntime().get_available_providers() else [CPU]
 
 
@@ -68,7 +68,7 @@ def _threads(*, tiny: bool, busy: bool) -> int:
     if not busy:
         return 0  # ONNX Runtime's own choice
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores - AT_ONCE + 1, 1)  # each caller works too
+    return max(cores - AT_ONCE + 1, 1)  # each calling thread computes too
 
 
 def _options(*, tiny: bool, busy: bool) -> Any:
@@ -100,15 +100,15 @@ class OrtSession:
         self._outputs = [item.name for item in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """Float samples take the inputs' types, which a conversion may have changed."""
-        feeds = dict(feeds)  # a sample may be read only now, and its faults are not the runtime's
+        """Runs one sample. Float arrays are cast to the inputs' types, which a conversion may have changed."""
+        feeds = dict(feeds)  # this may load the sample, and an error in that must not become a RunError
         with _translated():
             typed = {name: np.asarray(feeds[name], dtype) for name, dtype in self._inputs.items()}
             results = self._session.run(self._outputs, typed | self._weights, self._running)
         return dict(zip(self._outputs, results, strict=True))
 
     def close(self) -> None:
-        """End the runs that other threads have under way. After Ctrl-C, the process would wait for them."""
+        """Ends the runs that other threads have in flight. Otherwise the process would wait for them after Ctrl-C."""
         self._running.terminate = True
 
 
@@ -116,16 +116,15 @@ class OrtSession:
 def open_session(
     snapshot: Snapshot, *, tiny: bool = False, busy: bool = False, few: bool = False
 ) -> Iterator[OrtSession]:
-    """Start a session, which takes over the outline's message.
+    """Starts a session, which takes over the snapshot's message.
 
-    A `tiny` one uses one CPU thread. A `busy` one keeps its memory ready, and its threads are for AT_ONCE runs.
-    One for a `few` runs is fed its weights, so it starts without copying or packing them.
+    A `tiny` session uses one CPU thread. A `busy` one keeps a memory arena, and has threads for AT_ONCE concurrent
+    runs. A session for a `few` runs is fed its weights as inputs, so it starts without copying or packing them.
     """
     snapshot.proto.ir_version = min(max(snapshot.proto.ir_version, 4), _SAFE_IR)
     size = sum(tensor.nbytes for tensor in snapshot.tensors)
-    weights = (
-        _as_inputs(snapshot) if few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU] else {}
-    )
+    feed = few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU]
+    weights = _as_inputs(snapshot) if feed else {}
     with contextlib.ExitStack() as stack:
         model: bytes | Path
         if size - sum(array.nbytes for array in weights.values()) > _IN_MEMORY:
@@ -138,7 +137,7 @@ def open_session(
 
 
 def _memory() -> int:
-    """The bytes that this process may use, or 0 if that is not known. Fed weights cannot be paged out as a file can."""
+    """Returns the bytes that this process may use, or 0 if unknown. Fed weights cannot be paged out as a file can."""
     if sys.platform != "linux":
         return 0
     import resource
@@ -152,7 +151,7 @@ def _memory() -> int:
 
 
 def _as_inputs(snapshot: Snapshot) -> dict[str, Array]:
-    """Make inputs of the large float initializers in the outline's message. Returns their numbers."""
+    """Turns the large float initializers in the snapshot's message into graph inputs. Returns their arrays."""
     graph, fed = snapshot.proto.graph, {}
     for index in reversed(range(len(graph.initializer))):
         own = graph.initializer[index]
@@ -160,7 +159,7 @@ def _as_inputs(snapshot: Snapshot) -> dict[str, Array]:
             graph.input.append(onnx.helper.make_tensor_value_info(own.name, own.data_type, own.dims))
             fed[own.name] = tensor
             del graph.initializer[index]
-    with ThreadPoolExecutor(AT_ONCE) as pool:  # most are computed only now
+    with ThreadPoolExecutor(AT_ONCE) as pool:  # most are lazy, and are computed here
         return dict(zip(fed, pool.map(read, fed.values()), strict=True))
 
 

@@ -1,7 +1,7 @@
-"""Running a model around its plugin and random ops, so that two models can still be compared.
+"""Stubs out a model's plugin ops and seeds its random ops, so that two models can still be compared.
 
-A random op gets the same seed in both. A plugin op is cut out: its inputs are compared, and the same
-noise stands in for its outputs. Where no noise can be made to fit, what follows it is left out.
+A random op gets the same seed in both models. A plugin op is cut out: its inputs are compared, and the same noise
+replaces its outputs. Where no noise of the right shape can be made, what follows the op is left out.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ _RUNTIME_OPS = ("LayerNormalization", "SimplifiedLayerNormalization")  # its own
 
 
 @dataclass(frozen=True)
-class _Known:
+class _Recorded:
     """A plugin or random node of the reference model."""
 
     op: tuple[str, str]
     output: str | None
     name: str
     attributes: bytes
-    noise: tuple[ir.TensorProtocol | None, ...] | None = None  # by output; None if it cannot stand in
+    noise: tuple[ir.TensorProtocol | None, ...] | None = None  # by output; None if no stub can be made
 
 
 @dataclass
 class Cut:
-    """What became of one model."""
+    """What `Stubs.apply` did to one model."""
 
     probes: dict[str, ir.Value] = field(default_factory=dict)  # plugin inputs, under names that both models share
     lost: set[ir.Value] = field(default_factory=set)  # values that cannot be computed
@@ -44,45 +44,43 @@ class Cut:
 
 @dataclass(frozen=True)
 class Stubs:
-    plugins: tuple[_Known, ...] = ()
-    random: tuple[_Known, ...] = ()
+    plugins: tuple[_Recorded, ...] = ()
+    random: tuple[_Recorded, ...] = ()
 
     @classmethod
     def of(cls, model: ir.Model, *, noise: bool) -> Stubs:
-        """Record a reference model's nodes. For `noise`, its shapes should be pinned to a sample's."""
-        plugins = []
-        for seed, node in enumerate(plugin_nodes(model)):
-            plugins.append(_known(node, _noise(node, seed) if noise else None))
-        return cls(tuple(plugins), tuple(_known(node) for node in walk(model.graph) if is_random(node)))
+        """Records a reference model's plugin and random nodes. For `noise`, first pin its shapes to a sample's."""
+        nodes = enumerate(plugin_nodes(model))
+        plugins = tuple(_record(node, _noise(node, seed) if noise else None) for seed, node in nodes)
+        return cls(plugins, tuple(_record(node) for node in walk(model.graph) if is_random(node)))
 
     def apply(self, model: ir.Model) -> Cut:
-        """Edit a model so that ONNX Runtime can run all of it that is not lost."""
+        """Edits a model so that ONNX Runtime can compute every value that is not in the result's `lost`."""
         cut = Cut()
         for node, index in _pair([node for node in walk(model.graph) if is_random(node)], self.random).items():
             seed = len(self.random) + len(cut.random) if index is None else index
             cut.random.append(label(node))
             if "seed" not in node.attributes:
-                node.attributes.add(
-                    ir.AttrInt64("seed", seed) if is_op(node, "Dropout") else ir.AttrFloat32("seed", seed)
-                )
+                make_attribute = ir.AttrInt64 if is_op(node, "Dropout") else ir.AttrFloat32
+                node.attributes.add(make_attribute("seed", seed))
         pairs = _pair(plugin_nodes(model), self.plugins)
-        cut.altered = [known.name for index, known in enumerate(self.plugins) if index not in pairs.values()]
+        cut.altered = [recorded.name for index, recorded in enumerate(self.plugins) if index not in pairs.values()]
         for node in model.graph:
             if node not in pairs:
                 if cut.lost and not cut.lost.isdisjoint(reads(node)):
                     cut.lost.update(node.outputs)
                 continue
             index = pairs[node]
-            known = None if index is None else self.plugins[index]
+            recorded = None if index is None else self.plugins[index]
             cut.plugins.append(label(node))
-            if known is not None:
-                if known.attributes != _known(node).attributes:
-                    cut.altered.append(known.name)
-                cut.probes |= {f"input {i} of {known.name}": v for i, v in enumerate(node.inputs) if v is not None}
-            if known is None or known.noise is None:
+            if recorded is not None:
+                if recorded.attributes != _record(node).attributes:
+                    cut.altered.append(recorded.name)
+                cut.probes |= {f"input {i} of {recorded.name}": v for i, v in enumerate(node.inputs) if v is not None}
+            if recorded is None or recorded.noise is None:
                 cut.lost.update(node.outputs)
                 continue
-            for value, tensor in zip(node.outputs, known.noise, strict=False):
+            for value, tensor in zip(node.outputs, recorded.noise, strict=False):
                 if value.is_graph_output():
                     cut.lost.add(value)  # comparing noise with itself would prove nothing
                 if tensor is not None:
@@ -93,7 +91,7 @@ class Stubs:
 
 
 def plugin_nodes(model: ir.Model) -> list[ir.Node]:
-    """The main graph's nodes that ONNX Runtime cannot run, or that hold one in a subgraph."""
+    """Returns the main graph's nodes that ONNX Runtime cannot run, or that contain such a node in a subgraph."""
     return [node for node in model.graph if _is_plugin(node, model.opset_imports)]
 
 
@@ -103,7 +101,7 @@ def _is_plugin(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return any(each.domain not in _RUNTIME_DOMAINS and not is_op(each, *_RUNTIME_OPS) for each in unknown)
 
 
-def _known(node: ir.Node, noise: tuple[ir.TensorProtocol | None, ...] | None = None) -> _Known:
+def _record(node: ir.Node, noise: tuple[ir.TensorProtocol | None, ...] | None = None) -> _Recorded:
     plain = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSORS)
     attributes = b"".join(
         name.encode() + attr.value.tobytes()
@@ -112,11 +110,11 @@ def _known(node: ir.Node, noise: tuple[ir.TensorProtocol | None, ...] | None = N
         for name, attr in sorted(node.attributes.items())
         if attr.type not in plain
     )
-    return _Known((node.domain, node.op_type), node.outputs[0].name, label(node), attributes, noise)
+    return _Recorded((node.domain, node.op_type), node.outputs[0].name, label(node), attributes, noise)
 
 
 def _noise(node: ir.Node, seed: int) -> tuple[ir.TensorProtocol | None, ...] | None:
-    """Noise for each used output. One that declares no type or shape is guessed to be like the first input."""
+    """Returns noise for each used output. An output with no declared type or shape takes those of the first input."""
     rng, like = np.random.RandomState(seed), next((value for value in node.inputs if value is not None), None)
     tensors: list[ir.TensorProtocol | None] = []
     for value in node.outputs:
@@ -137,9 +135,9 @@ def _noise(node: ir.Node, seed: int) -> tuple[ir.TensorProtocol | None, ...] | N
     return tuple(tensors)
 
 
-def _pair(nodes: list[ir.Node], known: tuple[_Known, ...]) -> dict[ir.Node, int | None]:
-    """Each node's place among the reference's: by its output's name, or else in order."""
-    free = dict(enumerate(known))
+def _pair(nodes: list[ir.Node], recorded: tuple[_Recorded, ...]) -> dict[ir.Node, int | None]:
+    """Maps each node to its index among the reference's nodes: by its output's name, or else in order."""
+    free = dict(enumerate(recorded))
     pairs: dict[ir.Node, int | None] = dict.fromkeys(nodes)
     for by_name in (True, False):
         for node in (node for node in nodes if pairs[node] is None):

@@ -1,1 +1,1 @@
-"""Showing that a result computes what the original does, and finding where it stops doing so."""
+"""Checks that a converted model computes what the original does, and finds where the two diverge."""

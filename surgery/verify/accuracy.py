@@ -1,4 +1,4 @@
-"""How near a simulated model's outputs are to the original's, and whether that meets a goal."""
+"""Measures how close a simulated model's outputs are to the original's, and whether that meets a goal."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GAP = 32  # slices whose peaks are this far apart hold different quantities, su
 
 
 class Noise:
-    """One float tensor's signal and error over the samples."""
+    """Accumulates one float tensor's signal and error energy over the samples."""
 
     def __init__(self) -> None:
         self._signal = self._error = 0.0
@@ -45,7 +45,7 @@ class Noise:
 
     @property
     def decibels(self) -> float:
-        """Where the tensor holds small quantities beside large ones, the worse of the whole and of the small."""
+        """The signal-to-noise ratio. If some slices are far smaller than the rest, theirs counts where it is worse."""
         found = [_decibels(self._signal, self._error)]
         for peaks, signal, error in self._slices.values():
             ordered = np.sort(peaks[peaks > 0])
@@ -62,7 +62,7 @@ def _decibels(signal: float, error: float) -> float:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Simulated, and by output."""
+    """The accuracy metrics of a simulated model, by output."""
 
     snr: dict[str, float] = field(default_factory=dict)  # in decibels, for the float outputs
     top1: dict[str, float] = field(default_factory=dict)  # the share of equal classes, or of equal integers
@@ -118,7 +118,7 @@ def compare(
     metric: Any = None,
     reordered: Collection[str] = (),
 ) -> Accuracy:
-    """Only the user's metric sees the outputs that are `reordered`."""
+    """Returns the accuracy metrics over all the samples. Only the user's metric sees the `reordered` outputs."""
     noises: dict[str, Noise] = defaultdict(Noise)
     equal: dict[str, Array] = defaultdict(lambda: np.zeros(2))
     score = None if metric is None else _Score(metric)
@@ -135,9 +135,8 @@ def compare(
         if score is not None:
             score.add(case, actual)
     top1 = {name: float(same / total) for name, (same, total) in equal.items() if total}
-    return Accuracy(
-        {name: noise.decibels for name, noise in noises.items()}, top1, None if score is None else score.result()
-    )
+    snr = {name: noise.decibels for name, noise in noises.items()}
+    return Accuracy(snr, top1, None if score is None else score.result())
 
 
 def _tensors(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Iterator[tuple[str, Array, Array]]:
@@ -147,7 +146,7 @@ def _tensors(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Iterator
 
 
 def _class_axis(shape: tuple[int, ...], given: int | None) -> int | None:
-    """By itself, only for one vector of scores for each item of the batch."""
+    """Returns the axis of the class scores. Unless one is `given`, each batch item must be a single vector."""
     if given is not None:
         return given if -len(shape) <= given < len(shape) and shape[given] > 1 else None
     long = [axis for axis, size in enumerate(shape) if size > 1 and (axis or len(shape) == 1)]
@@ -174,5 +173,5 @@ class _Score:
         with blamed_on("The metric"):
             score = self._total / self._count if self._gatherer is None else float(self._gatherer.compute())
         if not math.isfinite(score):
-            raise SurgeryError(f"The metric gave {score}. Make it give a finite number, of which more is better.")
+            raise SurgeryError(f"The metric gave {score}. Make it give a finite number, where higher is better.")
         return score

@@ -1,4 +1,4 @@
-"""Comparing two models that make choices, where rounding swaps near ties and so reorders all that follows.
+"""Compares two models that make discrete choices, where rounding swaps near ties and so reorders all that follows.
 
 The original is run again, and made to follow each choice of the other model. Three things must then hold:
 
@@ -39,7 +39,7 @@ def compare_around_choices(
     original: Snapshot, chain: Sequence[Snapshot], samples: Numbered, stubs: Stubs, tolerance: float, *,
     lossy: bool,
 ) -> Comparison | None:  # fmt: skip
-    """None if the models have no choice in common, or if the original cannot follow the other's choices."""
+    """Returns the comparison, or None if the models share no choice or the original cannot follow the other's."""
     model = runnable(original)
     probes = _Probes(model)
     if not probes.choices:
@@ -73,7 +73,7 @@ def _is_score(array: Any) -> bool:
 
 
 class _Probes:
-    """Reads the same tensors in both models. A choice is known by its last result's name, which passes keep."""
+    """Reads the same tensors in both models. A choice is identified by its last output's name, which passes keep."""
 
     def __init__(self, original: ir.Model) -> None:
         self.choices = {node.outputs[-1].name: node for node in original.graph if is_choice(node)}
@@ -89,7 +89,7 @@ class _Probes:
             if own is not None and cut.lost.isdisjoint(node.outputs):
                 if _signature(node, model.opset_imports) == _signature(own, self._opsets):
                     self.paired[node.outputs[-1].name] = own
-                    wanted |= _ports(node, own)
+                    wanted |= _io_by_key(node, own)
         return wanted
 
     def of_the_original(self, model: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
@@ -103,14 +103,14 @@ class _Probes:
                 for use in value.uses():
                     use.node.replace_input_with(use.idx, fed)
         wanted = {key: followed.get(value, value) for key, value in self._shared(model, cut, names).items()}
-        return wanted | {key: value for node, own in nodes.items() for key, value in _ports(node, own).items()}
+        return wanted | {key: value for node, own in nodes.items() for key, value in _io_by_key(node, own).items()}
 
     def _shared(self, model: ir.Model, cut: Cut, names: Names) -> dict[str, ir.Value]:
         tensors = tensors_by_name(model.graph)
         return {**outputs(model, cut, names), **{k: tensors[n] for k, n in self._sources.items() if n in tensors}}
 
     def tensors(self, wants: Mapping[str, Any], gots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-        """Each pair that is held to the tolerance."""
+        """Yields the key, the expected value and the actual value of each tensor that must be within the tolerance."""
         results = set(self.fed.values())
         for key in (key for key in wants if key in gots and key not in results):
             if key not in self._sources or np.shape(wants[key]) == np.shape(gots[key]):  # else it has another layout
@@ -129,20 +129,20 @@ class _Probes:
 
 
 def _keys(node: ir.Node) -> tuple[list[str], list[str]]:
-    """What a choice's operands and results are called, in both models."""
+    """Returns the keys of a choice's operands and of its results, which are the same in both models."""
     name = f"the {node.op_type} that makes '{node.outputs[-1].name}'"
     counts = ("input", len(operands(node))), ("result", len(node.outputs))
     given, results = ([f"{side} {index} of {name}" for index in range(number)] for side, number in counts)
     return given, results
 
 
-def _ports(node: ir.Node, original: ir.Node) -> dict[str, ir.Value]:
+def _io_by_key(node: ir.Node, original: ir.Node) -> dict[str, ir.Value]:
     given, results = _keys(original)
     return dict(zip((*given, *results), (*operands(node), *node.outputs), strict=True))
 
 
 def _signature(node: ir.Node, opsets: Mapping[str, int]) -> Hashable:
-    """Equal for two nodes that choose alike from equal operands."""
+    """Returns a key that is equal for two nodes that make the same choice from equal operands."""
     held = [each for graph in subgraphs(node) for each in walk(graph)]
     inside = [(_attributes(each, opsets), _constants(each)) for each in held]
     return repr((_attributes(node, opsets), [value is None for value in node.inputs], len(operands(node)), inside))
@@ -161,7 +161,7 @@ def _attributes(node: ir.Node, opsets: Mapping[str, int]) -> object:
 
 
 def _constants(node: ir.Node) -> list[object]:
-    """A Slice's axes and steps are left out, because convert-dtype spells out their defaults."""
+    """Returns a node's constants, without a Slice's axes and steps, whose defaults convert-dtype makes explicit."""
     inputs = node.inputs[:3] if is_op(node, "Slice") else node.inputs
     arrays = ((array, value) for value in inputs if value is not None and (array := array_of(value)) is not None)
     return [

@@ -1,4 +1,4 @@
-"""What a comparison of two models found, and running a chain of parts for one."""
+"""The result of comparing two models, and a runner for the chain of parts of a split model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Comparison:
     left_out: list[str] = field(default_factory=list)
     choices: dict[str, Overlap] = field(default_factory=dict)  # by node, if the original followed the model's choices
     own_rounding: dict[str, float] = field(default_factory=dict)  # the errors that rounding was measured to explain
-    by_sample: dict[int, float] = field(default_factory=dict)  # each one's largest error
+    by_sample: dict[int, float] = field(default_factory=dict)  # each sample's largest error
 
     @property
     def errors(self) -> dict[str, float]:
@@ -34,7 +34,7 @@ class Comparison:
         return max(tolerance, self.own_rounding.get(key, 0.0))
 
     def excess(self, tolerance: float) -> float:
-        """The worst error as a multiple of what is allowed. The comparison holds up to 1."""
+        """Returns the worst error as a multiple of what is allowed. The comparison passes if that is at most 1."""
         return math.inf if self.broken else max((excess for excess, _ in self._findings(tolerance)), default=0.0)
 
     def holds(self, tolerance: float) -> bool:
@@ -67,14 +67,14 @@ class Chain:
 
     @property
     def altered(self) -> list[str]:
-        """The original's plugin nodes that no part has as they were."""
+        """The names of the original's plugin nodes that no part contains unchanged."""
         return [name for name in self.runners[0].cut.altered if all(name in r.cut.altered for r in self.runners)]
 
     def run_each(self, samples: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Any]]:
         return self.runners[0].run_each(samples) if len(self.runners) == 1 else map(self._run, samples)
 
     def _run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """The sample, with the outputs of every part whose inputs are there."""
+        """Returns the sample, together with the outputs of every part whose inputs are available."""
         known = dict[str, Any](feeds)
         for runner, snapshot in zip(self.runners, self.snapshots, strict=True):
             if all(value.name in known for value in snapshot.proto.graph.input):
@@ -86,9 +86,8 @@ class Chain:
 def open_chain(
     snapshots: Sequence[Snapshot], stubs: Stubs, probe: Probe, *, few: bool, singly: bool = False
 ) -> Iterator[Chain]:
-    """A chain that is run `singly` gives all the cores to each sample."""
+    """Opens a runner for each snapshot. With `singly`, each sample gets all the cores."""
     with contextlib.ExitStack() as stack:
-        opened = (
-            open_runner(each, stubs, probe, busy=len(snapshots) == 1 and not singly, few=few) for each in snapshots
-        )
-        yield Chain(snapshots, list(map(stack.enter_context, opened)))
+        busy = len(snapshots) == 1 and not singly
+        runners = [stack.enter_context(open_runner(each, stubs, probe, busy=busy, few=few)) for each in snapshots]
+        yield Chain(snapshots, runners)

@@ -1,4 +1,4 @@
-"""Two sides through Polygraphy's comparator, judged as verification judges: each tensor on its own scale."""
+"""Compares two runners with Polygraphy's comparator. As in verification, each tensor is judged on its own scale."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from surgery.verify.accuracy import MOST_DECIBELS, Noise
 from surgery.verify.metric import Difference
 from surgery.verify.pairing import Pair, computed, pair_tensors
 from surgery.verify.sets import LEAST_SHARE, Overlap, as_sets
-from surgery.verify.sides import ModelSide, SavedSide, Side, is_restated
+from surgery.verify.sides import ModelSide, SavedSide, Side, is_reshape_of
 
-Keep = Callable[[Mapping[str, Any], Mapping[str, Any]], None]  # given each sample's results, of both sides
+Keep = Callable[[Mapping[str, Any], Mapping[str, Any]], None]  # called with both runners' results for each sample
 
 
 @dataclass(frozen=True)
 class Bound:
-    """What an output is held to: a signal-to-noise if there is one, else an error over its scale."""
+    """An output's pass criterion: a least signal-to-noise ratio if one is set, or else a largest relative error."""
 
     tolerance: float
     min_snr: float | None = None
@@ -49,11 +49,11 @@ class Bound:
 @dataclass(frozen=True)
 class Row:
     name: str
-    other: str  # its name on the second side
+    other: str  # its name in the second runner
     paired_by: str
     error: float
     snr: float | None  # in decibels, for floats
-    detail: str  # as "is off by ..."
+    detail: str  # a phrase such as "is off by ..."
     node: str = ""
     op: str = ""
     as_set: float | None = None  # if its values fail and it follows a choice: the share of its members that differ
@@ -64,38 +64,34 @@ class Contrast:
     samples: int = 0
     outputs: list[Row] = field(default_factory=list)
     layers: list[Row] = field(default_factory=list)  # in running order
-    tensors: int = 0  # that the first side computes, of which `layers` are those that were paired
+    tensors: int = 0  # how many the first runner computes; `layers` has those that were paired
     notices: list[str] = field(default_factory=list)
 
 
-class _Tally:
+class _PairStats:
     def __init__(self, pair: Pair, as_set_within: Bound | None = None) -> None:
         self.pair, self.difference, self._noise = pair, Difference(), Noise()
         self._floats, self._bound, self._overlap = True, as_set_within, Overlap()
 
     def add(self, want: Any, got: Any) -> None:
-        self._floats &= all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in (want, got))
+        arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
+        self._floats &= arrays and want.dtype.kind == got.dtype.kind == "f"
         self.difference.add(want, got)
         if self._bound is not None:
             tolerance = self._bound.tolerance if self._bound.min_snr is None else 10 ** (-self._bound.min_snr / 20)
-            arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
             if arrays and (overlap := as_sets(want, got, tolerance)) is not None:
                 self._overlap.add(overlap)
             else:
                 self._bound = None
         if self._floats:
             self._noise.add(want, got)
-        elif (
-            isinstance(want, np.ndarray)
-            and isinstance(got, np.ndarray)
-            and (want.dtype.kind == "f") != (got.dtype.kind == "f")
-        ):
+        elif arrays and (want.dtype.kind == "f") != (got.dtype.kind == "f"):
             self.difference.mismatch = f"is {got.dtype}, not {want.dtype}"
 
     def row(self, node: ir.Node | None = None) -> Row:
         pair, difference, snr = self.pair, self.difference, self._noise.decibels if self._floats else None
-        maker = ("", "") if node is None else (label(node), node.op_type)
-        row = Row(pair.first, pair.second, pair.by, difference.worst()[0], snr, difference.describe(), *maker)
+        producer = ("", "") if node is None else (label(node), node.op_type)
+        row = Row(pair.first, pair.second, pair.by, difference.worst()[0], snr, difference.describe(), *producer)
         if self._bound is None or self._bound.holds(row):
             return row
         return replace(row, detail=self._overlap.describe(), as_set=self._overlap.share)
@@ -106,8 +102,8 @@ def contrast(
     layers: bool = False, keep: Keep | None = None, progress: Callable[[int], None] = lambda _: None,
     chosen: Collection[str] = (),
 ) -> Contrast:  # fmt: skip
-    """The `chosen` outputs follow a choice, such as TopK. They pass as sets too."""
-    judge = _Judge(first, second, bound, chosen, layers=layers)
+    """Compares two runners on the samples. The `chosen` outputs follow a choice such as TopK, and may pass as sets."""
+    judge = _Comparer(first, second, bound, chosen, layers=layers)
 
     def compare(*results: Any) -> OrderedDict[str, bool]:
         wants, gots = (dict(each.items()) for each in results)
@@ -121,49 +117,49 @@ def contrast(
     return judge.finish()
 
 
-class _Judge:
-    """Making one tells each side which tensors to give."""
+class _Comparer:
+    """Accumulates the comparison. Its constructor tells each runner which tensors to return."""
 
     def __init__(self, first: Side, second: Side, bound: Bound, chosen: Collection[str], *, layers: bool) -> None:
         self.found, self._sides, self._bound, self._layers = Contrast(), (first, second), bound, layers
         pairs = _pair_outputs(first, second, self.found)
-        self._outputs = [_Tally(pair, bound if {pair.first, pair.second} & {*chosen} else None) for pair in pairs]
-        self._inner: list[_Tally] = []
+        self._outputs = [_PairStats(pair, bound if {pair.first, pair.second} & {*chosen} else None) for pair in pairs]
+        self._inner: list[_PairStats] = []
         self._nodes = [computed(side.model.graph) if isinstance(side, ModelSide) else {} for side in self._sides]
         paired = [pair.first for pair in pairs], [pair.second for pair in pairs]
         for side, names, nodes in zip(self._sides, paired, self._nodes, strict=True):
             side.wanted = dict.fromkeys((*side.outputs, *names, *(nodes if layers else ())))
 
     def add(self, wants: Mapping[str, Any], gots: Mapping[str, Any]) -> list[bool]:
-        """One sample's results. Returns whether each output holds so far."""
+        """Adds one sample's results. Returns, for each output, whether it passes so far."""
         if self._layers and not self.found.samples:
-            self._inner = list(map(_Tally, _pair_layers(self._nodes[0], self._nodes[1], wants, gots)))
+            self._inner = list(map(_PairStats, _pair_layers(self._nodes[0], self._nodes[1], wants, gots)))
         self.found.samples += 1
-        for tally in self._inner:
-            want = wants[tally.pair.first]
-            tally.add(want, tally.pair.aligned(want, gots[tally.pair.second]))
-        judged = [tally for tally in self._outputs if tally.pair.first in wants and tally.pair.second in gots]
-        for tally in judged:
-            want, got = wants[tally.pair.first], gots[tally.pair.second]
+        for stats in self._inner:
+            want = wants[stats.pair.first]
+            stats.add(want, stats.pair.aligned(want, gots[stats.pair.second]))
+        judged = [stats for stats in self._outputs if stats.pair.first in wants and stats.pair.second in gots]
+        for stats in judged:
+            want, got = wants[stats.pair.first], gots[stats.pair.second]
             arrays = isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
-            restated = arrays and is_restated(want.shape, got.shape, known=self._sides[0].reshapes)
-            tally.add(want, got.reshape(want.shape) if restated else got)
-        return [self._bound.holds(tally.row()) for tally in judged]
+            reshaped = arrays and is_reshape_of(want.shape, got.shape, known=self._sides[0].reshapes)
+            stats.add(want, got.reshape(want.shape) if reshaped else got)
+        return [self._bound.holds(stats.row()) for stats in judged]
 
     def finish(self) -> Contrast:
         found, (first, second) = self.found, self._nodes
         lost = {name for side in self._sides if isinstance(side, ModelSide) for name in side.left_out}
         if unjudged := [each.pair.first for each in self._outputs if lost & {each.pair.first, each.pair.second}]:
             found.notices.append(f"Not compared, because a plugin op computes them: {listing(unjudged)}.")
-        if not (outputs := [tally for tally in self._outputs if tally.pair.first not in unjudged]):
+        if not (outputs := [stats for stats in self._outputs if stats.pair.first not in unjudged]):
             raise SurgeryError("A plugin op computes every output. Cut both models before it, with extract.")
-        if weak := [tally.pair.first for tally in outputs if tally.difference.proves_little]:
+        if weak := [stats.pair.first for stats in outputs if stats.difference.proves_little]:
             found.notices.append(f"{listing(weak)} is empty, or mostly not finite, so it proves little. Give --data.")
-        found.outputs[:0] = [tally.row() for tally in outputs]
-        # A place in the graph is only a guess: other tools fold scales into a tensor and keep the outputs.
+        found.outputs[:0] = [stats.row() for stats in outputs]
+        # Pairing by position is only a guess: other tools fold scales into a tensor and keep the outputs the same.
         agree = all(map(self._bound.holds, found.outputs))
-        kept = (tally for tally in self._inner if not (agree and tally.pair.by == "place"))
-        found.layers = [tally.row(first.get(tally.pair.first) or second.get(tally.pair.second)) for tally in kept]
+        kept = (stats for stats in self._inner if not (agree and stats.pair.by == "place"))
+        found.layers = [stats.row(first.get(stats.pair.first) or second.get(stats.pair.second)) for stats in kept]
         found.tensors = len(first or second)
         return found
 
@@ -184,8 +180,8 @@ def _run(sides: tuple[Side, Side], samples: Iterator[Mapping[str, Array]], judge
 
 
 def _pair_outputs(first: Side, second: Side, found: Contrast) -> list[Pair]:
-    """By name, inside the other too, as for a model that was cut. An output with no counterpart is a difference."""
-    # Saved results may hold every layer, so the side that is run says which are outputs.
+    """Pairs outputs by name, also with inner tensors, as for a cut model. An unpaired output is a difference."""
+    # Saved results may hold every layer, so the runner that really runs says which tensors are outputs.
     swap = isinstance(first, SavedSide) and not isinstance(second, SavedSide)
     lead, other = (second, first) if swap else (first, second)
     pairs = [Pair(name, name, "name") for name in lead.outputs if name in other.tensors]

@@ -1,4 +1,4 @@
-"""Finding the first tensor at which two versions of a model part ways."""
+"""Finds the first tensor at which two versions of a model diverge."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from surgery.verify.reference import Reference
 
 
 def first_divergence(before: Snapshot, after: Snapshot, reference: Reference, tolerance: float) -> str | None:
-    """A sentence on the first tensor that both models name and that differs. Passes keep a tensor's name."""
+    """Describes the first tensor that differs between the models. They are paired by name, which passes keep."""
     earlier = {value.name for node in runnable(before).graph for value in node.outputs}
-    makers = {
+    producers = {
         value.name: f"{node.op_type} node '{label(node)}'"
         for node in runnable(after).graph
         for value in node.outputs
@@ -29,16 +29,12 @@ def first_divergence(before: Snapshot, after: Snapshot, reference: Reference, to
     }
 
     def shared(model: ir.Model, _cut: Cut, _names: Names) -> Mapping[str, ir.Value]:
-        return {
-            value.name: value for node in model.graph for value in node.outputs if value.name and value.name in makers
-        }
+        produced = (value for node in model.graph for value in node.outputs)
+        return {value.name: value for value in produced if value.name and value.name in producers}
 
     differences: dict[str, Difference] = defaultdict(Difference)
     try:
-        with (
-            open_runner(before, reference.stubs, shared) as old,
-            open_runner(after, reference.stubs, shared) as new,
-        ):
+        with open_runner(before, reference.stubs, shared) as old, open_runner(after, reference.stubs, shared) as new:
             for feeds in reference.samples():
                 expected, actual = old.run(feeds), new.run(feeds)
                 for name in expected.keys() & actual.keys():
@@ -48,7 +44,7 @@ def first_divergence(before: Snapshot, after: Snapshot, reference: Reference, to
                     differences[name].add(want, got)
     except RunError:
         return None
-    for name, maker in makers.items():
+    for name, producer in producers.items():
         if name in differences and differences[name].worst()[0] > tolerance:
-            return f"The first tensor that diverges is '{name}', from {maker}: it {differences[name].describe()}."
+            return f"The first tensor that diverges is '{name}', from {producer}: it {differences[name].describe()}."
     return None

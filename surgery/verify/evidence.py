@@ -1,4 +1,4 @@
-"""Telling the outputs that the samples exercised from those that prove nothing."""
+"""Tells the outputs that the samples exercised from those that prove nothing."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Evidence:
 
     def __init__(self, graph: ir.Graph) -> None:
         fed = fed_values(graph)
-        # An output that no input's numbers reach is meant to be constant, and one sample shows all of it.
+        # An output that depends on no input's data is meant to be constant, and one sample shows all of it.
         self._seen = {value.name or "": _Seen() for value in graph.outputs if value in fed}
 
     def add(self, answer: Mapping[str, Any]) -> None:
@@ -43,7 +43,7 @@ class Evidence:
                     seen.numbers |= {first, array.flat[int((array != first).argmax())]}
 
     def unproven(self, samples: Iterable[Mapping[str, Array]]) -> dict[str, str]:
-        """Each output that proves nothing, with the reason, as in "is empty"."""
+        """Returns each output that proves nothing, with the reason, such as "is empty"."""
         computed = {name: seen for name, seen in self._seen.items() if seen.answers}
         repeats = any(len(seen.answers) == 1 for seen in computed.values()) and _differ(samples)
         found = {}

@@ -1,4 +1,4 @@
-"""Polygraphy's files of inputs and outputs, and the command that holds an engine to them."""
+"""Reads and writes Polygraphy's input and output files, and makes the commands that check an engine against them."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from surgery.verify.metric import FINEST, Difference
 from surgery.verify.sets import Overlap, as_sets
 
 Results = Sequence[Mapping[str, Any]]  # by sample
-_MARGIN = 2  # on the error that was seen here: a board rounds in another order
-_OTHER_QUANTITY = 32  # a slice so many times smaller than its output holds another kind of number
-_WIDEST = 0.25  # a slice that is all zeros has an error of 0.5
+_MARGIN = 2  # a factor on the error that was seen here, because a board rounds in another order
+_OTHER_QUANTITY = 32  # a slice this many times smaller than its output holds another kind of quantity
+_WIDEST = 0.25  # the largest tolerance. It must fail a slice of all zeros, whose error is 0.5
 
 
 def encode_inputs(samples: Iterable[Mapping[str, Array]]) -> bytes:
@@ -29,7 +29,7 @@ def encode_inputs(samples: Iterable[Mapping[str, Array]]) -> bytes:
 
 
 def encode_outputs(runs: Mapping[str, Results]) -> bytes:
-    """`runs` are by the runner's name."""
+    """Encodes results, given by runner name, as a Polygraphy outputs file."""
     saved = RunResults()
     for name, results in runs.items():
         saved.add([dict(each) for each in results], runtime=0.0, runner_name=name)
@@ -38,22 +38,20 @@ def encode_outputs(runs: Mapping[str, Results]) -> bytes:
 
 
 def read_outputs(path: Path) -> dict[str, Results]:
-    """By the runner's name, from a file or a folder that --save-outputs wrote."""
+    """Returns the results by runner name, from a file or a folder that --save-outputs wrote."""
     fix = "Write it with 'polygraphy run --save-outputs'. A file of inputs goes after --data."
     if not path.exists():
         raise SurgeryError(f"{path} does not exist. Check the path.")
     with logged(f"Cannot read {path} as Polygraphy's outputs", fix):
         saved = RunResults.concat(RunResults.load_streaming(str(path)))
-        runs: dict[str, Results] = {
-            name: [dict(each.items()) for each in results] for name, results in saved if results
-        }
+        runs: dict[str, Results] = {name: [dict(each.items()) for each in run] for name, run in saved if run}
     if not runs:
         raise SurgeryError(f"{path} holds no results. {fix}")
     return runs
 
 
 def absolute_tolerances(expected: Results, seen: Results, relative: float) -> dict[str, float]:
-    """By output, what Polygraphy's test of each value needs beside the relative one, for `seen` to pass easily."""
+    """Returns, by output, the absolute tolerance with which `seen` passes Polygraphy's test with a margin."""
     bounds: dict[str, float] = {}
     for wants, gots in zip(expected, seen, strict=True):
         for name, want in wants.items():
@@ -73,12 +71,12 @@ def hides_small_values(expected: Results, name: str, relative: float, absolute: 
 
 
 def slice_error(expected: Results, seen: Results, name: str) -> float:
-    """The error of an output as `surgery compare` measures it, with each slice on its own scale."""
+    """Returns an output's error as `surgery compare` measures it, with each slice on its own scale."""
     return _worst((wants[name] for wants in expected), (gots[name] for gots in seen))
 
 
 def set_error(expected: Results, seen: Results, name: str) -> float:
-    """For an output that follows a choice: about the least tolerance with which it passes as a set."""
+    """Returns about the least tolerance with which an output that follows a choice passes as a set."""
     for tolerance in (_WIDEST / 8, _WIDEST / 4, _WIDEST / 2, _WIDEST):
         total, pairs = Overlap(), zip(expected, seen, strict=True)
         overlaps = [as_sets(wants[name], gots[name], tolerance) for wants, gots in pairs]
@@ -90,7 +88,7 @@ def set_error(expected: Results, seen: Results, name: str) -> float:
 
 
 def slice_tolerance(error: float, relative: float) -> float:
-    """One with which that error passes easily, unless a slice that is plainly wrong would then pass too."""
+    """Returns a tolerance that passes `error` with a margin, but is capped so that a plainly wrong slice fails."""
     return max(relative, min(float(f"{_MARGIN * error * 1.05:.2g}"), _WIDEST))
 
 
@@ -102,7 +100,7 @@ def _worst(wants: Iterable[Array], gots: Iterable[Array]) -> float:
 
 
 def compare_commands(engine: str, inputs: str, outputs: str, results: str, tolerance: float) -> tuple[str, str]:
-    """One that only runs the engine and saves its `results`, and one that judges those on any machine."""
+    """Returns a command that runs the engine and saves its `results`, and one that compares those on any machine."""
     run = [*_run(engine, inputs), "--save-outputs", f"./{results}"]
     judge = ["surgery", "compare", f"./{outputs}", f"./{results}", "--tolerance", f"{tolerance:g}"]
     return shlex.join(run), shlex.join(judge)
@@ -113,7 +111,7 @@ def _run(engine: str, inputs: str) -> list[str]:
 
 
 def check_command(engine: str, inputs: str, outputs: str, relative: float, absolute: Mapping[str, float]) -> str:
-    """For a shell in the folder of the three files."""
+    """Returns the Polygraphy command that checks the engine. It must be run in the folder of the three files."""
     # Polygraphy would take a name that starts with '-' for a flag, so such an output gets the default.
     default = max((bound for name, bound in absolute.items() if name.startswith("-")), default=None)
     named = [f"{name}:{bound:g}" for name, bound in absolute.items() if not name.startswith("-")]

@@ -1,4 +1,4 @@
-"""How far a tensor is from what it should be, judged on its own scale.
+"""Measures how far a tensor is from its expected value, relative to its own scale.
 
 The error is the largest difference over the largest magnitude. One tensor may hold quantities of
 different scales, as a detector's holds pixels beside scores, so each slice along each axis is judged
@@ -37,27 +37,27 @@ class _Slices:
     def errors(self, whole: float) -> Array:
         # The largest of n values falls below 1/k of their scale about once in k^n tries. So a slice of
         # few values is given the scale that it might have, and one of many the scale that it shows.
-        doubt = (len(self.scale) / _CHANCE) ** (1 / np.maximum(self.filled, 1))
-        own = np.where(self.filled > 0, self.scale * np.maximum(doubt, _SLACK), max(1, whole / 64))
+        allowance = (len(self.scale) / _CHANCE) ** (1 / np.maximum(self.filled, 1))
+        own = np.where(self.filled > 0, self.scale * np.maximum(allowance, _SLACK), max(1, whole / 64))
         errors: Array = self.gap / np.clip(own, FINEST * min(whole, 1), whole)
         return errors
 
 
 @dataclass
 class Difference:
-    """Gathers one tensor's differences over the samples."""
+    """Accumulates one tensor's differences over the samples."""
 
     mismatch: str = ""  # a difference of shape or kind, which no tolerance excuses
     values: int = 0
     not_finite: int = 0  # of the expected values
     unequal: int = 0  # of the integers, booleans or strings
-    least_scale: float = 0.0  # on which the tensor is judged, however small its values are
+    least_scale: float = 0.0  # the least scale on which the tensor is judged, however small its values are
     _discrete: int = 0
     _samples: list[tuple[float, float, int]] = field(default_factory=list)
     _axes: dict[tuple[int, int], _Slices] = field(default_factory=dict)  # by axis and length
 
     def add(self, expected: Any, actual: Any) -> float:
-        """Returns the error of this sample alone, over its largest magnitude."""
+        """Adds one sample, and returns its error alone, relative to its largest magnitude."""
         errors = [0.0]
         wants, gots = list(arrays_in(expected)), list(arrays_in(actual))
         if len(wants) != len(gots):
@@ -101,7 +101,7 @@ class Difference:
         return self.not_finite * 2 > self.values or not self.values
 
     def worst(self) -> tuple[float, str]:
-        """The error, and where it is if that is in a slice with a scale of its own."""
+        """Returns the error, and its location if it is in a slice that is judged on its own scale."""
         if self.mismatch:
             return math.inf, ""
         error, where = self.unequal / max(self._discrete, 1), ""
@@ -128,7 +128,7 @@ class Difference:
 
 
 def arrays_in(value: Any) -> Iterator[Array]:
-    """The tensors in an output, which may be a sequence, a map or an empty optional."""
+    """Yields the tensors in an output, which may be a sequence, a map or an empty optional."""
     if isinstance(value, (list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from arrays_in(item)

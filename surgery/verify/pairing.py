@@ -1,7 +1,7 @@
-"""Which tensor of one model stands for which of another, where passes or other tools have renamed them.
+"""Pairs the tensors of two models, where passes or other tools may have renamed them.
 
-A name that both have settles it. A tensor under a new name is recognised by its numbers, in any order of axes.
-What is left is paired by its place in the graph, which is how a renamed tensor that has gone wrong is found.
+Tensors are paired by name first. A renamed tensor is recognized by its values, in any order of axes. The rest are
+paired by their position in the graph, which is how a renamed tensor with wrong values is found.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ import onnx_ir as ir
 from surgery.graph.constants import Array
 from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, operand, reads
 
-_ALIKE = 0.1  # the most relative error, in the mean square, between two tensors that count as one
-_CANDIDATES = 3  # whose numbers are looked at, of those with the nearest statistics
-_PROBES = 512  # elements that are looked at
-_MOST_AXES = 5  # longer than 1, for which every order is tried
+_ALIKE = 0.1  # the largest relative RMS error between two tensors that count as the same
+_CANDIDATES = 3  # how many of the tensors with the nearest statistics have their values compared
+_PROBES = 512  # how many elements are compared
+_MOST_AXES = 5  # up to this many axes longer than 1, every axis order is tried
 _RESCALED = ".equalized"  # in the name of a tensor whose channels calibration has scaled
 
 
@@ -31,7 +31,7 @@ class Pair:
     first: str
     second: str
     by: Literal["name", "numbers", "place"]
-    # The second is reshaped to `through`, and its axes are put in this order, to be read as the first.
+    # To be read as the first tensor, the second is reshaped to `through` and then transposed by `order`.
     through: tuple[int, ...] | None = None
     order: tuple[int, ...] = ()
 
@@ -44,7 +44,7 @@ class Pair:
 
 
 def computed(graph: ir.Graph) -> dict[str, ir.Node]:
-    """The tensors that depend on an input, in order, each with its node."""
+    """Returns the tensors that depend on an input, in order, each with its producer."""
     live, found = set(graph.inputs), dict[str, ir.Node]()
     for node in graph:
         if not live.isdisjoint(reads(node)):
@@ -56,7 +56,7 @@ def computed(graph: ir.Graph) -> dict[str, ir.Node]:
 def pair_tensors(
     first: Mapping[str, ir.Node], second: Mapping[str, ir.Node], wants: Mapping[str, Any], gots: Mapping[str, Any]
 ) -> list[Pair]:
-    """From each graph's computed tensors and their numbers on one sample. The pairs are in the first's order."""
+    """Pairs the computed tensors of two graphs, given their values on one sample. The order is the first graph's."""
     first, second = (
         {k: n for k, n in nodes.items() if _is_float(got.get(k))} for nodes, got in ((first, wants), (second, gots))
     )
@@ -75,14 +75,14 @@ def _is_float(array: Any) -> bool:
 
 
 def _moves(node: ir.Node | None) -> bool:
-    """Whether it has no numbers of its own, so that its result would pass for its input."""
+    """Whether the node only passes its input's values on, so that its output could be mistaken for its input."""
     return is_op(node, "Cast", "Transpose", *VIEWS, *QUANTIZERS)
 
 
 def _by_numbers(
     firsts: list[str], seconds: list[str], wants: Mapping[str, Array], gots: Mapping[str, Array]
 ) -> dict[str, Pair]:
-    """Each of the second's goes to the tensor that it is nearest to, which keeps the nearest of those."""
+    """Pairs each of `seconds` with the nearest of `firsts`. Where several pick the same one, the nearest wins."""
     sizes, by_size = {gots[name].size for name in seconds}, defaultdict(list)
     for name in firsts:
         if wants[name].size in sizes:
@@ -92,9 +92,8 @@ def _by_numbers(
     for name in (name for name in seconds if gots[name].size in by_size):
         got = gots[name]
         nearest = np.argsort(np.abs(statistics[got.size] - _statistics(got)).sum(1), kind="stable")[:_CANDIDATES]
-        tried = (
-            _best_layout(other, name, "numbers", wants[other], got) for other in (by_size[got.size][i] for i in nearest)
-        )
+        candidates = [by_size[got.size][index] for index in nearest]
+        tried = (_best_layout(other, name, "numbers", wants[other], got) for other in candidates)
         error, pair = min(tried, key=lambda each: each[0])
         if error < best.get(pair.first, (_ALIKE,))[0]:
             best[pair.first] = error, pair
@@ -102,7 +101,7 @@ def _by_numbers(
 
 
 def _statistics(array: Array) -> Array:
-    """Those that no order of the elements changes."""
+    """Returns statistics that do not depend on the order of the elements."""
     finite = np.nan_to_num(array, nan=0, posinf=0, neginf=0).astype(float)
     return np.array([finite.mean(), np.abs(finite).mean(), finite.std(), finite.min() / 4, finite.max() / 4])
 
@@ -112,9 +111,8 @@ def _best_layout(first: str, second: str, by: Any, want: Array, got: Array) -> t
     expected = np.nan_to_num(want.flat[places].astype(float), posinf=0, neginf=0)
 
     def error(layout: tuple[tuple[int, ...], tuple[int, ...]]) -> float:
-        actual = np.nan_to_num(
-            got.reshape(layout[0]).transpose(layout[1]).flat[places].astype(float), posinf=0, neginf=0
-        )
+        sampled = got.reshape(layout[0]).transpose(layout[1]).flat[places]
+        actual = np.nan_to_num(sampled.astype(float), posinf=0, neginf=0)
         return float(np.linalg.norm(actual - expected) / size) if (size := np.linalg.norm(expected)) else math.inf
 
     layout = min(_layouts(want.shape, got.shape), key=error)
@@ -122,7 +120,7 @@ def _best_layout(first: str, second: str, by: Any, want: Array, got: Array) -> t
 
 
 def _layouts(wanted: tuple[int, ...], given: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """As it is; then with its own axes in any order; then as the wanted axes, stored in any order."""
+    """Yields (shape, axis order) pairs: the given axes in every order, then the wanted axes stored in every order."""
     wanted, given = (tuple(size for size in shape if size > 1) for shape in (wanted, given))
     for order in itertools.permutations(range(len(given))) if len(given) <= _MOST_AXES else [tuple(range(len(given)))]:
         yield given, order
@@ -134,7 +132,7 @@ def _by_place(
     first: Mapping[str, ir.Node], loose: Mapping[str, ir.Node], pairs: Mapping[str, Pair],
     wants: Mapping[str, Array], gots: Mapping[str, Array],
 ) -> dict[str, Pair]:  # fmt: skip
-    """Where exactly one unpaired node of the first has the same op and shape, on tensors that are paired."""
+    """Pairs a tensor if exactly one unpaired node of the first graph has the same op, shape and paired inputs."""
     to_first, found = {pair.second: name for name, pair in pairs.items()}, {}
     unpaired = defaultdict(list)
     for name, node in first.items():
@@ -150,9 +148,9 @@ def _by_place(
 def _place(name: str, node: ir.Node, renamed: Mapping[str, str]) -> tuple[object, ...]:
     sources = []
     for value in node.inputs:
-        while value is not None and value.name not in renamed and is_op(maker := value.producer(), "Cast", "Identity"):
-            assert maker is not None
-            value = operand(maker)
+        while value is not None and value.name not in renamed and is_op(source := value.producer(), "Cast", "Identity"):
+            assert source is not None
+            value = operand(source)
         if value is not None and not value.is_initializer() and not is_op(value.producer(), "Constant"):
             sources.append(renamed.get(value.name or "", value.name))
     return node.op_type, [value.name for value in node.outputs].index(name), *sources

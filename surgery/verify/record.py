@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Check:
-    """One comparison that held."""
+    """One comparison that passed."""
 
-    passes: list[str]  # those since the reference
+    passes: list[str]  # the passes that ran since the reference was taken
     tolerance: float
     errors: dict[str, float]  # by output, or by the role of a tensor that a plugin or a choice reads
     own_rounding: dict[str, float] = field(default_factory=dict)  # where it explains an error above the tolerance

@@ -1,4 +1,4 @@
-"""A model whose outputs are the right answers, and the comparison of other models with it."""
+"""Runs the reference model, whose outputs are the expected values, and compares other models with it."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def describe_shapes(feeds: Mapping[str, Array]) -> str:
 
 
 class Reference:
-    """Runs a model once on every sample, and keeps the answers in a temporary file.
+    """Runs a model once on every sample, and keeps its outputs in a temporary file.
 
-    `ends` are further samples, at the ends of a shape profile. The model must accept each of them.
+    `ends` are extra samples, at the smallest and largest shapes of a profile. The model must be able to run them.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Reference:
         self._ends: Samples = ends or (lambda: iter(()))
         self._accepted: list[int] = []
         self.notes: list[str] = []
-        self._answers = Spool[dict[str, Any]]()
+        self._expected = Spool[dict[str, Any]]()
         try:
             self._start()
         except BaseException:
@@ -51,13 +51,13 @@ class Reference:
             raise
 
     def close(self) -> None:
-        self._answers.close()
+        self._expected.close()
 
     def __len__(self) -> int:
-        return len(self._answers)
+        return len(self._expected)
 
     def given(self) -> Iterator[Mapping[str, Array]]:
-        """The samples that the model accepted, without the profile's ends."""
+        """Yields the samples that the model could run, without those of the shape profile."""
         accepted = set(self._accepted)
         return (feeds for index, feeds in enumerate(self._all_samples()) if index in accepted)
 
@@ -90,25 +90,24 @@ class Reference:
 
     def _record(self, evidence: Evidence) -> None:
         self._accepted.clear()
-        self._answers.clear()
+        self._expected.clear()
         self.notes.clear()
         with open_runner(self.snapshot, self.stubs, busy=True, few=not self._real_data) as runner:
-            for index, answer in (self._on_data if self._real_data else self._on_noise)(runner):
+            for index, result in (self._on_data if self._real_data else self._on_noise)(runner):
                 self._progress(index, None)
-                self._answers.append(answer)
+                self._expected.append(result)
                 self._accepted.append(index)
-                evidence.add(answer)
+                evidence.add(result)
             for feeds in self._ends():
                 try:
-                    self._answers.append(runner.run(feeds))
+                    self._expected.append(runner.run(feeds))
                 except RunError as problem:
                     shapes = describe_shapes(feeds)
                     raise _ProfileError(f"The profile allows {shapes}, which the model cannot run: {problem}") from None
         self.provider, self.unproven = runner.provider, evidence.unproven(self.given())
         if runner.cut.plugins:
-            after = (
-                "noise stood in for their outputs" if any(known.noise for known in self.stubs.plugins) else "no more"
-            )
+            stubbed = any(known.noise for known in self.stubs.plugins)
+            after = "noise replaced their outputs" if stubbed else "nothing after them was"
             self.notes.append(
                 f"Plugin ops were left out of verification ({listing(runner.cut.plugins)}): "
                 f"their inputs were compared, and {after}."
@@ -128,29 +127,29 @@ class Reference:
             raise RunError(f"on sample {len(self)}: {problem}") from None
 
     def _on_noise(self, runner: Runner) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Noise may be no valid input, so a sample may be refused. If all of one shape are, that is said."""
-        refused: dict[int, RunError] = {}
+        """Yields the results of the noise samples that the model can run. Notes a shape at which none of them runs."""
+        failed: dict[int, RunError] = {}
         for index, started in enumerate(runner.start_each(self._all_samples())):
             try:
                 yield index, started.result()
             except RunError as problem:
-                refused[index] = problem
-        if refused and not self._accepted:
-            raise refused[max(refused)]
-        shapes = list(map(describe_shapes, self._all_samples())) if refused else []
-        accepted = {shapes[index] for index in self._accepted} if refused else set()
-        if (index := next((index for index in refused if shapes[index] not in accepted), -1)) >= 0:
+                failed[index] = problem
+        if failed and not self._accepted:
+            raise failed[max(failed)]
+        shapes = list(map(describe_shapes, self._all_samples())) if failed else []
+        accepted = {shapes[index] for index in self._accepted} if failed else set()
+        if (index := next((index for index in failed if shapes[index] not in accepted), -1)) >= 0:
             self.notes.append(
                 f"The original cannot run {shapes[index]}, although it declares that size, so that size was not "
-                f"verified: {refused[index]}. Pin the shapes with --shape."
+                f"verified: {failed[index]}. Pin the shapes with --shape."
             )
 
     def compare(
         self, *chain: Snapshot, collector: RangeCollector | None = None, only: Collection[int] | None = None
     ) -> Comparison:
-        """Compare one model, or a chain of parts, on all the samples or `only` on some.
+        """Compares one model, or a chain of parts, on all the samples or `only` on some.
 
-        A `collector` measures one model on the same runs.
+        A `collector` measures the ranges of one model in the same runs.
         """
         found = Comparison(outputs=frozenset(value.name for value in self.snapshot.proto.graph.output))
         differences: dict[str, Difference] = defaultdict(Difference)
@@ -161,13 +160,11 @@ class Reference:
                 if model.altered:
                     return Comparison(broken=f"the plugin node {listing(model.altered)} is changed or gone")
                 left_out, samples = model.left_out, (feeds for _, feeds in self.numbered(only))
-                results = (
-                    model.run_each(samples) if collector is None else collector.run_each(model.runners[0], samples)
-                )
+                runs = model.run_each(samples) if collector is None else collector.run_each(model.runners[0], samples)
                 indices: Sequence[int] = range(len(self)) if only is None else sorted(only)
-                for actual, index in zip(results, indices, strict=True):
+                for actual, index in zip(runs, indices, strict=True):
                     self._progress(index, len(self))
-                    expected = self._answers[index]
+                    expected = self._expected[index]
                     errors = [differences[key].add(expected[key], actual[key]) for key in expected if key in actual]
                     found.by_sample[index] = max(errors, default=0.0)
                     left_out |= expected.keys() ^ actual.keys() if len(chain) == 1 else expected.keys() - actual.keys()
@@ -180,4 +177,4 @@ class Reference:
 
 
 class _ProfileError(RunError):
-    """The model refuses an end of the shape profile."""
+    """The model cannot run the smallest or the largest shapes of the profile."""

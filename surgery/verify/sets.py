@@ -1,4 +1,4 @@
-"""Comparing what a model chose as a set: rows in any order and number, or the marked places of a map."""
+"""Compares what a model chose as a set: rows in any order and number, or the nonzero positions of a map."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from surgery.graph.constants import Array
 from surgery.verify.metric import FINEST, Difference
 
-LEAST_SHARE = 0.05  # of a choice's members may differ, whatever the tolerance for numbers is
-_MOST_ROWS = 2**14  # more are no list of detections
+LEAST_SHARE = 0.05  # this share of a choice's members may differ, whatever the tolerance for values is
+_MOST_ROWS = 2**14  # a tensor with more rows is not a list of detections
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Overlap:
 
 
 def as_sets(want: Array, got: Array, tolerance: float) -> Overlap | None:
-    """The closer of two readings: as rows in any order, or as a map. None if the shapes allow neither."""
+    """Compares two tensors as unordered rows and as maps, and returns the closer result. None if neither applies."""
     if want.ndim != got.ndim or not all(each.dtype.kind in "fiub" for each in (want, got)):
         return None
     want, got = want.astype(np.float64), got.astype(np.float64)
@@ -52,7 +52,7 @@ def as_sets(want: Array, got: Array, tolerance: float) -> Overlap | None:
 
 
 def _as_map(want: Array, got: Array, tolerance: float) -> Overlap | None:
-    """The members are the places that are not 0. One that has a value in both must have the same value."""
+    """Compares the sets of nonzero positions. A position that is nonzero in both must have the same value."""
     if want.shape != got.shape:
         return None
     differing = want != got
@@ -65,10 +65,9 @@ def _as_map(want: Array, got: Array, tolerance: float) -> Overlap | None:
 
 
 def _as_rows(want: Array, got: Array, tolerance: float) -> Overlap | None:
-    """The last axis holds a row's fields, unless it is the list itself, as in a batch of scores or labels."""
-    is_list = (
-        want.ndim < 2 or want.shape[-1] != got.shape[-1] or (want.ndim == 2 and 1 <= len(want) < want.shape[1] / 8)
-    )
+    """Compares rows in any order. The last axis holds a row's fields, unless it is a list of scores or labels."""
+    few_long_rows = want.ndim == 2 and 1 <= len(want) < want.shape[1] / 8
+    is_list = want.ndim < 2 or want.shape[-1] != got.shape[-1] or few_long_rows
     width = 1 if is_list else want.shape[-1]
     if want.ndim > 3 or not width or max(want.size, got.size) > _MOST_ROWS * width:
         return None
@@ -87,7 +86,7 @@ def _as_rows(want: Array, got: Array, tolerance: float) -> Overlap | None:
 
 
 def _allowance(rows: Array, tolerance: float) -> Array:
-    """For each field, how far off it may be. One of whole numbers is a label or an index, and must be equal."""
+    """Returns how far off each field may be. A field of whole numbers is a label or an index, and must be equal."""
     finite = np.where(np.isfinite(rows), np.abs(rows), 0)
     scales = np.maximum(finite.max(0, initial=0), FINEST * min(finite.max(initial=0), 1))
     allowance: Array = np.where((finite == np.round(finite)).all(0), 0.5, np.maximum(tolerance * scales, 1e-30))

@@ -1,4 +1,4 @@
-"""What can be compared, each as a Polygraphy runner: a model, an engine, and outputs that were saved."""
+"""Polygraphy runners for the three things that can be compared: a model, an engine, and saved outputs."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ from surgery.runtime.stubs import Stubs
 
 
 class Side(BaseRunner):  # type: ignore[misc]
-    """All sides declare the same inputs, as Polygraphy would else guess at names and transpose to fit."""
+    """One runner of a comparison. Both declare the same inputs, or Polygraphy would guess names and transpose."""
 
     def __init__(self, name: str, inputs: Sequence[Input] | None, outputs: Sequence[str]) -> None:
         super().__init__(name=name)
         self.inputs, self.outputs = inputs, list(outputs)  # no inputs if nothing is run
-        self.tensors: Collection[str] = self.outputs  # all that it can give
+        self.tensors: Collection[str] = self.outputs  # every tensor that it can return
         self.wanted: Collection[str] = self.outputs
         self.declared: Any = None
-        self.reshapes = False  # its interface is known to be the other's in another shape
+        self.reshapes = False  # its I/O tensors are known to be the other runner's, reshaped
 
     def get_input_metadata_impl(self) -> Any:
         return self.declared
@@ -50,17 +50,15 @@ class Side(BaseRunner):  # type: ignore[misc]
         alone = len(feeds) == 1 == len(self.inputs or ())
         if spec.name not in feeds and not alone:
             raise SurgeryError(
-                f"{self.name} takes '{spec.name}', and the other side takes {listing(map(repr, feeds))}. "
-                "Compare two that have the same inputs."
+                f"{self.name} takes '{spec.name}', and the other one takes {listing(map(repr, feeds))}. "
+                "Compare models that have the same inputs."
             )
         array = next(iter(feeds.values())) if alone else feeds[spec.name]
         if array.dtype.kind == "f" and spec.feed_type.kind in "iub":
-            raise SurgeryError(
-                f"{self.name} takes '{spec.name}' as {spec.dtype}, not as floats. Give it a float input."
-            )
+            raise SurgeryError(f"{self.name} takes '{spec.name}' as {spec.dtype}, not floats. Give it a float input.")
         if not fits(spec.shape, array.shape):
             assert spec.shape is not None
-            if not (spec.shape.is_static() and is_restated(array.shape, spec.shape.numpy(), known=self.reshapes)):
+            if not (spec.shape.is_static() and is_reshape_of(array.shape, spec.shape.numpy(), known=self.reshapes)):
                 raise SurgeryError(
                     f"{self.name} takes '{spec.name}' as {show(spec.shape)}, and the sample is {show(array.shape)}. "
                     "Pin both to the same shape with --shape."
@@ -69,19 +67,19 @@ class Side(BaseRunner):  # type: ignore[misc]
         return array if spec.dtype == ir.DataType.STRING else array.astype(spec.feed_type, copy=False)
 
 
-def is_restated(one: Sequence[int], other: Sequence[int], *, known: bool) -> bool:
-    """Whether two shapes are of one tensor, as a rank-4 interface restates it."""
+def is_reshape_of(one: Sequence[int], other: Sequence[int], *, known: bool) -> bool:
+    """Whether two shapes can be those of one tensor, before and after it was reshaped to rank 4 for the DLA."""
     return math.prod(one) == math.prod(other) and (known or (len(one) == 4) != (len(other) == 4))
 
 
 class ModelSide(Side):
-    """Polygraphy's own runner for ONNX Runtime computes FP16 in FP32, and so hides overflow. This one rounds."""
+    """Runs a model with half-precision rounding. Polygraphy's own runner computes FP16 in FP32, hiding overflow."""
 
     def __init__(self, name: str, snapshot: Snapshot, stubs: Stubs) -> None:
         self.model, self.snapshot, self.stubs = runnable(snapshot), snapshot, stubs
         super().__init__(name, inputs_of(self.model), [value.name or "" for value in self.model.graph.outputs])
         self.tensors = tensors_by_name(self.model.graph)
-        self.left_out: list[str] = []  # those that a plugin op computes
+        self.left_out: list[str] = []  # the tensors that a plugin op computes
 
     def activate_impl(self) -> None:
         def wanted(model: ir.Model, *_: object) -> dict[str, ir.Value]:
@@ -113,7 +111,7 @@ class ModelSide(Side):
 
 
 class EngineSide(Side):
-    """`runner` is Polygraphy's for TensorRT."""
+    """Runs an engine through `runner`, which is Polygraphy's TensorRT runner."""
 
     def __init__(self, name: str, runner: Any, inputs: Sequence[Input], outputs: Sequence[str]) -> None:
         super().__init__(name, inputs, outputs)
@@ -131,7 +129,7 @@ class EngineSide(Side):
 
 
 class SavedSide(Side):
-    """Gives the results of an earlier run in turn. That they are of the same samples is the caller's word."""
+    """Replays the results of an earlier run. The caller must make sure that they are for the same samples."""
 
     def __init__(self, name: str, results: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(name, None, list(results[0]))
@@ -154,7 +152,7 @@ class SavedSide(Side):
 
 
 def _widened(array: Any) -> Any:
-    """A copy, as an engine fills the same buffer again. Differences of FP16 numbers could overflow."""
+    """Returns a copy, as an engine reuses its buffers. FP16 becomes FP32, where differences cannot overflow."""
     if isinstance(array, (list, dict)):
         return array
     array = np.asarray(array)

@@ -1,4 +1,4 @@
-"""How far one model's choice is from another's, as a set, with the near ties told apart.
+"""Measures how far one model's choice is from another's, as a set, and counts near ties separately.
 
 Each function takes the original's operands and its own results, and the results that the other model gave.
 """
@@ -16,7 +16,7 @@ from surgery.graph.constants import Array
 from surgery.graph.nodes import attribute, input_at, is_op, subgraphs
 from surgery.verify.sets import Overlap, as_sets
 
-_NEAR = 0.01  # of the spread of the numbers chosen among
+_NEAR = 0.01  # a near tie is within this share of the spread of the candidates' values
 
 
 def overlap_of(
@@ -45,7 +45,7 @@ def _disjoint(want: Array, got: Array) -> Overlap:
 
 
 def _ranked(node: ir.Node, scores: Array, want: Array, got: Array) -> Overlap:
-    """A member differs if the original ranks it below its own last one."""
+    """Compares top-k indices. A member differs if the original ranks it below its own last member."""
     axis = attribute(node, "axis", -1 if is_op(node, "TopK") else 0)
     scores = -scores if is_op(node, "ArgMin") or not attribute(node, "largest", 1) else scores
     if want.ndim < scores.ndim:
@@ -60,7 +60,7 @@ def _ranked(node: ir.Node, scores: Array, want: Array, got: Array) -> Overlap:
 
 
 def _compared(operands: Sequence[Array], want: Array, got: Array) -> Overlap:
-    """The members are the places with the rarer answer, such as the peaks of a heat map."""
+    """Compares boolean maps. The members are the positions with the rarer value, such as a heat map's peaks."""
     differing, larger = want != got, max(operands, key=np.size)
     finite = larger[np.isfinite(larger)]
     near = _NEAR * float(np.abs(finite - np.median(finite)).max()) if finite.size else 0.0
@@ -71,7 +71,7 @@ def _compared(operands: Sequence[Array], want: Array, got: Array) -> Overlap:
 
 
 def _suppressed(node: ir.Node, operands: Sequence[Array], want: Array, got: Array) -> Overlap:
-    """Two boxes of one class that would suppress each other are one object, whichever of them won."""
+    """Compares NMS results. Two boxes of one class that would suppress each other count as the same object."""
     boxes = operands[0].astype(np.float64)
     if attribute(node, "center_point_box", 0):
         boxes = np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)

@@ -1,6 +1,6 @@
-"""A Q/DQ model whose activations are scaled and saturated as before, but not rounded to whole numbers.
+"""Removes the rounding from a Q/DQ model: its activations are scaled and saturated as before, but stay floats.
 
-The last bit of a float can move a quantized value by a whole step, so two equal Q/DQ models may differ by a few
+The last bit of a float can move a quantized value by a whole level, so two equivalent Q/DQ models may differ by a few
 percent. Without the rounding they agree as closely as float models do.
 """
 
@@ -25,7 +25,7 @@ def can_be_unquantized(model: ir.Model) -> bool:
 
 
 def unquantized(snapshot: Snapshot) -> Snapshot:
-    """For a model that computes in FP32. One that cannot be unquantized is returned as it is."""
+    """Returns an FP32 model without its activations' rounding, or unchanged if the rounding cannot be removed."""
     model = snapshot.model()
     if not (activations := _quantized_activations(model)):
         return snapshot
@@ -33,8 +33,8 @@ def unquantized(snapshot: Snapshot) -> Snapshot:
     for node in list(graph):
         if is_op(node, "QuantizeLinear") and node.outputs[0] in activations:
             b, levels = Inserter(graph, names, node.outputs[0]), np.iinfo(activations[node.outputs[0]].numpy())
-            steps = b.add("Add", b.add("Div", operand(node), _scalar(b, node, 1)), _scalar(b, node, 2))
-            result = b.add("Min", b.add("Max", steps, np.float32(levels.min)), np.float32(levels.max))
+            scaled = b.add("Add", b.add("Div", operand(node), _scalar(b, node, 1)), _scalar(b, node, 2))
+            result = b.add("Min", b.add("Max", scaled, np.float32(levels.min)), np.float32(levels.max))
         elif is_op(node, "DequantizeLinear") and operand(node) in activations:
             b = Inserter(graph, names, node.outputs[0])
             result = b.add("Mul", b.add("Sub", operand(node), _scalar(b, node, 2)), _scalar(b, node, 1))
@@ -54,16 +54,16 @@ def unquantized(snapshot: Snapshot) -> Snapshot:
 
 
 def _scalar(b: Inserter, node: ir.Node, index: int) -> ir.Value:
-    """A quantizer's scale or zero point, as a float of rank 0."""
+    """Returns a quantizer's scale or zero point, as a float of rank 0."""
     if (given := input_at(node, index)) is None:
         return b.constant(np.float32(0))
     return b.add("Reshape", b.cast(given), np.zeros(0, np.int64))
 
 
 def _quantized_activations(model: ir.Model) -> dict[ir.Value, ir.DataType] | None:
-    """The tensors between each activation's QuantizeLinear and its DequantizeLinear nodes, with their types.
+    """Returns the tensors between each activation's QuantizeLinear and its DequantizeLinear nodes, with their types.
 
-    None if anything else computes with such a tensor, or if an activation has more than one scale.
+    Returns None if anything else computes with such a tensor, or if an activation has more than one scale.
     """
     graph = model.graph
     nested = (node for each in (graph, *(f.graph for f in model.functions.values())) for node in walk(each))

@@ -1,4 +1,4 @@
-"""Verifying a sequence of passes, and naming the one at fault.
+"""Verifies a sequence of passes, and names the one at fault.
 
 The model is compared with the reference before each approximate pass and at the end. Exact passes that follow an
 approximate one, or that work on half precision or Q/DQ, are also compared with the model that they were given, with no
@@ -31,8 +31,8 @@ from surgery.verify.unquantized import can_be_unquantized, unquantized
 EXACT = 1e-4
 IN_FP16 = 0.05
 _BY_TYPE = {ir.DataType.FLOAT16: IN_FP16, ir.DataType.BFLOAT16: 0.25}
-_QUANTIZED = 0.05  # the last bit of a float can move a quantized value by a whole step
-_SCREENING, _MANY_VALUES = 8, 1000  # a trial is run on so many of the worst samples first, or on one with many values
+_QUANTIZED = 0.05  # the last bit of a float can move a quantized value by a whole level
+_SCREENING, _MANY_VALUES = 8, 1000  # a trial runs on 8 of the worst samples first, or 1 if it has many values
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Step:
 
 
 def rounding_tolerance(model: ir.Model) -> float:
-    """The error that the model's own types explain."""
+    """Returns the error that the model's own types explain."""
     types = {value.dtype for node in walk(model.graph) for value in node.outputs}
     least = _QUANTIZED if any(is_op(n, "DynamicQuantizeLinear", *QUANTIZERS) for n in walk(model.graph)) else EXACT
     return max(least, *(error * (dtype in types) for dtype, error in _BY_TYPE.items()))
@@ -58,7 +58,7 @@ class Verifier:
         self._reference: Reference | None = None
         self._steps: list[_Step] = []
         self._checked = 0
-        self._held: tuple[Snapshot, Comparison] | None = None  # the latest model that passed on all the samples
+        self._passed: tuple[Snapshot, Comparison] | None = None  # the latest model that passed on all the samples
         self._failed: Comparison | None = None  # the latest trial that failed on all the samples
         self._tolerance = EXACT
         self._stays_quantized = False  # whether some snapshot has an integer rounding that cannot be taken out
@@ -69,13 +69,12 @@ class Verifier:
             self._reference.close()
 
     def start(self, model: ir.Model, samples: Samples, ends: Samples | None = None) -> Samples:
-        """Make this model the reference. Returns the samples that it accepts. `ends` are those of a shape profile."""
+        """Makes this model the reference, and returns the samples that it can run. `ends` are as in `Reference`."""
         self.close()
         self._working("Running the original")
-        reference = Reference(
-            Snapshot.of(model), samples, real_data=self._real_data, progress=self._progress, ends=ends
-        )
-        self._reference, self._steps, self._checked, self._held, self._failed = reference, [], 0, None, None
+        snapshot = Snapshot.of(model)
+        reference = Reference(snapshot, samples, real_data=self._real_data, progress=self._progress, ends=ends)
+        self._reference, self._steps, self._checked, self._passed, self._failed = reference, [], 0, None, None
         self._tolerance, chosen = rounding_tolerance(model), after_choices(model.graph)
         self._stays_quantized = self._tolerance > EXACT and not can_be_unquantized(model)
         self.result.samples, self.result.provider = len(reference), reference.provider
@@ -91,22 +90,26 @@ class Verifier:
         return reference.given
 
     def record(self, name: str, model: ir.Model, fix: str, allowed_error: float | None = None) -> None:
-        """Keep a snapshot of what a pass made. An exact one has no `allowed_error`. `fix` is for its failure."""
+        """Keeps a snapshot of a pass's result. An exact pass has no `allowed_error`. `fix` is shown if it fails."""
         self._tolerance = max(self._tolerance, allowed_error or 0.0, rounding_tolerance(model))
-        tolerance, exact = self._stated(self._tolerance), allowed_error is None
+        tolerance, exact = self._effective(self._tolerance), allowed_error is None
         self._stays_quantized |= self._tolerance > EXACT and not can_be_unquantized(model)
         self._steps.append(_Step(name, Snapshot.of(model), tolerance, fix, exact))
 
     def check(self, collector: RangeCollector | None = None) -> None:
-        """Compare the latest snapshot with the reference, unless that is done already. A gauge shares those runs."""
+        """Compares the latest snapshot with the reference, if that is not done yet. A `collector` shares the runs."""
         reference = self._reference
         assert reference is not None
         if self._checked == len(self._steps):
             return
         last, new = self._steps[-1], self._steps[self._checked :]
         self._working(f"Verifying after {last.name}")
-        if self._held is not None and last.snapshot.is_same(self._held[0]) and self._held[1].holds(last.tolerance):
-            found = self._held[1]
+        if (
+            self._passed is not None
+            and last.snapshot.is_same(self._passed[0])
+            and self._passed[1].holds(last.tolerance)
+        ):
+            found = self._passed[1]
         else:
             found = self._judge(last.tolerance, last.snapshot, collector=collector)
         before = self._steps[self._checked - 1].snapshot if self._checked else reference.snapshot
@@ -114,28 +117,28 @@ class Verifier:
             raise self._blame(reference, before, new, found, lambda step: self._judge(step.tolerance, step.snapshot))
         if not found.holds(EXACT):
             self._check_exactness(reference, before, new)
-        self._checked, self._held = len(self._steps), (last.snapshot, found)
+        self._checked, self._passed = len(self._steps), (last.snapshot, found)
         self._accept(found, [step.name for step in self._steps], last.tolerance)
 
     def trial(self, model: ir.Model) -> float:
-        """The error of a model that a pass may still improve, as a multiple of its tolerance. It passes up to 1."""
+        """Returns the error of a model that a pass may still improve, as a multiple of its tolerance (1 passes)."""
         self._working("Verifying the conversion" if self._failed is None else "Searching for nodes to keep in FP32")
-        snapshot, tolerance = Snapshot.of(model), self._stated(max(self._tolerance, rounding_tolerance(model)))
+        snapshot, tolerance = Snapshot.of(model), self._effective(max(self._tolerance, rounding_tolerance(model)))
         if self._failed is not None and (worst := _worst_samples(self._failed, tolerance)):
             screened = self._judge(tolerance, snapshot, only=worst, swaps=bool(self._failed.choices))
             if not screened.holds(tolerance):
                 return screened.excess(tolerance)
         found = self._judge(tolerance, snapshot)
         if found.holds(tolerance):
-            self._held = snapshot, found
+            self._passed = snapshot, found
         else:
             self._failed = found
         return found.excess(tolerance)
 
     def check_chain(self, parts: Sequence[ir.Model]) -> None:
-        """Run the parts of the latest snapshot one after another, and hold them to what it was held to."""
+        """Runs the parts of the latest snapshot one after another, and checks them with that snapshot's tolerance."""
         self._working("Verifying the chain of parts")
-        tolerance = self._stated(self._tolerance)
+        tolerance = self._effective(self._tolerance)
         found = self._judge(tolerance, *map(Snapshot.of, parts))
         if not found.holds(tolerance):
             raise VerificationError(
@@ -149,7 +152,7 @@ class Verifier:
             self.result.left_out.append(sentence)
             self._observer.notice(sentence)
 
-    def _stated(self, tolerance: float) -> float:
+    def _effective(self, tolerance: float) -> float:
         return tolerance if self._override is None else self._override
 
     def _judge(
@@ -160,13 +163,13 @@ class Verifier:
         only: Collection[int] | None = None,
         swaps: bool = False,
     ) -> Comparison:
-        """Compare with the reference, allowing for swapped ties and for the reference's own rounding.
+        """Compares a chain with the reference, allowing for swapped ties and for the reference's own rounding.
 
         If the model is known to have `swaps`, the plain comparison is not tried first.
         """
         reference = self._reference
         assert reference is not None
-        # The latest model that is proven exact stands for the original, as its choices have the names of the result's.
+        # The latest model that is proven exact serves as the original, as its choices are named like the result's.
         proven = [step.snapshot for step in self._steps[: self._checked] if step.tolerance <= EXACT]
         original = proven[-1] if proven and tolerance > EXACT else reference.snapshot
         found = _around_choices(reference, chain, tolerance, original, only) if swaps else None
@@ -176,7 +179,7 @@ class Verifier:
         return found
 
     def _check_exactness(self, reference: Reference, before: Snapshot, new: Sequence[_Step]) -> None:
-        """Hold the latest exact passes to the exact tolerance, where the comparison with the reference was looser."""
+        """Checks the latest exact passes with the exact tolerance, if the comparison with the reference was looser."""
         start = max((index + 1 for index, step in enumerate(new) if not step.exact), default=0)
         given = new[start - 1].snapshot if start else before
         tolerance = _QUANTIZED if self._stays_quantized else EXACT
@@ -229,7 +232,7 @@ class Verifier:
         judge: Callable[[_Step], Comparison],
         as_run: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
     ) -> VerificationError:
-        """The error for the first of these steps that fails. `before` is the model that they began with."""
+        """Returns the error for the first of these steps that fails. `before` is the model that they began with."""
         self._task = "Finding the pass at fault"
         for step in steps:
             found = final if step is steps[-1] else judge(step)
@@ -247,7 +250,7 @@ class Verifier:
 
 
 def _worst_samples(found: Comparison, tolerance: float) -> list[int]:
-    """Those on which to run a trial first. Empty if a few samples have too few values to show a tensor's scale."""
+    """Returns the samples to run a trial on first, or none if so few would not show a tensor's scale."""
     ranked = sorted(found.by_sample, key=found.by_sample.__getitem__, reverse=True)
     failing = (found.differences[key] for key, error in found.errors.items() if error > tolerance)
     enough = 1 if min((each.values for each in failing), default=0) >= _MANY_VALUES * len(ranked) else _SCREENING
@@ -263,7 +266,7 @@ def _compare(
     collector: RangeCollector | None = None,
     only: Collection[int] | None = None,
 ) -> Comparison:
-    """Value by value, and around the model's choices if that fails, proves nothing, or lets other labels pass."""
+    """Compares value by value, and then around the choices if that fails, proves nothing or has unequal labels."""
     found = reference.compare(*chain, collector=collector, only=only)
     relabelled = tolerance > EXACT and any(each.unequal for each in found.differences.values())
     if found.broken or (found.holds(tolerance) and not reference.unproven and not relabelled):
@@ -291,11 +294,11 @@ def _explain(
     rounded: Collection[str] = (),
     as_run: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
 ) -> None:
-    """`base` has the answers of `as_run(outline)`. Its rounding is measured on the tensors that `found` compared."""
+    """Measures the reference's own rounding on the tensors in `found`. `base` has run `as_run(snapshot)`."""
 
-    def compare(nudged: Snapshot) -> Comparison:
+    def compare(perturbed: Snapshot) -> Comparison:
         if not found.choices:
-            return base.compare(as_run(nudged))
-        return _around_choices(base, [as_run(nudged)], tolerance, base.snapshot) or Comparison()
+            return base.compare(as_run(perturbed))
+        return _around_choices(base, [as_run(perturbed)], tolerance, base.snapshot) or Comparison()
 
     explain_by_rounding(found, tolerance, most, snapshot, compare, rounded)

@@ -19,7 +19,7 @@ JP5, JP6, JP7 = "orin-jp5", "orin-jp6", "orin-jp7"
 
 
 def case(shape, body, kind="float", outputs="out", **constants):
-    """Something that is no reshape stands on each side, so that `y` is not taken to adapt an input or output."""
+    """Puts an op other than a reshape on each side of `y`, so that `y` does not count as an I/O adapter."""
     body = body if " = " in body else f"y = {body}"
     model = parse(f"({kind}[{shape}] in) => () {{ x = Abs(in) {body} out = Concat <axis=0> (y, y) }}", **constants)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())

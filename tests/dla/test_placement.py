@@ -45,12 +45,12 @@ def test_only_casts_and_reshapes_at_the_edge_are_io():
     assert devices(place(model)) == "io io dla gpu gpu dla io"
 
 
-def test_share_counts_multiply_adds():
+def test_share_counts_macs():
     model = parse(f"{FOUR} {{ a = Conv(x, w) y = MatMul(a, x) }}", w=noise(4, 4, 1, 1))
     assert place(model).dla_mac_share == pytest.approx(4 / (4 + 8))
 
 
-def test_a_pattern_pins_nodes_to_the_gpu():
+def test_a_pattern_keeps_nodes_on_the_gpu():
     model = parse(f"{FOUR} {{ a = Relu(x) head1 = Tanh(a) head2 = Abs(head1) y = Relu(head2) }}")
     placement = place(model, {"place-layers": {"gpu": ["head*"]}})
     assert (devices(placement), placement.segments) == ("dla gpu gpu dla", 2)
@@ -83,6 +83,7 @@ def test_the_summary_says_that_it_is_a_prediction():
         "target": "orin-jp6",
         "segments": 1,
         "dla_mac_share": 1.0,
+        "loadables": 1,
         "nodes": [
             {"name": "a", "op": "Relu", "device": "dla"},
             {"name": "y", "op": "Erf", "device": "gpu", "reason": "the DLA has no Erf layer", "evidence": "observed"},
@@ -90,8 +91,8 @@ def test_the_summary_says_that_it_is_a_prediction():
     }
 
 
-def islands(*filters):
-    """A Conv with each number of filters, with an Erf after each."""
+def separated_convs(*filters):
+    """Returns a model with one Conv for each number of filters, and an Erf after each Conv."""
     weights = {
         f"w{i}": noise(count, before, 1, 1) for i, (before, count) in enumerate(itertools.pairwise((4, *filters)))
     }
@@ -106,7 +107,7 @@ def pinned(placement):
 BETWEEN = parse(f"{FOUR} {{ a = Conv(x, w) b = Erf(a) c = Relu(b) d = Exp(c) y = Conv(d, w) }}", w=noise(4, 4, 1, 1))
 
 
-def test_an_island_with_no_work_goes_to_the_gpu():
+def test_a_dla_subgraph_with_no_work_goes_to_the_gpu():
     placement = place(BETWEEN)
     assert (devices(placement), placement.segments, pinned(placement)) == ("dla gpu gpu gpu dla", 2, ["c"])
     assert "round trip" in placement.nodes[2].reason.text
@@ -122,7 +123,7 @@ def test_a_small_share_of_the_work_stays_if_it_outweighs_the_round_trip():
     assert (pinned(place(model(8))), pinned(place(model(48)))) == (["a"], [])
 
 
-def test_the_user_can_keep_an_island():
+def test_the_user_can_keep_a_dla_subgraph():
     assert place(BETWEEN, {"place-layers": {"dla": "c"}}).segments == 3
     assert pinned(place(BETWEEN, {"place-layers": {"dla": "*", "gpu": "c"}})) == ["c"]
     assert transform(BETWEEN, {"place-layers": {"dla": "b"}})[1].notes == ["'dla' names b, which the DLA cannot take."]
@@ -140,20 +141,20 @@ def test_a_bound_on_gpu_nodes_outranks_the_cost_model():
 def test_past_16_loadables_those_with_the_most_work_stay():
     filters = [8] * 20
     filters[3] = filters[11] = 4  # each halves the work of two layers
-    placement = place(islands(*filters))
+    placement = place(separated_convs(*filters))
     assert (placement.segments, len(placement.loadables)) == (16, 16)
     assert pinned(placement) == ["c3", "c4", "c11", "c12"]  # c0 has as little, and comes first
-    assert "c12" not in pinned(place(islands(*filters), {"place-layers": {"dla": "c12"}}))
+    assert "c12" not in pinned(place(separated_convs(*filters), {"place-layers": {"dla": "c12"}}))
 
 
-def test_parallel_branches_are_one_segment_but_two_loadables():
+def test_parallel_branches_are_two_subgraphs_with_one_on_each_path():
     model = parse(
         f"{FOUR} {{ a = Erf(x) b = Exp(x) c = Conv(a, w) d = Conv(b, w) y = Div(c, d) }}", w=noise(4, 4, 1, 1)
     )
     assert (place(model).segments, place(model).loadables) == (1, (("c",), ("d",)))
 
 
-def test_a_branch_that_is_ready_early_joins_the_loadable_that_reads_it():
+def test_a_branch_that_is_ready_early_joins_the_subgraph_that_consumes_it():
     text = "(float[1,4,8,8] x, float[1,4,8,8] z) => (float[1,4,8,8] y)"
     model = parse(
         f"{text} {{ a = Conv(x, w) b = Erf(a) r = Relu(z) c = Add(b, r) y = Conv(c, w) }}", w=noise(4, 4, 1, 1)
@@ -166,7 +167,7 @@ BRANCH = "() => (float[1,4,8,8] t) { t = Conv(a, w) }"
 
 
 def after_a_conv(body):
-    """The Conv has 1024 multiply-adds, and is on the DLA."""
+    """The Conv has 1024 MACs, and is on the DLA."""
     constants = {"w": noise(4, 4, 1, 1), "three": i64(3), "yes": np.array(True)}
     text = f"(float[1,4,8,8] x, int64 n, bool b) => (float[1,4,8,8] y) {{ a = Conv(x, w) {body} }}"
     return place(parse(text, opset=23, ir_version=10, **constants))

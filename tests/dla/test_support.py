@@ -17,7 +17,7 @@ def ones(*shape):
 
 
 def case(body, shape="1,4,8,8", *, kind="float", opset=19, **weights):
-    """A model whose node `y` is to be judged."""
+    """Returns a model whose node `y` is the one under test."""
     text = f"({kind}[{shape}] x) => () {{ {body if 'y = ' in body else 'y = ' + body} }}"
     return parse(text, opset=opset, ir_version=9, **weights)
 
@@ -66,7 +66,7 @@ RUNS = {
     "lrn": case("LRN <size=9> (x)"),
 }
 
-REFUSED = [
+UNSUPPORTED = [
     ("not static", case("Relu(x)", "N,4,8,8")),
     ("rank 3", case("Relu(x)", "1,4,8")),
     ("INT32", case("Abs(x)", kind="int32")),
@@ -130,13 +130,13 @@ def test_runs_on_the_default_target(name):
     assert judge(RUNS[name]) is None
 
 
-@pytest.mark.parametrize(("reason", "model"), REFUSED, ids=[reason for reason, _ in REFUSED])
-def test_is_refused_on_the_default_target(reason, model):
+@pytest.mark.parametrize(("reason", "model"), UNSUPPORTED, ids=[reason for reason, _ in UNSUPPORTED])
+def test_is_unsupported_on_the_default_target(reason, model):
     assert reason in judge(model).text
 
 
 @pytest.mark.parametrize(
-    ("model", "refusers"),
+    ("model", "unsupported_on"),
     [
         (RUNS["softmax"], {"xavier"}),
         (RUNS["exclusive average"], {"xavier"}),
@@ -147,13 +147,13 @@ def test_is_refused_on_the_default_target(reason, model):
         ),
     ],
 )
-def test_older_targets_run_less(model, refusers):
+def test_older_targets_run_less(model, unsupported_on):
     jetsons = [
         name
         for name, target in zip(TARGET_NAMES, map(load_target, TARGET_NAMES), strict=True)
         if target.dla and target.dla.ops_known
     ]
-    assert {name for name in jetsons if judge(model, name)} == refusers
+    assert {name for name in jetsons if judge(model, name)} == unsupported_on
 
 
 def test_an_unpublished_op_list_gives_no_verdict_but_its_known_limits_do():

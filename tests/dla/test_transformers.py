@@ -10,7 +10,7 @@ from tests.models import i64, noise, parse
 
 
 def transformer(layers, backbone=0, width=64):
-    """Some convolutions, then attention over their 64 places."""
+    """Returns a model with some convolutions, and then attention over their 64 positions."""
     body = [f"c{i + 1} = Conv <pads=[3,3,3,3]> (c{i}, k)" for i in range(backbone)]
     body.append(f"f = Reshape(c{backbone}, flat)  t0 = Transpose <perm=[0,2,1]> (f)")
     body += [
@@ -23,7 +23,7 @@ def transformer(layers, backbone=0, width=64):
     return parse(text, k=noise(width, width, 7, 7) / 56, w=noise(width, width) / 32, flat=i64([1, width, 64]))
 
 
-def test_a_backbone_stays_in_one_loadable_and_the_rest_is_not_shredded():
+def test_a_backbone_stays_in_one_subgraph_and_the_rest_is_not_fragmented():
     done = PassManager().run(transformer(6, backbone=3))
     assert done.verification.verified
     assert (done.placement.segments, done.placement.advice) == (1, "")

@@ -44,7 +44,7 @@ def polygraphy(*arguments):
 
 
 def anonymous(model):
-    """As another tool would leave it: with every inner name changed."""
+    """Returns the model with every inner name changed, as another tool would leave it."""
     kept = {value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer)}
     for node in model.graph.node:
         node.name = ""
@@ -154,14 +154,14 @@ def test_compare_reads_what_polygraphy_saves(compare, surgery, suffix):
 
 
 def golden_check(model):
-    """The manifest's line, with ONNX Runtime on a model in place of TensorRT on the engine."""
+    """Runs the manifest's check command, with ONNX Runtime on a model in place of TensorRT on the engine."""
     program, verb, *rest = shlex.split(json.loads(Path("out.manifest.json").read_text())["golden"]["command"])
     assert [program, *rest[:4]] == ["polygraphy", "./out.engine", "--model-type", "engine", "--trt"]
     return polygraphy(verb, model, "--onnxrt", *rest[4:])
 
 
 @pytest.mark.parametrize("flags", ["", "--dla-io", "--precision int8 --data d.npy", "--no-verify"])
-def test_the_golden_line_passes_the_result_and_fails_another(surgery, flags):
+def test_the_golden_command_passes_the_result_and_fails_another(surgery, flags):
     model, other = classifier(), classifier()
     for each in (model, other):
         each.graph.node[-1].output[0] = each.graph.output[0].name = "the: $(scores)"
@@ -180,7 +180,7 @@ def test_the_golden_line_passes_the_result_and_fails_another(surgery, flags):
     assert surgery("compare", "out.outputs.json", "out.onnx", "--data", "out.inputs.json").status == 0
 
 
-def test_the_golden_line_is_one_that_polygraphy_takes_for_an_engine(surgery):
+def test_the_golden_command_is_one_that_polygraphy_takes_for_an_engine(surgery):
     surgery("convert", "net.onnx", "-o", "out.onnx", "--golden")
     _, *line = shlex.split(json.loads(Path("out.manifest.json").read_text())["golden"]["command"])
     assert polygraphy(*line, "--gen-script", "check.py").returncode == 0
@@ -194,7 +194,7 @@ def test_a_later_run_removes_golden_files_and_a_report_that_would_pass_for_its_o
     assert sorted(os.listdir("out")) == ["net.build.sh", "net.inputs.json", "net.manifest.json", "net.onnx"]
 
 
-def test_a_real_engine_is_compared_or_refused_for_want_of_a_gpu(surgery, tensorrt):
+def test_a_real_engine_is_compared_or_rejected_without_a_gpu(surgery, tensorrt):
     assert surgery("build", "net.onnx", "-o", "net.bin", "--device", "gpu").status == 0
     done = surgery("compare", "net.onnx", "net.bin")
     if done.status == 2:
@@ -258,7 +258,7 @@ def test_noise_for_a_dynamic_engine_is_within_its_profile(compare, gpu):
         ("net.onnx net.onnx --shape z=1x3", "not an input"),
         ("net.onnx net.onnx --save-outputs net.onnx", "would be both"),
         ("net.onnx net.onnx --save-outputs a.json --save-inputs a.json", "would be both"),
-        ("net.onnx net.onnx --target nano", "Unknown target"),
+        ("net.onnx net.onnx --target nano", "There is no target"),
         ("net.onnx net.onnx --tolerance nan", "finite number"),
         ("net.onnx net.onnx --preprocess yolo", "Name their folder"),
     ],

@@ -1,4 +1,4 @@
-"""'Verified' means that the samples exercised the result, and a right result is not refused for rounding."""
+"""'Verified' means that the samples exercised the result, and a right result is not rejected for rounding."""
 
 import numpy as np
 import onnx_ir as ir
@@ -83,7 +83,7 @@ def test_an_exact_pass_on_a_model_exported_in_fp16_is_held_as_tightly():
 
 
 def quantized(zero, between):
-    """With so many values, folding the BatchNorm moves some of them to the next step."""
+    """With so many values, folding the BatchNorm moves some of them to the next quantization level."""
     text = f"""(float[1,16,96,96] x) => (float[1,16,96,96] y) {{
         c = Conv(x, w)  n = BatchNormalization(c, s, b, m, v)  q = QuantizeLinear(n, step, zero)
         moved = {between}(q)  d = DequantizeLinear(moved, same_step, zero)
@@ -95,7 +95,7 @@ def quantized(zero, between):
 
 @pytest.mark.parametrize("zero", [np.array(0, np.int8), np.array(128, np.uint8)], ids=["int8", "uint8"])
 @pytest.mark.parametrize("between", ["Identity", "Transpose <perm=[0,1,3,2]>"])
-def test_an_exact_pass_on_a_qdq_model_may_move_values_to_the_next_step_and_no_more(zero, between):
+def test_an_exact_pass_on_a_qdq_model_may_move_values_to_the_next_level_and_no_more(zero, between):
     verification = run(quantized(zero, between), "fold-batchnorm", "simplify").verification
     assert verification.verified
     assert verification.checks[-1].error > 1e-3
@@ -104,7 +104,7 @@ def test_an_exact_pass_on_a_qdq_model_may_move_values_to_the_next_step_and_no_mo
             run(quantized(zero, between), "fold-batchnorm", scaling(name, 1.005))
 
 
-def test_a_model_that_computes_on_quantized_values_is_not_refused_for_their_steps():
+def test_a_model_that_computes_on_quantized_values_is_not_rejected_for_their_rounding():
     model = quantized(np.array(0, np.int8), "MaxPool <kernel_shape=[1,1]>")
     verification = run(model, "fold-batchnorm").verification
     assert verification.verified
@@ -120,7 +120,7 @@ def cancelling():
     return parse(text, w=noise(8, 8, 1, 1), lift=lift, k=f32(2), j=f32(3), **batchnorm(8) | {"m": lift})
 
 
-def test_a_right_result_is_not_refused_for_the_originals_own_rounding():
+def test_a_right_result_is_not_rejected_for_the_originals_own_rounding():
     result = run(cancelling(), "fold-batchnorm")
     (check,) = result.verification.checks
     assert 1e-4 < check.errors["y"] <= check.own_rounding["y"] < 0.01
@@ -154,14 +154,14 @@ def test_a_batch_that_only_looks_dynamic_is_named(verify, target, words):
     assert notices == []
 
 
-def test_a_declared_size_that_the_original_refuses_is_not_called_verified():
+def test_a_declared_size_that_the_original_cannot_run_is_not_called_verified():
     found = run(head("hidden"), "simplify").verification
     assert found.verdict == "partly verified"
     assert "cannot run 'x' as 2x4x2x2" in found.left_out[0]
 
 
 @pytest.mark.parametrize("target", ["fixed", "hidden"])
-def test_sizes_that_the_model_cannot_run_are_refused(target):
+def test_sizes_that_the_model_cannot_run_are_rejected(target):
     with pytest.raises(SurgeryError, match="Reshape"):
         run(head(target), "simplify", shapes={"x": [4, 4, 2, 2]}, verify=False)
     for verify in (True, False):

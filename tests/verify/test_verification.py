@@ -83,7 +83,7 @@ def test_a_model_that_no_pass_changed_is_not_run_again(monkeypatch):
     assert (len(found.checks), len(compared)) == (2, 1)
 
 
-def test_a_sample_that_the_model_refuses_is_named():
+def test_a_sample_that_the_model_cannot_run_is_named():
     model = parse("(int64[1] i) => (float[1] y) { y = Gather(table, i) }", table=noise(4))
     with pytest.raises(SurgeryError, match="on sample 5"):
         verify(model, "simplify", data=[i64([each]) for each in (0, 1, 2, 3, 0, 9, 9, 1)])
@@ -172,7 +172,7 @@ def test_cuda_comes_first_where_it_is_installed(monkeypatch):
     assert session.providers() == [(session.CUDA, {"use_tf32": "0"}), session.CPU]
 
 
-def test_a_sigmoid_of_tiny_scores_does_not_fail_on_the_runtimes_own_steps():
+def test_a_sigmoid_of_tiny_scores_does_not_fail_on_the_runtimes_own_resolution():
     text = (
         "(float[1,4,32,32] x) => (float[1,4,32,32] y) { a = Conv(x, w) b = Mul(a, k) c = Add(b, low) y = Sigmoid(c) }"
     )
