@@ -1,7 +1,7 @@
-"""Giving a model the inputs and outputs that the DLA reads and writes by itself: FP16, and rank 4.
+"""Converts a model's inputs and outputs to what the DLA reads and writes directly: FP16 tensors of rank 4.
 
-The casts and reshapes at the model's edge are left to the caller. Each tensor keeps its name, and its numbers in
-their row-major order.
+The casts and reshapes at the model's boundary become the caller's job. Each tensor keeps its name and the row-major
+order of its elements.
 """
 
 from __future__ import annotations
@@ -35,10 +35,10 @@ def require_static(model: ir.Model) -> None:
 
 
 def adapt_io(model: ir.Model, target: Target, int8: Quantization | None) -> tuple[IoMapping, Quantization | None]:
-    """Edit the model. The INT8 scales follow their tensors, and a port of a node that must be FP32 stays so."""
+    """Adapts the model in place. INT8 scales follow their tensors, and the I/O of a node kept in FP32 stays FP32."""
     graph = model.graph
     require_static(model)
-    infer_shapes(model)  # an output may be declared with named sizes that the inputs settle
+    infer_shapes(model)  # an output may be declared with symbolic sizes that the inputs determine
     in_fp32 = not any(value.dtype in HALVES for node in graph for value in node.outputs)
     before = [[TensorSpec.of(value) for value in side] for side in (graph.inputs, graph.outputs)]
     editor = _Editor(graph)
@@ -49,25 +49,25 @@ def adapt_io(model: ir.Model, target: Target, int8: Quantization | None) -> tupl
     remove_dead(graph)
 
     def change(original: TensorSpec, value: ir.Value) -> AdaptedTensor:
-        now, wide = TensorSpec.of(value), any(map(KEEP_FP32.get, _work_at(value)))
-        by_the_build = in_fp32 and not target.strongly_typed and value.dtype == _FLOAT and not wide
-        by_the_build = by_the_build and not _is_made_by_a_plugin(value)
-        return AdaptedTensor(value.name or "", original, now, replace(now, dtype="float16") if by_the_build else now)
+        now, wide = TensorSpec.of(value), any(map(KEEP_FP32.get, _nodes_at(value)))
+        build_narrows = in_fp32 and not target.strongly_typed and value.dtype == _FLOAT and not wide
+        build_narrows = build_narrows and not _is_made_by_a_plugin(value)
+        return AdaptedTensor(value.name or "", original, now, replace(now, dtype="float16") if build_narrows else now)
 
-    ports = IoMapping(tuple(map(change, before[0], graph.inputs)), tuple(map(change, before[1], graph.outputs)))
-    return ports, int8 and editor.follow(int8)
+    mapping = IoMapping(tuple(map(change, before[0], graph.inputs)), tuple(map(change, before[1], graph.outputs)))
+    return mapping, int8 and editor.remap_scales(int8)
 
 
-def _work_at(port: ir.Value) -> Iterator[ir.Node]:
-    """The nodes that make or read it, past the reshape that a port may have."""
-    for node in filter(None, (port.producer(), *port.consumers())):
+def _nodes_at(value: ir.Value) -> Iterator[ir.Node]:
+    """Yields the producer and the consumers of an I/O tensor, and also their neighbours if they are reshapes."""
+    for node in filter(None, (value.producer(), *value.consumers())):
         yield from (node, *node.predecessors(), *node.successors()) if is_op(node, *VIEWS) else [node]
 
 
 class _Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph, self._names = graph, Names.of(graph)
-        self._was = {value: name for name, value in tensors_by_name(graph).items()}  # whose numbers each tensor has
+        self._was = {value: name for name, value in tensors_by_name(graph).items()}  # tensor -> original name
 
     def adapt_input(self, value: ir.Value) -> None:
         reads = list(self._reads(value, may_cast=True))
@@ -75,31 +75,26 @@ class _Editor:
             reads = list(self._reads(value, may_cast=False))
         if not reads or not _is_plain(value) or any(each.is_graph_output() for each, _ in reads):
             return
-        forms = [sizes_of(each) for each, _ in reads]
+        shapes = [sizes_of(each) for each, _ in reads]
         chosen = next((each for each, _ in reads if rank_of(each) == 4), reads[0][0])
         was = [self._was[each] for each, _ in reads]
         value.type, value.shape = chosen.type, ir.Shape(_in_rank_4(sizes_of(chosen)))
         self._was[value] = self._was[chosen]
-        for (_, uses), shape, name in zip(reads, forms, was, strict=True):
+        for (_, uses), shape, name in zip(reads, shapes, was, strict=True):
             fed = value if shape == sizes_of(value) else _reshaped(self._graph, self._names, value, shape)
             self._was.setdefault(fed, name)
             for node, index in uses:
                 node.replace_input_with(index, fed)
 
     def _reads(self, value: ir.Value, *, may_cast: bool) -> Iterator[tuple[ir.Value, list[tuple[ir.Node, int]]]]:
-        """The forms in which the model's own work reads an input, past its reshapes and one cast."""
+        """Yields each tensor through which the model consumes an input, after reshapes and one cast, with its uses."""
         own: list[tuple[ir.Node, int]] = []
         for use in value.uses():
             node = use.node
-            casts = (
-                may_cast and is_op(node, "Cast") and value.dtype != _HALF and node.outputs[0].dtype in (_HALF, _FLOAT)
-            )
-            if (
-                (casts or is_op(node, *VIEWS))
-                and use.idx == 0
-                and node.graph is self._graph
-                and _is_plain(node.outputs[0])
-            ):
+            is_float_cast = is_op(node, "Cast") and node.outputs[0].dtype in (_HALF, _FLOAT)
+            casts = may_cast and is_float_cast and value.dtype != _HALF
+            is_removable = (casts or is_op(node, *VIEWS)) and use.idx == 0 and node.graph is self._graph
+            if is_removable and _is_plain(node.outputs[0]):
                 yield from self._reads(node.outputs[0], may_cast=may_cast and not casts)
             else:
                 own.append(use)
@@ -120,9 +115,9 @@ class _Editor:
         if rank_of(source) != 4 or source.is_graph_output() or source.producer() is None:
             result = _reshaped(self._graph, self._names, source, _in_rank_4(sizes_of(source)))
             self._was[result] = self._was.get(source, "")
-        _take_over(self._graph, self._names, output, result)
+        _replace_output(self._graph, self._names, output, result)
 
-    def follow(self, int8: Quantization) -> Quantization:
+    def remap_scales(self, int8: Quantization) -> Quantization:
         was = {name: self._was.get(value) for name, value in tensors_by_name(self._graph).items()}
         nodes = set(map(label, self._graph))
         return replace(
@@ -138,7 +133,7 @@ def _is_plain(value: ir.Value) -> bool:
 
 
 def _is_made_by_a_plugin(value: ir.Value) -> bool:
-    """The GPU writes it, and its declared shape is only the exporter's word. So it is left as it is."""
+    """Returns whether a plugin op produces it. It is then left alone: the GPU writes it, and its shape is unproven."""
     node = value.producer()
     return node is not None and node.graph is not None and schema_of(node, node.graph.opset_imports) is None
 
@@ -159,38 +154,38 @@ def _reshaped(
     return result
 
 
-def _take_over(graph: ir.Graph, names: Names, output: ir.Value, heir: ir.Value) -> None:
-    replace_output(graph, output, heir, names.fresh(f"{output.name}.inner"))
+def _replace_output(graph: ir.Graph, names: Names, output: ir.Value, new: ir.Value) -> None:
+    replace_output(graph, output, new, names.fresh(f"{output.name}.inner"))
 
 
-def restored(model: ir.Model, ports: IoMapping) -> ir.Model:
-    """A copy of an adapted model, or of a part of one, with the original's interface again.
+def restored(model: ir.Model, mapping: IoMapping) -> ir.Model:
+    """Returns a copy of an adapted model, or of a part of one, with the original inputs and outputs.
 
-    It is made from the mapping alone, as a caller would, so that verifying it verifies the mapping.
+    The copy is built from the mapping alone, as a caller would do it, so verifying the copy verifies the mapping.
     """
     copy = model.clone()
     graph, names = copy.graph, Names.of(copy.graph)
-    changed = {port.name: port for port in (*ports.inputs, *ports.outputs) if port.model != port.original}
+    changed = {io.name: io for io in (*mapping.inputs, *mapping.outputs) if io.model != io.original}
     for value in graph.inputs:
-        if port := changed.get(value.name or ""):
+        if io := changed.get(value.name or ""):
             uses, dtype = list(value.uses()), value.dtype
-            value.type, value.shape = ir.TensorType(_type_of(port.original)), ir.Shape(port.original.shape or ())
-            fed = _reshaped(graph, names, value, port.model.shape or (), dtype)
+            value.type, value.shape = ir.TensorType(_type_of(io.original)), ir.Shape(io.original.shape or ())
+            fed = _reshaped(graph, names, value, io.model.shape or (), dtype)
             for node, index in uses:
                 node.replace_input_with(index, fed)
     for value in dict.fromkeys(graph.outputs):
-        if port := changed.get(value.name or ""):
-            _take_over(graph, names, value, _as_it_was(graph, names, value, port.original))
+        if io := changed.get(value.name or ""):
+            _replace_output(graph, names, value, _restored_output(graph, names, value, io.original))
     return copy
 
 
-def _as_it_was(graph: ir.Graph, names: Names, output: ir.Value, original: TensorSpec) -> ir.Value:
-    """The result of a choice, such as TopK, gets its name back, because verification knows the choice by that name."""
+def _restored_output(graph: ir.Graph, names: Names, output: ir.Value, original: TensorSpec) -> ir.Value:
+    """Restores an output. The result of a selection op such as TopK regains its name, which verification looks for."""
     if (view := output.producer()) is not None and is_op(view, "Reshape") and TensorSpec.of(operand(view)) == original:
         if (source := operand(view).producer()) is not None and is_choice(source):
             return operand(view)
     return _reshaped(graph, names, output, original.shape or (), _type_of(original))
 
 
-def _type_of(form: TensorSpec) -> ir.DataType:
-    return ir.DataType.from_numpy(np.dtype(form.dtype))
+def _type_of(spec: TensorSpec) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(spec.dtype))

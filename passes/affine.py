@@ -1,4 +1,4 @@
-"""Moving a per-channel `x * gain + shift` into the weights of a neighbouring layer."""
+"""Folds a per-channel `x * gain + shift` into the weights of a neighbouring layer."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _SUFFIX = ".folded"
 
 @dataclass(frozen=True)
 class Affine:
-    """`x * gain + shift`, each a float64 vector with one number, or one for each channel."""
+    """`x * gain + shift`. Each is a float64 vector that holds a single number, or one for each channel."""
 
     gain: Array
     shift: Array
     source: str  # the constant after which a new bias is named
-    gain_of: tuple[ir.Value | None, ...] = ()  # the constants that each is computed from
+    gain_of: tuple[ir.Value | None, ...] = ()  # the constants from which the gain is computed
     shift_of: tuple[ir.Value | None, ...] = ()
 
     def spread(self, channels: int) -> tuple[Array, Array]:
@@ -60,7 +60,7 @@ def batchnorm_affine(bn: ir.Node) -> Affine:
 
 
 def variable_operand(node: ir.Node | None) -> ir.Value | None:
-    """x, if the node is float arithmetic between x and a constant that is affine in x."""
+    """Returns x if the node is float arithmetic between x and a constant, and is affine in x."""
     if node is None or not is_op(node, *ARITHMETIC) or node.outputs[0].dtype not in FLOATS:
         return None
     left, right = map(is_constant, node.inputs)
@@ -70,14 +70,14 @@ def variable_operand(node: ir.Node | None) -> ir.Value | None:
 
 
 def channel_axis(layer: ir.Node) -> int:
-    """The output axis along which the layer's weights vary."""
+    """Returns the output axis along which the layer's weights vary."""
     if not is_op(layer, "MatMul"):
         return 1
     return known(rank_of(layer.outputs[0]), "the rank of the MatMul before it is not known") - 1
 
 
 def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
-    """layer(x) * gain + shift, as one layer."""
+    """Builds layer(x) * gain + shift as one layer."""
     x, attributes = operand(layer), dict(layer.attributes)
     if is_op(layer, "BatchNormalization"):
         batchnorm_affine(layer)
@@ -110,7 +110,7 @@ def absorb_after(b: Builder, layer: ir.Node, affine: Affine) -> ir.Value:
 
 
 def absorb_before(b: Builder, conv: ir.Node, x: ir.Value, affine: Affine) -> ir.Value:
-    """Conv(x * gain + shift), as one Conv."""
+    """Builds Conv(x * gain + shift) as one Conv."""
     shape, groups = dims(_weight(conv)), attribute(conv, "group", 1)
     gain, shift = affine.spread(shape[1] * groups)
     padded = any(attribute(conv, "pads", [])) or attribute(conv, "auto_pad", "NOTSET").startswith("SAME")
@@ -162,5 +162,5 @@ def _need_finite(tensor: ir.TensorProtocol) -> None:
 
 
 def _folded(name: str | None) -> str:
-    """A new name: a checkpoint's raw tensor must never be written over a folded one."""
+    """Returns a new name for a folded weight, so that a checkpoint's raw tensor is never loaded over it."""
     return (name or "weight").partition(_SUFFIX)[0] + _SUFFIX

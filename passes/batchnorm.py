@@ -34,5 +34,5 @@ def folded_into_the_conv_after(b: Builder, conv: ir.Node) -> ir.Value | None:
     try:
         bn = known(only_producer(conv.inputs[0], "BatchNormalization"), "")
         return absorb_before(b, conv, operand(bn), batchnorm_affine(bn))
-    except MatchFailure:  # the BatchNormalization's own rule has said why it stays
+    except MatchFailure:  # the BatchNormalization's own rule has reported why it stays
         return None

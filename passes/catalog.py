@@ -1,4 +1,4 @@
-"""The built-in passes: their options, their help and their order. Each imports its code only to run."""
+"""The built-in passes, with their options, help text and order checks. Each imports its implementation when it runs."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ if TYPE_CHECKING:
 
 @builtin
 class Simplify(Pass):
-    """Remove what an export leaves behind.
+    """Clean up an exported model.
 
-    Infers shapes from the pinned inputs, inlines functions, brings the opset into the target's range,
-    and folds constants and shape arithmetic without growing the file. Removes dead, duplicate and
-    identity nodes. Fuses Pad, and constant scales and shifts, into neighbouring layers where that is
-    exact. Writes ops that the target's parser lacks in ops that it has. Gives every node a unique name
-    that trtexec can address.
+    Infers shapes from the pinned input shapes, inlines functions and converts the opset to one that the
+    target supports. Folds constants and shape arithmetic, within a limit on the file's growth. Removes
+    dead, duplicate and identity nodes. Fuses Pad nodes and constant scales and shifts into neighbouring
+    layers where that is exact. Decomposes ops that the target's ONNX parser lacks into ops that it has.
+    Gives every node a unique name that trtexec can address.
     """
 
     pass_name: ClassVar[str] = "simplify"
     may_drop_weights: ClassVar[bool] = True
 
     max_growth: int = Field(default=65536, ge=0)
-    """Bytes that folding may add to the model, on top of 5% of its weights."""
+    """The number of bytes that constant folding may add to the model, on top of 5% of the size of its weights."""
     keep_fused: bool = False
-    """Leave fused normalizations, Gelu and Mish whole even if the parser lacks them. Set if `approximate` follows."""
+    """Keep fused normalizations, Gelu and Mish even if the parser lacks them. A later `approximate` pass sets this."""
 
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.simplify import simplify
@@ -48,8 +48,9 @@ class Simplify(Pass):
 class FoldBatchnorm(Pass):
     """Fold BatchNormalization into a Conv, ConvTranspose, Gemm or MatMul.
 
-    BatchNormalization(Conv(x, W, B)) becomes Conv(x, W', B'). The new weights are new constants named
-    `<old name>.folded`, so shared weights are safe. One that only comes before an unpadded Conv folds too.
+    BatchNormalization(Conv(x, W, B)) becomes Conv(x, W', B'). The folded weights are new constants named
+    `<old name>.folded`, so other layers that share the old weights are not affected. A BatchNormalization
+    that cannot fold into the layer before it folds into the Conv after it, if that Conv has no padding.
     """
 
     pass_name: ClassVar[str] = "fold-batchnorm"
@@ -57,7 +58,7 @@ class FoldBatchnorm(Pass):
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         types = [each.to for each in earlier if isinstance(each, ConvertDtype) and each.to != "keep"]
         if types and types[-1] != "fp32":
-            return "It would round the weights twice and outdate the measured ranges. Move it before convert-dtype."
+            return "It would round the weights twice and invalidate the measured ranges. Move it before convert-dtype."
         return None
 
     def run(self, model: ir.Model, context: Context) -> None:
@@ -70,30 +71,30 @@ class FoldBatchnorm(Pass):
 class ConvertDtype(Pass):
     """Convert between FP32, FP16 and BF16.
 
-    Measures each tensor's range on the data, and keeps in FP32 the nodes that would overflow,
-    vanish or lose the digits that they need. If the result still misses the tolerance, it searches for
-    further nodes to keep. Casts go only where types meet. DOUBLE becomes the new type too, and INT64
-    becomes INT32 where TensorRT needs that and the values fit.
+    Measures each tensor's range on the samples, and keeps in FP32 the nodes that would overflow, underflow
+    or lose precision that they need. If the result still misses the tolerance, the pass searches for more
+    nodes to keep in FP32. Casts are inserted only where two types meet. DOUBLE is converted to the new type
+    too. INT64 becomes INT32 where TensorRT needs that and the values fit.
     """
 
     pass_name: ClassVar[str] = "convert-dtype"
     failure_hint: ClassVar[str] = (
-        "The search found no fix short of keeping every convolution in FP32. Give real samples with --data, name "
+        "The search found no fix other than keeping every convolution in FP32. Give real samples with --data, name "
         "nodes with --keep-fp32, or use --precision keep. To accept this error, set verify.tolerance."
     )
     effect: ClassVar[Effect] = "approximate"
-    allowed_error: ClassVar[float] = 0.0  # the types in the result set the tolerance
+    allowed_error: ClassVar[float] = 0.0  # the tolerance follows from the types in the result
 
     to: Annotated[Literal["fp16", "bf16", "fp32", "keep"], Word] = "fp16"
-    """The float type to compute in. `keep` changes no float, and only narrows integers."""
+    """The float type to compute in. `keep` leaves the float types as they are, and only narrows integers."""
     keep_fp32: Texts = ()
-    """Patterns for the names of further nodes to keep in FP32."""
+    """Name patterns for additional nodes to keep in FP32."""
     keep_io: bool = True
-    """Leave the graph's inputs and outputs in their own types."""
+    """Keep the original types of the model's inputs and outputs."""
 
     @field_validator("to", mode="before")
     @classmethod
-    def _other_spellings(cls, word: object) -> object:
+    def _normalize_type(cls, word: object) -> object:
         if str(word).strip().lower() == "int8":
             raise ValueError("INT8 is not a float type. Add the calibrate pass; 'init --precision int8' shows where")
         return type_word(word) if isinstance(word, str) else word
@@ -119,27 +120,29 @@ class ConvertDtype(Pass):
 
 @builtin
 class Approximate(Pass):
-    """Replace the functions that the DLA lacks by forms that are close to them.
+    """Replace functions that the DLA does not support with close approximations.
 
-    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and hold for every input.
-    Normalizations, fused or spelled out, rescale first, so that no square overflows FP16. Division,
-    roots, Exp, Log and the rest become ramps over a range that the data shows or that is proven.
-    Only what then runs on the DLA is approximated. The manifest has each range and worst error.
+    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and these approximations hold
+    for every input. Normalizations, whether fused or decomposed, first rescale their input so that no
+    square overflows FP16. Division, roots, Exp, Log and the other functions become piecewise-linear curves
+    (sums of ramps) over an input range that is measured on the samples or proven. A node is approximated
+    only if the result runs on the DLA. The manifest records the range and the worst error of each
+    approximation.
     """
 
     pass_name: ClassVar[str] = "approximate"
     failure_hint: ClassVar[str] = (
-        "Give samples that show the whole range with --data, raise the pass's margin, or name the node before "
-        "that tensor in its keep_exact. To accept this error, set verify.tolerance."
+        "Give samples that cover the whole range with --data, raise the pass's margin, or add the node before "
+        "that tensor to the pass's keep_exact. To accept this error, set verify.tolerance."
     )
     effect: ClassVar[Effect] = "approximate"
 
     margin: Annotated[Number, Field(ge=1, le=1024)] | None = None
-    """The factor by which a measured range is widened. By default 4."""
+    """The factor by which a measured input range is widened. The default is 4."""
     tolerance: Annotated[Number, Field(ge=1e-4, le=0.05)] = 1e-3
-    """The relative error of a form made of ramps, before rounding. A larger one takes fewer ramps."""
+    """The relative error of a piecewise-linear approximation, before rounding. A larger value needs fewer ramps."""
     keep_exact: Texts = ()
-    """Patterns for the names of nodes to leave as they are."""
+    """Name patterns for nodes that must not be approximated."""
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if any(isinstance(each, Calibrate) for each in earlier):
@@ -157,20 +160,21 @@ class Approximate(Pass):
 
 @builtin
 class LowerForDla(Pass):
-    """Rewrite what the target's DLA refuses into what it runs.
+    """Rewrite nodes that the target's DLA does not support into layers that it does.
 
-    Gives every tensor a rank-4 layout, and restates activations, pools, reductions, resizes, moves and
-    oversized convolutions as layers that the DLA has. Unrolls recurrent layers, and does logic by
-    arithmetic where that is proven the same. Folds scales and orders of channels into the weights beside
-    them. A rewrite that joins nothing, or costs more than it saves, is not made.
+    Gives every tensor a rank-4 layout. Rewrites activations, pooling, reductions, resizes, data movement
+    and oversized convolutions as layers that the DLA supports. Unrolls recurrent layers, and replaces
+    logical ops with arithmetic where the result is proven to be the same. Folds scales and channel
+    permutations into neighbouring weights. A rewrite is skipped if it connects to no other work on the DLA,
+    or if it costs more time than it saves.
     """
 
     pass_name: ClassVar[str] = "lower-for-dla"
 
     max_steps: int = Field(default=MAX_STEPS, ge=0)
-    """The most steps, of both directions together, into which one LSTM, GRU or RNN is unrolled."""
+    """The maximum number of time steps, counting both directions, into which one LSTM, GRU or RNN is unrolled."""
     assume_finite: bool = False
-    """Your promise that no input holds NaN or infinity, and that nothing overflows. More logic is then lowered."""
+    """Assume that no input holds NaN or infinity and that nothing overflows. More logical ops can then be lowered."""
 
     def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
         from surgery.passes.lowering import obstacle
@@ -187,11 +191,12 @@ class LowerForDla(Pass):
 
 @builtin
 class Calibrate(Pass, Int8Options):
-    """Measure INT8 scales on the data, and choose the layers that stay in FP16.
+    """Measure INT8 scales on the samples, and choose the layers that stay in FP16.
 
-    A target up to JetPack 6 gets a float model and a calibration cache, and a strongly typed one gets
-    Q/DQ. The result is simulated on samples that were not used to calibrate. If it misses the goal,
-    the cheapest layers that fix that go back to FP16. With no goal given, it is 20 dB at each output.
+    Targets up to JetPack 6 get a float model and a calibration cache. Strongly typed targets get a model
+    with Q/DQ nodes. The result is simulated on samples that were not used for calibration. If it misses the
+    accuracy goal, the pass moves layers back to FP16, choosing the cheapest set that it finds to meet the
+    goal. The default goal is a signal-to-noise ratio of 20 dB at each output.
     """
 
     pass_name: ClassVar[str] = "calibrate"
@@ -211,11 +216,12 @@ class Calibrate(Pass, Int8Options):
 
 @builtin
 class StripQdq(Pass):
-    """Turn a Q/DQ model into a float one with the same scales.
+    """Turn a Q/DQ model into a float model with the same INT8 scales.
 
-    Before TensorRT 11, none of a Q/DQ model runs on the DLA. The scales follow their tensors through
-    the later passes, and end in a calibration cache, or in new Q/DQ for a strongly typed target. A
-    layer that the model did not have in 8 bits stays in FP16. An asymmetric range becomes symmetric.
+    Before TensorRT 11, no part of a Q/DQ model runs on the DLA. This pass removes the Q/DQ nodes and
+    records each scale on its tensor, where later passes preserve it. The scales are written to a
+    calibration cache, or as new Q/DQ nodes for a strongly typed target. A layer that was not quantized to 8
+    bits stays in FP16. An asymmetric range is widened to a symmetric one.
     """
 
     pass_name: ClassVar[str] = "strip-qdq"
@@ -224,7 +230,7 @@ class StripQdq(Pass):
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if any(isinstance(each, Calibrate) for each in earlier):
-            return "The model's own scales come first. Move it before calibrate."
+            return "The model's own scales must be read before any are measured. Move it before calibrate."
         return None
 
     def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
@@ -240,19 +246,20 @@ class StripQdq(Pass):
 
 @builtin
 class PlaceLayers(Pass):
-    """Choose each node's device, and say why those on the GPU are there.
+    """Assign each node to the DLA or the GPU, and report why each GPU node is there.
 
-    Islands that are not worth a round trip go to the GPU, and so do those with the least work past a
-    core's 16 loadables. They and the nodes that `gpu` names are pinned there, in the build script and
-    in the engine build. This pass comes after every pass that changes nodes.
+    A DLA subgraph moves to the GPU if it is not worth the transfer to the DLA and back. If more subgraphs
+    remain than the 16 loadables that a DLA core holds, those with the least work move too. The build script
+    and the engine build keep these nodes, and the nodes that `gpu` matches, on the GPU. This pass must come
+    after every pass that changes nodes.
     """
 
     pass_name: ClassVar[str] = "place-layers"
 
     gpu: Texts = ()
-    """Patterns for the names of nodes to keep on the GPU, such as "/head/*"."""
+    """Name patterns for nodes to keep on the GPU, such as "/head/*"."""
     dla: Texts = ()
-    """Patterns for nodes to lower and keep on the DLA wherever it can run them, worth it or not. `gpu` wins."""
+    """Name patterns for nodes to lower and keep on the DLA if it supports them, even if slower. `gpu` has priority."""
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
         if self.gpu and target.dla is not None and not target.dla.gpu_fallback:
@@ -267,17 +274,18 @@ class PlaceLayers(Pass):
 
 @builtin
 class Legalize(Pass):
-    """Rewrite what the target's TensorRT would misread or refuse.
+    """Rewrite nodes that the target's TensorRT would misread or reject.
 
-    Writes ops that its parser lacks in ops that it has, lowers the opset, and splits a pinned node
-    that would become several layers. `simplify` does most of this early. This pass need not be
-    listed: every run ends with it if anything is left to do.
+    Decomposes ops that the target's ONNX parser lacks into ops that it has, and lowers the opset. If a node
+    has a device or precision constraint and would become several TensorRT layers, the pass splits it so
+    that the constraint reaches every layer. `simplify` does most of this work earlier. You need not list
+    this pass: it runs at the end of every pipeline if anything is left to do.
     """
 
     pass_name: ClassVar[str] = "legalize"
 
     keep_qdq: bool = False
-    """Leave Q/DQ nodes that TensorRT refuses, such as those of INT32 biases, as they are."""
+    """Do not repair Q/DQ nodes that TensorRT rejects, such as those of INT32 biases."""
 
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.legalizing import legalize
@@ -289,8 +297,8 @@ class Legalize(Pass):
 class Extract(Pass):
     """Cut the model at named tensors.
 
-    What is left computes `outputs` from `inputs`. An old input that it still needs stays one. The
-    passes after it are verified against the cut model.
+    The extracted model computes `outputs` from `inputs`. Any original input that it still needs remains an
+    input. Later passes are verified against the extracted model.
     """
 
     pass_name: ClassVar[str] = "extract"
@@ -298,14 +306,14 @@ class Extract(Pass):
     effect: ClassVar[Effect] = "changes"
 
     inputs: Texts = ()
-    """The tensors that become inputs. By default, the model's own."""
+    """The tensors that become the inputs. The default is the model's own inputs."""
     outputs: Texts = ()
-    """The tensors that become the outputs. By default, the model's own."""
+    """The tensors that become the outputs. The default is the model's own outputs."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
-    """Sizes for new inputs whose own are dynamic or not known."""
+    """The shapes of new inputs whose shape is dynamic or unknown."""
 
     @model_validator(mode="after")
-    def _cuts_somewhere(self) -> Extract:
+    def _check_names(self) -> Extract:
         if not (self.inputs or self.outputs):
             raise ValueError("it names no tensor. Give inputs or outputs")
         for names in (self.inputs, self.outputs):

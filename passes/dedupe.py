@@ -35,7 +35,9 @@ def dedupe_initializers(model: ir.Model, report: PassReport) -> None:
                 continue
             keepers.append(value)
             if seen and keeper is None:
-                report.declined(value.name or "", "stays apart", "one number throughout is equal only by chance")
+                report.declined(
+                    value.name or "", "stays apart", "it is one repeated number, so it is equal only by chance"
+                )
     if saved:
         report.note(f"That saves {saved:,} bytes.")
 
@@ -51,7 +53,7 @@ def _merge(keeper: ir.Value, copy: ir.Value, report: PassReport) -> bool:
 
 
 def _is_mergeable(value: ir.Value) -> bool:
-    """Each Q/DQ has its own scale and zero point, by which tools tell the pairs."""
+    """Excludes Q/DQ scales and zero points, among others, because tools identify each pair by its own ones."""
     quantizes = any(node.op_type in QUANTIZERS and index for node, index in value.uses())
     return (
         value.is_initializer()
@@ -61,7 +63,7 @@ def _is_mergeable(value: ir.Value) -> bool:
 
 
 def _equal(values: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:
-    """The groups of two or more with the same bytes. A weight alone in its shape is not read."""
+    """Yields each group of two or more weights with the same bytes. A weight with a unique shape is not read."""
     alike: dict[Hashable, list[ir.Value]] = defaultdict(list)
     for value in values:
         alike[stored(value).dtype, dims(stored(value))].append(value)
@@ -78,5 +80,5 @@ def _preference(value: ir.Value, main: ir.Graph) -> tuple[bool, ...]:
 
 
 def _is_copy(value: ir.Value, keeper: ir.Value) -> bool:
-    """Where the numbers say nothing: it is named as one, or both are mere constants of the graph."""
+    """Decides for weights of one repeated number: a copy is named like one, or neither is a learnt parameter."""
     return _COPY.sub("", value.name or "") == keeper.name or not (is_learnt(value) or is_learnt(keeper))

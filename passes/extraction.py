@@ -19,17 +19,17 @@ def extract(
 ) -> None:  # fmt: skip
     graph = model.graph
     tensors = tensors_by_name(graph)
-    starts, ends = ([_named(name, tensors, graph) for name in names] for names in (inputs, outputs))
-    if weights := [value.name for value in starts if is_constant(value)]:
+    new_inputs, new_outputs = ([_named(name, tensors, graph) for name in names] for names in (inputs, outputs))
+    if weights := [value.name for value in new_inputs if is_constant(value)]:
         raise SurgeryError(
             f"extract cannot make the constant {listing(map(repr, weights))} an input. Name an activation."
         )
     before = len(graph)
-    cut(graph, starts, ends or list(graph.outputs))
+    cut(graph, new_inputs, new_outputs or list(graph.outputs))
     names = [value.name for value in graph.inputs]
-    if idle := [name for name in inputs if name not in names]:
+    if unused := [name for name in inputs if name not in names]:
         raise SurgeryError(
-            f"No output of extract depends on its input {listing(map(repr, idle))}. Remove that, or name later outputs."
+            f"No output of extract depends on its input {listing(map(repr, unused))}. Remove it, or name later outputs."
         )
     if inputs and (others := [name for name in names if name not in inputs]):
         report.note(f"The outputs also depend on {listing(map(repr, others))}, which stays an input.")

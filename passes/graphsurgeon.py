@@ -1,4 +1,4 @@
-"""Taking a model through onnx-graphsurgeon and back, without losing what it drops."""
+"""Converts a model to onnx-graphsurgeon and back, and restores the metadata that the conversion drops."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def through_graphsurgeon(model: ir.Model, edit: Callable[[Any], Any]) -> None:
 
 
 def adopt(model: ir.Model, result: object) -> None:
-    """If a pass returned a new model, make its graph this model's. The metadata stays."""
+    """Gives `model` the graph of the model or graph that a pass returned, if it returned one. The metadata stays."""
     if isinstance(result, onnx.ModelProto):
         result = Snapshot.of(result).model()
     if isinstance(result, ir.Model) and result is not model:

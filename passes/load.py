@@ -33,11 +33,9 @@ def load_weights(
     problems = Problems()
     with contextlib.ExitStack() as stack:
         given = stack.enter_context(open_checkpoint(checkpoint, key))
-        base = (
-            None
-            if base_checkpoint is None
-            else stack.enter_context(open_checkpoint(base_checkpoint, key, lenient=True))
-        )
+        base = None
+        if base_checkpoint is not None:
+            base = stack.enter_context(open_checkpoint(base_checkpoint, key, lenient=True))
         new, base = given.renamed(rules.apply), base and base.renamed(rules.apply)
         problems.notes += given.notes
         problems.notes += [
@@ -45,17 +43,17 @@ def load_weights(
             for rule in rules.unused()
         ]
         with parted(model):
-            _refuse_lost_aliases(model)
+            _reject_lost_aliases(model)
             checkpoints = Checkpoints(new, base, ignore, problems)
             load = Load(model, checkpoints, problems, context.freezer or Freezer(), context.report)
             verbatim = {name for name, tensor in new.tensors.items() if given.tensors.get(name) is tensor}
             load.run(load.by_name(verbatim) if base is None else load.by_proof(epsilon, context.progress))
 
 
-def _refuse_lost_aliases(model: ir.Model) -> None:
+def _reject_lost_aliases(model: ir.Model) -> None:
     provenances = map(provenance_or_own, weights(model.graph))
     if merged := [name for provenance in provenances if not provenance.frozen for name in provenance.aliases]:
         raise SurgeryError(
             f"dedupe-initializers merged {listing(map(repr, merged))} away, and the graph has changed since, so "
-            "they cannot be parted again. Load the checkpoint into the exported model."
+            "they cannot be separated again. Load the checkpoint into the exported model."
         )

@@ -10,7 +10,7 @@ from surgery.report import PassReport
 
 
 def convert_opset(model: ir.Model, opset: int, report: PassReport) -> bool:
-    """Bring the model to an opset. If that fails it stays as it was, and the report says why."""
+    """Converts the model to an opset, and returns whether that worked. If not, the report says why."""
     old = model.opset_imports[""]
     if old == opset:
         return True

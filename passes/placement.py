@@ -35,11 +35,11 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
 
     found = predict(model, context.target, profitable_policy(context, on_dla))
     if found.partition.overruled:
-        report.note("Islands with little work stay on the DLA, as max_gpu_nodes leaves no room for them on the GPU.")
+        report.note("Small DLA subgraphs stay on the DLA, because moving them to the GPU would exceed max_gpu_nodes.")
     report.changed("sent an island to the GPU", len(found.partition.moved))  # a key of the manifest's `changes`
     moved = {node: why for subgraph, why in found.partition.moved for node in found.own(subgraph.nodes)}
-    # The other nodes of a spelled-out op are only predicted to be on the GPU, so they are constrained to it too.
-    moved_ops = {whole: why for node, why in moved.items() if (whole := EXPANDED_FROM.get(node))}
+    # The other nodes of a decomposed op are only predicted to run on the GPU, so they get the constraint too.
+    moved_ops = {op_name: why for node, why in moved.items() if (op_name := EXPANDED_FROM.get(node))}
     off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.is_due_to(Code.FOLDED)}
     for node, place in off.items():
         why = KEEP_ON_GPU.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
@@ -48,4 +48,4 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
         outcome = "stays on the GPU" if dla.gpu_fallback else "stays off the DLA"
         report.declined(place.name, outcome, why or place.reason or "")
     if missed := [label(node) for node in off if node in wanted and node not in chosen]:
-        report.note(f"'dla' names {listing(missed, 3)}, which the DLA cannot take.")
+        report.note(f"'dla' names {listing(missed, 3)}, which the DLA does not support.")

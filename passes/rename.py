@@ -49,9 +49,8 @@ def rename_initializers(
     for unused in (*rules.unused(), *mapped.unused()):
         hint = f" {suggest(unused, old_names.values())}" if unused in exact else ""
         report.note(f"The rule for '{unused}' matches no initializer.{hint}")
-    if separator is not None and not any(
-        re.search(r"[./]", name) for name in (*old_names.values(), *restored.values())
-    ):
+    all_names = (*old_names.values(), *restored.values())
+    if separator is not None and not any(re.search(r"[./]", name) for name in all_names):
         report.note("The separator changes no name: none has a '.' or a '/'. Use 'regex' for another character.")
 
 
@@ -66,7 +65,7 @@ def _rename(model: ir.Model, renames: Mapping[ir.Value, str]) -> None:
                 f"would all be named '{name}'. Give one of them another name in 'map'."
             )
     held = {graph: list(graph.initializers.values()) for graph in graphs(model.graph)}
-    for graph in held:  # all out, then all in: a new name may be another's old one
+    for graph in held:  # remove all, then add all, because a new name may be another weight's old name
         graph.initializers.clear()
     for value, name in renames.items():
         touch(value)
@@ -77,7 +76,7 @@ def _rename(model: ir.Model, renames: Mapping[ir.Value, str]) -> None:
 
 
 def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassReport) -> dict[ir.Value, str]:
-    """The names that the numbers prove. Only a weight that is its tensor, transposed or not, gets the very name."""
+    """Returns names for the weights that match checkpoint tensors. A derived weight's name also gets a suffix."""
     proved: dict[ir.Value, Recipe] = {}
     matches = match_weights(present, checkpoint, pair_weights(present, checkpoint.tensors)[0])
     for value, match in matches.items():
@@ -87,23 +86,20 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
                 if len(own_uses(bias)) == len(layers_of(value)):
                     proved[bias] = recipe.shift
         elif match.recipes and (match.is_proved or is_learnt(value)):
-            why = "it is ambiguous" if match.is_proved else "one number throughout is ambiguous"
+            why = "it is ambiguous" if match.is_proved else "one repeated number is ambiguous"
             report.declined(value.name or "", "is not restored", f"{why}: it may be {choices(match.recipes)}")
         elif is_learnt(value):
             report.declined(value.name or "", "is not restored", f"nothing in {checkpoint.path.name} gives its numbers")
 
     names: dict[str, ir.Value] = {}
-    for value in sorted(
-        proved, key=lambda each: (each not in matches or not matches[each].named, _is_turned(proved[each]))
-    ):
+    for value in sorted(proved, key=lambda v: (v not in matches or not matches[v].named, _is_transposed(proved[v]))):
         recipe = proved[value]
         provenance = provenance_or_own(value)
         changed = (provenance.sources, provenance.form) != (recipe.sources, recipe.form)
-        PROVENANCE.set(
-            value, replace(provenance, sources=recipe.sources, form=recipe.form, fresh=provenance.fresh or changed)
-        )
+        fresh = provenance.fresh or changed
+        PROVENANCE.set(value, replace(provenance, sources=recipe.sources, form=recipe.form, fresh=fresh))
         name = recipe.sources[0] + ("" if isinstance(recipe, Arranged) else f".{recipe.form}")
-        name += ".transposed" if name in names and _is_turned(recipe) else ""
+        name += ".transposed" if name in names and _is_transposed(recipe) else ""
         if names.setdefault(name, value) is not value:
             report.declined(value.name or "", "is not restored", f"'{names[name].name}' is made of the same tensor")
     report.changed("found in the checkpoint", len(proved))
@@ -112,5 +108,5 @@ def _restored(present: Sequence[ir.Value], checkpoint: Checkpoint, report: PassR
     return {value: name for name, value in names.items()}
 
 
-def _is_turned(recipe: Recipe) -> bool:
+def _is_transposed(recipe: Recipe) -> bool:
     return isinstance(recipe, Arranged) and recipe.is_transposed

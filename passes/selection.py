@@ -1,4 +1,4 @@
-"""Choosing nodes by the user's patterns."""
+"""Selects nodes by the user's name patterns."""
 
 from __future__ import annotations
 
@@ -14,20 +14,19 @@ from surgery.report import PassReport
 
 
 def is_named(node: ir.Node, patterns: Iterable[str]) -> bool:
-    """Whether a pattern matches the node's name, or that of the node that it was rewritten from."""
+    """Returns whether a pattern matches the node's name, or the name of a node that it was rewritten from."""
     return any(matches(name, each) for each in patterns for name in (node.name, *former_names(node)))
 
 
 def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport) -> dict[ir.Node, str]:
-    """The nodes whose names match, each with its pattern. A pattern that matches nothing gets a note."""
+    """Returns the nodes whose names match, each with its pattern. A pattern that matches nothing gets a note."""
     nodes = list(nodes)
     chosen: dict[ir.Node, str] = {}
     for pattern in patterns:
         found = [node for node in nodes if is_named(node, [pattern])]
         if not found:
-            report.note(
-                f"The pattern '{pattern}' matches no node. {suggest(pattern, (node.name or '' for node in nodes))}"
-            )
+            names = (node.name or "" for node in nodes)
+            report.note(f"The pattern '{pattern}' matches no node. {suggest(pattern, names)}")
         chosen = dict.fromkeys(found, pattern) | chosen
     return chosen
 

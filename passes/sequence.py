@@ -1,4 +1,4 @@
-"""What a sequence of passes implies as a whole: its order, its precision and its device patterns."""
+"""Answers questions about a whole sequence of passes: its order, its precision and its device patterns."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from surgery.passes.base import Pass
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Legalize, PlaceLayers, Simplify, StripQdq
 from surgery.passes.weight_passes import LoadWeights, RenameInitializers
 
-_AFTER_PLACEMENT = (RenameInitializers, LoadWeights, Legalize)  # the second has an objection of its own
+_AFTER_PLACEMENT = (RenameInitializers, LoadWeights, Legalize)  # load-weights has its own order check
 
 
 def coordinated(passes: Sequence[Pass]) -> list[Pass]:
-    """The same passes, with each `simplify` told to leave whole the ops that a later `approximate` knows best."""
+    """Returns the passes with `keep_fused` set on each `simplify` before an `approximate`, which prefers fused ops."""
     last = max((index for index, each in enumerate(passes) if isinstance(each, Approximate)), default=0)
     return [
         each.model_copy(update={"keep_fused": True}) if isinstance(each, Simplify) and index < last else each
@@ -22,7 +22,7 @@ def coordinated(passes: Sequence[Pass]) -> list[Pass]:
 
 
 def sets_a_precision(passes: Sequence[Pass]) -> bool:
-    """Whether these passes choose types or scales for TensorRT, unlike those of `--precision keep`."""
+    """Returns whether these passes choose types or scales for TensorRT. Those of `--precision keep` do not."""
     return any(
         isinstance(each, (Calibrate, StripQdq)) or (isinstance(each, ConvertDtype) and each.to != "keep")
         for each in passes
@@ -34,22 +34,17 @@ def places_layers(passes: Sequence[Pass]) -> bool:
 
 
 def device_patterns(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Patterns for the nodes that these passes keep off the DLA, and for those that they keep on it."""
+    """Returns the patterns for the nodes that these passes keep off the DLA, and for those that they keep on it."""
     placements = [each for each in passes if isinstance(each, PlaceLayers)]
     conversions = [each for each in passes if isinstance(each, ConvertDtype) and each.to != "fp32"]
     conversions = [each for each in conversions if each.to != "keep" or each.keep_fp32][-1:]
-    off = [
-        *(each.gpu for each in placements),
-        *(("*",) if each.to == "bf16" else each.keep_fp32 for each in conversions),
-    ]
+    off = [each.gpu for each in placements] + [("*",) if each.to == "bf16" else each.keep_fp32 for each in conversions]
     return sum(off, ()), sum((each.dla for each in placements), ())
 
 
 def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
-    """Why a pass cannot stand where it does, if it cannot."""
+    """Returns an error message if the pass cannot follow the earlier ones, and None if it can."""
     if places_layers(earlier) and not isinstance(step, _AFTER_PLACEMENT):
-        return (
-            f"{step.title()} comes after place-layers, whose placement it would outdate. Move place-layers to the end."
-        )
+        return f"{step.title()} comes after place-layers and would invalidate it. Move place-layers to the end."
     order_error = step.order_error(earlier, target)
     return order_error and f"{step.title()} cannot run here. {order_error}"

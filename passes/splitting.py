@@ -1,4 +1,4 @@
-"""A model as a chain of parts: one for each predicted DLA loadable, and what the GPU does between them."""
+"""Splits a model into a chain of parts: one for each DLA subgraph, and one for each run of GPU nodes between them."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from surgery.passes.prediction import fold_constants, has_foldable_nodes
 
 
 def split_model(model: ir.Model, target: Target) -> list[Part]:
-    """Returns the parts in running order. Each reads, by name, the model's inputs and the outputs of earlier parts."""
+    """Returns the parts in execution order. Each reads, by name, the model's inputs and earlier parts' outputs."""
     whole = model
-    if target.dla is not None and has_foldable_nodes(model):  # a loadable by itself has no GPU to compute them on
+    if target.dla is not None and has_foldable_nodes(model):  # a standalone loadable has no GPU to compute them on
         fold_constants(model := model.clone())
     graph, subgraphs = model.graph, partition(model, target, Policy(Mode.STANDALONE)).in_running_order()
     inputs = [_inputs_of(each, graph) for each in subgraphs]
@@ -33,7 +33,7 @@ def split_model(model: ir.Model, target: Target) -> list[Part]:
 
 
 def _inputs_of(subgraph: Subgraph, graph: ir.Graph) -> list[ir.Value]:
-    """The tensors inside the body of an If or a Loop belong to another graph, and are not inputs."""
+    """Returns a subgraph's inputs. Tensors inside the body of an If or a Loop do not count."""
     inside, read = set(subgraph.nodes), (value for node in subgraph.nodes for value in live_reads(node))
     return [value for value in read if value.graph is graph and value.producer() not in inside]
 

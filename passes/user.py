@@ -1,4 +1,4 @@
-"""Users' own passes: finding them in a file or module, and giving each kind the `Pass` interface."""
+"""Finds a user's own pass in a file or module, and wraps each supported kind in the `Pass` interface."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class GraphSurgeonPass(Pass):
 
 
 def find_pass(reference: str, folder: Path) -> type[Pass]:
-    """The kind of pass that `file.py:Name` or `module:Name` names. Files are found from `folder`."""
+    """Returns the pass class that `file.py:Name` or `module:Name` names. Files are relative to `folder`."""
     thing, name = find_code(reference, folder, "pass")
     return type(thing) if isinstance(thing, Pass) else _kind_of(thing, name, None)
 
@@ -45,7 +45,7 @@ def load_pass(reference: str, options: Mapping[str, Any], folder: Path) -> Pass:
 
 
 def as_pass(thing: Any, options: Mapping[str, Any], name: str) -> Pass:
-    """A `Pass` from a subclass of it, an onnx-ir pass, a class with `run` or `__call__`, or a function."""
+    """Returns a `Pass` made from a subclass of it, an onnx-ir pass, a class with `run` or `__call__`, or a function."""
     if isinstance(thing, Pass):
         _check_effect(thing.effect, name)
         return as_pass(type(thing), {**dict(thing), **options}, name) if options else thing
@@ -54,7 +54,7 @@ def as_pass(thing: Any, options: Mapping[str, Any], name: str) -> Pass:
 
 
 def _kind_of(thing: Any, name: str, effect: Any) -> type[Pass]:
-    """A `Pass` class whose fields are the thing's parameters. An `effect` overrides the thing's own."""
+    """Returns a `Pass` class whose fields are the parameters of `thing`. A given `effect` overrides its own."""
     effect = effect or getattr(thing, "effect", "exact")
     _check_effect(effect, name)
     if isinstance(thing, type) and issubclass(thing, Pass):
@@ -115,7 +115,7 @@ def _entry(thing: Any) -> Callable[..., Any]:
 
 
 def _argument_kind(call: Callable[..., Any]) -> str:
-    """What the first parameter wants: by its annotation, or else by its name."""
+    """Returns which kind of object the first parameter expects, from its annotation or else from its name."""
     first = next(iter(inspect.signature(call).parameters.values()))
     annotation = first.annotation
     if isinstance(annotation, str):
@@ -133,13 +133,11 @@ def _field(parameter: inspect.Parameter) -> Any:
     required = parameter.default is parameter.empty
     annotation = parameter.annotation if parameter.annotation is not parameter.empty else type(parameter.default)
     kind = _SCALARS.get(annotation, Any)
-    return (Any if kind is int and parameter.annotation is parameter.empty else kind), (
-        ... if required else parameter.default
-    )
+    is_guessed_int = kind is int and parameter.annotation is parameter.empty
+    return Any if is_guessed_int else kind, ... if required else parameter.default
 
 
 def _check_effect(effect: object, name: str) -> None:
     if effect not in get_args(Effect):
-        raise OptionError(
-            [(("effect",), f"The effect of {name} cannot be {effect!r}. {suggest(str(effect), get_args(Effect))}")]
-        )
+        message = f"The effect of {name} cannot be {effect!r}. {suggest(str(effect), get_args(Effect))}"
+        raise OptionError([(("effect",), message)])

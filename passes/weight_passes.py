@@ -1,4 +1,4 @@
-"""The records of the passes that leave a model's weights raw. Each imports its code only to run."""
+"""The passes that keep a model's weights as they were exported. Each imports its implementation when it runs."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ FROM_THE_SOURCE = "Load the checkpoint into its source, the exported model, and 
 
 
 class NamingPass(Pass):
-    """What has rules for names, and may read checkpoints."""
+    """The base class of the passes that have renaming rules and may read checkpoints."""
 
     strip_prefix: Texts = ()
-    """One prefix or several, each stripped however often it repeats."""
+    """One or more prefixes to remove from names. A prefix that repeats is removed every time."""
     map: dict[str, str] = Field(default_factory=dict)
-    """Old names and their new ones."""
+    """A mapping from old names to new names."""
     regex: dict[str, str] = Field(default_factory=dict)
     r"""Regular expressions and their replacements, applied in order; \1 is the first group."""
     key: str | None = None
-    """Which weights to take from a checkpoint that holds several sets, such as ema_state_dict."""
+    """The set of weights to take from a checkpoint that holds several, such as ema_state_dict."""
 
     @field_validator("strip_prefix")
     @classmethod
@@ -54,7 +54,7 @@ class NamingPass(Pass):
 
     @property
     def files(self) -> dict[str, str]:
-        """The checkpoints that it reads, by option."""
+        """The paths of the checkpoints that the pass reads, by option name."""
         return {option: path for option, path in self if option in ("checkpoint", "base") and path is not None}
 
     def found_from(self, folder: Path) -> NamingPass:
@@ -64,27 +64,28 @@ class NamingPass(Pass):
 
 @builtin
 class RenameInitializers(NamingPass):
-    """Rename weights, by rules or back to a checkpoint's names.
+    """Rename weights by rules, or restore their names from a checkpoint.
 
-    A name listed in `map` takes that new name. Any other first takes the name of the tensor in
-    `checkpoint` that has its numbers, then loses its prefixes, goes through each regular expression,
-    and gets the separator. Two tensors ending up with one name is an error.
+    A weight that is listed in `map` gets the name given there. Every other name goes through four steps: it
+    becomes the name of the tensor in `checkpoint` that has the same values, its prefixes are stripped, each
+    regular expression is applied, and its parts are joined with `separator`. It is an error if two tensors
+    end up with the same name.
     """
 
     pass_name: ClassVar[str] = "rename-initializers"
     renames_weights: ClassVar[bool] = True
 
     checkpoint: PathText | None = None
-    """The checkpoint that the model was exported from. Transposed and folded weights are found too."""
+    """The checkpoint that the model was exported from. Transposed and folded weights are matched too."""
     separator: Annotated[str, Field(min_length=1)] | None = None
-    """What to put between the parts of a name, in the place of each '.' and '/'."""
+    """The text that replaces each '.' and '/' between the parts of a name."""
 
     @model_validator(mode="after")
     def _has_a_rule(self) -> RenameInitializers:
         if not (self.strip_prefix or self.map or self.regex or self.checkpoint or self.separator):
             raise ValueError("there is no rule. Give strip_prefix, map, regex, checkpoint or separator")
         if self.key is not None and self.checkpoint is None:
-            raise ValueError("key is a part of a checkpoint. Name that with 'checkpoint'")
+            raise ValueError("key selects a part of a checkpoint. Give 'checkpoint' too")
         return self
 
     def run(self, model: ir.Model, context: Context) -> None:
@@ -98,9 +99,10 @@ class RenameInitializers(NamingPass):
 class DedupeInitializers(Pass):
     """Merge the copies that exporters make of one parameter.
 
-    Weights with the same bytes become one, which keeps the other names as aliases and knows who read
-    each. A load parts them again if the new checkpoint tells them apart. Parameters that are only
-    both zeros or both ones are no copies, and stay apart.
+    Weights with identical bytes become one weight, which records the other names as aliases, together with
+    the consumers of each. `load-weights` separates them again if they differ in the new checkpoint.
+    Parameters that are equal only because both are all zeros or all ones are not copies, and are not
+    merged.
     """
 
     pass_name: ClassVar[str] = "dedupe-initializers"
@@ -120,12 +122,13 @@ _Epsilons = Annotated[
 
 @builtin
 class LoadWeights(NamingPass):
-    """Put a new checkpoint into an exported model.
+    """Load a new checkpoint into an exported model.
 
-    Every tensor on both sides must be matched, or ignored on purpose. With `base`, whatever the
-    exporter folded, transposed or rearranged is first reproduced from that, and then derived anew.
-    Without it, only raw weights load. `strip_prefix`, `map` and `regex` rename the checkpoints'
-    tensors. The passes after it are verified against the loaded model.
+    Every tensor of the checkpoint and every weight of the model must be matched, or listed in `ignore`.
+    With `base`, each weight that the exporter folded, transposed or rearranged is first reproduced from the
+    base checkpoint, and then derived from the new checkpoint in the same way. Without `base`, only weights
+    that the exporter left unchanged can be loaded. `strip_prefix`, `map` and `regex` rename the tensors of
+    both checkpoints. Later passes are verified against the model with the new weights.
     """
 
     pass_name: ClassVar[str] = "load-weights"
@@ -133,18 +136,18 @@ class LoadWeights(NamingPass):
     effect: ClassVar[Effect] = "changes"
 
     checkpoint: PathText
-    """The new weights: safetensors, .npz or a PyTorch file. No code in it is run."""
+    """The new weights, as a safetensors, .npz or PyTorch file. No code in the file is run."""
     base: PathText | None = None
     """The checkpoint that the model was exported from."""
     ignore: Texts = ()
-    """Patterns for tensors not to load, and for weights that keep their numbers."""
+    """Name patterns for checkpoint tensors to skip, and for model weights that keep their current values."""
     epsilon: _Epsilons = ()
-    """That of the folded BatchNorms, one or several, where the base leaves it open."""
+    """The epsilon of the folded BatchNorms, as one value or several. Give it if `base` does not determine it."""
 
     @model_validator(mode="after")
     def _epsilon_is_used(self) -> LoadWeights:
         if self.epsilon and self.base is None:
-            raise ValueError("epsilon is for folding, which must be proved first. Give 'base' too")
+            raise ValueError("epsilon applies to folded BatchNorms, which need the base checkpoint. Give 'base' too")
         return self
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
@@ -163,7 +166,7 @@ class LoadWeights(NamingPass):
 
 
 def transforming(passes: Iterable[str]) -> list[str]:
-    """Those of these passes after which a model may no longer hold its weights as the exporter did."""
+    """Returns the passes, among those named, that may change weights from how the exporter stored them."""
     raw = (RenameInitializers.pass_name, DedupeInitializers.pass_name, LoadWeights.pass_name)
     return [name for name in passes if name not in raw]
 

@@ -1,7 +1,7 @@
-"""The legalize pass, which rewrites nodes that the target's TensorRT would misread or refuse.
+"""The legalize pass, which rewrites nodes that the target's TensorRT would misread or reject.
 
-`simplify` applies the same rules, so that later passes measure and lower what they make. The manager runs this pass
-after all the others if anything is left, as FP16 types and pins exist only by then.
+`simplify` applies the same rules early, so that later passes measure and lower the nodes that the rules create. The
+pass manager runs this pass last if anything is left to do, because FP16 types and constraints exist only by then.
 """
 
 from __future__ import annotations
@@ -40,12 +40,12 @@ _BF16_OPSET = 22  # the first in which Conv takes BF16
 _OLD_GRID_OPSET = 19  # the last that calls GridSample's cubic mode 'bicubic'
 _DEFINITIONS = [*norms.RULES, *definitions.RULES, *sequences.RULES, resolved_a_cast_like, written_as_its_function]
 _APPROXIMABLE = ("Gelu", "GroupNormalization", "LayerNormalization", "Mish", "RMSNormalization")
-_LATE = [norms.given_fp32_parameters, put_time_first, settled_a_ceil_mode, *quantizers.SPELLINGS]
+_LATE = [norms.given_fp32_parameters, put_time_first, settled_a_ceil_mode, *quantizers.EXPLICIT_DEFAULTS]
 _SPLIT = frozenset(op_type for each in layers.RULES for op_type in each.op_types)
 
 
 def last_opset(model: ir.Model, target: Target) -> int:
-    """The newest opset in which the target reads this model rightly."""
+    """Returns the newest opset in which the target parses this model correctly."""
     last, opset = target.max_opset, model.opset_imports[""]
     for node in walk(model.graph) if opset > _OLD_GRID_OPSET else ():
         if opset >= _BF16_OPSET and any(value.dtype == ir.DataType.BFLOAT16 for value in node.outputs):
@@ -56,7 +56,7 @@ def last_opset(model: ir.Model, target: Target) -> int:
 
 
 def rules(model: ir.Model, target: Target, *, keep_fused: bool = False) -> list[Rule]:
-    """The rules that are right whatever passes follow. Each leaves a node alone that the target takes as it is."""
+    """Returns the rules that are valid whatever passes follow. They skip nodes that the target accepts as they are."""
     last, opsets = last_opset(model, target), model.opset_imports
 
     def has_a_problem(node: ir.Node) -> bool:
@@ -70,9 +70,9 @@ def rules(model: ir.Model, target: Target, *, keep_fused: bool = False) -> list[
             return False  # with no schema, it is a plugin op that only has the name of a later standard one
         return (first_opset(node.op_type) or 0) > last or has_a_problem(node)
 
-    respellings = [*attributes.RULES, replace(layers.split_a_norm, op_types=("MeanVarianceNormalization",))]
+    by_attribute = [*attributes.RULES, replace(layers.split_a_norm, op_types=("MeanVarianceNormalization",))]
     every = [
-        *_only(respellings, lambda node: changed_after_the_last_opset(node) or has_a_problem(node)),
+        *_only(by_attribute, lambda node: changed_after_the_last_opset(node) or has_a_problem(node)),
         *_only(_DEFINITIONS, needs_a_definition),
         *runtime.RULES,
         *uint8.RULES,
@@ -82,16 +82,16 @@ def rules(model: ir.Model, target: Target, *, keep_fused: bool = False) -> list[
 
 
 def lower_opset(model: ir.Model, target: Target, report: PassReport) -> None:
-    """To be called once `rules` have removed what the older opset lacks."""
+    """Lowers the opset for the target. Call it after `rules` have removed what the older opset lacks."""
     convert_opset(model, min(model.opset_imports[""], last_opset(model, target)), report)
     if not any(node.domain == runtime.DOMAIN for node in walk(model.graph)):
         model.opset_imports.pop(runtime.DOMAIN, None)
 
 
 def has_work(model: ir.Model, context: Context, *, keep_qdq: bool) -> bool:
-    """Whether `legalize` would change the model. For most models a look at each node tells that it would not."""
+    """Returns whether `legalize` would change the model. Most models are ruled out without a trial rewrite."""
     target, needs_splitting = context.target, _splitting_test(model, context.target)
-    if model.functions or model.opset_imports[""] > last_opset(model, target) or _unpinned(model, context):
+    if model.functions or model.opset_imports[""] > last_opset(model, target) or _unconstrained_parts(model, context):
         return True
     if any(node.op_type in _SPLIT and needs_splitting(node) for node in walk(model.graph)):
         return True
@@ -105,23 +105,23 @@ def legalize(model: ir.Model, context: Context, *, keep_qdq: bool) -> None:
     report.changed("inlined a function", inline_functions(model))
     report.changed("named a node", name_nodes(model))
     _rewrite(model, context, keep_qdq=keep_qdq)
-    for node in _unpinned(model, context):
+    for node in _unconstrained_parts(model, context):
         KEEP_FP32.set(node, Reason(Code.NEEDS_FP32, "TensorRT computes the op that it is a part of in FP32"))
         report.changed("pinned a node to FP32")
     lower_opset(model, context.target, report)
 
 
 def split_ahead_of_placement(model: ir.Model, context: Context) -> None:
-    """Split each Gemm that placement is going to pin, such as the classifier of a transformer.
+    """Splits each Gemm that place-layers will keep on the GPU, such as the classifier of a transformer.
 
-    `legalize` would do the same at the end, but there it costs three more runs of the model to verify.
+    `legalize` would do the same at the end, but verifying it there costs three more runs of the model.
     """
     gemms = {node for node in model.graph if is_op(node, "Gemm") and layers.is_several_layers(node, context.target)}
     if not gemms or not context.placement_follows:
         return
     found = predict(model, context.target, profitable_policy(context, context.on_dla))
-    pinned = {node for subgraph, _ in found.partition.moved for node in found.own(subgraph.nodes)}
-    rewrite(model, _only([_remembering_names(layers.split_a_gemm)], (gemms & pinned).__contains__), context.report)
+    on_gpu = {node for subgraph, _ in found.partition.moved for node in found.own(subgraph.nodes)}
+    rewrite(model, _only([_remembering_names(layers.split_a_gemm)], (gemms & on_gpu).__contains__), context.report)
 
 
 def _rewrite(model: ir.Model, context: Context, *, keep_qdq: bool) -> int:
@@ -139,7 +139,7 @@ def _rewrite(model: ir.Model, context: Context, *, keep_qdq: bool) -> int:
         *_only(layers.RULES, _splitting_test(model, target)),
     ]
     made = rewrite(model, every, context.report, progress=context.progress)
-    # This form is right but slow, so it is only for a model that would otherwise build, and be wrong.
+    # This rewrite is exact but slow, so it is used only if the model would otherwise build and give wrong results.
     if all(problem.kind != "rejected" for problem in find_problems(model, target).values()):
         made += rewrite(model, [quantizers.shifted_uint8_into_int8], context.report)
     return dead + made
@@ -158,12 +158,12 @@ def _splitting_test(model: ir.Model, target: Target) -> Callable[[ir.Node], bool
 
 
 def _may_be_a_parameter(node: ir.Node) -> bool:
-    """Axes, sizes and places must be constants for many rules. Weights are left as the user's passes left them."""
+    """Selects integer nodes to fold: many rules need constant axes, sizes and indices. Float weights stay unfolded."""
     return node.op_type != "Constant" and all(value.dtype not in FLOATS for value in node.outputs)
 
 
 def _remembering_names(each: Rule) -> Rule:
-    """The user's patterns for a node go on matching all the nodes that replace it."""
+    """Wraps a rule so that the user's name patterns for a node also match the nodes that replace it."""
 
     def apply(b: Builder, node: ir.Node) -> Replacement:
         replacement = each.apply(b, node)
@@ -181,7 +181,7 @@ def _only(some: Iterable[Rule], condition: Callable[[ir.Node], bool]) -> list[Ru
     return list(map(guarded, some))
 
 
-def _unpinned(model: ir.Model, context: Context) -> list[ir.Node]:
-    """The parts of spelled-out normalizations that are still FP32, and that a weakly typed build would run in FP16."""
-    marked = () if context.target.strongly_typed else filter(is_part_of_fp32_op, model.graph)
-    return [node for node in marked if node.outputs[0].dtype == ir.DataType.FLOAT and not KEEP_FP32.get(node)]
+def _unconstrained_parts(model: ir.Model, context: Context) -> list[ir.Node]:
+    """Returns the FP32 parts of decomposed normalizations that a weakly typed build would still run in FP16."""
+    parts = () if context.target.strongly_typed else filter(is_part_of_fp32_op, model.graph)
+    return [node for node in parts if node.outputs[0].dtype == ir.DataType.FLOAT and not KEEP_FP32.get(node)]

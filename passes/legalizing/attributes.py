@@ -1,4 +1,4 @@
-"""The same op in another spelling, without the attribute, input or output that a parser or an older opset lacks."""
+"""Rewrites a node as the same op without an attribute, input or output that a parser or an older opset lacks."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.opsets import REDUCTIONS
 from surgery.graph.rewrite import Builder, known, need, rule
 from surgery.graph.shapes import rank_of, static_shape
-from surgery.passes.legalizing.spelling import END, cast, ints, known_rank, shape_of, size_of, sliced, with_axes
+from surgery.passes.legalizing.helpers import END, cast, ints, known_rank, shape_of, size_of, sliced, with_axes
 
 _KEEP_A_LONE_ELEMENT = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 
 
 def without(node: ir.Node, *names: str) -> dict[str, Any]:
-    """The node's other attributes."""
+    """Returns the node's attributes, except the named ones."""
     return {name: attr for name, attr in node.attributes.items() if name not in names}
 
 
-def _picked(b: Builder, first: ir.Value, second: ir.Value, places: list[int]) -> ir.Value:
-    """These elements of the two vectors joined, as a constant if they are constants."""
+def _picked(b: Builder, first: ir.Value, second: ir.Value, indices: list[int]) -> ir.Value:
+    """Builds Concat(first, second)[indices], as a constant if both vectors are constants."""
     one, other = array_of(first), array_of(second)
     if one is not None and other is not None:
-        return b.constant(np.concatenate([one, other])[places])
-    return b.Gather(b.Concat(first, second, axis=0), ints(*places), axis=0)
+        return b.constant(np.concatenate([one, other])[indices])
+    return b.Gather(b.Concat(first, second, axis=0), ints(*indices), axis=0)
 
 
 @rule("Split")
@@ -64,8 +64,8 @@ def listed_every_axis_of_a_pad(b: Builder, node: ir.Node) -> ir.Value | None:
     x = operand(node)
     rank = known_rank(x)
     axes = [axis % rank for axis in known(ints_of(node.inputs[3]), "its axes are computed")]
-    places = [side * len(axes) + axes.index(a) if a in axes else 2 * len(axes) for side in (0, 1) for a in range(rank)]
-    return b.Pad(x, _picked(b, operand(node, 1), b.constant(ints(0)), places), node.inputs[2], **node.attributes)
+    indices = [side * len(axes) + axes.index(a) if a in axes else 2 * len(axes) for side in (0, 1) for a in range(rank)]
+    return b.Pad(x, _picked(b, operand(node, 1), b.constant(ints(0)), indices), node.inputs[2], **node.attributes)
 
 
 @rule("Pad")
@@ -78,12 +78,9 @@ def wrapped_by_slices(b: Builder, node: ir.Node) -> ir.Value | None:
         if before or after:
             size = known(size_of(operand(node), axis), "the size of a padded axis is not static")
             need(0 <= min(before, after) <= max(before, after) <= size, "it crops, or wraps around more than once")
-            pieces = [
-                *[sliced(b, y, axis, size - before)] * bool(before),
-                y,
-                *[sliced(b, y, axis, 0, after)] * bool(after),
-            ]
-            y = b.Concat(*pieces, axis=axis)
+            head = [sliced(b, y, axis, size - before)] if before else []
+            tail = [sliced(b, y, axis, 0, after)] if after else []
+            y = b.Concat(*head, y, *tail, axis=axis)
     return y
 
 
@@ -108,11 +105,10 @@ def listed_every_axis_of_a_resize(b: Builder, node: ir.Node) -> ir.Value | None:
     axes = [axis % rank for axis in attribute(node, "axes", range(rank))]
     if index == 2 or policy == "stretch":
         kept = b.constant(np.ones(rank, np.float32)) if index == 2 else shape_of(b, x)
-        places = [rank + axes.index(axis) if axis in axes else axis for axis in range(rank)]
-        return _resized(b, node, index, _picked(b, kept, given, places), *dropped)
-    shape = np.array(
-        known(static_shape(x), "it keeps the aspect ratio of an input whose size is not static"), np.float32
-    )
+        indices = [rank + axes.index(axis) if axis in axes else axis for axis in range(rank)]
+        return _resized(b, node, index, _picked(b, kept, given, indices), *dropped)
+    static = known(static_shape(x), "it keeps the aspect ratio of an input whose size is not static")
+    shape = np.array(static, np.float32)
     ratios = known(array_of(given), "its sizes are computed").astype(np.float32) / shape[axes]
     scales = np.ones(rank, np.float32)
     scales[axes] = ratios.min() if policy == "not_larger" else ratios.max()
@@ -122,7 +118,7 @@ def listed_every_axis_of_a_resize(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rule("Resize")
 def dropped_an_idle_resize_option(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Antialiasing does nothing to a linear enlargement, and half_pixel_symmetric is half_pixel at whole sizes."""
+    """Drops antialias from a linear enlargement and half_pixel_symmetric at whole sizes, where they have no effect."""
     symmetric = attribute(node, "coordinate_transformation_mode") == "half_pixel_symmetric"
     if not (symmetric or attribute(node, "antialias")) or "axes" in node.attributes:
         return None
@@ -161,7 +157,7 @@ def reduced_truth_as_numbers(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rule("MaxPool", "LayerNormalization", "Attention")
 def dropped_unused_outputs(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The parser refuses a second output even if nothing reads it."""
+    """Drops the extra outputs that nothing consumes, because the parser rejects even those."""
     if len(node.outputs) == 1 or any(map(is_used, node.outputs[1:])) or len(node.inputs) > 4:
         return None
     return b.node(node.op_type, *node.inputs, **node.attributes)
@@ -169,17 +165,16 @@ def dropped_unused_outputs(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rule("GridSample", "ScatterND")
 def left_out_a_default(b: Builder, node: ir.Node) -> ir.Value | None:
-    """TensorRT 10 takes GridSample's mode=linear for nearest, and refuses ScatterND's reduction=none."""
+    """Drops GridSample's mode=linear, which TensorRT 10 reads as nearest, and ScatterND's rejected reduction=none."""
     name, default = ("mode", "linear") if is_op(node, "GridSample") else ("reduction", "none")
     return b.node(node.op_type, *node.inputs, **without(node, name)) if attribute(node, name) == default else None
 
 
 @rule("RoiAlign")
 def stated_a_sampling_ratio(b: Builder, node: ir.Node) -> ir.Value | None:
-    """TensorRT's default differs from ONNX's."""
-    return (
-        None if "sampling_ratio" in node.attributes else b.RoiAlign(*node.inputs, sampling_ratio=0, **node.attributes)
-    )
+    """Sets sampling_ratio to ONNX's default, because TensorRT's default differs."""
+    given = "sampling_ratio" in node.attributes
+    return None if given else b.RoiAlign(*node.inputs, sampling_ratio=0, **node.attributes)
 
 
 @rule("Einsum")

@@ -12,11 +12,11 @@ from surgery.graph.constants import FLOATS, is_constant
 from surgery.graph.nodes import attribute, is_op, is_used, operand, schema_of
 from surgery.graph.rewrite import Builder, MatchFailure, known, need, rule
 from surgery.graph.shapes import static_shape
-from surgery.passes.legalizing.spelling import cast, ints, type_of
+from surgery.passes.legalizing.helpers import cast, ints, type_of
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
 
-_SMALL = 64  # elements; shape arithmetic is computed at once, so that the shapes of later nodes are known
+_SMALL = 64  # elements; shape arithmetic is folded immediately, so that later nodes have known shapes
 
 
 @rule(
@@ -24,7 +24,7 @@ _SMALL = 64  # elements; shape arithmetic is computed at once, so that the shape
     "HannWindow", "Mish", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU", "Swish",
 )  # fmt: skip
 def written_as_its_function(b: Builder, node: ir.Node) -> list[ir.Value | None]:
-    """The op -> the body of its function."""
+    """Replaces the op with the body of its ONNX function."""
     if is_op(node, "Attention"):
         need(not any(map(is_used, node.outputs[3:])), "its scores are used, and runtimes mask those in different ways")
     schema = schema_of(node, b.opsets)
@@ -57,7 +57,7 @@ def _function(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> onnx.Fun
 
 
 def _attributes(proto: onnx.NodeProto, given: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:
-    """Those of a node in the body. Some refer to the attributes that the op was given."""
+    """Returns the attributes of a node in the function body, resolving references to the op's own attributes."""
     attributes = {}
     for each in proto.attribute:
         need(not each.HasField("g"), "its function has a subgraph")
@@ -85,10 +85,8 @@ def _node(
             return outputs
         node = b.nodes[-1]
     small = all((shape := static_shape(value)) is not None and math.prod(shape) <= _SMALL for value in outputs)
-    ours = (
-        value in b.constants or (is_constant(value) and value.dtype not in FLOATS) for value in node.inputs if value
-    )
-    if small and all(ours):
+    inputs_known = (v in b.constants or (is_constant(v) and v.dtype not in FLOATS) for v in node.inputs if v)
+    if small and all(inputs_known):
         try:
             return [None if tensor is None else b.constant(tensor) for tensor in evaluate(node, b.opsets)]
         except RunError:

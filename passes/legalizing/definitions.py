@@ -1,4 +1,4 @@
-"""Ops that a parser lacks or misreads, written in ops that every parser has."""
+"""Decomposes ops that a parser lacks or misreads into ops that every parser has."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, Array, array_of, ints_of, is_constant, scalar_of
 from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import Builder, known, need, rule
-from surgery.passes.legalizing.spelling import (
+from surgery.passes.legalizing.helpers import (
     cast,
     gelu,
     ints,
@@ -25,12 +25,12 @@ from surgery.passes.legalizing.spelling import (
     with_axes,
 )
 
-_LONGEST_TRANSFORM = 4096  # its matrix has the square of this many numbers
+_LONGEST_TRANSFORM = 4096  # samples; the transform's matrix has the square of this many elements
 
 
 @rule("Gelu")
 def spelled_out_a_gelu(b: Builder, node: ir.Node) -> ir.Value:
-    """Gelu(x) -> x / 2 * (1 + Erf(x / sqrt 2)), or its form with Tanh."""
+    """Gelu(x) -> x / 2 * (1 + Erf(x / sqrt 2)), or its Tanh variant."""
     return gelu(b, operand(node), by_tanh=attribute(node, "approximate") == "tanh")
 
 
@@ -56,7 +56,7 @@ def marked_the_largest(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def constant_axes(node: ir.Node) -> list[int]:
-    """The axes of a reduction. An empty list means all of them."""
+    """Returns the axes of a reduction. An empty list means all axes."""
     given = input_at(node, 1)
     need(given is None or is_constant(given), "its axes are computed")
     axes: list[int] = attribute(node, "axes", ints_of(given)) or []
@@ -65,7 +65,7 @@ def constant_axes(node: ir.Node) -> list[int]:
 
 
 def shifted_log_sum_exp(b: Builder, x: ir.Value, axes: Sequence[int]) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The largest element, x less that, and the logarithm of the summed exponentials of the difference."""
+    """Builds m = ReduceMax(x), x - m and Log(ReduceSum(Exp(x - m))), and returns all three."""
     dtype = type_of(x)
     bound = float(min(dtype.max, ir.DataType.FLOAT.max))  # an infinite shift would give NaN
     peak = b.Min(b.Max(reduced(b, "ReduceMax", x, axes), number(b, -bound, x)), number(b, bound, x))
@@ -95,11 +95,11 @@ def wrote_a_mean_as_a_sum(b: Builder, node: ir.Node) -> ir.Value:
 
 @rule("Compress")
 def gathered_by_a_constant_mask(b: Builder, node: ir.Node) -> ir.Value:
-    """Compress(x, constant) -> Gather(x, the places where that is true)."""
-    places = np.flatnonzero(known(array_of(node.inputs[1]), "its condition is computed")).astype(np.int64)
+    """Compress(x, constant mask) -> Gather(x, the indices where the mask is true)."""
+    indices = np.flatnonzero(known(array_of(node.inputs[1]), "its condition is computed")).astype(np.int64)
     if (axis := attribute(node, "axis")) is None:
-        return b.Gather(b.Reshape(operand(node), ints(-1)), places, axis=0)
-    return b.Gather(operand(node), places, axis=axis)
+        return b.Gather(b.Reshape(operand(node), ints(-1)), indices, axis=0)
+    return b.Gather(operand(node), indices, axis=axis)
 
 
 @rule("AffineGrid")
@@ -107,16 +107,16 @@ def wrote_a_grid_as_a_product(b: Builder, node: ir.Node) -> ir.Value:
     """AffineGrid(theta, constant size) -> MatMul(the coordinates of every position, theta transposed)."""
     theta, sizes = operand(node), known(ints_of(node.inputs[1]), "its size is computed")[2:]
     if attribute(node, "align_corners"):
-        sides = [np.linspace(-1, 1, size) for size in sizes]
+        coordinates = [np.linspace(-1, 1, size) for size in sizes]
     else:
-        sides = [(2 * np.arange(size) + 1) / size - 1 for size in sizes]
-    places = np.stack([*reversed(np.meshgrid(*sides, indexing="ij")), np.ones(sizes)], axis=-1)
-    rows = b.constant(places.reshape(1, -1, len(sizes) + 1), dtype=type_of(theta))
+        coordinates = [(2 * np.arange(size) + 1) / size - 1 for size in sizes]
+    grid = np.stack([*reversed(np.meshgrid(*coordinates, indexing="ij")), np.ones(sizes)], axis=-1)
+    rows = b.constant(grid.reshape(1, -1, len(sizes) + 1), dtype=type_of(theta))
     return b.Reshape(b.MatMul(rows, b.Transpose(theta, perm=[0, 2, 1])), ints(0, *sizes, len(sizes)))
 
 
 def _fourier(length: int, *, onesided: bool, inverse: bool = False) -> Array:
-    """The complex matrix of the transform, with a row for each sample and a column for each frequency."""
+    """Returns the complex matrix of the transform, with a row for each sample and a column for each frequency."""
     need(length <= _LONGEST_TRANSFORM, f"a transform of {length} samples is too long for a matrix")
     turns = np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length)) % length / length
     matrix: Array = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
@@ -124,7 +124,7 @@ def _fourier(length: int, *, onesided: bool, inverse: bool = False) -> Array:
 
 
 def _as_pairs(matrix: Array, parts: int) -> Array:
-    """The real matrix of a complex one. Its axes are the samples, their parts, and the interleaved results."""
+    """Returns a complex matrix as a real one, with the axes [sample, real or imaginary part, interleaved result]."""
     rows = np.stack([matrix, 1j * matrix][:parts], axis=1)
     return np.stack([rows.real, rows.imag], axis=-1).reshape(len(matrix), parts, -1)
 

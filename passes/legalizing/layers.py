@@ -1,4 +1,4 @@
-"""Writes a pinned node as nodes that are one TensorRT layer each, since a pin reaches only the layer with its name."""
+"""Splits a constrained node into single-layer nodes, since a constraint reaches only the layer with the node's name."""
 
 from __future__ import annotations
 
@@ -13,22 +13,21 @@ from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import Builder, need, rule
 from surgery.passes.legalizing.attributes import without
 from surgery.passes.legalizing.definitions import constant_axes, shifted_log_sum_exp, wrote_a_mean_as_a_sum
+from surgery.passes.legalizing.helpers import cast, in_fp32, known_rank, number, reduced, times, type_of, widened
 from surgery.passes.legalizing.norms import spelled_out_a_layer_normalization
-from surgery.passes.legalizing.spelling import cast, in_fp32, known_rank, number, reduced, times, type_of, widened
 
-# The parser gives the further layers of these the node's name and a counter, which differs from model to model.
+# The parser names the extra layers of these ops with the node's name and a counter that differs between models.
 _NUMBERED = ("HardSwish", "MeanVarianceNormalization", "Mish", "ReduceL1", "ReduceLogSum")
 _SQUARING = ("GlobalLpPool", "LpNormalization", "MeanVarianceNormalization", "ReduceL2")
 _VARIADIC = {"Sum": "Add", "Max": "Max", "Min": "Min"}
 
 
 def may_overflow_unseen(node: ir.Node, target: Target) -> bool:
-    """Whether TensorRT may square its input in FP16. No measurement of the graph's tensors shows those squares."""
+    """Returns whether TensorRT may square the input in FP16. The measured tensor ranges do not show those squares."""
     if not is_op(node, *_SQUARING) or attribute(node, "p", 2) == 1:
         return False
-    return operand(node).dtype == ir.DataType.FLOAT16 or (
-        operand(node).dtype == ir.DataType.FLOAT and not target.strongly_typed
-    )
+    dtype = operand(node).dtype
+    return dtype == ir.DataType.FLOAT16 or (dtype == ir.DataType.FLOAT and not target.strongly_typed)
 
 
 def is_several_layers(node: ir.Node, target: Target) -> bool:
@@ -71,11 +70,11 @@ def split_a_reduction(b: Builder, node: ir.Node) -> ir.Value:
 
 @rule("GlobalLpPool", "LpNormalization", "MeanVarianceNormalization")
 def split_a_norm(b: Builder, node: ir.Node) -> ir.Value:
-    """The norm over the spatial axes, a division by the norm along one axis, or one by the deviation."""
+    """Decomposes a norm over the spatial axes, or a division by the norm along one axis or by the deviation."""
     x, p = widened(b, operand(node)), attribute(node, "p", 2)
     if is_op(node, "GlobalLpPool"):
         y = _norm(b, x, p, list(range(2, known_rank(x))))
-    elif is_op(node, "LpNormalization"):  # a vector of zeros stays one
+    elif is_op(node, "LpNormalization"):  # a zero vector stays zero
         norm = _norm(b, x, p, [attribute(node, "axis", -1)])
         y = b.Div(x, b.Add(norm, cast(b, b.Equal(norm, number(b, 0, x)), type_of(x))))
     else:

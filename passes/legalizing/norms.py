@@ -1,4 +1,4 @@
-"""Normalizations in plainer ops. Their statistics are computed in FP32, as TensorRT's own layer computes them."""
+"""Decomposes normalizations into simpler ops. Statistics are computed in FP32, as in TensorRT's own layer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from surgery.graph.constants import derive, tensor_of
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand, uses_of
 from surgery.graph.rewrite import Builder, known, need, rule
-from surgery.passes.legalizing.spelling import (
+from surgery.passes.legalizing.helpers import (
     cast,
     in_fp32,
     ints,
@@ -29,7 +29,7 @@ _FLOAT = ir.DataType.FLOAT
 def standardized(
     b: Builder, x: ir.Value, axes: Sequence[int], epsilon: float, *, centred: bool = True
 ) -> tuple[ir.Value, ir.Value | None, ir.Value]:
-    """(x - mean) / deviation in the type of x, and the mean and the deviation in FP32."""
+    """Returns (x - mean) / deviation in the type of x, then the mean and the deviation in FP32."""
     wide = widened(b, x)
     mean = reduced(b, "ReduceMean", wide, axes) if centred else None
     spread = wide if mean is None else b.Sub(wide, mean)
@@ -47,7 +47,7 @@ def scaled_and_shifted(b: Builder, y: ir.Value, scale: ir.Value, bias: ir.Value 
 
 
 def _by_channel(b: Builder, parameter: ir.Value, rank: int) -> ir.Value:
-    """One number for each channel, in the shape that broadcasts along axis 1."""
+    """Reshapes a per-channel parameter so that it broadcasts along axis 1."""
     ones = [1] * (rank - 2)
     if (tensor := tensor_of(parameter)) is None:
         return b.Reshape(parameter, ints(1, -1, *ones))
@@ -72,9 +72,8 @@ def wrote_groups_as_instances(b: Builder, node: ir.Node) -> ir.Value:
     by_group = b.opsets[""] < 21  # from then on, the scale and the bias have a number for each channel
     neutral = (b.constant(np.full(groups, fill), dtype=type_of(x)) for fill in (1, 0))
     grouped = b.Reshape(x, ints(0, groups, -1))
-    y = b.InstanceNormalization(
-        grouped, *((scale, bias) if by_group else neutral), epsilon=attribute(node, "epsilon", 1e-5)
-    )
+    parameters = (scale, bias) if by_group else neutral
+    y = b.InstanceNormalization(grouped, *parameters, epsilon=attribute(node, "epsilon", 1e-5))
     y = b.Reshape(y, shape_of(b, x))
     return y if by_group else scaled_and_shifted(b, y, *(_by_channel(b, v, known_rank(x)) for v in (scale, bias)))
 
@@ -98,7 +97,7 @@ def spelled_out_batch_statistics(b: Builder, node: ir.Node) -> ir.Value | None:
 
 @rule("InstanceNormalization")
 def spelled_out_an_instance_normalization(b: Builder, node: ir.Node) -> ir.Value | None:
-    """With computed parameters, with more than 5 dimensions, or over a single element."""
+    """Decomposes an InstanceNormalization that has computed parameters, over 5 dimensions, or one spatial element."""
     x = operand(node)
     rank = known_rank(x)
     single = all(size_of(x, axis) == 1 for axis in range(2, rank))

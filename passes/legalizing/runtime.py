@@ -1,4 +1,4 @@
-"""The fused ops that ONNX Runtime's optimizers write, as standard ops again."""
+"""Decomposes the fused ops that ONNX Runtime's optimizers write into standard ops."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import onnx_ir as ir
 from surgery.graph.nodes import attribute, input_at, is_used, operand, schema_of
 from surgery.graph.rewrite import Builder, known, need, rule
 from surgery.passes.legalizing.attributes import without
+from surgery.passes.legalizing.helpers import cast, gelu, ints, known_rank, number, size_of, sliced, times, type_of
 from surgery.passes.legalizing.norms import scaled_and_shifted, spelled_out_a_layer_normalization, standardized
-from surgery.passes.legalizing.spelling import cast, gelu, ints, known_rank, number, size_of, sliced, times, type_of
 
 DOMAIN = "com.microsoft"
-_OURS = (DOMAIN,)
+_DOMAINS = (DOMAIN,)
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 
 
@@ -30,14 +30,14 @@ def _activated(b: Builder, x: ir.Value, name: str | None, parameters: Sequence[f
     return b.node(name, x, **dict(zip(_PARAMETERS.get(name, ()), parameters, strict=False)))
 
 
-@rule("FusedConv", domains=_OURS)
+@rule("FusedConv", domains=_DOMAINS)
 def unfused_a_conv(b: Builder, node: ir.Node) -> ir.Value:
     """FusedConv(x, W, B, Z) -> activation(Conv(x, W, B) + Z)."""
     y = _plus(b, b.Conv(*node.inputs[:3], **without(node, "activation", "activation_params")), input_at(node, 3))
     return _activated(b, y, attribute(node, "activation"), attribute(node, "activation_params", ()))
 
 
-@rule("FusedGemm", domains=_OURS)
+@rule("FusedGemm", domains=_DOMAINS)
 def unfused_a_gemm(b: Builder, node: ir.Node) -> ir.Value:
     """FusedGemm(a, b, c) -> activation(Gemm(a, b, c))."""
     own = [name for name in node.attributes if name.startswith("activation")]
@@ -47,7 +47,7 @@ def unfused_a_gemm(b: Builder, node: ir.Node) -> ir.Value:
     return y if name is None else b.node(name, y, **parameters)
 
 
-@rule("FusedMatMul", "TransposeMatMul", domains=_OURS)
+@rule("FusedMatMul", "TransposeMatMul", domains=_DOMAINS)
 def unfused_a_product(b: Builder, node: ir.Node) -> ir.Value:
     """FusedMatMul(a, b) -> MatMul of their transposes, times alpha."""
     factors = []
@@ -62,7 +62,7 @@ def unfused_a_product(b: Builder, node: ir.Node) -> ir.Value:
     return times(b, b.MatMul(*factors), attribute(node, "alpha", 1.0))
 
 
-@rule("Gelu", "BiasGelu", "FastGelu", "QuickGelu", domains=_OURS)
+@rule("Gelu", "BiasGelu", "FastGelu", "QuickGelu", domains=_DOMAINS)
 def unfused_a_gelu(b: Builder, node: ir.Node) -> ir.Value:
     """Gelu(x + bias) by Erf, by Tanh for FastGelu, and by Sigmoid for QuickGelu."""
     x = _plus(b, operand(node), input_at(node, 1))
@@ -79,11 +79,11 @@ def _layer_normalization(b: Builder, x: ir.Value, scale: ir.Value, bias: ir.Valu
 
 @rule("LayerNormalization", "SimplifiedLayerNormalization")
 def unfused_a_normalization(b: Builder, node: ir.Node) -> Sequence[ir.Value | None] | ir.Value | None:
-    """ONNX Runtime writes these two in the standard domain, whatever the opset."""
+    """Decomposes these two where they have no schema: ONNX Runtime writes them in the standard domain in any opset."""
     return None if schema_of(node, b.opsets) else spelled_out_a_layer_normalization.apply(b, node)
 
 
-@rule("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=_OURS)
+@rule("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=_DOMAINS)
 def unfused_a_skip_connection(b: Builder, node: ir.Node) -> list[ir.Value | None]:
     """SkipLayerNormalization(x, skip, s, b, bias) -> LayerNormalization(x + skip + bias, s, b)."""
     need(not any(map(is_used, node.outputs[1:3])), "its statistics are used")
@@ -96,9 +96,9 @@ def unfused_a_skip_connection(b: Builder, node: ir.Node) -> list[ir.Value | None
     return [y, None, None, total]
 
 
-@rule("EmbedLayerNormalization", domains=_OURS)
+@rule("EmbedLayerNormalization", domains=_DOMAINS)
 def unfused_embeddings(b: Builder, node: ir.Node) -> list[ir.Value | None]:
-    """The sum of the word, position and segment embeddings, normalized. The second output counts the mask's ones."""
+    """Sums and normalizes the word, position and segment embeddings. The second output counts the mask's ones."""
     words, mask, positions = operand(node), input_at(node, 7), input_at(node, 8)
     need(mask is not None or not any(map(is_used, node.outputs[1:2])), "it has no mask to count")
     if positions is None:
@@ -112,9 +112,9 @@ def unfused_embeddings(b: Builder, node: ir.Node) -> list[ir.Value | None]:
     return [y, None if mask is None else b.ReduceSum(mask, ints(1), keepdims=0), total]
 
 
-@rule("Attention", "MultiHeadAttention", domains=_OURS)
+@rule("Attention", "MultiHeadAttention", domains=_DOMAINS)
 def unfused_attention(b: Builder, node: ir.Node) -> ir.Value:
-    """Softmax(Q K' * scale + bias + mask) V, for each head. It takes no past, no rotation and no causal mask."""
+    """Builds Softmax(Q K' * scale + bias + mask) V for each head. Excludes past state, rotation and causal masks."""
     need(not any(map(is_used, node.outputs[1:])), "its keys and values are kept for later")
     need(not attribute(node, "unidirectional") and not attribute(node, "do_rotary"), "it is causal or rotary")
     x, heads, packed = operand(node), attribute(node, "num_heads"), node.op_type == "Attention"
@@ -123,21 +123,21 @@ def unfused_attention(b: Builder, node: ir.Node) -> ir.Value:
     if packed:
         joined = _plus(b, b.MatMul(x, operand(node, 1)), input_at(node, 2))
         widths = attribute(node, "qkv_hidden_sizes") or [_width(operand(node, 1)) // 3] * 3
-        sides = _thirds(b, joined, 2, widths)
+        qkv = _thirds(b, joined, 2, widths)
     else:
-        sides = [known(input_at(node, index), "its queries, keys and values are packed") for index in range(3)]
-        need(all(known_rank(each) == 3 for each in sides), "its keys and values are already split into heads")
-        widths = list(map(_width, sides))
+        qkv = [known(input_at(node, index), "its queries, keys and values are packed") for index in range(3)]
+        need(all(known_rank(each) == 3 for each in qkv), "its keys and values are already split into heads")
+        widths = list(map(_width, qkv))
         if (shifts := input_at(node, 3)) is not None:
-            sides = list(map(b.Add, sides, _thirds(b, shifts, 0, widths)))
+            qkv = list(map(b.Add, qkv, _thirds(b, shifts, 0, widths)))
     q, k, v = (
         b.Transpose(b.Reshape(side, ints(0, 0, heads, width // heads)), perm=order)
-        for side, width, order in zip(sides, widths, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+        for side, width, order in zip(qkv, widths, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
     )
     scale = attribute(node, "scale") or 1 / math.sqrt(widths[0] // heads)
     scores = _plus(b, b.MatMul(times(b, q, scale), k), bias)
     if mask is not None:
-        hidden = cast(b, b.Not(_visible(b, mask, sides[1])), type_of(scores))
+        hidden = cast(b, b.Not(_visible(b, mask, qkv[1])), type_of(scores))
         scores = b.Add(scores, times(b, hidden, attribute(node, "mask_filter_value", -10000.0)))
     y = b.Transpose(b.MatMul(b.Softmax(scores, axis=3), v), perm=[0, 2, 1, 3])
     return b.Reshape(y, ints(0, 0, widths[2]))
@@ -152,7 +152,7 @@ def _width(value: ir.Value) -> int:
 
 
 def _visible(b: Builder, mask: ir.Value, keys: ir.Value) -> ir.Value:
-    """Which keys each sample attends to, as N x 1 x 1 x keys. The mask holds a flag for each key, or their number."""
+    """Builds the N x 1 x 1 x keys mask of attended keys. `mask` holds a flag for each key, or a count of keys."""
     if known_rank(mask) == 2:
         return b.Greater(b.Reshape(mask, ints(0, 1, 1, -1)), number(b, 0, mask))
     batch = size_of(keys, 0)

@@ -1,4 +1,4 @@
-"""Sequences and optionals whose contents are known when the model is converted, as plain tensors."""
+"""Replaces sequences and optionals with plain tensors, where their contents are known at conversion time."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import onnx_ir as ir
 from surgery.graph.constants import array_of, scalar_of
 from surgery.graph.nodes import attribute, input_at, is_op, operand
 from surgery.graph.rewrite import Builder, MatchFailure, known, need, rule
-from surgery.passes.legalizing.spelling import size_of, sliced, with_axes
+from surgery.passes.legalizing.helpers import size_of, sliced, with_axes
 
-_Element = Callable[[], ir.Value]  # builds the tensor, as most readers need only one of many
+_Element = Callable[[], ir.Value]  # builds the tensor lazily, as most consumers need only one of many
 
 
 def _position(value: ir.Value | None, default: int = 0) -> int:
-    return default if value is None else int(known(scalar_of(value), "a place in its sequence is computed"))
+    return default if value is None else int(known(scalar_of(value), "an index into its sequence is computed"))
 
 
 def _itself(value: ir.Value) -> _Element:
@@ -44,9 +44,9 @@ def _elements(b: Builder, sequence: ir.Value) -> list[_Element]:
     return elements
 
 
-def _within(place: int, elements: list[_Element]) -> int:
-    need(-len(elements) <= place < len(elements), "it reads past the end of its sequence")
-    return place
+def _within(index: int, elements: list[_Element]) -> int:
+    need(-len(elements) <= index < len(elements), "it reads past the end of its sequence")
+    return index
 
 
 def _split_sizes(split: ir.Node) -> np.ndarray:
@@ -73,12 +73,12 @@ def _pieces(b: Builder, split: ir.Node) -> list[_Element]:
 @rule("SequenceAt")
 def read_a_sequence_at_a_constant(b: Builder, node: ir.Node) -> ir.Value:
     """SequenceAt(sequence, constant) -> that tensor, or that Slice."""
-    place, source = _position(node.inputs[1]), operand(node).producer()
-    if source is not None and is_op(source, "SplitToSequence") and place >= 0:
+    index, source = _position(node.inputs[1]), operand(node).producer()
+    if source is not None and is_op(source, "SplitToSequence") and index >= 0:
         if not (size := _split_sizes(source)).ndim:  # the number of pieces does not matter then
-            return _piece(b, source, place * int(size), (place + 1) * int(size))
+            return _piece(b, source, index * int(size), (index + 1) * int(size))
     elements = _elements(b, operand(node))
-    return elements[_within(place, elements)]()
+    return elements[_within(index, elements)]()
 
 
 @rule("SequenceLength")

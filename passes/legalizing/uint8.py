@@ -1,4 +1,4 @@
-"""TensorRT takes UINT8 only at a Cast beside a graph input or output, so other ops on bytes are done on floats.
+"""Computes ops on UINT8 in floats, because TensorRT accepts UINT8 only at a Cast next to a graph input or output.
 
 Each such op gets a Cast from UINT8 before it and a Cast to UINT8 after it. Where two of these meet, they cancel.
 """
@@ -11,16 +11,15 @@ from surgery.graph.annotations import Annotation, dropped
 from surgery.graph.constants import FLOATS, derive, is_constant, tensor_of
 from surgery.graph.nodes import attribute, connected, is_op, operand, uses_of
 from surgery.graph.rewrite import Builder, rule
-from surgery.passes.legalizing.spelling import cast
+from surgery.passes.legalizing.helpers import cast
 
 _UINT8 = ir.DataType.UINT8
-_EXACT = Annotation[ir.Node, bool](
-    "surgery.holds_bytes", dropped
-)  # on a Cast to UINT8 whose input is known to hold whole numbers from 0 to 255
+# Set on a Cast to UINT8 whose input is known to hold whole numbers from 0 to 255.
+_EXACT = Annotation[ir.Node, bool]("surgery.holds_bytes", dropped)
 
 
 def _source(value: ir.Value) -> ir.Value | None:
-    """The tensor that these bytes are an exact cast of, if they are."""
+    """Returns the tensor that this UINT8 tensor is an exact cast of, if there is one."""
     node = value.producer()
     if node is None or not is_op(node, "Cast"):
         return None
@@ -28,7 +27,7 @@ def _source(value: ir.Value) -> ir.Value | None:
 
 
 def _float_type(node: ir.Node) -> ir.DataType:
-    """FP16 if the model casts these bytes to that later on. It holds every byte, as FP32 does."""
+    """Returns FP16 if the model later casts these bytes to FP16, and FP32 otherwise. Both hold every byte exactly."""
     while node.outputs[0].dtype == _UINT8 and (uses := uses_of(node.outputs[0])):
         node = next(iter(uses))[0]
     return ir.DataType.FLOAT16 if node.outputs[0].dtype == ir.DataType.FLOAT16 else ir.DataType.FLOAT
@@ -45,13 +44,10 @@ def moved_bytes_as_floats(b: Builder, node: ir.Node) -> list[ir.Value] | None:
     if _UINT8 not in (value.dtype for value in node.inputs if value is not None):
         return None
     quantized = any(is_op(value.producer(), "QuantizeLinear") for value in connected(node)) or any(
-        is_op(reader, "DequantizeLinear") for value in node.outputs for reader in value.consumers()
+        is_op(consumer, "DequantizeLinear") for value in node.outputs for consumer in value.consumers()
     )
-    if (
-        quantized
-        or attribute(node, "mode") in ("linear", "cubic")
-        or all(v is None or is_constant(v) for v in node.inputs)
-    ):
+    interpolates = attribute(node, "mode") in ("linear", "cubic")
+    if quantized or interpolates or all(value is None or is_constant(value) for value in node.inputs):
         return None
     dtype = _float_type(node)
 
@@ -81,8 +77,8 @@ def cancelled_a_cast_to_bytes(b: Builder, node: ir.Node) -> ir.Value | None:
 def cast_bytes_through_floats(b: Builder, node: ir.Node) -> ir.Value | None:
     """A Cast between a UINT8 input or output and another integer type -> the same through FP32, for TensorRT 8.5."""
     x, y = operand(node), node.outputs[0]
-    at_an_end = (x.dtype == _UINT8 and x.is_graph_input()) or (y.dtype == _UINT8 and y.is_graph_output())
-    if not at_an_end or x.dtype in FLOATS or y.dtype in FLOATS:
+    is_graph_io = (x.dtype == _UINT8 and x.is_graph_input()) or (y.dtype == _UINT8 and y.is_graph_output())
+    if not is_graph_io or x.dtype in FLOATS or y.dtype in FLOATS:
         return None
     return b.Cast(cast(b, operand(node), ir.DataType.FLOAT), **node.attributes)
 

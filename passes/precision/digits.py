@@ -1,6 +1,6 @@
-"""Finding the nodes that need more digits than half precision has, although nothing in them overflows.
+"""Finds the nodes that need more precision than FP16 has, although nothing in them overflows.
 
-FP16 keeps three digits of any number. That is too few where the absolute error matters: for a position in a large
+FP16 keeps about three significant digits. That is too few where the absolute error matters: for a position in a large
 image, for a large angle, and for an integer.
 """
 
@@ -34,14 +34,14 @@ def is_convolution(node: ir.Node) -> bool:
 
 
 def is_layer(node: ir.Node) -> bool:
-    """Whether it applies learnt weights, and so is worth much in half precision."""
+    """Returns whether the node applies learnt weights, and so gains much from half precision."""
     sizes = (tensor.size for value in node.inputs if (tensor := tensor_of(value)) is not None)
     is_product = is_op(node, *PRODUCTS, "Einsum") and max(sizes, default=0) > _SMALL_MATRIX
     return is_product or is_convolution(node) or is_op(node, *RECURRENT)
 
 
 def computation_of(values: Iterable[ir.Value | None], seen: set[ir.Node]) -> list[ir.Node]:
-    """The nodes that compute these floats from the layers before them, but for those in `seen`, which it joins."""
+    """Returns the nodes between the preceding layers and these floats. Skips the nodes in `seen`, and adds to it."""
     found, pending = [], list(values)
     while pending:
         value = pending.pop()
@@ -54,7 +54,7 @@ def computation_of(values: Iterable[ir.Value | None], seen: set[ir.Node]) -> lis
 
 
 def sensitive_input(node: ir.Node) -> tuple[list[ir.Value], str] | None:
-    """The inputs whose absolute error reaches this node's result, and what they are to it."""
+    """Returns the inputs whose absolute error reaches this node's result, and a description of their role."""
     name = f"{node.op_type} node '{label(node)}'"
     if is_op(node, *_COORDINATES) and (value := input_at(node, _COORDINATES[node.op_type])) is not None:
         return [value], f"the sampling coordinates of {name}"
@@ -68,8 +68,8 @@ def sensitive_input(node: ir.Node) -> tuple[list[ir.Value], str] | None:
     return (live_inputs(node), f"what {name} chooses by") if is_choice(node) else None
 
 
-def short_of_digits(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.Node, str]:
-    """The nodes that are known to need FP32's digits, each with the reason. Ranges from real data are `trusted`."""
+def precision_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.Node, str]:
+    """Returns the nodes known to need FP32 precision, each with the reason. Ranges from real data are `trusted`."""
     kept, sizes = dict[ir.Node, str](), from_dynamic_sizes(graph)
     seen, flow, prover = set[ir.Node](), Flow(), Prover()
     for node in graph:
@@ -77,7 +77,7 @@ def short_of_digits(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[i
             unbounded = source.dtype is not None and source.dtype.is_integer() and (not trusted or source in sizes)
             if unbounded and prover.of(source).size > WHOLE_NUMBERS:
                 why = f"'{source.name}' may hold integers past {WHOLE_NUMBERS}, some of which FP16 skips"
-                carriers = (each for each in flow.further(node, through_sums=False) if not is_layer(each))
+                carriers = (each for each in flow.downstream(node, through_sums=False) if not is_layer(each))
                 kept = dict.fromkeys((node, *carriers), why) | kept
         elif _is_large(node, ranges, sizes) and (sensitive := sensitive_input(node)) is not None:
             why = f"FP16 has too few digits for {sensitive[1]}"
@@ -90,13 +90,13 @@ def _is_large(node: ir.Node, ranges: Ranges, sizes: set[ir.Value]) -> bool:
     if is_op(node, *_PERIODIC) and APPROXIMATES.get(node) is None:
         return operand(node) in sizes or ranges.largest.get(operand(node).name or "", math.inf) > _LARGE_ANGLE
     if is_op(node, "GridSample"):
-        sides = (operand(node).shape or [None] * 4)[2:]
-        return any(not isinstance(side, int) or side > _LARGE_IMAGE for side in sides)
+        dims = (operand(node).shape or [None] * 4)[2:]
+        return any(not isinstance(dim, int) or dim > _LARGE_IMAGE for dim in dims)
     return False
 
 
 def from_dynamic_sizes(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors that are computed from a dynamic size with no layer between, such as positions in a sequence."""
+    """Returns the tensors computed from a dynamic size with no layer in between, such as positions in a sequence."""
     found: set[ir.Value] = set()
     for node in graph:
         if is_op(node, "Shape", "Size"):
@@ -107,6 +107,6 @@ def from_dynamic_sizes(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _numbers_read(node: ir.Node) -> Iterator[ir.Value | None]:
-    """Its inputs, without those that only give a shape or a position."""
+    """Yields the node's inputs, except those that only give a shape or an index."""
     shaped = is_op(node, "Reshape", "Expand", "Tile", "Slice", "Gather", "Resize", "Pad", "Split", "TopK")
     yield from () if is_op(node, "ConstantOfShape") else node.inputs[:1] if shaped else node.inputs

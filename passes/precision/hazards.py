@@ -1,4 +1,4 @@
-"""Finding the nodes that a narrower float would break: by measured ranges, by their constants, and by pattern."""
+"""Finds the nodes that a narrower float type would break, from measured ranges, constants and known patterns."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from surgery.runtime.ranges import Ranges
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the smallest normal number; below it, digits are lost
 BF16_MAX = 2.0**128 - 2.0**120
-SAFE_IN_FP16 = FP16_MAX / 2  # which leaves room for inputs somewhat larger than any sample
-_UNMEASURED_INPUT = 64  # how large an activation is taken to get, when none was measured
+SAFE_IN_FP16 = FP16_MAX / 2  # leaves room for inputs somewhat larger than any sample
+_UNMEASURED_INPUT = 64  # the assumed magnitude of an activation that was not measured
 WHOLE_NUMBERS = 2048  # FP16 holds every integer up to this
 
 _DIVISOR = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0}
@@ -33,15 +33,8 @@ _BIASES = {
     "LayerNormalization": (2,),
     "PRelu": (1,),
 }
-_FRAGILE = (
-    "Exp",
-    "ReduceL2",
-    "ReduceSumSquare",
-    "ReduceProd",
-    "CumSum",
-    "MeanVarianceNormalization",
-    "LpNormalization",
-)
+_NORMS = ("ReduceL2", "ReduceSumSquare", "MeanVarianceNormalization", "LpNormalization")
+_FRAGILE = (*_NORMS, "Exp", "ReduceProd", "CumSum")
 _GROWING = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceProd", "CumSum")
 # ONNX allows these in BF16. TensorRT 10.1's parser or TensorRT-RTX 1.7's builder does not.
 _NO_BF16 = (
@@ -51,37 +44,36 @@ _NO_BF16 = (
 
 
 def divisors(graph: ir.Graph) -> set[str]:
-    """The tensors whose smallest magnitude matters, and not only their largest."""
+    """Returns the names of the tensors whose smallest magnitude matters as well as their largest."""
     return {operand(node, _DIVISOR[node.op_type]).name or "" for node in graph if is_op(node, *_DIVISOR)}
 
 
 def fp16_hazards(graph: ir.Graph, ranges: Ranges, *, trusted: bool) -> dict[ir.Node, str]:
-    """Each node that must stay FP32, and why. Ranges are `trusted` if they come from the user's data."""
+    """Returns each node that must stay FP32, with the reason. Ranges from the user's data are `trusted`."""
     kept: dict[ir.Node, str] = {}
     flow = Flow()
     for node in graph:
-        tried = APPROXIMATES.get(node) is not None  # in FP16, where what vanishes in it does no harm
-        by_constants = () if tried else _by_constants(node, ranges, flow)
-        for other, why in (*by_constants, *_by_ranges(node, ranges, tried=tried)):
+        approximated = APPROXIMATES.get(node) is not None  # it was tested in FP16, so underflow in it is harmless
+        by_constants = () if approximated else _by_constants(node, ranges, flow)
+        for other, why in (*by_constants, *_by_ranges(node, ranges, approximated=approximated)):
             kept.setdefault(other, why)
-    # Noise says little of the scale that real data gives a sum of squares.
-    flow.mark([*kept, *(node for node in walk(graph) if not trusted and stands_for(node, *SUMS))])
+    # Noise says little about how large a sum of squares gets on real data.
+    flow.add_sinks([*kept, *(node for node in walk(graph) if not trusted and stands_for(node, *SUMS))])
     for node in graph:
         if _is_fragile(node) and APPROXIMATES.get(node) is None:
-            if not _measured(node, ranges) or flow.reaches_a_mark(node):
-                flow.mark(chain := [node, *flow.further(node, through_sums=False)])
+            if not _measured(node, ranges) or flow.reaches_a_sink(node):
+                flow.add_sinks(chain := [node, *flow.downstream(node, through_sums=False)])
                 for other in chain:
                     kept.setdefault(other, f"it is in a pattern, from '{label(node)}' on, that often overflows FP16")
         if _sums_a_dynamic_axis(node):
-            for other in (node, *flow.further(node, through_sums=False)):
-                kept.setdefault(
-                    other, f"the result of '{label(node)}' grows with a dynamic size, and may overflow FP16"
-                )
+            why = f"the result of '{label(node)}' grows with a dynamic size, and may overflow FP16"
+            for other in (node, *flow.downstream(node, through_sums=False)):
+                kept.setdefault(other, why)
     return kept
 
 
 def bf16_hazards(graph: ir.Graph, ranges: Ranges) -> dict[ir.Node, str]:
-    """The ops that TensorRT lacks in BF16, and masks: FP32's lowest number would round to infinity."""
+    """Returns the nodes that TensorRT lacks in BF16, and masks, where FP32's lowest number would round to infinity."""
     unbuildable = {node: f"TensorRT has no BF16 {node.op_type}" for node in graph if is_op(node, *_NO_BF16)}
     return unbuildable | {
         node: f"'{value.name}' reaches {size:.4g} and would overflow: BF16 ends at {BF16_MAX:.4g}"
@@ -92,13 +84,13 @@ def bf16_hazards(graph: ir.Graph, ranges: Ranges) -> dict[ir.Node, str]:
 
 
 def misread_parameters(graph: ir.Graph, target: Target) -> dict[ir.Node, str]:
-    """The ops whose parameters the target's parser would read as FP32 numbers, whatever type they have."""
+    """Returns the nodes whose parameters the target's parser would read as FP32, whatever type they have."""
     why = f"TensorRT {target.tensorrt} reads its parameters as FP32, whatever their type"
     return {node: why for node in graph if is_op(node, *target.parser.fp32_only)}
 
 
-def passes_fp32(node: ir.Node, ranges: Ranges) -> str | None:
-    """Why a DOUBLE node cannot even be FP32, if it cannot."""
+def exceeds_fp32(node: ir.Node, ranges: Ranges) -> str | None:
+    """Returns the reason why a DOUBLE node does not even fit FP32, or None if it fits."""
     limits = np.finfo(np.float32)
     for value in (*node.inputs, *node.outputs):
         if value is not None and value.dtype == ir.DataType.DOUBLE:
@@ -119,13 +111,13 @@ def _largest(constant: ir.Value) -> float:
 
 
 def _extent(tensor: ir.TensorProtocol) -> float:
-    """The largest magnitude, with NaN counted as infinite."""
+    """Returns the largest magnitude in the tensor. NaN counts as infinite."""
     blocks = blocks_of(tensor, any_order=True)
     sizes = [abs(float(end)) for block in blocks if block.size for end in (block.max(), block.min())]
     return math.inf if any(map(math.isnan, sizes)) else max(sizes, default=0.0)
 
 
-def _by_ranges(node: ir.Node, ranges: Ranges, *, tried: bool) -> Iterator[tuple[ir.Node, str]]:
+def _by_ranges(node: ir.Node, ranges: Ranges, *, approximated: bool) -> Iterator[tuple[ir.Node, str]]:
     for index, value in (*enumerate(node.inputs), *((None, value) for value in node.outputs)):
         if value is None or value.dtype not in FLOATS or (size := ranges.largest.get(value.name or "")) is None:
             continue
@@ -139,15 +131,13 @@ def _by_ranges(node: ir.Node, ranges: Ranges, *, tried: bool) -> Iterator[tuple[
         elif (plausible := ranges.plausible.get(value.name or "")) is not None:
             peak, inputs = plausible
             yield node, f"'{value.name}' would overflow FP16, at {peak:.3g}, on {inputs}. --data can rule that out"
-        elif 0 < size < FP16_TINY and not tried:
+        elif 0 < size < FP16_TINY and not approximated:
             yield node, f"'{value.name}' never passes {size:.3g} and would vanish in FP16"
         elif counts and size > WHOLE_NUMBERS:
             yield node, f"'{value.name}' holds integers up to {size:.0f}, and FP16 skips some past {WHOLE_NUMBERS}"
         elif least < FP16_TINY and index in (None, _DIVISOR.get(node.op_type)):
-            yield (
-                node,
-                f"'{value.name}' falls to {least:.3g} before a division, root or logarithm, and would vanish in FP16",
-            )
+            use = "a division, root or logarithm"
+            yield node, f"'{value.name}' falls to {least:.3g} before {use}, and would vanish in FP16"
 
 
 def _by_constants(node: ir.Node, ranges: Ranges, flow: Flow) -> Iterator[tuple[ir.Node, str]]:
@@ -162,12 +152,12 @@ def _by_constants(node: ir.Node, ranges: Ranges, flow: Flow) -> Iterator[tuple[i
         amplifies = not measured and is_op(node, "Mul", "Conv", "ConvTranspose", "Gemm", "MatMul")
         if size > (FP16_MAX / _UNMEASURED_INPUT if amplifies else FP16_MAX) and not unbounded:
             why = f"the constant '{name}' reaches {size:.3g} and would overflow FP16"
-            # The samples may have masked nothing, so a mask's way to the Softmax is followed all the same.
+            # A mask is followed to its Softmax even if it was measured, because the samples may have masked nothing.
             spreads = not measured or (tensor.size == 1 and (read(tensor) < 0).all())
-            reach = flow.further(node, through_sums=True) if spreads else []
+            reach = flow.downstream(node, through_sums=True) if spreads else []
         elif 0 < size < FP16_TINY and not _is_bias(node, index, tensor):
             why = f"the constant '{name}' is at most {size:.3g} and would vanish in FP16"
-            reach = flow.further(node, through_sums=False)  # a guard against zero, needed when the samples have none
+            reach = flow.downstream(node, through_sums=False)  # an epsilon, which matters for a 0 that the samples lack
         elif (least := _least_divisor(node, index, tensor)) < FP16_TINY / 16:
             why, reach = f"it divides by as little as {least:.3g}, from '{name}', which would vanish in FP16", []
         else:
@@ -177,7 +167,7 @@ def _by_constants(node: ir.Node, ranges: Ranges, flow: Flow) -> Iterator[tuple[i
 
 
 def _is_bias(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> bool:
-    """Whether a tiny constant may vanish unharmed. A guard against zero has one sign, and a learnt bias has both."""
+    """Returns whether a tiny constant is a bias, which may underflow. An epsilon has one sign, and a bias has both."""
     if is_op(node, "Add", "Sub"):
         return bool(read(tensor).min() < 0 < read(tensor).max())
     return index in _BIASES.get(node.op_type, ())

@@ -1,4 +1,4 @@
-"""Running a model before its conversion, to learn its tensors' ranges."""
+"""Runs a model before its conversion to measure the ranges of its tensors."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from surgery.runtime.stubs import plugin_nodes
 
 
 def collector_for(model: ir.Model, context: Context, to: str) -> RangeCollector | None:
-    """One with which the verification before this pass can measure for it, and so spare it its own runs."""
-    # Noise stands in for a plugin op's results there, and the pass would first make initializers of Constant nodes.
+    """Returns a range collector for the verification before this pass to fill, which saves the pass its own runs."""
+    # Verification stubs plugin ops with noise, and this pass turns Constant nodes into initializers before measuring.
     plain = not plugin_nodes(model) and not any(is_op(node, "Constant") or is_random(node) for node in model.graph)
     return _collector(model, context, to) if plain and _can_overflow(model, context, to) else None
 
 
 def runs_in_fp16(context: Context, to: str) -> bool:
-    """Whether the engine will compute in FP16. A weakly typed DLA build does, whatever types the model has."""
+    """Returns whether the engine will compute in FP16. A weakly typed DLA build does, whatever the model's types."""
     target = context.target
     by_the_builder = to in ("keep", "fp32") and target.dla is not None and not target.strongly_typed
     return to == "fp16" or (by_the_builder and context.samples is not None and "calibrate" not in context.history)
@@ -57,10 +57,9 @@ def measure_ranges(model: ir.Model, context: Context, to: str) -> Ranges:
             ) from None
     if not context.real_data:
         also = "".join(f", on {phrase}" for phrase in collector.on_variants)
-        context.report.note(f"Ranges were measured on noise{also}. Real samples say more: give some with --data.")
-        collector.ranges.plausible = plausible_peaks(
-            model.graph, collector.ranges, collector.on_variants, context.report
-        )
+        context.report.note(f"Ranges were measured on noise{also}. Real samples are more reliable: give --data.")
+        ranges = collector.ranges
+        ranges.plausible = plausible_peaks(model.graph, ranges, collector.on_variants, context.report)
     return collector.ranges
 
 

@@ -1,4 +1,4 @@
-"""Choosing a type for each node, and putting casts exactly where two types meet."""
+"""Chooses a type for each node, and inserts casts exactly where two types meet."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from surgery.graph.rewrite import rewrite
 from surgery.passes.simplifying.identities import removed_an_identity
 from surgery.report import PassReport
 
+_Formal = onnx.defs.OpSchema.FormalParameter
+_Needs = Mapping[ir.DataType | None, list[tuple[ir.Node, int]]]  # a tensor's uses, by the type that each needs
 _NAMES = {
     ir.DataType.FLOAT: "fp32",
     ir.DataType.FLOAT16: "fp16",
@@ -26,11 +28,11 @@ _NAMES = {
     ir.DataType.DOUBLE: "fp64",
 }
 _ANY_INPUT = ("Cast", "CastLike", "Shape", "Size")  # whose first input may have any type
-_POSITIONS = {("Resize", 1), ("OneHot", 0), ("OneHot", 1), ("Range", 0)}  # floats that say where or how many
+_POSITIONS = {("Resize", 1), ("OneHot", 0), ("OneHot", 1), ("Range", 0)}  # float inputs that give a position or a count
 
 
 @dataclass(frozen=True)
-class Ports:
+class IoIndices:
     """The inputs and outputs of a node that change type together, by index."""
 
     inputs: frozenset[int]
@@ -41,23 +43,18 @@ class Ports:
         return [*(value for value in inputs if value is not None), *(node.outputs[i] for i in sorted(self.outputs))]
 
 
-def ports_of(
+def convertible_io(
     node: ir.Node, opsets: Mapping[str, int], sources: Collection[ir.DataType], dtype: ir.DataType
-) -> Ports | None:
-    """The ports of one of the source types that the op's schema lets take `dtype`."""
+) -> IoIndices | None:
+    """Returns the node's inputs and outputs that have a type in `sources` and that its schema allows to be `dtype`."""
     schema = schema_of(node, opsets)
     assert schema is not None
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     word = f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})"
 
-    def variables(
-        ports: Collection[ir.Value | None], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
-    ) -> dict[int, str]:
-        names = {
-            i: formals[min(i, len(formals) - 1)].type_str
-            for i, v in enumerate(ports)
-            if v and v.name and v.dtype in sources
-        }
+    def variables(tensors: Collection[ir.Value | None], formals: Sequence[_Formal]) -> dict[int, str]:
+        indices = [index for index, value in enumerate(tensors) if value and value.name and value.dtype in sources]
+        names = {index: formals[min(index, len(formals) - 1)].type_str for index in indices}
         return {index: name for index, name in names.items() if word in allowed.get(name, ())}
 
     inputs, outputs = variables(node.inputs, schema.inputs), variables(node.outputs, schema.outputs)
@@ -65,81 +62,79 @@ def ports_of(
         inputs.pop(0, None)
     fixed = {name for index, name in inputs.items() if (node.op_type, index) in _POSITIONS}
     inputs = {index: name for index, name in inputs.items() if name not in fixed}
-    if not is_op(node, "Cast", "ConstantOfShape"):  # elsewhere an output's type follows an input's, or is set
-        given = {
-            formal.type_str for formal, value in zip(schema.inputs, node.inputs, strict=False) if value is not None
-        }
-        left_out = {formal.type_str for formal in schema.inputs} - given  # such a state takes the data's type
+    if not is_op(node, "Cast", "ConstantOfShape"):  # other ops' output types follow an input or are fixed
+        given = {each.type_str for each, value in zip(schema.inputs, node.inputs, strict=False) if value is not None}
+        left_out = {formal.type_str for formal in schema.inputs} - given  # an omitted state has the data's type
         outputs = {i: name for i, name in outputs.items() if name in inputs.values() or (inputs and name in left_out)}
-    return Ports(frozenset(inputs), frozenset(outputs)) if inputs or outputs else None
+    return IoIndices(frozenset(inputs), frozenset(outputs)) if inputs or outputs else None
 
 
 @dataclass(frozen=True)
 class Choice:
-    ports: Ports
+    io: IoIndices
     dtype: ir.DataType
 
 
 class Plan:
-    """The nodes that change type. Every other node keeps getting its inputs in the types it had."""
+    """The nodes that change type. Every other node still gets its inputs in their original types."""
 
     def __init__(self, model: ir.Model, io_type: ir.DataType | None = None) -> None:
         self.model = model
         self.choices: dict[ir.Node, Choice] = {}
         self._io_type = io_type
 
-    def choose(self, node: ir.Node, ports: Ports, dtype: ir.DataType) -> None:
-        self.choices[node] = Choice(ports, dtype)
+    def choose(self, node: ir.Node, io: IoIndices, dtype: ir.DataType) -> None:
+        self.choices[node] = Choice(io, dtype)
 
     def retype(self, node: ir.Node, dtype: ir.DataType) -> None:
         self.choices[node] = replace(self.choices[node], dtype=dtype)
 
     def _declared(self, value: ir.Value) -> ir.DataType | None:
-        """The type of a graph's input or output."""
+        """Returns the type that a graph input or output will have."""
         converts = self._io_type and value.graph is self.model.graph and value.dtype in FLOATS
         return self._io_type if converts and isinstance(value.type, ir.TensorType) else value.dtype
 
-    def made_as(self, value: ir.Value) -> ir.DataType | None:
+    def produced_as(self, value: ir.Value) -> ir.DataType | None:
         producer = value.producer()
         if producer is None:
             return self._declared(value) if value.is_graph_input() else value.dtype
         choice = self.choices.get(producer)
-        return choice.dtype if choice and value.index() in choice.ports.outputs else value.dtype
+        return choice.dtype if choice and value.index() in choice.io.outputs else value.dtype
 
-    def needed_as(self, value: ir.Value) -> dict[ir.DataType | None, list[tuple[ir.Node, int]]]:
-        """The value's readers, by the type that each needs."""
+    def needed_as(self, value: ir.Value) -> _Needs:
+        """Returns the value's consumers, grouped by the type that each needs."""
         needs: dict[ir.DataType | None, list[tuple[ir.Node, int]]] = defaultdict(list)
         if value.is_graph_output():
             needs[self._declared(value)] = []
         for node, index in value.uses():
             if not (index == 0 and is_op(node, *_ANY_INPUT)):
                 choice = self.choices.get(node)
-                needs[choice.dtype if choice and index in choice.ports.inputs else value.dtype].append((node, index))
+                needs[choice.dtype if choice and index in choice.io.inputs else value.dtype].append((node, index))
         return needs
 
     def casts(self, value: ir.Value) -> int:
-        """How many casts the value will cost. A constant is converted now, and a Cast makes any type."""
+        """Returns how many casts the value needs. A constant needs none, and a Cast can produce any one type itself."""
         if tensor_of(value) is not None:
             return 0
         needs = set(self.needed_as(value))
-        return max(len(needs) - 1, 0) if is_op(value.producer(), "Cast") else len(needs - {self.made_as(value)})
+        return max(len(needs) - 1, 0) if is_op(value.producer(), "Cast") else len(needs - {self.produced_as(value)})
 
     def apply(self, report: PassReport) -> None:
         graph = self.model.graph
         for node, choice in self.choices.items():
             if is_op(node, "Cast") and len(types := set(self.needed_as(node.outputs[0]))) == 1:
                 self.choices[node] = replace(choice, dtype=types.pop() or choice.dtype)
-        steps = [(value, self.made_as(value), self.needed_as(value)) for value in values(graph)]
+        steps = [(value, self.produced_as(value), self.needed_as(value)) for value in values(graph)]
         for node, choice in self.choices.items():
-            if any(value.dtype != choice.dtype for value in choice.ports.values(node)):
+            if any(value.dtype != choice.dtype for value in choice.io.values(node)):
                 report.changed(f"converted a node to {_name(choice.dtype).upper()}")
             _set_attribute(node, choice.dtype)
         names = Names.of(graph)
-        for value, made, needs in steps:
+        for value, produced, needs in steps:
             if tensor_of(value) is not None:
                 _convert_constant(value, needs, names)
-            elif made is not None and isinstance(value.type, ir.TensorType):
-                report.changed("added a cast", _cast(value, made, needs, self._declared(value), names))
+            elif produced is not None and isinstance(value.type, ir.TensorType):
+                report.changed("added a cast", _cast(value, produced, needs, self._declared(value), names))
         idle = replace(removed_an_identity, op_types=("Cast",), name="removed a cast")
         rewrite(self.model, [idle], report)
 
@@ -157,14 +152,12 @@ def _set_attribute(node: ir.Node, dtype: ir.DataType) -> None:
         node.attributes.add(ir.AttrTensor("value", as_tensor(number, dtype)))
 
 
-def _convert_constant(
-    value: ir.Value, needs: Mapping[ir.DataType | None, list[tuple[ir.Node, int]]], names: Names
-) -> None:
-    """One copy for each type needed. The first keeps the name."""
+def _convert_constant(value: ir.Value, needs: _Needs, names: Names) -> None:
+    """Makes one copy of the constant for each type that is needed. The first copy keeps the name."""
     source, graph = value.const_value, value.graph
     assert source is not None
     assert graph is not None
-    for order, (dtype, readers) in enumerate(needs.items()):
+    for order, (dtype, uses) in enumerate(needs.items()):
         assert dtype is not None
         tensor = source
         if dtype != source.dtype:
@@ -178,12 +171,12 @@ def _convert_constant(
         else:
             graph.initializers.add(copy := constant_value(names.fresh(f"{value.name}.{_name(dtype)}"), tensor))
             descend(copy, [value])
-            for node, index in readers:
+            for node, index in uses:
                 node.replace_input_with(index, copy)
 
 
 def _saturated(array: Array, dtype: ir.DataType, *, single: bool) -> Array:
-    """The only numbers out of range that get here mean "no bound", or are FP32's extremes on the way to BF16."""
+    """Clamps to the range of `dtype`. Only numbers that mean "no bound", or FP32's extremes in BF16, are affected."""
     if dtype == ir.DataType.INT32:
         return np.clip(array, dtype.min, dtype.max)
     if single or dtype == ir.DataType.BFLOAT16:
@@ -192,35 +185,27 @@ def _saturated(array: Array, dtype: ir.DataType, *, single: bool) -> Array:
     return array
 
 
-def _cast(
-    value: ir.Value, made: ir.DataType, needs: Mapping[ir.DataType | None, list[tuple[ir.Node, int]]],
-    declared: ir.DataType | None, names: Names,
-) -> int:  # fmt: skip
+def _cast(value: ir.Value, produced: ir.DataType, needs: _Needs, declared: ir.DataType | None, names: Names) -> int:
     graph, producer, added = value.graph, value.producer(), 0
     assert graph is not None
-    if made != value.dtype:
-        value.type = ir.TensorType(made)
-    for dtype, readers in needs.items():
-        if dtype is None or dtype == made:
+    if produced != value.dtype:
+        value.type = ir.TensorType(produced)
+    for dtype, uses in needs.items():
+        if dtype is None or dtype == produced:
             continue
-        result = ir.Value(
-            name=names.fresh(f"{value.name}.{_name(dtype)}"), type=ir.TensorType(dtype), shape=value.shape
-        )
-        cast = ir.node(
-            "Cast", [value], {"to": int(dtype)}, outputs=[result], name=names.fresh(addressable(f"{result.name}/Cast"))
-        )
+        name = names.fresh(f"{value.name}.{_name(dtype)}")
+        result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+        node_name = names.fresh(addressable(f"{name}/Cast"))
+        cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=node_name)
         if producer is None:
             graph.insert_before(graph[0], cast)
         else:
             graph.insert_after(producer, cast)
-        for node, index in readers:
+        for node, index in uses:
             node.replace_input_with(index, result)
-        if value.is_graph_output() and dtype == declared:  # the cast's result is now the output
-            result.name, result.doc_string, value.name = (
-                value.name,
-                value.doc_string,
-                names.fresh(f"{value.name}.{_name(made)}"),
-            )
+        if value.is_graph_output() and dtype == declared:  # the cast's result becomes the output
+            result.name, result.doc_string = value.name, value.doc_string
+            value.name = names.fresh(f"{value.name}.{_name(produced)}")
             result.metadata_props.update(value.metadata_props)
             for index in [index for index, output in enumerate(graph.outputs) if output is value]:
                 graph.outputs[index] = result

@@ -1,7 +1,7 @@
-"""Guessing, where the user gives no data, how large a model's tensors may get on real inputs.
+"""Estimates how large a model's tensors may get on real inputs, when the user gives no data.
 
-Noise has values near 1 and small sizes. So the model is also run on what it may really be fed: pixels from 0 to 255,
-integers as large as a depth or an image's side, and larger dynamic sizes.
+Noise has values near 1 and small sizes. The model is therefore also run on inputs that it may really get: pixels from 0
+to 255, integers as large as a depth value or an image's side, and larger dynamic sizes.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from surgery.runtime.ranges import Ranges
 
 PIXELS, INTEGERS, SIZES = "pixels from 0 to 255", "large integer inputs", "larger sizes of the dynamic inputs"
 _LONGEST_SIDE = 4096
-_FEW_NUMBERS = 8  # an input with no more, beside a larger one, may be that one's height and width
+_FEW_NUMBERS = 8  # an input this small, next to a larger one, may hold the larger one's height and width
 # By the number of dynamic axes: the size that is run, and the size to which the growth is projected.
 _SIZES = {1: (512, 2**18), 2: (256, _LONGEST_SIDE), 3: (128, 512)}
-_MOST_ELEMENTS = 2**24  # of an input at a larger size
-_GROWS = 3  # the largest of more values is larger too, but not by this factor
+_MOST_ELEMENTS = 2**24  # the limit on an enlarged input
+_GROWS = 3  # the maximum of more values is larger by chance, but not by this factor
 _LEAST_BIASED_LAYERS = 8
 _MATTERS, _NEGLIGIBLE = 0.1, 0.02  # a layer's largest bias over its largest result
 _FROM_THE_FIRST = (*VIEWS, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather")
@@ -34,7 +34,7 @@ _FROM_ANY = ("Cast", "Concat", "Add", "Sub", "Mul", "Div", "Min", "Max", "Clip",
 
 
 def plausible_inputs(graph: ir.Graph, sample: Mapping[str, Array], *, sizes_known: bool) -> dict[str, dict[str, Array]]:
-    """Variants of a sample of noise that the model accepts, each under a phrase for it."""
+    """Returns variants of a noise sample that the model accepts, keyed by a description of each."""
     floats = [value.name or "" for value in graph.inputs if value.dtype in FLOATS]
     largest = max((array.size for array in sample.values()), default=0)
     large = {name: _LONGEST_SIDE for name in floats if sample[name].size <= _FEW_NUMBERS < largest // _FEW_NUMBERS}
@@ -49,7 +49,7 @@ def plausible_inputs(graph: ir.Graph, sample: Mapping[str, Array], *, sizes_know
 
 
 def _integer_peak(value: ir.Value, sample: Mapping[str, Array]) -> int:
-    """The largest number that an integer input may hold, if it is a quantity. 0 for an index, a mask or a shape."""
+    """Returns the largest plausible value of an integer input that is a quantity, and 0 for an index, mask or shape."""
     dtype = value.dtype
     if dtype is None or not dtype.is_integer() or dtype == ir.DataType.UINT8 or "mask" in (value.name or "").lower():
         return 0
@@ -91,7 +91,7 @@ def _at_larger_sizes(graph: ir.Graph, sample: Mapping[str, Array]) -> dict[str, 
 def plausible_peaks(
     graph: ir.Graph, on_noise: Ranges, on_variants: Mapping[str, Ranges], report: PassReport
 ) -> dict[str, tuple[float, str]]:
-    """The tensors that pass FP16's range on a plausible input and not on noise, each with its peak and that input."""
+    """Returns the tensors that overflow FP16 only on a plausible input, each with its peak and that input."""
     unit = on_noise.largest
     outputs = [value.name or "" for value in graph.outputs if math.isfinite(unit.get(value.name or "", math.inf))]
     # An input on which FP32 overflows too is not one that the model is meant for.
@@ -122,7 +122,7 @@ def _overflowing(largest: Mapping[str, float], unit: Mapping[str, float]) -> lis
 
 
 def _takes_normalized_input(graph: ir.Graph, unit: Mapping[str, float], on_pixels: Mapping[str, float]) -> bool:
-    """A trained layer's biases are of the size of its results. Here they are so on noise, and vanish on pixels."""
+    """Returns whether the biases match the size of the results, as in a trained layer, on noise but not on pixels."""
     layers = (node for node in graph if is_op(node, "Conv", "ConvTranspose", "Gemm", "BatchNormalization"))
     biases = {node.outputs[0].name or "": array_of(input_at(node, 2)) for node in layers}
     sizes = {name: float(np.abs(bias).max(initial=0)) for name, bias in biases.items() if bias is not None}

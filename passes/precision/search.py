@@ -1,7 +1,7 @@
-"""Finding a small set of nodes to keep in FP32, when a model in half precision misses the tolerance.
+"""Finds a small set of nodes to keep in FP32 when a half-precision model misses the tolerance.
 
-Sets are tried from the likeliest and cheapest to the largest. The first that passes is then made smaller, by leaving
-out ever smaller pieces of it. Convolutions come last, and a set with all of them is no answer.
+Sets are tried from the likeliest and cheapest to the largest. The first set that passes is then shrunk by leaving out
+ever smaller pieces of it. Convolutions are tried last, and a set with all of them does not count as a solution.
 """
 
 from __future__ import annotations
@@ -19,16 +19,16 @@ from surgery.passes.precision.digits import computation_of, is_convolution, is_l
 Group = Mapping[ir.Node, str]  # nodes that are tried together, each with what it computes
 Trial = Callable[[Group], float]  # the error with these nodes in FP32, as a multiple of the tolerance
 
-_NEAR = 4  # times the tolerance. Rounding errors also cancel, so from here some nodes may do better than all
+_NEAR = 4  # times the tolerance. Rounding errors can cancel, so below this a subset may do better than the whole set
 # The search is bounded in trials, not in seconds, so that every run gives the same model.
 _MOST_ADDITIONS = 10
-_MOST_REMOVALS, _REMOVAL_ELEMENTS = 48, 2**27  # a model with larger tensors gets fewer
-_LAYER_REMOVALS = 16  # but any model gets these, if layers are in the set
+_MOST_REMOVALS, _REMOVAL_ELEMENTS = 48, 2**27  # a model with larger tensors gets fewer removals
+_LAYER_REMOVALS = 16  # the minimum number of removals if the set holds layers
 
 
 class _Trials:
-    def __init__(self, trial: Trial, at_first: float) -> None:
-        self._trial, self._found = trial, {frozenset[ir.Node](): at_first}
+    def __init__(self, trial: Trial, first_error: float) -> None:
+        self._trial, self._found = trial, {frozenset[ir.Node](): first_error}
 
     def __len__(self) -> int:
         return len(self._found)
@@ -39,12 +39,12 @@ class _Trials:
         return self._found[key]
 
 
-def find_fp32_nodes(nodes: Sequence[ir.Node], trial: Trial, at_first: float) -> Group | None:
-    """Of these nodes, a set with which the trial passes. It is that of the last trial that passed.
+def find_fp32_nodes(nodes: Sequence[ir.Node], trial: Trial, first_error: float) -> Group | None:
+    """Returns a subset of the nodes with which the trial passes. It is the set of the last trial that passed.
 
-    `at_first` is the trial's result with none of them.
+    `first_error` is the trial's result with no node in FP32.
     """
-    trials = _Trials(trial, at_first)
+    trials = _Trials(trial, first_error)
     passing = next((groups for groups in _candidates(nodes, trials) if trials.excess(groups) <= 1), None)
     if passing is None:
         return None
@@ -61,7 +61,7 @@ def find_fp32_nodes(nodes: Sequence[ir.Node], trial: Trial, at_first: float) -> 
     if (convolutions := set(filter(is_convolution, nodes))) and convolutions <= _joined(layers).keys():
         return None
     groups = [*_smaller(others, lambda some: passes([*some, *layers])), *layers]
-    # What is known to need digits stays whole, because a part of it may pass on these samples only.
+    # A group that is known to need precision stays whole, because a part of it may pass on these samples only.
     known = [group for group in groups if all(group.values())]
     singles = [{node: what} for group in groups if not all(group.values()) for node, what in group.items()]
     return _joined([*known, *_smaller(singles, lambda some: passes([*known, *some]))])
@@ -72,7 +72,7 @@ def _joined(groups: Sequence[Group]) -> Group:
 
 
 def _candidates(nodes: Sequence[ir.Node], trials: _Trials) -> Iterator[Sequence[Group]]:
-    """The usual suspects, then also what has no weights, then the other layers, and last the convolutions."""
+    """Yields ever larger sets: precision-sensitive nodes, nodes without weights, other layers, then convolutions."""
     suspects = _suspects(nodes)
     yield from suspects.values()
     yield (every_suspect := [group for groups in suspects.values() for group in groups])
@@ -85,7 +85,7 @@ def _candidates(nodes: Sequence[ir.Node], trials: _Trials) -> Iterator[Sequence[
 
 
 def _additions(start: Sequence[Group], more: Sequence[Group], trials: _Trials) -> Iterator[Sequence[Group]]:
-    """All of `more`, and where either end comes near, its halves, quarters and so on, each kept if it helps."""
+    """Yields `start` plus all of `more`. If either set nearly passes, also adds each piece of `more` that helps."""
     whole = [*start, *more]
     if trials.excess(start) >= _NEAR:
         yield whole
@@ -99,7 +99,7 @@ def _additions(start: Sequence[Group], more: Sequence[Group], trials: _Trials) -
 
 
 def _pieces(length: int) -> Iterator[tuple[int, int]]:
-    """The bounds of a list's halves, then of its quarters and so on, each time from the end."""
+    """Yields the bounds of a list's halves, then of its quarters and so on, each time starting from the end."""
     size = length
     while size > 1:
         size = (size + 1) // 2
@@ -107,7 +107,7 @@ def _pieces(length: int) -> Iterator[tuple[int, int]]:
 
 
 def _suspects(nodes: Sequence[ir.Node]) -> dict[str, list[Group]]:
-    """By op, each node whose result shows its input's absolute error, with the nodes that compute that input."""
+    """Returns, by op type, each node that is sensitive to its input's absolute error, with that input's producers."""
     found, seen, free = defaultdict[str, list[Group]](list), defaultdict[str, set[ir.Node]](set), set(nodes)
     for node in nodes:
         if (sensitive := sensitive_input(node)) is not None:
@@ -118,7 +118,7 @@ def _suspects(nodes: Sequence[ir.Node]) -> dict[str, list[Group]]:
 
 
 def _regions(nodes: Sequence[ir.Node]) -> list[Group]:
-    """The nodes, grouped by the tensors that join them, in running order."""
+    """Returns the connected components of the nodes, in execution order."""
     unseen, regions = set(nodes), list[Group]()
     for start in nodes:
         if start in unseen:
@@ -133,7 +133,7 @@ def _regions(nodes: Sequence[ir.Node]) -> list[Group]:
 
 
 def _smaller(groups: Sequence[Group], passes: Callable[[Sequence[Group]], bool]) -> list[Group]:
-    """Leave out each piece without which the rest still passes."""
+    """Returns the groups without each piece that the rest can pass without."""
     kept = dict(enumerate(groups))
     for first, end in _pieces(len(groups)):
         if not kept.keys().isdisjoint(range(first, end)):

@@ -1,1 +1,1 @@
-"""The passes of INT8. calibrate and strip-qdq give tensors their scales, and the final passes choose the layers."""
+"""The INT8 passes. calibrate and strip-qdq give tensors their scales, and the final passes choose the INT8 layers."""

@@ -1,4 +1,4 @@
-"""The calibrate pass: a scale for every float tensor, measured on the user's samples."""
+"""The calibrate pass, which measures an INT8 scale for every float tensor on the user's samples."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from surgery.graph.nodes import is_op, label, operand
 from surgery.graph.scales import LEVELS, SCALE, Scale, reaches_an_output
 from surgery.passes.base import Context
 from surgery.passes.precision.hazards import divisors, fp16_hazards
-from surgery.passes.quantizing.averages import free_averages
+from surgery.passes.quantizing.averages import averages_to_convs
 from surgery.passes.quantizing.equalization import equalize
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.quantizing.qdq import is_quantized_in_any_way, prepare_for_int8
@@ -40,9 +40,9 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
     for node, pattern in select(model.graph, options.keep_fp16, report).items():
         KEEP_FP16.set(node, kept_by(pattern))
     if options.average_by_conv and context.target.dla is not None:
-        free_averages(model, context.target.dla, report)
+        averages_to_convs(model, context.target.dla, report)
     if context.real_data:
-        if options.equalize and not any(map(SCALE.get, activations(model.graph))):  # it would outdate them
+        if options.equalize and not any(map(SCALE.get, activations(model.graph))):  # it would invalidate scales
             equalize(model, lambda: _calibrating(context, options), report)
         ranges = measure_scales(model, context, options)
     # A weakly typed build runs every layer of an FP32 model in FP16 or INT8, unless it is told otherwise.
@@ -53,7 +53,7 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
 
 
 def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> Ranges:
-    """Give a scale to each tensor that has none. Returns the ranges of all."""
+    """Gives a scale to each tensor that has none. Returns the ranges of all tensors."""
     graph = model.graph
     spread_scales(graph)
     wanted = {value.name or "": value for value in activations(graph) if SCALE.get(value) is None}
@@ -70,8 +70,8 @@ def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> R
     )
     for name, value in wanted.items():
         size = found.histograms[name].range(options.method, options.percentile) if name in found.histograms else 0
-        step = float(np.float32(size / LEVELS))
-        SCALE.set(value, Scale(step if np.finfo(np.float32).tiny < step < math.inf else None))
+        factor = float(np.float32(size / LEVELS))
+        SCALE.set(value, Scale(factor if np.finfo(np.float32).tiny < factor < math.inf else None))
     for conv in convs:
         if (means := found.means.get(operand(conv).name or "")) is not None and np.isfinite(means).all():
             INPUT_MEANS.set(conv, InputMeans(means, operand(conv).name))
@@ -83,7 +83,7 @@ def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> R
 
 
 def is_measured(graph: ir.Graph, options: Int8Options) -> bool:
-    """Whether every tensor has its scale, and every Conv the means for its bias correction."""
+    """Returns whether every tensor has its scale, and every Conv has the input means for its bias correction."""
     return all(map(SCALE.get, activations(graph))) and all(map(INPUT_MEANS.get, _corrected_convs(graph, options)))
 
 

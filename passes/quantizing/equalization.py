@@ -1,7 +1,7 @@
-"""Evening out a tensor's channels, which all share one INT8 scale.
+"""Equalizes the ranges of a tensor's channels, which all share one INT8 scale.
 
-A channel's gain goes into the weights that make it, where it is free, as each output channel has a scale of
-its own. The weights that read it are divided by it, so the gain is a compromise between the two.
+Each channel is multiplied by a gain. The producer's weights absorb the gain at no cost, because each output channel has
+its own weight scale. The consumer's weights are divided by it, so the gain is a compromise between the two.
 
 A tensor that is multiplied by a gate from 0 to 1 shares the gate's scale on the DLA, so its range is brought to 1.
 """
@@ -33,10 +33,10 @@ from surgery.report import PassReport
 
 # op(g * x) = g * op(x), for a positive gain g in each channel.
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-_STRIDE, _FEWEST = 16, 8  # of the samples that gains are measured on
-_SMALL = 2**12  # numbers in a sample
+_STRIDE, _FEWEST = 16, 8  # the largest stride through the samples, and the fewest samples, to measure gains on
+_SMALL = 2**12  # elements; samples up to this size are all used
 _JOINING = ("Add", "Sub", "Max", "Min")
-_FAINTEST = 1 / 32  # of the strongest channel. One that the samples hardly stir may yet be strong on other inputs
+_FAINTEST = 1 / 32  # of the strongest channel. A channel that is weak on the samples may be strong on other inputs
 
 
 @dataclass
@@ -44,8 +44,8 @@ class _Group:
     """Tensors that must all take the same gains."""
 
     tensors: list[ir.Value]
-    makers: list[ir.Node] = field(default_factory=list)
-    readers: list[ir.Node] = field(default_factory=list)
+    producers: list[ir.Node] = field(default_factory=list)
+    consumers: list[ir.Node] = field(default_factory=list)
     gated: list[ir.Value] = field(default_factory=list)
 
 
@@ -55,17 +55,17 @@ def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: Pa
         return
     inner = inner_tensors(graph)
     rounded = [[value.name or "" for value in group.tensors if value not in inner] for group in groups]
-    peaks = channel_peaks(model, _spread(samples), {name for names in rounded for name in names})
+    peaks = channel_peaks(model, _subsample(samples), {name for names in rounded for name in names})
     before: dict[str | None, Array] = {}  # by the name of a layer's result
     after: dict[str | None, Array] = {}
     changed: set[str | None] = set()
     for group, names in zip(groups, rounded, strict=True):
         if names and all(name in peaks and 0 < peaks[name].max() < np.inf for name in names):
-            gains = _gains([peaks[name] for name in names], group.readers)
+            gains = _gains([peaks[name] for name in names], group.consumers)
             if group.gated:
                 gains /= statistics.geometric_mean((gains * peaks[value.name or ""]).max() for value in group.gated)
-            after |= {layer.outputs[0].name: gains for layer in group.makers}
-            before |= {layer.outputs[0].name: 1 / gains for layer in group.readers}
+            after |= {layer.outputs[0].name: gains for layer in group.producers}
+            before |= {layer.outputs[0].name: 1 / gains for layer in group.consumers}
             changed.update(value.name for value in group.tensors)
 
     @rule("Conv", "BatchNormalization")
@@ -79,12 +79,12 @@ def equalize(model: ir.Model, samples: Callable[[], Iterable[Feeds]], report: Pa
         raise SurgeryError(f"Not all of {wanted} gains fit their weights. Give calibrate 'equalize: false'.")
     fresh = Names.of(graph).fresh
     for value in (value for node in graph for value in node.outputs if value.name in changed):
-        value.name = fresh(f"{value.name}.equalized")  # a name stands for the same numbers in every pass
+        value.name = fresh(f"{value.name}.equalized")  # a name must mean the same values in every pass
     report.changed("equalized a tensor's channels", len(changed))
 
 
 def _after_a_gain(b: Builder, layer: ir.Node, gain: Array) -> ir.Value:
-    """layer(x * gain), as one layer."""
+    """Builds layer(x * gain) as one layer."""
     if is_op(layer, "Conv"):
         return absorb_before(b, layer, operand(layer), Affine(gain, np.zeros(1), ""))
 
@@ -97,8 +97,8 @@ def _after_a_gain(b: Builder, layer: ir.Node, gain: Array) -> ir.Value:
     return b.BatchNormalization(x, times(1, gain), shift, times(3, 1 / gain), variance, **layer.attributes)
 
 
-def _spread(samples: Callable[[], Iterable[Feeds]]) -> Iterator[Feeds]:
-    """Of large samples only some. Gains need not be the best, as the scales are measured after them."""
+def _subsample(samples: Callable[[], Iterable[Feeds]]) -> Iterator[Feeds]:
+    """Yields the samples, or only some if they are large. Gains need not be optimal, as scales are measured later."""
     size = sum(array.size for feeds in itertools.islice(samples(), 1) for array in feeds.values())
     stride, taken = min(math.ceil(size / _SMALL), _STRIDE) or 1, 0
     for feeds in itertools.islice(samples(), 0, None, stride):
@@ -108,9 +108,9 @@ def _spread(samples: Callable[[], Iterable[Feeds]]) -> Iterator[Feeds]:
     yield from itertools.islice(others, max(_FEWEST - taken, 0))
 
 
-def _gains(peaks: list[Array], readers: list[ir.Node]) -> Array:
+def _gains(peaks: list[Array], consumers: list[ir.Node]) -> Array:
     strength = np.max([each / each.max() for each in peaks], axis=0)
-    columns = [_column_peaks(conv) for conv in readers if is_op(conv, "Conv")]
+    columns = [_column_peaks(conv) for conv in consumers if is_op(conv, "Conv")]
     weight = np.max(columns, axis=0) if columns else 1
     gains: Array = np.sqrt(np.maximum(weight, _FAINTEST) / np.maximum(strength, _FAINTEST), dtype=float)
     gains /= (gains * strength).max()  # the range stays about what it was
@@ -118,7 +118,7 @@ def _gains(peaks: list[Array], readers: list[ir.Node]) -> Array:
 
 
 def _column_peaks(conv: ir.Node) -> Array:
-    """For each input channel, the most that a weight on it takes of its output channel's range."""
+    """Returns, for each input channel, its largest weight as a fraction of that weight's output channel range."""
     weights, groups = weights_of(conv), attribute(conv, "group", 1)
     sizes = np.abs(weights).reshape(*weights.shape[:2], -1).max(2)
     sizes /= np.maximum(sizes.max(1, keepdims=True), np.finfo(np.float32).tiny)
@@ -127,7 +127,7 @@ def _column_peaks(conv: ir.Node) -> Array:
 
 
 def _groups(graph: ir.Graph) -> Iterator[_Group]:
-    """Those that only convolutions and scales make and read."""
+    """Yields the groups of tensors that only Conv and BatchNormalization nodes produce and consume."""
     seen: set[ir.Value] = set()
     for start in (node.outputs[0] for node in graph if _takes_gains(node)):
         if start in seen:
@@ -136,9 +136,12 @@ def _groups(graph: ir.Graph) -> Iterator[_Group]:
         group, closed = _Group([start]), True
         for value in group.tensors:
             closed &= not value.is_graph_output()
-            for node, side in ((value.producer(), group.makers), *((n, group.readers) for n in value.consumers())):
+            for node, layers in (
+                (value.producer(), group.producers),
+                *((n, group.consumers) for n in value.consumers()),
+            ):
                 if node is not None and node.graph is graph and _takes_gains(node):
-                    side.append(node)
+                    layers.append(node)
                 elif node is not None and node.graph is graph and _passes_gains(node):
                     group.gated += (gated := _gated(node))
                     passing = dict.fromkeys((*(gated or live_inputs(node)), node.outputs[0]))
@@ -146,12 +149,12 @@ def _groups(graph: ir.Graph) -> Iterator[_Group]:
                     seen.update(new)
                 else:
                     closed = False
-        if closed and group.readers:
+        if closed and group.consumers:
             yield group
 
 
 def _takes_gains(node: ir.Node) -> bool:
-    """FP16 weights would be rounded a second time."""
+    """Returns whether the node's weights can absorb gains. FP16 weights cannot, as they would be rounded twice."""
     if is_op(node, "BatchNormalization"):
         fits = len(node.outputs) == 1 and not attribute(node, "training_mode") and (rank_of(operand(node)) or 0) > 2
     else:
@@ -161,7 +164,7 @@ def _takes_gains(node: ir.Node) -> bool:
 
 
 def _gated(node: ir.Node) -> list[ir.Value]:
-    """The operand that a Mul multiplies by a gate from 0 to 1, if that is what it does."""
+    """Returns a list of the operand that a Mul multiplies by a gate from 0 to 1, or an empty list."""
     others = [value for value in live_inputs(node) if not _is_gate(value.producer())] if is_op(node, "Mul") else []
     if len(others) != 1 or len(live_inputs(node)) != 2:
         return []

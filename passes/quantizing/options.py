@@ -1,4 +1,4 @@
-"""The options of the calibrate pass, which the choice of INT8 layers reads too. Importing this does not import onnx."""
+"""The options of the calibrate pass, which INT8 layer selection also reads. This module does not import onnx."""
 
 from __future__ import annotations
 
@@ -15,42 +15,42 @@ from surgery.usercode import find_code
 
 class Int8Options(Options):
     method: Annotated[Literal["mse", "entropy", "percentile", "minmax"], Word] = "mse"
-    """How a tensor's range is chosen: by least squared error, by least divergence, by a percentile, or its peak."""
+    """How a tensor's range is chosen: by least squared error, least KL divergence, a percentile, or its peak."""
     percentile: Annotated[Number, Field(gt=50, le=100)] = 99.999
-    """For that method: the share, in percent, of the values other than 0 that are not clipped."""
+    """For `method: percentile`, the percentage of a tensor's nonzero values that are not clipped."""
     equalize: bool = True
-    """Even out each tensor's channels first, by moving gains between convolutions. This is exact."""
+    """Equalize the ranges of each tensor's channels first, by rescaling the convolutions around it. This is exact."""
     average_by_conv: bool = True
-    """Write a global average as a depthwise Conv, whose result need not share the scale of its input."""
+    """Rewrite a global average pool as a depthwise Conv, so that its output need not share the scale of its input."""
     correct_bias: bool = True
-    """Take the mean error of each INT8 convolution's rounded weights out of its bias."""
+    """Correct the bias of each INT8 convolution for the mean error that rounding its weights causes."""
     keep_fp16: Texts = ()
-    """Patterns for the names of nodes to keep out of INT8."""
+    """Name patterns for nodes to keep out of INT8."""
     holdout: Annotated[Number, Field(ge=0, le=0.9)] = 0.25
-    """The share of the samples that is kept for judging, unless verify.test_data gives others."""
+    """The fraction of the samples held out of calibration to measure accuracy. Unused if verify.test_data is given."""
     min_snr: Number | None = None
-    """A goal: the least signal-to-noise at any output, in decibels."""
+    """An accuracy goal: the minimum signal-to-noise ratio at every output, in decibels."""
     min_top1: Annotated[Number, Field(ge=0, le=1)] | None = None
-    """A goal: the least share, from 0 to 1, of predicted classes that agree with the original's."""
+    """An accuracy goal: the minimum fraction, from 0 to 1, of top-1 predictions that match the original model's."""
     class_axis: int | None = None
-    """The axis of the outputs that holds the classes. An output that is one vector of scores needs none."""
+    """The output axis that holds the classes. It is not needed for an output that is a single vector of scores."""
     metric: Any = None
-    """Your own measure, as FILE.py:NAME: a function of the original's outputs and the simulated ones."""
+    """Your own accuracy metric, as FILE.py:NAME: a function of the original model's outputs and the simulated ones."""
     min_metric: Number | None = None
-    """A goal: the least value of that metric."""
+    """An accuracy goal: the minimum value of `metric`."""
 
     _metric: Any = PrivateAttr(None)
 
     @field_validator("method", mode="before")
     @classmethod
-    def _other_spellings(cls, word: object) -> object:
+    def _normalize_method(cls, word: object) -> object:
         return re.sub(r"^(min[-_ ]?)?max$", "minmax", word.strip().lower()) if isinstance(word, str) else word
 
     @field_validator("metric")
     @classmethod
     def _is_code(cls, metric: Any) -> Any:
         if not callable(metric) and not (isinstance(metric, str) and ":" in metric):
-            raise ValueError("it names a function of yours. Write it FILE.py:NAME")
+            raise ValueError("it must name a function of yours. Write it as FILE.py:NAME")
         return metric
 
     @model_validator(mode="after")
@@ -63,7 +63,7 @@ class Int8Options(Options):
 
     @property
     def bounds(self) -> dict[str, float]:
-        """The goals that were given."""
+        """The accuracy goals that the user gave, by option name."""
         return {key: value for key, value in self if key.startswith("min_") and value is not None}
 
     @property
@@ -75,5 +75,5 @@ class Int8Options(Options):
             self._metric = self.metric if callable(self.metric) else find_code(self.metric, folder, "metric")[0]
 
     def holds_out(self, index: int) -> bool:
-        """Whether this sample is for judging. Those are spread evenly, from the second on."""
+        """Returns whether this sample is held out of calibration. These are spread evenly, from the second on."""
         return math.ceil(index * self.holdout) > math.ceil((index - 1) * self.holdout)

@@ -28,7 +28,7 @@ def is_quantized_in_any_way(model: ir.Model) -> bool:
 
 
 def prepare_for_int8(model: ir.Model, context: Context) -> None:
-    """An opset in which the result's Q/DQ can be written, and names by which a build can pin layers."""
+    """Raises the opset so that Q/DQ can be written, and names the nodes so that a build can constrain their layers."""
     least = HALF_OPSET if context.target.strongly_typed else PER_CHANNEL_OPSET
     convert_opset(model, max(model.opset_imports[""], least), context.report)
     context.report.changed("named a node", name_nodes(model))

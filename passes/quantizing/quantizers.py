@@ -1,4 +1,4 @@
-"""Reading QuantizeLinear and DequantizeLinear nodes, and computing them on constants."""
+"""Reads the parameters of QuantizeLinear and DequantizeLinear nodes, and evaluates these nodes on constants."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from surgery.graph.rewrite import known, need
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The numbers that a quantized tensor can stand for: (q - zero) * scale."""
+class QuantParams:
+    """The parameters of a Q/DQ node. A quantized value q stands for (q - zero) * scale."""
 
     scale: Array
     zero: Array
@@ -23,7 +23,7 @@ class Grid:
     block: int
 
     @classmethod
-    def of(cls, node: ir.Node) -> Grid:
+    def of(cls, node: ir.Node) -> QuantParams:
         scale, zero = known(array_of(node.inputs[1]), "its scale is computed"), input_at(node, 2)
         storage = operand(node).dtype
         if is_op(node, "QuantizeLinear"):
@@ -42,44 +42,44 @@ class Grid:
 
     @property
     def is_symmetric(self) -> bool:
-        """UINT8 around 128 is INT8 around 0."""
+        """Whether the range is centred on 0. UINT8 with a zero point of 128 counts, as it equals INT8 with 0."""
         unsigned = self.storage.is_integer() and self.storage.min == 0
         return bool((self.zero == (2 ** (self.storage.bitwidth - 1) if unsigned else 0)).all())
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The least and the largest number, over all channels."""
+        """The smallest and the largest representable value, over all channels."""
         low, high = ((float(end) - self.zero) * self.scale for end in (self.storage.min, self.storage.max))
         return float(low.min()), float(high.max())
 
-    def matches(self, other: Grid) -> bool:
-        """Whether both give each whole number the same meaning."""
+    def matches(self, other: QuantParams) -> bool:
+        """Returns whether both map each quantized value to the same float."""
         alike = self.scale.size == 1 or (self.axis, self.block) == (other.axis, other.block)
         pairs = (self.scale, other.scale), (self.zero, other.zero)
         return alike and all(np.array_equal(mine.ravel(), theirs.ravel()) for mine, theirs in pairs)
 
-    def laid_over(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """The scale and the zero point, such that they broadcast to a tensor."""
+    def broadcast_to(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Returns the scale and the zero point, shaped to broadcast to a tensor of this shape."""
         if self.scale.size == 1:
             return self.scale.reshape(()), self.zero.reshape(())
         need(-len(shape) <= self.axis < len(shape), "its axis is not one of its tensor's")
         if self.block:
             blocks = np.arange(shape[self.axis]) // self.block
             return self.scale.take(blocks, self.axis), self.zero.take(blocks, self.axis)
-        need(self.scale.size == shape[self.axis], "it has not one scale for each channel")
+        need(self.scale.size == shape[self.axis], "it does not have one scale for each channel")
         column = -1, *[1] * (len(shape) - 1 - self.axis % len(shape))
         return self.scale.reshape(column), self.zero.reshape(column)
 
     def quantized(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        (scale, zero), storage = self.laid_over(dims(tensor)), self.storage
+        (scale, zero), storage = self.broadcast_to(dims(tensor)), self.storage
 
         def compute(array: Array) -> Array:
-            steps = array.astype(np.float32) / scale
-            whole = (np.rint(steps) if storage.is_integer() else steps) + zero
-            return np.clip(whole, float(storage.min), float(storage.max))
+            scaled = array.astype(np.float32) / scale
+            levels = (np.rint(scaled) if storage.is_integer() else scaled) + zero
+            return np.clip(levels, float(storage.min), float(storage.max))
 
         return derive(tensor, compute, dtype=storage)
 
     def dequantized(self, tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-        scale, zero = self.laid_over(dims(tensor))
+        scale, zero = self.broadcast_to(dims(tensor))
         return derive(tensor, lambda array: (array.astype(np.float32) - zero) * scale, dtype=dtype)

@@ -1,4 +1,4 @@
-"""After the last pass of an INT8 run: choosing the layers, and holding the choice to a goal in simulation."""
+"""Chooses the INT8 layers after the last pass, and checks the choice against the accuracy goal by simulation."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from surgery.quant.search import cheapest_set
 from surgery.quant.simulator import Simulator
 from surgery.quant.spreading import spread_scales
 from surgery.quant.ties import MOST_WIDENING, harmful_ties
-from surgery.quant.trial import Judge, answered, harm_of_each, layer_noise
+from surgery.quant.trial import Evaluator, layer_noise, layer_sensitivity, reference_cases
 from surgery.reasons import Code, Reason
 from surgery.report import Observer, PassReport
 from surgery.runtime.runner import open_runner, runnable
@@ -42,11 +42,11 @@ from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
 from surgery.verify.accuracy import USUAL_SNR, Accuracy, Goal
 
-_USUAL_TOP1 = 0.9  # the default goal where no output is a float
-_OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # decibels: what a second rounding may add to a Q/DQ model's own, and a floor
+_DEFAULT_TOP1 = 0.9  # the default goal where no output is a float
+_OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # dB: the noise that requantizing may add to a Q/DQ model's own, and the lowest goal
 _FOR_THE_GOAL = Reason(Code.ACCURACY_GOAL, "the accuracy goal needs it")
 _TIES_FAR_SCALES = Reason(Code.NO_INT8_FORM, f"in INT8 it would tie scales that differ more than {MOST_WIDENING} times")
-_SIGMAS = 4  # of normal noise, that fill an input's range
+_SIGMAS = 4  # standard deviations of normal noise that span an input's range
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ class Int8Selector:
     observer: Observer
 
     def choose(self, original: Snapshot, samples: Samples | None, test: Samples | None) -> Quantization:
-        """Simulates unless there are no `samples`."""
+        """Returns the INT8 layers and their scales. The choice is simulated unless `samples` is None."""
         places = {node: place for node, place in self.places.items() if not KEEP_FP32.get(node)}
         layers, reasons = eligible_layers(self.model.graph, self.context.target, places)
         if self.context.stripped_qdq and (samples is None or not (self.context.real_data or test)):
-            ruinous = {layer.name for layer in harmful_ties(layers)}
-            reasons |= {layer.name: _TIES_FAR_SCALES for layer in layers if layer.name in ruinous}
-            layers = [layer for layer in layers if layer.name not in ruinous]
+            harmful = {layer.name for layer in harmful_ties(layers)}
+            reasons |= {layer.name: _TIES_FAR_SCALES for layer in layers if layer.name in harmful}
+            layers = [layer for layer in layers if layer.name not in harmful]
         if not layers:
-            self._complain_of_no_layers(reasons)
+            self._report_no_layers(reasons)
         scheme, simulation = Scheme.of(layers), None
         if samples is not None:
             try:
@@ -77,17 +77,16 @@ class Int8Selector:
                 ) from None
         moved = [layer.name for layer in layers if layer.nodes[0] not in scheme.nodes]
         reasons = dict.fromkeys(moved, _FOR_THE_GOAL) | reasons
-        return replace(self._named(scheme), left_out=reasons, simulation=simulation)
+        return replace(self._by_name(scheme), left_out=reasons, simulation=simulation)
 
-    def _complain_of_no_layers(self, reasons: Mapping[str, Reason]) -> None:
+    def _report_no_layers(self, reasons: Mapping[str, Reason]) -> None:
         off = {place.name: place.reason for place in self.places.values() if place.device == "gpu"}
         causes = listing((f"{name} ({why})" for name, why in (reasons or off).items()), 3)
         sentence = f"No layer can run in INT8{f': {causes}' if causes and self.context.target.dla else ''}."
         in_fp32 = any(place.device == "gpu" and place.is_due_to(Code.NEEDS_FP32) for place in self.places.values())
         if in_fp32 and self.context.target.strongly_typed and not reasons:
-            raise SurgeryError(
-                f"{sentence} This DLA takes no FP32, so add 'convert-dtype: {{to: fp16}}' to the passes."
-            )
+            fix = "This DLA takes no FP32, so add 'convert-dtype: {to: fp16}' to the passes."
+            raise SurgeryError(f"{sentence} {fix}")
         if self.context.stripped_qdq:
             self.observer.notice(sentence)
         elif self.context.target.dla is not None and (dynamic := dynamic_inputs(self.model)):
@@ -95,13 +94,14 @@ class Int8Selector:
         else:
             raise SurgeryError(f"{sentence} Change those layers or their passes, or use --precision fp16.")
 
-    def _named(self, scheme: Scheme) -> Quantization:
+    def _by_name(self, scheme: Scheme) -> Quantization:
         graph, explicit = self.model.graph, not self.context.target.cache_version
-        # No other tensor gets a scale, as TensorRT would then be free to round it. A Q/DQ model has rounded its own.
-        given = {value: scale.step for value in activations(graph) if (scale := SCALE.get(value)) and scale.given}
-        steps = {**({} if explicit else given), **scheme.steps}
-        scales = {v.name or "": step for v in activations(graph) if (step := steps.get(v)) and fits_a_cache(v.name)}
-        pins = [
+        # TensorRT may round any tensor that has a scale. So outside the INT8 layers, only the tensors that a Q/DQ
+        # model rounded itself get one.
+        given = {value: scale.factor for value in activations(graph) if (scale := SCALE.get(value)) and scale.given}
+        by_value = {**({} if explicit else given), **scheme.scales}
+        scales = {v.name or "": s for v in activations(graph) if (s := by_value.get(v)) and fits_a_cache(v.name)}
+        fp16_nodes = [
             place.name
             for node, place in self.places.items()
             if not (explicit or node in scheme.nodes or KEEP_FP32.get(node))
@@ -111,15 +111,15 @@ class Int8Selector:
         ]
         share = share_of_macs(graph, scheme.nodes)[0] if total_macs(scheme.nodes) else 0.0
         in_int8 = tuple(label(node) for node in graph if node in scheme.nodes)
-        return Quantization(explicit, scales, in_int8, tuple(pins), mac_share=share)
+        return Quantization(explicit, scales, in_int8, tuple(fp16_nodes), mac_share=share)
 
     def _simulate(
         self, original: Snapshot, widest: Scheme, samples: Samples, test: Samples | None
     ) -> tuple[Scheme, Simulation]:
         goal = Goal(**self.options.bounds) if self.options.bounds else None
         stubs = Stubs.of(runnable(original), noise=False)
-        samples = samples if self.context.real_data else self._in_the_inputs_ranges(samples)
-        kind, judged = self._judged(samples, test)
+        samples = samples if self.context.real_data else self._scaled_to_input_ranges(samples)
+        kind, evaluation = self._evaluation_samples(samples, test)
         if goal is not None and kind in ("noise", "calibration data"):
             raise SurgeryError(
                 "An accuracy goal is judged on real samples that were not used to calibrate, and there are none. "
@@ -130,43 +130,43 @@ class Int8Selector:
         choices = FinalChoices.of(self.model.graph, widest.nodes)
         self.observer.working("Simulating INT8")
         with (
-            answered(original, self.model, choices, stubs, judged()) as cases,
+            reference_cases(original, self.model, choices, stubs, evaluation()) as cases,
             Simulator(self.model, widest, fp32, choices.with_outputs).open(stubs) as simulator,
         ):
-            judge = Judge(cases, self.options.class_axis, self.options.loaded_metric, choices)
+            evaluator = Evaluator(cases, self.options.class_axis, self.options.loaded_metric, choices)
 
             @functools.cache
             def accuracy(in_fp16: frozenset[Layer]) -> Accuracy:
                 task = f"Simulating with {len(in_fp16)} layers in FP16" if in_fp16 else "Simulating INT8"
                 scheme, progress = _without(widest, in_fp16), functools.partial(self.observer.working, task)
-                if not (named := self._named(scheme)).explicit:
-                    return judge.accuracy(simulator.under(scheme), progress)
+                if not (named := self._by_name(scheme)).explicit:
+                    return evaluator.accuracy(simulator.under(scheme), progress)
                 named.apply(copy := self.model.clone(), self.context.target)
                 with open_runner(Snapshot.of(copy), stubs, choices.with_outputs, busy=True) as runner:
-                    return judge.accuracy(runner.run_each, progress)
+                    return evaluator.accuracy(runner.run_each, progress)
 
             moved = frozenset[Layer]()
             if goal is not None:
                 goal.check_measurable(accuracy(moved))
-            goal = goal or self._usual_goal(accuracy, widest, kind)
+            goal = goal or self._default_goal(accuracy, widest, kind)
             if not goal.is_met(accuracy(moved)):
                 moved = self._search(simulator, widest.layers, choices, goal, accuracy, samples)
             scheme = _without(widest, moved)
             layers = layer_noise(simulator, scheme, (case.inputs for case in cases))
             return scheme, Simulation(kind, len(cases), goal, accuracy(moved), layers)
 
-    def _in_the_inputs_ranges(self, noise: Samples) -> Samples:
-        """A Q/DQ model says how large its inputs are. Noise of another size would be rounded away, or clipped."""
+    def _scaled_to_input_ranges(self, noise: Samples) -> Samples:
+        """Scales noise to the input ranges of a Q/DQ model. Noise of another size would be rounded away or clipped."""
         gains = {
-            value.name: scale.step * LEVELS / _SIGMAS
+            value.name: scale.factor * LEVELS / _SIGMAS
             for value in self.model.graph.inputs
-            if value.dtype in FLOATS and (scale := SCALE.get(value)) is not None and scale.step
+            if value.dtype in FLOATS and (scale := SCALE.get(value)) is not None and scale.factor
         }
-        return lambda: (
-            {name: x * gains[name] if name in gains else x for name, x in feeds.items()} for feeds in noise()
-        )
+        return lambda: ({key: x * gains[key] if key in gains else x for key, x in feeds.items()} for feeds in noise())
 
-    def _judged(self, samples: Samples, test: Samples | None) -> tuple[str, Callable[[], Iterator[tuple[int, Feeds]]]]:
+    def _evaluation_samples(
+        self, samples: Samples, test: Samples | None
+    ) -> tuple[str, Callable[[], Iterator[tuple[int, Feeds]]]]:
         def held_out() -> Iterator[tuple[int, Feeds]]:
             return ((index, feeds) for index, feeds in enumerate(samples()) if self.options.holds_out(index))
 
@@ -178,12 +178,12 @@ class Int8Selector:
             return "held-out data", held_out
         return "calibration data", lambda: enumerate(samples())
 
-    def _usual_goal(self, accuracy: Callable[[frozenset[Layer]], Accuracy], widest: Scheme, kind: str) -> Goal:
+    def _default_goal(self, accuracy: Callable[[frozenset[Layer]], Accuracy], widest: Scheme, kind: str) -> Goal:
         found = accuracy(frozenset())
         if kind == "noise":
             self.observer.notice("INT8 was simulated on noise, which only catches a ruined model. Give --data.")
         if not found.snr:
-            return Goal(min_top1=_USUAL_TOP1) if found.top1 else Goal()
+            return Goal(min_top1=_DEFAULT_TOP1) if found.top1 else Goal()
         if not self.context.stripped_qdq or min(found.snr.values()) >= USUAL_SNR:
             return Goal(min_snr=USUAL_SNR)
         # The original has rounding noise of its own, which even FP16 does not reproduce.
@@ -197,10 +197,12 @@ class Int8Selector:
         every = frozenset(layers)
         if goal.is_met(accuracy(every)):
             calibrating = (feeds for index, feeds in enumerate(samples()) if not self.options.holds_out(index))
-            progress = functools.partial(self.observer.working, "Measuring each layer's harm")
-            harm = harm_of_each(simulator, layers, choices, calibrating, progress)
-            prices = {layer: CostModel(self.context.target).dla_seconds(layer.nodes) for layer in layers}
-            if (moved := frozenset(cheapest_set(harm, prices, lambda some: goal.is_met(accuracy(some))))) != every:
+            progress = functools.partial(self.observer.working, "Measuring each layer's sensitivity")
+            sensitivity = layer_sensitivity(simulator, layers, choices, calibrating, progress)
+            costs = {layer: CostModel(self.context.target).dla_seconds(layer.nodes) for layer in layers}
+            if (
+                moved := frozenset(cheapest_set(sensitivity, costs, lambda some: goal.is_met(accuracy(some))))
+            ) != every:
                 return moved
         fix = "Give real samples with --data"
         if self.context.real_data:
@@ -218,7 +220,7 @@ def _without(scheme: Scheme, layers: frozenset[Layer]) -> Scheme:
 
 
 def complete_scales(model: ir.Model, context: Context, calibrated: Int8Options | None) -> None:
-    """For the tensors that passes have made since the scales were set."""
+    """Gives scales to the tensors that passes have created since the scales were set."""
     name_nodes(model)
     spread_scales(model.graph)
     if calibrated is not None and context.real_data and not is_measured(model.graph, calibrated):

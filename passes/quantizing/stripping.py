@@ -1,4 +1,4 @@
-"""The strip-qdq pass: a Q/DQ model as a float one whose tensors carry the scales."""
+"""The strip-qdq pass, which turns a Q/DQ model into a float model whose tensors are annotated with the scales."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from surgery.graph.scales import LEVELS, SCALE, Scale
 from surgery.graph.shapes import infer_shapes, static_shape
 from surgery.passes.base import Context
 from surgery.passes.quantizing.qdq import RUNTIME_DOMAIN, computes_on_integers, is_quantizer, prepare_for_int8
-from surgery.passes.quantizing.quantizers import Grid
+from surgery.passes.quantizing.quantizers import QuantParams
 from surgery.passes.simplifying import folding
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.passes.simplifying.identities import removed_an_identity
@@ -45,49 +45,48 @@ _NOTES = {
 def strip_qdq(model: ir.Model, context: Context) -> None:
     report, graph = context.report, model.graph
     inline_functions(model)
-    _refuse_integer_layers(graph)
+    _reject_integer_layers(graph)
     for node in filter(is_quantizer, walk(graph)):
         node.domain = ""
     rewrite(model, [removed_an_identity, *folding.rules(model, 0), quantized_a_constant], PassReport(""))
-    report.changed("named a node", name_nodes(model))  # a layer's result may be renamed below, and the layer is not
-    narrow = {label(node) for node in graph if is_op(node, *PRODUCTS) and _has_8_bit_weights(node)}
+    report.changed("named a node", name_nodes(model))  # so a layer keeps its label if its result is renamed
+    in_8_bits = {label(node) for node in graph if is_op(node, *PRODUCTS) and _has_8_bit_weights(node)}
     rewrite(model, [dequantized_a_constant, _pairs(report)], report, declined="cannot be stripped")
     rewrite(model, [spelled_out_a_lone_quantizer], report, declined="cannot be stripped")
     if left := next(filter(is_quantizer, walk(graph)), None):
         why = report.declines.get(label(left), "cannot be stripped")
-        raise SurgeryError(
-            f"{left.op_type} '{label(left)}' {why}. Start from the float model, or use --precision keep."
-        )
+        fix = "Start from the float model, or use --precision keep."
+        raise SurgeryError(f"{left.op_type} '{label(left)}' {why}. {fix}")
     report.left_alone.clear()
     if not any(node.domain == RUNTIME_DOMAIN for node in walk(graph)):
         model.opset_imports.pop(RUNTIME_DOMAIN, None)
     infer_shapes(model)
-    rewrite(model, folding.rules(model, 0), PassReport(""))  # what stood between a weight and its layer
+    rewrite(model, folding.rules(model, 0), PassReport(""))  # folds what stood between a weight and its layer
     merge_duplicates(model, lambda node: is_op(node, "Relu", "Clip"))
     prepare_for_int8(model, context)
     spread_scales(model.graph)
     for change, note in _NOTES.items():
         if report.changes[change]:
             report.note(note.format(count(report.changes[change], "tensor")))
-    _note_weights(model.graph, narrow, context)
+    _note_weights(model.graph, in_8_bits, context)
     context.stripped_qdq = True
 
 
 def fuse_qdq(model: ir.Model) -> None:
-    """Take out the pairs that a strongly typed TensorRT makes part of their layers. It takes only symmetric INT8."""
+    """Removes the Q/DQ pairs that a strongly typed TensorRT fuses into layers, which are the symmetric INT8 ones."""
 
     def if_symmetric(inner: Rule) -> Rule:
         def apply(b: Builder, node: ir.Node) -> Replacement:
-            grid = Grid.of(node)
-            return inner.apply(b, node) if grid.storage == ir.DataType.INT8 and grid.is_symmetric else None
+            params = QuantParams.of(node)
+            return inner.apply(b, node) if params.storage == ir.DataType.INT8 and params.is_symmetric else None
 
         return replace(inner, apply=apply)
 
-    unheard = PassReport("")
-    rewrite(model, map(if_symmetric, (quantized_a_constant, dequantized_a_constant, _pairs(unheard))), unheard)
+    discarded = PassReport("")
+    rewrite(model, map(if_symmetric, (quantized_a_constant, dequantized_a_constant, _pairs(discarded))), discarded)
 
 
-def _refuse_integer_layers(graph: ir.Graph) -> None:
+def _reject_integer_layers(graph: ir.Graph) -> None:
     if found := [node for node in walk(graph) if computes_on_integers(node)]:
         raise SurgeryError(
             f"The model computes on integers itself ({listing(sorted({node.op_type for node in found}))}), which "
@@ -103,14 +102,14 @@ def _has_8_bit_weights(layer: ir.Node) -> bool:
     return stored is not None and stored.is_integer() and stored.bitwidth <= 8
 
 
-def _note_weights(graph: ir.Graph, narrow: set[str], context: Context) -> None:
+def _note_weights(graph: ir.Graph, in_8_bits: set[str], context: Context) -> None:
     again = []
     for node in (node for node in graph if channel_axis(node) is not None):
-        if label(node) not in narrow:
+        if label(node) not in in_8_bits:
             KEEP_FP16.set(node, Reason(Code.NO_INT8_FORM, "the Q/DQ model did not have its weights in 8 bits"))
             continue
-        whole, steps = quantized(node)
-        if (np.abs(weights_of(node) / steps - whole) > 0.1).any():
+        levels, scales = quantized(node)
+        if (np.abs(weights_of(node) / scales - levels) > 0.1).any():
             again.append(label(node))
     if again:
         context.report.note(
@@ -121,18 +120,18 @@ def _note_weights(graph: ir.Graph, narrow: set[str], context: Context) -> None:
 
 @rule("QuantizeLinear")
 def quantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Q(W) -> whole numbers, as a model with folded weights has them."""
+    """Q(W) -> an integer constant, as in a model whose weights are already quantized."""
     tensor = tensor_of(operand(node))
     name = f"{operand(node).name}.quantized"
-    return None if tensor is None else b.constant(Grid.of(node).quantized(tensor), name, of=node.inputs)
+    return None if tensor is None else b.constant(QuantParams.of(node).quantized(tensor), name, of=node.inputs)
 
 
 @rule("DequantizeLinear")
 def dequantized_a_constant(b: Builder, node: ir.Node) -> ir.Value | None:
-    """DQ(W) -> floats. They lie on the model's grid, so TensorRT's own rounding finds the same whole numbers."""
+    """DQ(W) -> a float constant. It lies on the quantization grid, so TensorRT rounds it to the same integers."""
     if (tensor := tensor_of(operand(node))) is None:
         return None
-    floats = Grid.of(node).dequantized(tensor, _float_type(node))
+    floats = QuantParams.of(node).dequantized(tensor, _float_type(node))
     return b.constant(floats, f"{operand(node).name}.dequantized", of=node.inputs)
 
 
@@ -143,32 +142,30 @@ def _float_type(dequantizer: ir.Node) -> ir.DataType:
 def _pairs(report: PassReport) -> Rule:
     @rule("DequantizeLinear")
     def stripped_a_pair(b: Builder, node: ir.Node) -> ir.Value | None:
-        """DQ(Q(x)) -> x, with the scale. Moves between the two are made on the floats."""
+        """DQ(Q(x)) -> x, annotated with the scale. Data movement between the two is applied to the floats."""
         moves, source = list[ir.Node](), operand(node).producer()
         while source is not None and is_op(source, *_MOVES) and operand(moves[-1] if moves else node).index() == 0:
             moves.append(source)
             source = operand(source).producer()
-        if (
-            source is None
-            or not is_op(source, "QuantizeLinear")
-            or not (grid := Grid.of(source)).matches(Grid.of(node))
-        ):
+        if source is None or not is_op(source, "QuantizeLinear"):
             return None
-        if (moves and grid.scale.size > 1) or operand(source).dtype not in (None, _float_type(node)):
+        if not (params := QuantParams.of(source)).matches(QuantParams.of(node)):
             return None
-        x = _bounded(b, operand(source), grid, _float_type(node))
-        _mark(x, grid, report)
+        if (moves and params.scale.size > 1) or operand(source).dtype not in (None, _float_type(node)):
+            return None
+        x = _bounded(b, operand(source), params, _float_type(node))
+        _annotate(x, params, report)
         for move in reversed(moves):
             x = b.node(move.op_type, x, *move.inputs[1:], **move.attributes)
-        SCALE.set(node.outputs[0], SCALE.get(x) or Scale(_step(grid), given=True))
+        SCALE.set(node.outputs[0], SCALE.get(x) or Scale(_factor(params), given=True))
         return x
 
     return stripped_a_pair
 
 
-def _bounded(b: Builder, x: ir.Value, grid: Grid, dtype: ir.DataType) -> ir.Value:
-    """A quantizer whose range starts at 0 is also a Relu or a Clip, and quantizing tools drop the real one."""
-    low, high = grid.bounds
+def _bounded(b: Builder, x: ir.Value, params: QuantParams, dtype: ir.DataType) -> ir.Value:
+    """Adds the Relu or Clip that a quantizer whose range starts at 0 implies. Quantization tools drop the real one."""
+    low, high = params.bounds
     if low != 0 or _is_never_negative(x, _FARTHEST):
         return x
     if not 1 <= high <= LEVELS or b.opsets[""] < 11:  # the DLA's own Clip has no other bound
@@ -187,38 +184,40 @@ def _is_never_negative(value: ir.Value, reach: int) -> bool:
     return passed_on or is_op(node, *_NEVER_NEGATIVE)
 
 
-def _step(grid: Grid) -> float | None:
-    if not grid.is_8_bit or grid.scale.max() > MOST_WIDENING * grid.scale.min():
+def _factor(params: QuantParams) -> float | None:
+    if not params.is_8_bit or params.scale.max() > MOST_WIDENING * params.scale.min():
         return None
-    return float(grid.scale.max() if grid.is_symmetric else np.float32(max(map(abs, grid.bounds)) / LEVELS))
+    return float(params.scale.max() if params.is_symmetric else np.float32(max(map(abs, params.bounds)) / LEVELS))
 
 
-def _mark(value: ir.Value, grid: Grid, report: PassReport) -> None:
-    """A tensor that is quantized twice takes the wider of the two."""
-    step, earlier = _step(grid), SCALE.get(value)
+def _annotate(value: ir.Value, params: QuantParams, report: PassReport) -> None:
+    """Annotates the tensor with its scale. A tensor that is quantized twice gets the larger of the two scales."""
+    factor, earlier = _factor(params), SCALE.get(value)
     if earlier is not None:
-        step = None if step is None or earlier.step is None else max(step, earlier.step)
+        factor = None if factor is None or earlier.factor is None else max(factor, earlier.factor)
     else:
-        report.changed(_WIDE, not grid.is_8_bit)
-        report.changed(_ASYMMETRIC, grid.is_8_bit and not grid.is_symmetric)
-        report.changed(_PER_CHANNEL, grid.is_8_bit and grid.scale.size > 1)
-    SCALE.set(value, Scale(step, given=True))
+        report.changed(_WIDE, not params.is_8_bit)
+        report.changed(_ASYMMETRIC, params.is_8_bit and not params.is_symmetric)
+        report.changed(_PER_CHANNEL, params.is_8_bit and params.scale.size > 1)
+    SCALE.set(value, Scale(factor, given=True))
 
 
 @rule(*QUANTIZERS)
 def spelled_out_a_lone_quantizer(b: Builder, node: ir.Node) -> ir.Value:
-    """One with no partner, as at an INT8 input or output, becomes the same arithmetic in ordinary ops."""
-    grid, x = Grid.of(node), operand(node)
-    need(grid.storage.is_integer() and grid.storage.bitwidth >= 8, f"it has no partner, and stores {grid.storage}")
-    need(b.opsets[""] >= 11, "it has no partner, and the opset is too old to spell it out")
-    shape = () if grid.scale.size == 1 else known(static_shape(x), "it has no partner, and its shape is not known")
+    """Rewrites a Q or DQ without a partner, as at an INT8 input or output, as the same arithmetic in ordinary ops."""
+    params, x = QuantParams.of(node), operand(node)
+    need(
+        params.storage.is_integer() and params.storage.bitwidth >= 8, f"it has no partner, and stores {params.storage}"
+    )
+    need(b.opsets[""] >= 11, "it has no partner, and the opset is too old to decompose it")
+    shape = () if params.scale.size == 1 else known(static_shape(x), "it has no partner, and its shape is not known")
     dtype = _float_type(node)
     scale, zero, low, high = (
         b.constant(np.asarray(each), dtype=dtype)
-        for each in (*grid.laid_over(shape), grid.storage.min, grid.storage.max)
+        for each in (*params.broadcast_to(shape), params.storage.min, params.storage.max)
     )
     if is_op(node, "QuantizeLinear"):
-        return b.Cast(b.Clip(b.Add(b.Round(b.Div(x, scale)), zero), low, high), to=int(grid.storage))
+        return b.Cast(b.Clip(b.Add(b.Round(b.Div(x, scale)), zero), low, high), to=int(params.storage))
     wide = b.Cast(x, to=int(dtype))
-    SCALE.set(node.outputs[0], Scale(_step(grid), given=True))
-    return b.Mul(b.Sub(wide, zero) if grid.zero.any() else wide, scale)
+    SCALE.set(node.outputs[0], Scale(_factor(params), given=True))
+    return b.Mul(b.Sub(wide, zero) if params.zero.any() else wide, scale)

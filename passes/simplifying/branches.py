@@ -1,4 +1,4 @@
-"""Replacing an If whose condition is constant by the branch that it takes."""
+"""Replaces an If whose condition is constant with the branch that it takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merging nodes that compute the same thing from the same inputs."""
+"""Merges nodes that compute the same thing from the same inputs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from surgery.graph.nodes import QUANTIZERS, graphs, is_pure, remove_if_dead, use
 from surgery.graph.provenance import is_frozen
 from surgery.graph.scales import propagate_scale
 
-_BY_VALUE = 8  # elements; a larger constant is a weight, which stays itself even if another equals it today
+_BY_VALUE = 8  # elements; a larger constant is a weight, and two weights stay distinct even if they are equal
 
 
 def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda _: True) -> int:
@@ -21,28 +21,28 @@ def merge_duplicates(model: ir.Model, among: Callable[[ir.Node], bool] = lambda 
         first: dict[Hashable, ir.Node] = {}
         alone: set[ir.Node] = set()
         for node in list(graph):
-            # Where each Q/DQ pair stands tells TensorRT what to fuse, so equal ones are not the same.
+            # The position of each Q/DQ pair tells TensorRT what to fuse, so equal pairs are not merged.
             if not among(node) or not is_pure(node, model.opset_imports) or node.op_type in QUANTIZERS:
                 continue
-            if any(map(_has_one_reader, node.inputs)):
+            if any(map(_has_one_consumer, node.inputs)):
                 alone.add(node)
                 continue
-            twin = first.setdefault(_signature(node), node)
-            if twin is not node and not any(value.is_graph_output() for value in node.outputs):
-                for old, new in zip(node.outputs, twin.outputs, strict=True):
+            original = first.setdefault(_signature(node), node)
+            if original is not node and not any(value.is_graph_output() for value in node.outputs):
+                for old, new in zip(node.outputs, original.outputs, strict=True):
                     propagate_scale(old, new)
-                propagate_constraints([node], [twin])
-                for reader in alone.intersection(twin.successors()):  # it is about to get company
-                    first.setdefault(_signature(reader), reader)
-                    alone.remove(reader)
-                ir.convenience.replace_all_uses_with(node.outputs, twin.outputs)
+                propagate_constraints([node], [original])
+                for consumer in alone.intersection(original.successors()):  # its input gains more consumers
+                    first.setdefault(_signature(consumer), consumer)
+                    alone.remove(consumer)
+                ir.convenience.replace_all_uses_with(node.outputs, original.outputs)
                 remove_if_dead(node)
                 merged += 1
     return merged
 
 
-def _has_one_reader(value: ir.Value | None) -> bool:
-    """That reader has no twin so far, which spares most nodes their signature."""
+def _has_one_consumer(value: ir.Value | None) -> bool:
+    """Returns whether this activation has one consumer, which then has no duplicate yet and needs no signature."""
     return value is not None and len(uses_of(value)) == 1 and not is_constant(value)
 
 

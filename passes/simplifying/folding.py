@@ -1,4 +1,4 @@
-"""Computing at conversion time what does not depend on the input's values."""
+"""Constant folding: computes at conversion time whatever does not depend on the values of the inputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SUFFIXES = {"Transpose": ".transposed", "Slice": ".part", "Split": ".part"}
 
 
 def rules(model: ir.Model, max_growth: int) -> list[Rule]:
-    """The folding rules, sharing one allowance for how much the model may grow."""
+    """Returns the folding rules, which share one allowance for how much the model may grow."""
     constants = (tensor_of(value) for value in values(model.graph))
     allowance = max_growth + _SHARE_OF_WEIGHTS * sum(_bytes(tensor) for tensor in constants)
 
@@ -35,17 +35,12 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
         inputs = {value for value in node.inputs if value is not None}
         if not inputs or not all(map(is_constant, inputs)) or not is_pure(node, b.opsets):
             return None
-        numeric = all(
-            isinstance(v.type, ir.TensorType) and v.dtype != ir.DataType.STRING
-            for v in (*inputs, *node.outputs)
-            if v.name
-        )
+        named = (value for value in (*inputs, *node.outputs) if value.name)
+        numeric = all(isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING for value in named)
         if not numeric or is_op(node, "Identity", "DynamicQuantizeLinear", *QUANTIZERS):
             return None
         need_unfrozen(node.inputs)
-        freed = sum(
-            _bytes(tensor_of(value)) for value in inputs if sole_consumer(value) and not value.is_graph_output()
-        )
+        freed = sum(_bytes(tensor_of(each)) for each in inputs if sole_consumer(each) and not each.is_graph_output())
 
         def growth(size: float) -> float:
             added = 0 if size <= _FREE else size - freed
@@ -63,7 +58,7 @@ def rules(model: ir.Model, max_growth: int) -> list[Rule]:
 
 
 def _folded_name(node: ir.Node, parents: Sequence[ir.Value | None]) -> str | None:
-    """After the weight that it is made of, unless someone chose the name that it has."""
+    """Returns a name based on the weight that the result comes from, or None if the result's own name is meaningful."""
     by_dynamo = any(key.startswith("pkg.torch") for key in node.metadata_props)  # which names a result after its op
     if not (by_dynamo or is_made_up(node.outputs[0].name or "")):
         return None
@@ -85,7 +80,7 @@ def _expected_bytes(value: ir.Value) -> float:
 
 
 def _compute(node: ir.Node, b: Builder) -> Sequence[ir.TensorProtocol | None]:
-    """Moving numbers about needs no runtime, and leaves a large weight unread."""
+    """Computes the node's results. Reshapes, Transpose and Concat need no runtime; the first two read no weights."""
     source, shape = tensor_of(node.inputs[0]), static_shape(node.outputs[0])
     if source is not None and shape is not None:
         if node.op_type in VIEWS:
@@ -119,7 +114,7 @@ def gave_a_range_scalars(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _dimensions(shape_node: ir.Node) -> list[int | None] | None:
-    """What a Shape node gives, with None for each size that is not static."""
+    """Returns the result of a Shape node, with None for each size that is not static."""
     shape = operand(shape_node).shape
     if shape is None:
         return None

@@ -1,4 +1,4 @@
-"""Fusing padding, scales and shifts into the layers beside them."""
+"""Fuses padding, scales and shifts into neighbouring layers."""
 
 from __future__ import annotations
 
@@ -37,10 +37,8 @@ def fused_a_pad(b: Builder, layer: ir.Node) -> ir.Value | None:
         need(not attribute(layer, "ceil_mode"), "its last window would move if it did the Pad's work")
         need(max(attribute(layer, "dilations", [1])) == 1, "its dilated window might see only padding")
         window = attribute(layer, "kernel_shape") * 2
-        need(
-            all(size < span for size, span in zip(pads, window, strict=True)),
-            "the Pad before it is wider than its window",
-        )
+        fits = all(size < span for size, span in zip(pads, window, strict=True))
+        need(fits, "the Pad before it is wider than its window")
     if is_op(layer, "MaxPool"):
         never_wins = fill == -np.inf or (fill <= 0 and is_op(operand(pad).producer(), "Relu", "Sigmoid", "Abs"))
         need(never_wins, "the fill of the Pad before it may be the maximum, and its own padding never is")
@@ -53,7 +51,7 @@ def fused_a_pad(b: Builder, layer: ir.Node) -> ir.Value | None:
 
 
 def _spatial_padding(pad: ir.Node) -> tuple[list[int], float]:
-    """A Pad's sizes in a Conv's order, and its fill."""
+    """Returns a Pad's sizes in the order of a Conv's `pads`, and its fill value."""
     need(attribute(pad, "mode", "constant") == "constant", "the Pad before it copies the border")
     borders, fill = known(pad_sizes(pad), "the Pad before it is not constant")
     starts, ends = ([border[side] for border in borders] for side in (0, 1))
@@ -67,7 +65,7 @@ _UNSETTLED = "runtimes disagree on its last window, and no padding settles that"
 
 @rule("MaxPool", "AveragePool", "LpPool")
 def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
-    """Drop the padding from which `ceil_mode` would start one more window in some runtimes and not in others."""
+    """Drops the padding from which `ceil_mode` would start one more window in some runtimes but not in others."""
     disputed = disputed_axes(pool) if attribute(pool, "ceil_mode") else {}
     if not disputed or any(map(is_used, pool.outputs[1:])):
         return None
@@ -93,7 +91,7 @@ def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
 
 
 def _as_affine(node: ir.Node, axis: int) -> Affine:
-    """Arithmetic with one constant, as a gain and shift along an axis."""
+    """Returns arithmetic with one constant as a gain and a shift along an axis."""
     first = is_constant(node.inputs[0])
     constant, data = operand(node, 0 if first else 1), operand(node, 1 if first else 0)
     tensor, rank = tensor_of(constant), known(rank_of(data), "its rank is not known")

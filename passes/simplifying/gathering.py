@@ -1,4 +1,4 @@
-"""Picking whole rows by computed indices, as detectors do after a TopK."""
+"""Simplifies the gathering of whole rows by computed indices, as detectors do it after a TopK."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nodes that do nothing, and pairs that do the work of one."""
+"""Removes nodes that do nothing, and merges pairs of nodes that do the work of one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _permutation(transpose: ir.Node) -> list[int] | None:
 
 @rule("Identity", "Dropout", "Cast", "Concat", "Sum", "Min", "Max", "Mean", "Pad", "Transpose")
 def removed_an_identity(_: Builder, node: ir.Node) -> ir.Value | None:
-    """Ops that copy their input, whatever its shape."""
+    """Removes a node that copies its input, whatever the input's shape."""
     x = operand(node)
     if is_op(node, "Dropout"):
         copies = not is_random(node) and not any(map(is_used, node.outputs[1:]))
@@ -41,7 +41,7 @@ def removed_an_identity(_: Builder, node: ir.Node) -> ir.Value | None:
 
 @rule("Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Slice", "Split")
 def removed_a_same_shape_copy(_: Builder, node: ir.Node) -> ir.Value | None:
-    """Ops that copy their input when its shape does not change. A Slice may reverse it instead."""
+    """Removes a node whose output has its input's shape, and so is a copy. A reversing Slice is the exception."""
     if is_op(node, "Slice") and input_at(node, 4) is not None and min(ints_of(node.inputs[4]) or [0]) <= 0:
         return None
     return operand(node) if len(node.outputs) == 1 and _keeps_shape(node) else None
@@ -65,13 +65,9 @@ def removed_neutral_arithmetic(_: Builder, node: ir.Node) -> ir.Value | None:
 def merged_two_reshapes(b: Builder, node: ir.Node) -> ir.Value | None:
     """view(view(x)) -> Reshape(x, sizes), with every size written out: a 0 would copy from the wrong tensor."""
     first, shape = operand(node).producer(), static_shape(node.outputs[0])
-    if (
-        first is None
-        or not is_op(first, *VIEWS)
-        or shape is None
-        or 0 in shape
-        or tensor_of(first.inputs[0]) is not None
-    ):
+    if first is None or not is_op(first, *VIEWS) or tensor_of(first.inputs[0]) is not None:
+        return None
+    if shape is None or 0 in shape:
         return None
     return b.Reshape(first.inputs[0], np.array(shape, np.int64))
 

@@ -1,4 +1,4 @@
-"""Node names that are unique in the model, and that trtexec can address."""
+"""Gives nodes names that are unique in the model and that trtexec can address."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from surgery.graph.nodes import graphs
 
 
 def name_nodes(model: ir.Model) -> int:
-    """Rename the nodes that need it, and no others. Returns how many."""
+    """Renames only the nodes that need it, and returns how many there were."""
     nodes = [node for graph in graphs(model.graph) for node in graph]
     names = Names(node.name for node in nodes)
     seen: set[str | None] = {None, ""}

@@ -1,7 +1,7 @@
-"""How INT8 is judged in a model that ends in a choice, such as TopK or NonMaxSuppression.
+"""Chooses where to measure INT8 accuracy in a model that ends in a selection op, such as TopK or NonMaxSuppression.
 
-Any rounding swaps near ties, and so reorders the rows of the outputs. Their signal-to-noise then says nothing. It is
-measured on the tensors that enter the choice instead: its scores, and the boxes that it picks from.
+Any rounding swaps nearly equal scores and so reorders the output rows, which makes their signal-to-noise ratio
+meaningless. It is measured on the inputs of the selection instead: the scores, and the boxes that are selected from.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from surgery.runtime.stubs import Cut
 
 @dataclass(frozen=True)
 class FinalChoices:
-    reordered: tuple[str, ...] = ()  # the float outputs that depend on a choice
-    entering: tuple[str, ...] = ()  # the tensors that are judged in their place
+    reordered: tuple[str, ...] = ()  # the float outputs that depend on a selection op
+    entering: tuple[str, ...] = ()  # the tensors that are compared instead
 
     @classmethod
     def of(cls, graph: ir.Graph, in_int8: Collection[ir.Node]) -> FinalChoices:
-        """Empty if an INT8 layer follows a choice, because only the outputs show that layer's error."""
+        """Returns an empty record if an INT8 layer follows a selection op, as only the outputs show its error."""
         after = after_choices(graph)
         reordered = tuple(value.name or "" for value in graph.outputs if value in after and value.dtype in FLOATS)
         if not reordered or any(node.outputs[0] in after for node in in_int8):
@@ -36,10 +36,10 @@ class FinalChoices:
         return cls(reordered, tuple(dict.fromkeys(value.name or "" for value in floats)))
 
     def before(self, model: ir.Model, _cut: Cut, _names: Names) -> Mapping[str, ir.Value]:
-        """A probe for the tensors that enter the choices."""
+        """A probe that returns the inputs of the selection ops."""
         tensors = tensors_by_name(model.graph)
         return {f"{name}, before the choice": tensors[name] for name in self.entering if name in tensors}
 
     def with_outputs(self, model: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
-        """A probe for those tensors and for the outputs."""
+        """A probe that returns the inputs of the selection ops and the model's outputs."""
         return {**outputs(model, cut, names), **self.before(model, cut, names)}

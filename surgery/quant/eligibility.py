@@ -1,4 +1,4 @@
-"""Which layers can be in INT8 at all, and why the others cannot."""
+"""Decides which layers can run in INT8 at all, and why the others cannot."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ from surgery.reasons import Code, Reason
 def eligible_layers(
     graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place]
 ) -> tuple[list[Layer], dict[str, Reason]]:
-    """The layers, and by name the reason of each that stays in FP16.
+    """Returns the layers that can run in INT8 and, by name, the reason why each other layer stays in FP16.
 
-    Where there is a DLA, a node that falls back stays in FP16: on the GPU, that is about as fast.
+    On a target with a DLA, a node that falls back to the GPU stays in FP16, which is about as fast there.
     """
     if target.dla is not None and not target.dla.int8:
         return [], {}
     device = "gpu" if target.dla is None else "dla"
-    offered = {node for node, place in places.items() if place.device == device}
-    obstacles = {node: not_in_int8(node, target) for node in offered if target.dla}
+    candidates = {node for node, place in places.items() if place.device == device}
+    obstacles = {node: not_in_int8(node, target) for node in candidates if target.dla}
     reasons = {node: Reason(Code.NO_INT8_FORM, why) for node, why in obstacles.items() if why}
     layers = []
-    for layer in find_layers(graph, target, offered.difference(reasons).__contains__):
+    for layer in find_layers(graph, target, candidates.difference(reasons).__contains__):
         floats = (value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS)
         if reason := next(filter(None, map(KEEP_FP16.get, layer.nodes)), None) or frozen_among(floats):
             reasons[layer.nodes[0]] = reason
@@ -45,7 +45,7 @@ def eligible_layers(
 
 
 def fits_a_cache(name: str | None) -> bool:
-    """A line holds one name, and nothing in it can be escaped."""
+    """Returns whether a calibration cache can hold the name. The cache has one name on each line, and no escapes."""
     return bool(name) and not any(char in "\n\r\0" for char in name or "")
 
 
@@ -54,10 +54,10 @@ def _obstacle(layer: Layer) -> str | None:
         return "its weights cannot have a scale for each output channel"
     if len(layer.tied) > 1 and any(map(reaches_an_output, layer.tied)):
         return "in INT8 it would tie a graph output to the scale of another tensor"
-    for value in (*layer.ports, *layer.inner):
+    for value in (*layer.reads, *layer.writes, *layer.inner):
         if (scale := SCALE.get(value)) is None:
             return "the Q/DQ model has no scale for one of its tensors. With --data, calibrate measures one"
-        if scale.step is None:
+        if scale.factor is None:
             wide = "the Q/DQ model did not have one of its tensors in 8 bits with one scale"
             return wide if scale.given else "one of its tensors was 0, not finite or not computable on the samples"
         if not fits_a_cache(value.name):

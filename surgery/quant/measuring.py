@@ -1,4 +1,4 @@
-"""Running samples to measure tensors. They are reduced inside the graph, so that they are not all held at once."""
+"""Runs samples to measure tensors. Each tensor is reduced inside the graph, so they are not all in memory at once."""
 
 from __future__ import annotations
 
@@ -25,26 +25,26 @@ from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Cut, Stubs
 
 Feeds = Mapping[str, Array]
-_DRAWN = 2**15  # numbers from one tensor on one sample
+_MOST_SAMPLED = 2**15  # the most elements sampled from one tensor in one run
 
 
 def activations(graph: ir.Graph) -> list[ir.Value]:
-    """The float tensors that are fed or computed."""
+    """Returns the float tensors that are graph inputs or are computed at run time."""
     every = (*graph.inputs, *(value for node in graph for value in node.outputs))
     floats = (value for value in every if isinstance(value.type, ir.TensorType) and value.dtype in FLOATS)
     return [value for value in floats if value.name and not is_constant(value)]
 
 
 def stride_for(size: int) -> int:
-    """A step through a tensor that shares no factor with its sizes, and so meets every channel and position."""
-    stride = max(math.ceil(size / _DRAWN), 1)
+    """Returns a sampling stride that is coprime to the tensor's size, and so visits every channel and position."""
+    stride = max(math.ceil(size / _MOST_SAMPLED), 1)
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
     return stride
 
 
-def drawn(after: Inserter, value: ir.Value, shape: tuple[int, ...] | None) -> ir.Value:
-    """An even draw from a tensor. Of one with a dynamic shape, all."""
+def sampled(after: Inserter, value: ir.Value, shape: tuple[int, ...] | None) -> ir.Value:
+    """Builds an evenly spaced sample of a tensor's elements. For a dynamic shape, it takes all elements."""
     flat, size = after.add("Reshape", after.cast(value), np.array([-1], np.int64)), math.prod(shape or ())
     if stride_for(size) == 1:
         return flat
@@ -53,25 +53,25 @@ def drawn(after: Inserter, value: ir.Value, shape: tuple[int, ...] | None) -> ir
 
 @dataclass
 class Statistics:
-    """By tensor name. A tensor after a plugin op has none."""
+    """The measurements, by tensor name. A tensor that follows a plugin op has none."""
 
     samples: int = 0
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
     means: dict[str, Array] = field(default_factory=dict)  # of each channel
-    smallest: dict[str, float] = field(default_factory=dict)  # other than 0
+    smallest: dict[str, float] = field(default_factory=dict)  # the smallest nonzero magnitude
 
 
 def measure_tensors(
     model: ir.Model, samples: Iterable[Feeds], *, histograms_of: Collection[str], means_of: Collection[str],
     smallest_of: Collection[str],
 ) -> Statistics:  # fmt: skip
-    """The peak of every activation, and more of those that are named."""
+    """Measures the peak of every activation, and the histograms, means and smallest magnitudes of those named."""
     shapes = {value.name or "": static_shape(value) for value in activations(model.graph)}
 
     def probes(after: Inserter, name: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
         yield from zip("+" if is_op(value.producer(), "Relu") else "+-", extremes(after, value), strict=False)
         if name in histograms_of:
-            yield "~", drawn(after, value, shapes[name])
+            yield "~", sampled(after, value, shapes[name])
         if name in means_of:
             yield "m", after.add("GlobalAveragePool", after.cast(value))
         if name in smallest_of:
@@ -95,7 +95,7 @@ def measure_tensors(
 
 
 def channel_peaks(model: ir.Model, samples: Iterable[Feeds], names: Collection[str]) -> dict[str, Array]:
-    """The largest magnitude in each channel of these tensors."""
+    """Returns the largest magnitude in each channel of the named tensors."""
 
     def probes(after: Inserter, _: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
         yield "+", after.add("GlobalMaxPool", after.add("Abs", value))
@@ -111,7 +111,7 @@ def _probed(
     model: ir.Model, samples: Iterable[Feeds], names: Collection[str],
     probes: Callable[[Inserter, str, ir.Value], Iterator[tuple[str, ir.Value]]],
 ) -> Iterator[dict[str, dict[str, Array]]]:  # fmt: skip
-    """For each sample, by tensor name, the result of each probe under its letter."""
+    """Yields, for each sample, the probes' results by tensor name and then by the probe's one-character key."""
 
     def probe(copy: ir.Model, cut: Cut, fresh: Names) -> dict[str, ir.Value]:
         return {
@@ -129,6 +129,5 @@ def _probed(
                     results[key[1:]][key[0]] = array
                 yield results
     except RunError as problem:
-        raise SurgeryError(
-            f"The model cannot be run to calibrate it: {problem}. Give samples that it accepts."
-        ) from None
+        fix = "Give samples that it accepts."
+        raise SurgeryError(f"The model cannot be run to calibrate it: {problem}. {fix}") from None

@@ -1,4 +1,4 @@
-"""What an INT8 run decided, by name, so that it can be stored and applied to a copy or a part of the model."""
+"""The decisions of an INT8 run. They use names, so they can be stored and applied to a copy or a part of the model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from surgery.verify.accuracy import Accuracy, Goal
 
 @dataclass(frozen=True)
 class Simulation:
-    """Against the original. No DLA has confirmed it."""
+    """The simulated accuracy of INT8, compared with the original model. It has not been confirmed on a DLA."""
 
     data: str  # "held-out data", "test data", "calibration data", "data" or "noise"
     samples: int
@@ -43,9 +43,9 @@ class Quantization:
     explicit: bool  # the model holds the scales as Q/DQ. Otherwise a build needs the calibration cache
     scales: dict[str, float]  # by tensor
     int8_nodes: tuple[str, ...]
-    fp16_nodes: tuple[str, ...] = ()  # those that a build with the cache must be told to keep out of INT8
+    fp16_nodes: tuple[str, ...] = ()  # the nodes that a build with the cache must keep out of INT8
     left_out: dict[str, Reason] = field(default_factory=dict)  # why a layer that might have been in INT8 is not
-    mac_share: float = 0.0  # of the model's multiply-adds, in INT8
+    mac_share: float = 0.0  # the fraction of the model's MACs that run in INT8
     simulation: Simulation | None = None
 
     @property
@@ -61,7 +61,7 @@ class Quantization:
         }
 
     def apply(self, model: ir.Model, target: Target) -> None:
-        """Correct the biases of the INT8 layers, and write the Q/DQ if the target needs it."""
+        """Corrects the biases of the INT8 layers, and writes the Q/DQ nodes if the target needs them."""
         names, chosen = Names.of(model.graph), set(self.int8_nodes)
         for node in model.graph:
             if label(node) in chosen and is_correctable(node):
@@ -71,7 +71,7 @@ class Quantization:
 
 
 def with_qdq(snapshot: Snapshot, int8: Quantization, target: Target) -> Snapshot:
-    """A model that is built with a calibration cache, with the same scales and INT8 layers as Q/DQ."""
+    """Returns a model made for a calibration cache with its scales and INT8 layers written as Q/DQ nodes instead."""
     model = snapshot.model()
     infer_shapes(model)
     write_qdq(model, named_scheme(model.graph, target, int8.int8_nodes, int8.scales))
@@ -81,4 +81,4 @@ def with_qdq(snapshot: Snapshot, int8: Quantization, target: Target) -> Snapshot
 def named_scheme(graph: ir.Graph, target: Target, nodes: Collection[str], scales: Mapping[str, float]) -> Scheme:
     tensors, chosen = tensors_by_name(graph), set(nodes)
     layers = tuple(find_layers(graph, target, lambda node: label(node) in chosen))
-    return Scheme(layers, {tensors[name]: step for name, step in scales.items() if name in tensors})
+    return Scheme(layers, {tensors[name]: scale for name, scale in scales.items() if name in tensors})

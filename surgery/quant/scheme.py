@@ -1,4 +1,4 @@
-"""Which layers are in INT8, and the scale of each tensor that they read or write."""
+"""A quantization scheme: which layers are in INT8, and the scale of each tensor that they read or write."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ from surgery.quant.layers import Layer
 @dataclass(frozen=True)
 class Scheme:
     layers: tuple[Layer, ...]
-    steps: Mapping[ir.Value, float]
+    scales: Mapping[ir.Value, float]
 
     @classmethod
     def of(cls, layers: Iterable[Layer]) -> Scheme:
-        """From the tensors' own scales. Those that these layers tie all take the largest among them."""
+        """Builds a scheme from the tensors' own scales. Tensors that must share a scale all get the largest one."""
         layers = tuple(layers)
-        steps = {
-            value: scale.step
+        scales = {
+            value: scale.factor
             for layer in layers
             for value in (*layer.reads, *layer.inner, *layer.writes)
-            if (scale := SCALE.get(value)) is not None and scale.step is not None
+            if (scale := SCALE.get(value)) is not None and scale.factor is not None
         }
         groups: dict[ir.Value, set[ir.Value]] = {}
         for layer in layers:
             group = {member for value in layer.tied for member in groups.get(value, [value])}
             groups |= dict.fromkeys(group, group)
-        return cls(layers, steps | {value: max(steps[member] for member in group) for value, group in groups.items()})
+        shared = {value: max(scales[member] for member in group) for value, group in groups.items()}
+        return cls(layers, scales | shared)
 
     @cached_property
     def nodes(self) -> frozenset[ir.Node]:
@@ -42,10 +43,10 @@ class Scheme:
         written = (value for layer in self.layers for value in layer.writes)
         return {*written, *((value, layer.nodes[0]) for layer in self.layers for value in layer.reads)}
 
-    def rounds(self, value: ir.Value, reader: ir.Node | None) -> bool:
-        """Whether this reader gets the tensor in 8 bits. None stands for whoever reads the graph's outputs."""
-        return value in self._rounded or (value, reader) in self._rounded
+    def rounds(self, value: ir.Value, consumer: ir.Node | None) -> bool:
+        """Returns whether this consumer gets the tensor in INT8. None stands for the model's caller."""
+        return value in self._rounded or (value, consumer) in self._rounded
 
 
-def readers_of(value: ir.Value) -> list[ir.Node | None]:
+def consumers_of(value: ir.Value) -> list[ir.Node | None]:
     return [*value.consumers(), *[None] * value.is_graph_output()]

@@ -1,4 +1,4 @@
-"""Finding a cheap set of layers whose FP16 meets a goal. Trying every set is out of reach, so it is greedy."""
+"""Finds a cheap set of layers to move to FP16 to meet a goal. The search is greedy, as there are too many sets."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ T = TypeVar("T")
 _MOST_PRUNINGS = 32
 
 
-def cheapest_set(harm: Mapping[T, float], cost: Mapping[T, float], meets: Callable[[frozenset[T]], bool]) -> set[T]:
-    """The caller knows that no item is too few, and that all are enough. The result has been seen to meet the goal."""
+def cheapest_set(
+    sensitivity: Mapping[T, float], cost: Mapping[T, float], meets: Callable[[frozenset[T]], bool]
+) -> set[T]:
+    """Returns a cheap set that was seen to meet the goal. The empty set must miss it, and the full set must meet it."""
     meets = functools.cache(meets)
-    thrifty = sorted(harm, key=lambda item: -harm[item] / cost[item])
+    by_benefit = sorted(sensitivity, key=lambda item: -sensitivity[item] / cost[item])
     found = []
-    for order in (thrifty, sorted(harm, key=lambda item: -harm[item])):
+    for order in (by_benefit, sorted(sensitivity, key=lambda item: -sensitivity[item])):
         enough = bisect.bisect_left(range(len(order)), True, 1, key=lambda size: meets(frozenset(order[:size])))
-        found.append(_pruned([item for item in reversed(thrifty) if item in order[:enough]], meets))
+        found.append(_pruned([item for item in reversed(by_benefit) if item in order[:enough]], meets))
     return min(found, key=lambda items: sum(sorted(cost[item] for item in items)))
 
 
 def _pruned(items: Sequence[T], meets: Callable[[frozenset[T]], bool]) -> set[T]:
-    """Give back what is not needed, the dearest for its harm first. Runs that can go are taken in longer steps."""
+    """Drops unneeded items, the costliest for its sensitivity first. Each success doubles the number tried at once."""
     kept, start, length = set(items), 0, 1
     for _ in range(_MOST_PRUNINGS):
         if start >= len(items):

@@ -1,4 +1,4 @@
-"""Judging schemes in simulation, on samples whose right answers are kept on disk."""
+"""Evaluates schemes in simulation, on samples whose reference outputs are kept on disk."""
 
 from __future__ import annotations
 
@@ -22,20 +22,16 @@ from surgery.runtime.runner import open_runner
 from surgery.runtime.stubs import Stubs
 from surgery.verify.accuracy import Accuracy, Case, Noise, compare
 
-_RANKED_ON = 2**18  # input numbers; or as many samples as the next line says, if that is less
+_RANKED_ON = 2**18  # input elements; layers are ranked on about this many, or on _MOST_SAMPLES if that is less
 _MOST_SAMPLES = 16
 _ALL_FP16 = Scheme.of(())
 
 
 @contextlib.contextmanager
-def answered(
-    original: Snapshot,
-    result: ir.Model,
-    choices: FinalChoices,
-    stubs: Stubs,
-    samples: Iterable[tuple[int, Feeds]],
+def reference_cases(
+    original: Snapshot, result: ir.Model, choices: FinalChoices, stubs: Stubs, samples: Iterable[tuple[int, Feeds]]
 ) -> Iterator[Spool[Case]]:
-    """The tensors that enter a choice are read from the float `result`, as the original may not have the same ones."""
+    """Yields the reference outputs. A selection op's inputs come from the float `result`: `original` may lack them."""
     with contextlib.closing(Spool[Case]()) as cases:
         with contextlib.ExitStack() as stack:
             runner, inner = stack.enter_context(open_runner(original, stubs, busy=True)), None
@@ -48,7 +44,7 @@ def answered(
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     cases: Spool[Case]
     class_axis: int | None
     metric: Any
@@ -64,7 +60,7 @@ class Judge:
 
 
 def layer_noise(simulator: Simulator, scheme: Scheme, samples: Iterable[Feeds]) -> dict[str, float]:
-    """Signal-to-noise at each layer's result, with all that has built up before it, against FP16."""
+    """Returns the signal-to-noise ratio against FP16 at each layer's result, including the error of earlier layers."""
     plain, rounded = simulator.under(_ALL_FP16), simulator.under(scheme)
     noises: dict[str, Noise] = defaultdict(Noise)
     few = list(_a_few(samples))
@@ -74,17 +70,17 @@ def layer_noise(simulator: Simulator, scheme: Scheme, samples: Iterable[Feeds]) 
     return {name: noise.decibels for name, noise in noises.items()}
 
 
-def harm_of_each(
+def layer_sensitivity(
     simulator: Simulator,
     layers: Sequence[Layer],
     choices: FinalChoices,
     samples: Iterable[Feeds],
     progress: Callable[[int, int], None],
 ) -> dict[Layer, float]:
-    """The noise that the outputs get when only that layer is in INT8, as a share of their power."""
-    few, harm = list(_a_few(samples)), {}
+    """Returns, for each layer, the outputs' noise power over their signal power when only that layer is in INT8."""
+    few, sensitivity = list(_a_few(samples)), {}
     cases = [Case(0, *pair) for pair in zip(few, simulator.under(_ALL_FP16)(few), strict=True)]
-    # Integer outputs say too little on a few samples, so the last layer's result stands in where there are no others.
+    # Integer outputs say too little on a few samples, so without float outputs the last layer's result is used.
     keys = [key for key, value in only_outputs(cases[0].expected).items() if getattr(value, "dtype", "") == "float32"]
     keys = [key for key in keys if key not in choices.reordered]
     keys = keys or [key for key in cases[0].expected if key.startswith(LAYER)][-1:]
@@ -93,8 +89,8 @@ def harm_of_each(
         progress(done, len(layers))
         alone = simulator.under(Scheme.of([layer]))
         found = compare(zip(cases, alone(few), strict=True))
-        harm[layer] = sum(10 ** (-decibels / 10) for decibels in found.snr.values())
-    return harm
+        sensitivity[layer] = sum(10 ** (-decibels / 10) for decibels in found.snr.values())
+    return sensitivity
 
 
 def _a_few(samples: Iterable[Feeds]) -> Iterator[Feeds]:

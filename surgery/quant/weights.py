@@ -1,4 +1,4 @@
-"""Weights as TensorRT quantizes them: symmetric, with max |w| / 127 for each output channel."""
+"""Quantizes weights as TensorRT does: symmetrically, with a scale of max |w| / 127 for each output channel."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class InputMeans(NamedTuple):
 
 
 def _if_same_input(held: InputMeans, new: ir.Node) -> InputMeans | None:
-    """Where a rewrite changes the input, the means are measured again once the passes have run."""
+    """Keeps the means only if a rewrite keeps the input. Otherwise they are measured again after the last pass."""
     return held if is_op(new, "Conv") and operand(new).name == held.tensor else None
 
 
@@ -32,7 +32,7 @@ INPUT_MEANS = Annotation[ir.Node, InputMeans]("surgery.input_means", _if_same_in
 
 
 def channel_axis(node: ir.Node) -> int | None:
-    """The axis of a layer's weights that counts its output channels. None if it has no weights that INT8 can hold."""
+    """Returns the output channel axis of a layer's weights, or None if it has no weights that INT8 can hold."""
     weights = tensor_of(input_at(node, 1)) if is_op(node, *PRODUCTS) else None
     if weights is None or weights.dtype not in FLOATS or not weights.size or is_constant(node.inputs[0]):
         return None
@@ -43,9 +43,9 @@ def channel_axis(node: ir.Node) -> int | None:
     return None if len(weights.shape) != 2 else 0 if attribute(node, "transB") else 1
 
 
-def storable(steps: Array | float, dtype: ir.DataType) -> Array:
-    """Scales as this type holds them. None is rounded to 0, and none down by so much that numbers would clip."""
-    wanted = np.maximum(np.asarray(steps, np.float32), 2.0**-24 if dtype == ir.DataType.FLOAT16 else 2.0**-100)
+def storable(scales: Array | float, dtype: ir.DataType) -> Array:
+    """Rounds scales to this type. No scale is rounded to 0, or down by so much that values would clip."""
+    wanted = np.maximum(np.asarray(scales, np.float32), 2.0**-24 if dtype == ir.DataType.FLOAT16 else 2.0**-100)
     held: Array = wanted.astype(dtype.numpy()).astype(np.float32)
     return np.where(held * (LEVELS + 0.5) < wanted * LEVELS, held + np.float32(2.0**-24), held).astype(np.float32)
 
@@ -57,14 +57,14 @@ def weights_of(node: ir.Node) -> Array:
 
 
 def quantized(node: ir.Node) -> tuple[Array, Array]:
-    """A layer's weights in whole steps, and the steps, shaped to multiply them."""
+    """Returns a layer's weights as INT8 levels, and the scales, shaped to broadcast against them."""
     weights, axis = weights_of(node), channel_axis(node)
     others = tuple(other for other in range(weights.ndim) if other != axis)
     peaks = np.maximum(weights.max(others, keepdims=True), -weights.min(others, keepdims=True))
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)  # a channel of zeros is exact at any scale
-    steps = storable(peaks / LEVELS, operand(node, 1).dtype or ir.DataType.FLOAT)
-    whole = weights / steps
-    return np.clip(np.rint(whole, out=whole), -LEVELS, LEVELS, out=whole), steps
+    scales = storable(peaks / LEVELS, operand(node, 1).dtype or ir.DataType.FLOAT)
+    levels = weights / scales
+    return np.clip(np.rint(levels, out=levels), -LEVELS, LEVELS, out=levels), scales
 
 
 def is_correctable(node: ir.Node) -> bool:
@@ -77,11 +77,11 @@ def bias_of(conv: ir.Node) -> Array:
 
 
 def corrected_bias(conv: ir.Node) -> Array:
-    """The bias, less the mean error that rounding the weights adds to each output channel."""
-    (errors, steps), groups = quantized(conv), attribute(conv, "group", 1)
+    """Returns the bias minus the mean error that rounding the weights adds to each output channel."""
+    (errors, scales), groups = quantized(conv), attribute(conv, "group", 1)
     held = INPUT_MEANS.get(conv)
     assert held is not None
-    errors *= steps
+    errors *= scales
     errors -= weights_of(conv)
     by_input = errors.reshape(groups, -1, errors.shape[1], errors[0, 0].size).sum(3)
     shift: Array = np.einsum("goc,gc->go", by_input, held.means.reshape(groups, -1)).ravel()
@@ -89,7 +89,7 @@ def corrected_bias(conv: ir.Node) -> Array:
 
 
 def correct_bias(conv: ir.Node, names: Names) -> None:
-    """Give the Conv its corrected bias, as a new constant."""
+    """Gives the Conv its corrected bias, as a new constant."""
     old, weights = input_at(conv, 2), operand(conv, 1)
     name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
     set_bias(conv, descend(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))

@@ -20,7 +20,7 @@ OUT = Path("out.onnx")
 
 
 def fragile():
-    """`c` has one huge channel that `d` ignores, and that leaves the others a few steps."""
+    """`c` has one huge channel that `d` ignores, and that leaves the others a few levels."""
     loud, deaf = kernel(8, 8, seed=3), kernel(8, 8, seed=4)
     loud[0] *= 60
     deaf[:, 0] = 0
@@ -57,7 +57,7 @@ def test_each_layers_figure_shows_where_the_signal_is_lost():
 
 
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
-def test_a_goal_moves_only_the_layers_that_do_the_harm(target):
+def test_a_goal_moves_only_the_sensitive_layers(target):
     found = quantize(fragile(), target=target, equalize=False, min_snr=26).int8
     assert found.reasons == dict.fromkeys("cd", "the accuracy goal needs it")
     assert snr(fragile(), as_built()) > 25.5
@@ -77,7 +77,7 @@ def test_a_goal_out_of_reach_fails_and_writes_nothing(surgery, files):
     assert "cannot be met" in done.err
 
 
-def test_the_samples_that_judge_do_not_calibrate():
+def test_held_out_samples_do_not_calibrate():
     data, judged = samples(16), []
     data[1::4] *= 50
     found = quantize(
@@ -181,7 +181,7 @@ def ending_in_top_k():
 
 
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
-def test_a_model_that_ends_in_a_choice_is_judged_before_it(folder, target):
+def test_a_model_that_ends_in_a_selection_op_is_measured_before_it(folder, target):
     int8 = quantize(ending_in_top_k(), target=target).int8
     snr = int8.simulation.outputs.snr
     assert (int8.mac_share, len(snr), "y" in snr, min(snr.values()) > 20) == (1, 2, False, True)

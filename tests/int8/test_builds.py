@@ -60,7 +60,7 @@ def test_the_same_input_gives_the_same_files(files):
 
 
 def test_a_weakly_typed_build_gets_the_ranges_and_the_precisions():
-    """Doubles stand in for the board's TensorRT: TensorRT-RTX has neither call."""
+    """Stubs replace the board's TensorRT, because TensorRT-RTX has neither call."""
 
     def layer(node):
         result = SimpleNamespace(name=node.outputs[0].name, dtype="float32", dynamic_range=None)

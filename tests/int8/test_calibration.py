@@ -194,14 +194,14 @@ def test_scales_are_measured_for_what_later_passes_make():
     assert result.int8.int8_nodes == tuple(node.name for node in onnx.load(OUT).graph.node)
 
 
-def test_int8_with_no_real_data_is_refused(surgery, files):
+def test_int8_with_no_real_data_is_rejected(surgery, files):
     before = files()
     done = surgery("convert", "net.onnx", "-o", "out.onnx", "--precision", "int8")
     assert (done.status, files()) == (2, before)
     assert "INT8 needs real samples" in done.err
 
 
-def test_samples_with_nan_are_refused():
+def test_samples_with_nan_are_rejected():
     data = samples()
     data[4, 0, 0, 0] = np.nan
     with pytest.raises(SurgeryError, match="Sample 4 has NaN"):

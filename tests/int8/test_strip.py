@@ -65,7 +65,7 @@ def notes(result):
         ({"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}, "no zero point"),
     ],
 )
-def test_onnxruntimes_model_becomes_one_loadable_in_int8(options, note):
+def test_onnxruntimes_model_becomes_one_dla_subgraph_in_int8(options, note):
     result = strip(by_onnxruntime(classifier(), **options))
     assert (len(result.placement.loadables), result.placement.on("gpu"), result.int8.mac_share) == (1, [], 1)
     assert note in notes(result)
@@ -153,13 +153,13 @@ def test_integer_inputs_and_outputs_keep_their_meaning():
     np.testing.assert_array_equal(run(result, feeds), run(model, feeds), strict=True)
 
 
-def test_a_computed_scale_is_refused():
+def test_a_computed_scale_is_rejected():
     model = net(f"s = ReduceMax <keepdims=0> (x) {pair('x', 'd', 's')} y = Conv(d, u)", zero=ZERO)
     with pytest.raises(SurgeryError, match="its scale is computed"):
         strip(model)
 
 
-def test_models_that_compute_on_integers_are_refused():
+def test_models_that_compute_on_integers_are_rejected():
     operators = by_onnxruntime(classifier(), quant_format=QuantFormat.QOperator)
     quantize_dynamic("float.onnx", "dynamic.onnx")
     for model in (operators, onnx.load("dynamic.onnx")):
@@ -206,7 +206,7 @@ def two_branches(join, constants=(), **more):
         (f"j = Add(large, small) {pair('j', 'jd', 'wide')} t = Sigmoid(jd) c = Conv(small, wd) y = Add(c, t)",
          kernel(8, 8)),
     ],
-    ids=["concat", "minimum", "a term with another reader"],
+    ids=["concat", "minimum", "a term with another consumer"],
 )  # fmt: skip
 def test_with_no_data_a_layer_that_ties_far_scales_stays_in_fp16(join, w, verify):
     model = two_branches(join, w=w)

@@ -38,7 +38,7 @@ def test_folds_a_gemm_bias_of_any_shape(shape):
     )
 
 
-def test_shared_weights_stay_whole_for_their_other_reader():
+def test_shared_weights_stay_whole_for_their_other_consumer():
     model = parse(
         """(float[1,3,4,4] x) => (float[1,3,4,4] y) {
             c = Conv(x, w, bias)  n = BatchNormalization(c, s, b, m, v)  y = Conv(n, w, bias)
@@ -78,7 +78,7 @@ def test_folds_forward_only_into_an_unpadded_conv(conv, expected):
         ("", "", "c = Conv(x, w)  y, p, q = BatchNormalization <training_mode=1> (c, s, b, m, v)", "batch statistics"),
     ],
 )
-def test_declines(inputs, outputs, body, reason):
+def test_does_not_fold(inputs, outputs, body, reason):
     body = body.replace("BN", "BatchNormalization(c, s, b, m, v)")
     constants = {"w": noise(3, 3, 1, 1), "square": noise(3, 3)} | batchnorm(3)
     model = parse(f"(float[2,3,3,3] x{inputs}) => (float[2,3,3,3] y{outputs}) {{ {body} }}", **constants)
@@ -87,12 +87,12 @@ def test_declines(inputs, outputs, body, reason):
     assert reason in report.declines["y"]
 
 
-def test_declines_a_negative_variance():
+def test_does_not_fold_a_negative_variance():
     model = after("Conv(x, w)", "1,2,2,2", "1,2,2,2", 2, w=noise(2, 2, 1, 1), v=f32([1, -1]))
     check_pass(FOLD, model, "Conv BatchNormalization", declines="not finite")
 
 
-def test_declines_weights_that_would_overflow_fp16():
+def test_does_not_fold_weights_that_would_overflow_fp16():
     constants = {
         name: array.astype(np.float16) for name, array in (batchnorm(1) | {"s": f32([6e4]), "v": f32([1])}).items()
     }
@@ -102,7 +102,7 @@ def test_declines_weights_that_would_overflow_fp16():
     assert "would overflow FLOAT16" in report.declines["y"]
 
 
-def test_declines_statistics_for_each_position():
+def test_does_not_fold_statistics_for_each_position():
     text = """(float[1,2,2,2] x) => (float[1,2,2,2] y) {
         c = Conv(x, w)  y = BatchNormalization <spatial=0> (c, p, p, p, p)
     }"""
@@ -110,7 +110,7 @@ def test_declines_statistics_for_each_position():
     assert "statistics for each position" in report.declines["y"]
 
 
-def test_declines_a_conv_outside_its_subgraph():
+def test_does_not_fold_a_conv_outside_its_subgraph():
     model = parse(
         """(float[1,3,3,3] x, bool flag) => (float[1,3,3,3] y) {
             c = Conv(x, w)

@@ -38,7 +38,7 @@ def test_what_pixels_would_overflow_stays_fp32_unless_data_rules_them_out():
     assert not convert(loud(), data=[uniform(1, 3, 8, 8)]).fp32_nodes
 
 
-def test_a_float_model_for_a_weakly_typed_dla_is_pinned_alike():
+def test_a_float_model_for_a_weakly_typed_dla_gets_the_same_constraints():
     assert convert(loud(), "keep", "orin-jp6").fp32_nodes == {"b", "c"}
     assert not convert(loud(), "keep", "gpu").fp32_nodes
 

@@ -64,7 +64,7 @@ def test_fuses(body, expected):
         ("h = Mul(x, tiny)  y = Conv(h, w)", "would vanish in FP16"),
     ],
 )
-def test_declines(body, reason):
+def test_does_not_fuse(body, reason):
     model = image(body, ", float k")
     check_pass("simplify", model, " ".join(ops(model)), declines=reason)
 

@@ -1,4 +1,4 @@
-"""Models that a target's TensorRT would misread or refuse: each is rewritten exactly, refused, or named."""
+"""Models that a target's TensorRT would misread or reject: each is rewritten exactly, rejected, or reported."""
 
 import json
 
@@ -165,7 +165,7 @@ def test_an_ordinary_model_gets_no_closing_pass():
     assert not notices
 
 
-def test_spelling_that_only_tensorrt_can_tell_apart():
+def test_attribute_defaults_that_only_tensorrt_can_tell_apart():
     def attributes(body, opset=17):
         node = ir.to_proto(converted(model_of(body, opset), passes=[])[0].model).graph.node[0]
         return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
@@ -194,7 +194,7 @@ def test_the_opset_is_lowered_once_lowering_has_removed_the_obstacle():
         (16, 'y = ScatterND <reduction="add"> (x, at, row)', "ignores reduction=add"),
     ],
 )
-def test_what_would_be_misread_is_refused_whatever_the_passes(opset, body, cause):
+def test_what_would_be_misread_is_rejected_whatever_the_passes(opset, body, cause):
     for passes in ([], ["simplify", "convert-dtype"]):
         with pytest.raises(SurgeryError, match=f"TensorRT 8.6 would build a wrong engine .*{cause}"):
             converted(model_of(body, opset), JP60, passes, verify=False)
@@ -226,7 +226,7 @@ def test_tensorrt_8_gets_fp32_parameters_from_an_fp16_export(opset, body, op, pa
 
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
 @pytest.mark.parametrize("dtype", ["float", "float16"])
-def test_a_spelled_out_normalization_squares_in_fp32(dtype, precision, tmp_path):
+def test_a_decomposed_normalization_squares_in_fp32(dtype, precision, tmp_path):
     model = model_of(
         "y = LayerNormalization(x, g6)", 17, f"{dtype}[2,4,6] x", dtype, **HALF if dtype != "float" else {}
     )
@@ -234,7 +234,9 @@ def test_a_spelled_out_normalization_squares_in_fp32(dtype, precision, tmp_path)
     result = converted(model, JP5, default_passes(precision), data=tmp_path / "x.npy")[0]
     (square,) = (node for node in result.model.graph if node.op_type == "Mul" and len(set(node.inputs)) == 1)
     assert square.outputs[0].dtype == ir.DataType.FLOAT
-    assert square.name in result.fp32_nodes or dtype == "float16"  # the build pins each FP32 node of a mixed model
+    assert (
+        square.name in result.fp32_nodes or dtype == "float16"
+    )  # the build constrains each FP32 node of a mixed model
 
 
 def test_the_squares_inside_a_norm_do_not_overflow(tmp_path):
@@ -254,18 +256,18 @@ PINNED = [
 
 
 @pytest.mark.parametrize("body", PINNED)
-@pytest.mark.parametrize("pin", [{"place-layers": {"gpu": "y"}}, {"convert-dtype": {"keep_fp32": "y"}}])
-def test_a_pin_reaches_every_layer(pin, body, parsed):
+@pytest.mark.parametrize("constraint", [{"place-layers": {"gpu": "y"}}, {"convert-dtype": {"keep_fp32": "y"}}])
+def test_a_constraint_reaches_every_layer(constraint, body, parsed):
     model = model_of(body, 17, "float[2,6] x, float top")
-    result = converted(model, JP60, [pin])[0]
+    result = converted(model, JP60, [constraint])[0]
     assert_is_legal_and_equal(model, result, JP60)
     nodes = [node for node in result.model.graph if node.op_type != "Cast"]
-    assert {node.name for node in nodes} <= {*(result.gpu_nodes if "place-layers" in pin else result.fp32_nodes)}
+    assert {node.name for node in nodes} <= {*(result.gpu_nodes if "place-layers" in constraint else result.fp32_nodes)}
     helpers = ("CONSTANT", "SHUFFLE", "CAST", "IDENTITY")
     assert len([kind for kind in parsed(ir.to_proto(result.model)) if kind not in helpers]) == len(nodes) > 1
 
 
-def test_a_gemm_that_placement_will_pin_is_split_while_the_model_is_fp32():
+def test_a_gemm_that_placement_keeps_on_the_gpu_is_split_while_the_model_is_fp32():
     body = "c = Conv(x, w) e = Erf(c) r = ReduceMax <axes=[1,2], keepdims=0> (e) f = Erf(r) y = Gemm(f, m, b6)"
     model = model_of(body, 17, "float[1,4,64,6] x")
     result = converted(model, JP6, default_passes())[0]
@@ -276,7 +278,7 @@ def test_a_gemm_that_placement_will_pin_is_split_while_the_model_is_fp32():
     assert ops(ir.to_proto(unplaced.model))[-1] == "Gemm"
 
 
-def test_a_pattern_names_every_node_of_a_spelled_out_op():
+def test_a_pattern_names_every_node_of_a_decomposed_op():
     passes = ["simplify", "lower-for-dla", {"place-layers": {"gpu": "n"}}]
     result = converted(model_of("n = Mish(x) y = Conv(n, w)", 18), JP5, passes)[0]
     assert [place.op for place in result.placement.nodes if place.pinned][:3] == ["Softplus", "Tanh", "Mul"]
@@ -321,7 +323,7 @@ UNBUILDABLE = [
 
 
 @pytest.mark.parametrize(("inputs", "body", "cause"), UNBUILDABLE)
-def test_what_cannot_be_built_is_refused_or_named(inputs, body, cause, tmp_path):
+def test_what_cannot_be_built_is_rejected_or_named(inputs, body, cause, tmp_path):
     model = model_of(body, 17, inputs)
     with pytest.raises(SurgeryError, match=f"TensorRT 10.3 cannot build .*{cause}"):
         converted(model, verify=False)
@@ -336,7 +338,7 @@ def test_what_cannot_be_built_is_refused_or_named(inputs, body, cause, tmp_path)
     assert summary["nodes"][0]["reason"].startswith("TensorRT cannot build it")
 
 
-def test_a_lasting_problem_is_refused_before_the_long_work():
+def test_a_lasting_problem_is_rejected_before_the_long_work():
     finished = []
     observer = Observer()
     observer.finished = lambda report: finished.append(report.name)
@@ -364,7 +366,7 @@ def test_check_says_what_convert_rewrites(tmp_path):
     onnx.save(model_of("n = LayerNormalization(x, g6) y = ReduceMax(n, axis1)", 18), tmp_path / "net.onnx")
     summary = check_model(tmp_path / "net.onnx", target=JP5).summary()
     assert [node["problem"]["kind"] for node in summary["nodes"]] == ["doubtful", "misread"]
-    assert {node["problem"]["fix"] for node in summary["nodes"]} == {"'surgery convert' rewrites it."}
+    assert {node["problem"]["cure"] for node in summary["nodes"]} == {"'surgery convert' rewrites it."}
     assert check_model(tmp_path / "net.onnx", target=JP6).buildable
 
 

@@ -184,7 +184,7 @@ def test_integer_arithmetic_narrows_where_needed_and_safe(convert, target, large
     assert bool(report.declines) == (largest > 2**31)
 
 
-def test_bf16_is_refused_for_a_target_without_it():
+def test_bf16_is_rejected_for_a_target_without_it():
     with pytest.raises(SurgeryError, match="has no BF16"):
         transform(conv_bn_relu(), {"convert-dtype": {"to": "bf16"}}, target="orin-jp5")
 
@@ -213,7 +213,9 @@ def test_classical_ml_ops_keep_their_types():
 
 
 @pytest.mark.parametrize(("scale", "device"), [(1, "dla"), (1e6, "gpu")])
-def test_a_model_that_only_moves_numbers_gets_no_cast_and_is_pinned_only_if_they_are_large(tmp_path, scale, device):
+def test_a_model_that_only_moves_numbers_gets_no_cast_and_is_constrained_only_if_they_are_large(
+    tmp_path, scale, device
+):
     np.save(tmp_path / "x.npy", noise(1, 4, 2, 2) * scale)
     model = parse("(float[1,4,2,2] x) => (float[1,8,2,2] y) { y = Concat <axis=1> (x, x) }")
     placement = PassManager(data=tmp_path / "x.npy").run(model).placement

@@ -42,7 +42,7 @@ def test_adding_zeros_that_broadcast_is_no_identity():
     )
 
 
-def test_a_merged_reshape_spells_out_a_copied_dimension():
+def test_a_merged_reshape_writes_out_a_copied_dimension():
     text = "(float[1,2,3,4] x) => (float[1,6,2,2] y) { h = Reshape(x, a)  y = Reshape(h, b) }"
     check_pass("simplify", parse(text, a=i64([1, 6, 4, 1]), b=i64([0, 0, -1, 2])), "Reshape")
 

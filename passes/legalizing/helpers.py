@@ -1,4 +1,4 @@
-"""Helpers that build small pieces of a replacement in whichever form the model's opset has."""
+"""Helpers that build small pieces of a replacement, in the way that the model's opset requires."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def size_of(value: ir.Value, axis: int) -> int | None:
 
 
 def number(b: Builder, value: float, like: ir.Value) -> ir.Value:
-    """A scalar constant of that tensor's type."""
+    """Returns a scalar constant with the type of `like`."""
     return b.constant(np.array(value), dtype=type_of(like))
 
 
@@ -47,19 +47,19 @@ def cast(b: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 
 def widened(b: Builder, x: ir.Value) -> ir.Value:
-    """In FP32 if it is FP16 or BF16, so that its squares do not overflow."""
+    """Casts FP16 or BF16 to FP32, so that squares do not overflow."""
     return cast(b, x, ir.DataType.FLOAT) if x.dtype in HALVES else x
 
 
 def in_fp32(b: Builder, start: int = 0) -> None:
-    """Ask for FP32 pins on the nodes built since `start`, unless a later pass finds that FP16 holds them."""
+    """Annotates the nodes built since `start` to be kept in FP32, unless a later pass finds that FP16 is safe."""
     for node in b.nodes[start:]:
         if node.op_type != "Cast":
             FROM_FP32_OP.set(node, True)
 
 
 def reduced(b: Builder, op_type: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
-    """With no axes, over all of them."""
+    """Builds a reduction over these axes, or over all axes if none are given."""
     if not axes:
         return b.node(op_type, x, keepdims=keepdims)
     if b.opsets[""] >= (13 if op_type == "ReduceSum" else 18):
@@ -68,7 +68,7 @@ def reduced(b: Builder, op_type: str, x: ir.Value, axes: Sequence[int], keepdims
 
 
 def with_axes(b: Builder, op_type: str, x: ir.Value, *axes: int) -> ir.Value:
-    """Squeeze or Unsqueeze."""
+    """Builds a Squeeze or an Unsqueeze."""
     return b.node(op_type, x, ints(*axes)) if b.opsets[""] >= 13 else b.node(op_type, x, axes=list(axes))
 
 

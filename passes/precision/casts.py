@@ -1,4 +1,4 @@
-"""Leaving cheap nodes in FP32 where converting them would only add casts."""
+"""Leaves cheap nodes in FP32 where converting them would only add casts."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _LARGE_WEIGHT = 2**14  # elements; a node with more is worth converting for the 
 
 
 def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> list[ir.Node]:
-    """Move groups of nodes beside the `wide` ones back to FP32, where that lowers the number of casts.
+    """Moves groups of nodes next to the `wide` (FP32) ones back to FP32 if that saves casts. Returns the moved nodes.
 
-    A group is a connected run of light nodes, a run of nodes that only move numbers, or one light node.
+    A group is a connected set of light nodes, a connected set of data movement nodes, or one light node.
     """
     wide, beside_wide = set(wide), {value for node in wide for value in connected(node)}
     light = [node for node, choice in plan.choices.items() if choice.dtype == narrow and _is_light(plan, node)]
@@ -27,10 +27,10 @@ def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> l
     for group in (*_groups(plan, light), *_groups(plan, movers), *([node] for node in (*light, *reversed(light)))):
         if not wide.isdisjoint(group):
             continue
-        live = {value for node in group for value in plan.choices[node].ports.values(node) if not is_constant(value)}
+        live = {value for node in group for value in plan.choices[node].io.values(node) if not is_constant(value)}
         inside = {None, *group}
         only_moves = all(is_op(node, *_MOVERS) for node in group) and all(  # from an input to an output
-            value.producer() in inside and all(reader in inside for reader, _ in uses_of(value)) for value in live
+            value.producer() in inside and all(consumer in inside for consumer, _ in uses_of(value)) for value in live
         )
         if not only_moves and beside_wide.isdisjoint(live):
             continue
@@ -48,19 +48,19 @@ def avoid_casts(plan: Plan, narrow: ir.DataType, wide: Collection[ir.Node]) -> l
 
 
 def _is_light(plan: Plan, node: ir.Node) -> bool:
-    weights = (value.const_value for value in plan.choices[node].ports.values(node))
+    weights = (value.const_value for value in plan.choices[node].io.values(node))
     return not is_op(node, *_HEAVY) and all(weight is None or weight.size <= _LARGE_WEIGHT for weight in weights)
 
 
 def _groups(plan: Plan, nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
-    """The nodes, grouped by the computed float tensors that join them."""
+    """Yields the groups of nodes that are connected by non-constant float tensors."""
     unseen, visited = set(nodes), set[ir.Value]()
     for start in nodes:
         if start in unseen:
             unseen.remove(start)
             group = [start]
             for node in group:
-                for value in plan.choices[node].ports.values(node):
+                for value in plan.choices[node].io.values(node):
                     if value in visited or is_constant(value):
                         continue
                     visited.add(value)
