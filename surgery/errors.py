@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class SurgeryError(Exception):
-    """A refusal: bad input, usage or environment."""
+    """An error in the user's input, usage or environment."""
 
     exit_status = 2
 
@@ -20,13 +20,13 @@ class VerificationError(SurgeryError):
 
 
 class RequirementError(SurgeryError):
-    """The result misses a bound in the pipeline's `require` section."""
+    """The result does not meet a limit in the pipeline's `require` section."""
 
     exit_status = 1
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid word, or lists the choices if none is near."""
+    """Returns a sentence that suggests the nearest valid word, or lists the choices if none is near."""
     choices = {choice.lower(): choice for choice in valid}
     if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
         return f"Did you mean '{choices[near[0]]}'?"
@@ -34,7 +34,7 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def nearest(word: str, names: Iterable[str]) -> str:
-    """A sentence that offers the few names most like a word, among many long ones."""
+    """Returns a sentence with the three names most like `word`. It suits long names that are too many to list."""
     choices = sorted(names)
     holding = [name for name in choices if word and word.lower() in name.lower()]
     near = holding[:3] or difflib.get_close_matches(word, choices, n=3, cutoff=0)
@@ -42,12 +42,12 @@ def nearest(word: str, names: Iterable[str]) -> str:
 
 
 def shown(path: Path) -> Path:
-    """From the working folder, if it lies inside that."""
+    """Returns the path for display: relative to the working folder if it is inside that folder."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def listing(names: Iterable[object], most: int = 4) -> str:
-    """The first few names, and how many more there are."""
+    """Joins the first few names, and says how many more there are."""
     names = list(names)
     shown = ", ".join(map(str, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
@@ -58,7 +58,7 @@ def count(number: int, noun: str) -> str:
 
 
 def brief(problem: BaseException) -> str:
-    """A library's exception as one line that fits in a sentence."""
+    """Returns an exception's message as one line that fits into a sentence."""
     if isinstance(problem, OSError) and problem.strerror:
         return problem.strerror
     text = " ".join(str(problem).split()).rstrip(".") or type(problem).__name__

@@ -1,4 +1,4 @@
-"""Typed records of options, and plain sentences for the mistakes made in filling them."""
+"""Typed option records, and the translation of their validation errors into plain sentences."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from surgery.errors import SurgeryError, suggest
 
-MOST_MISTAKES = 50  # that are reported at once
+MOST_MISTAKES = 50  # the maximum number reported in one error
 _TYPE_WORDS = {"float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32", "bfloat16": "bf16"}
 Location = tuple[str | int, ...]
 M = TypeVar("M", bound="Options")
 
 
 def one_or_several(*types: str) -> WithJsonSchema:
-    """What an editor should accept, where a validator takes more than the field's type."""
+    """Returns a JSON schema that accepts one value or a list, for a field whose validator takes both."""
     return WithJsonSchema({"type": [*types, "array"], "items": {"type": list(types)}})
 
 
@@ -33,7 +33,7 @@ Texts = Annotated[
 
 
 def sizes_from(given: Any) -> tuple[int, ...]:
-    """A shape from a list, `1x3x224x224` or `1,3,224,224`."""
+    """Parses a shape from a list, `1x3x224x224` or `1,3,224,224`."""
     listed = isinstance(given, Iterable) and not isinstance(given, (str, dict))
     words = [str(size) for size in given] if listed else re.split(r"\s*[xX\u00d7,]\s*", str(given).strip(" []()"))
     if not all(re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) < 2**31 for word in words):
@@ -51,24 +51,24 @@ def path_text(given: Any) -> Any:
     return text
 
 
-def _not_a_switch(given: Any) -> Any:
+def _reject_bool(given: Any) -> Any:
     if isinstance(given, bool):
         raise ValueError(f"{str(given).lower()} is not a number. Give one")
     return given
 
 
 PathText = Annotated[str, BeforeValidator(path_text)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_reject_bool)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_reject_bool)]
 
 
 def type_word(word: str) -> str:
-    """A float type as the code spells it."""
+    """Returns the canonical name of a float type, such as "fp16" for "half"."""
     return _TYPE_WORDS.get(word.strip().lower(), word)
 
 
 def key_of(word: object) -> str:
-    """A key as the code spells it. Letter case, and '-' for '_', make no difference."""
+    """Returns the canonical form of a key: in lower case, with '_' for '-'."""
     return str(word).strip().lower().replace("-", "_")
 
 
@@ -84,7 +84,7 @@ class OptionError(SurgeryError):
 
 
 class Options(BaseModel):
-    """A frozen record. A field's docstring is its help, and an unknown key is a mistake."""
+    """An immutable record of options. A field's docstring is its help text, and an unknown key is an error."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, defer_build=True
@@ -92,21 +92,21 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, given: Any) -> Any:
+    def _normalize_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         fields = {key_of(name): name for name in cls.model_fields}
-        respelled = {
+        normalized = {
             key if key in cls.model_fields else fields.get(key_of(key), str(key)): value for key, value in given.items()
         }
-        if len(respelled) != len(given):
+        if len(normalized) != len(given):
             raise ValueError("one key is given twice, in two spellings. Keep one")
-        # A key with nothing after it is as good as absent.
-        return {key: value for key, value in respelled.items() if value is not None or key not in cls.model_fields}
+        # A key with an empty value counts as absent.
+        return {key: value for key, value in normalized.items() if value is not None or key not in cls.model_fields}
 
     @classmethod
     def parse(cls: type[M], given: Any, owner: str) -> M:  # noqa: PYI019  (typing.Self needs Python 3.11)
-        """Validate what a user wrote. `owner` is what messages call the record."""
+        """Validates what a user wrote. `owner` is the record's name in error messages."""
         try:
             return cls.model_validate(given)
         except ValidationError as problem:
@@ -123,11 +123,8 @@ def _mistakes(record: type[BaseModel], problem: ValidationError, owner: str) -> 
         if error["type"] == "extra_forbidden":
             keys = _record_at(record, where[:-1]).model_fields
             inside = f"'{path.rpartition('.')[0]}'" if len(where) > 1 else owner
-            yield (
-                where,
-                f"Unknown key '{where[-1]}' in {inside}. "
-                f"{suggest(key_of(where[-1]), keys) if keys else 'It takes none.'}",
-            )
+            fix = suggest(key_of(where[-1]), keys) if keys else "It takes none."
+            yield where, f"Unknown key '{where[-1]}' in {inside}. {fix}"
         elif error["type"] == "missing":
             if where[:-1] not in misspelt:
                 yield where, f"{subject} is missing. Add it."

@@ -10,14 +10,14 @@ from surgery.reasons import Reason, as_reason
 
 @dataclass(frozen=True)
 class Approximation:
-    """One function that was replaced by a form that is only close to it."""
+    """A record of one function that was replaced by an approximation."""
 
     node: str
     function: str
-    form: str
+    form: str  # the name of the approximation
     range_of: str  # "input", or for a normalization "deviation"
-    range: tuple[float, float]  # where the form holds
-    measured_range: tuple[float, float] | None  # what the samples reached
+    range: tuple[float, float]  # the range in which the approximation is valid
+    measured_range: tuple[float, float] | None  # the range seen on the samples
     worst_error: float  # in FP16, over the range, as a share of max(|exact result|, error_floor)
     error_floor: float
 
@@ -46,7 +46,7 @@ class PassReport:
 
     @property
     def declines(self) -> dict[str, str]:
-        """The sentence for each node that was left alone, by the node's name."""
+        """Returns a sentence for each node that the pass left alone, by node name."""
         return {name: str(decline) for name, decline in self.left_alone.items()}
 
     def changed(self, what: str, times: int = 1) -> None:
@@ -61,13 +61,13 @@ class PassReport:
 
 
 class Observer:
-    """Told of a run as it goes. This one ignores everything; override what you need."""
+    """Receives a run's progress events. This base class ignores them all; override the methods that you need."""
 
     def working(self, task: str, done: int = 0, total: int | None = None) -> None:
-        """A task began, or got further."""
+        """Called when a task starts or makes progress."""
 
     def finished(self, report: PassReport) -> None:
-        """A pass ended."""
+        """Called when a pass ends."""
 
     def notice(self, sentence: str) -> None:
-        """Something that the user should know, though the run goes on."""
+        """Called with a warning for the user. The run continues."""

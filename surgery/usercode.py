@@ -1,4 +1,4 @@
-"""Importing and calling a user's own code: a pass, a data loader or a metric."""
+"""Imports and calls a user's own code: a pass, a data loader or a metric."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from surgery.errors import SurgeryError, brief, suggest
 
 
 def find_code(reference: str, folder: Path, role: str) -> tuple[Any, str]:
-    """What `file.py:Name` or `module:Name` names, and that name. Files are found from `folder`."""
+    """Returns the object that `file.py:Name` or `module:Name` refers to, and its name. Paths start at `folder`."""
     where, _, name = reference.rpartition(":")
     module = _import(where, folder, role)
     if not hasattr(module, name):
@@ -28,7 +28,7 @@ def find_code(reference: str, folder: Path, role: str) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def blamed_on(subject: str) -> Iterator[None]:
-    """Turn whatever the user's code raises into a refusal that says where."""
+    """Turns any exception from the user's code into a SurgeryError that says where it was raised."""
     try:
         yield
     except (Exception, SystemExit) as problem:
@@ -39,23 +39,19 @@ def _import(where: str, folder: Path, role: str) -> ModuleType:
     path = folder / os.path.expanduser(where)
     if where.endswith(".py") and not path.is_file():
         others = [other.name for other in path.parent.glob("*.py")]
-        raise SurgeryError(
-            f"The {role} file {path} does not exist. {suggest(path.name, others) if others else 'Check the path.'}"
-        )
+        fix = suggest(path.name, others) if others else "Check the path."
+        raise SurgeryError(f"The {role} file {path} does not exist. {fix}")
     try:
-        _search_last(path.parent if where.endswith(".py") else folder)
+        _add_to_sys_path(path.parent if where.endswith(".py") else folder)
         return _run_file(path) if where.endswith(".py") else importlib.import_module(where)
     except (Exception, SystemExit) as problem:
-        fix = (
-            "Install what is missing, or correct the name."
-            if isinstance(problem, ImportError)
-            else "Correct that code."
-        )
+        missing = isinstance(problem, ImportError)
+        fix = "Install what is missing, or correct the name." if missing else "Correct that code."
         raise SurgeryError(f"Cannot import {where}: {describe(problem)}. {fix}") from problem
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Import a file under a name of its own, so that a user's `passes.py` or `onnx.py` shadows nothing."""
+    """Imports a file under a unique module name, so that a user's `passes.py` or `onnx.py` shadows nothing."""
     source = path.read_bytes()
     name = f"_surgery_pass_{hashlib.sha256(os.fsencode(path.resolve()) + source).hexdigest()[:16]}"
     if name not in sys.modules:
@@ -69,15 +65,15 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _search_last(folder: Path) -> None:
-    """For good, since the code may import its neighbours only when it runs."""
+def _add_to_sys_path(folder: Path) -> None:
+    """Appends the folder to sys.path permanently, because the user's code may import its neighbours lazily."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
 
 
 def describe(problem: BaseException) -> str:
-    """An exception from a user's code, with the last line of that code that ran."""
+    """Describes an exception from a user's code, with the last line of that code that ran."""
     package = Path(__file__).parent
     ours = [str(folder.resolve()) for folder in (package, package / "passes", Path(os.__file__).parent)]
     frames = [

@@ -1,4 +1,4 @@
-"""The user's samples, from files of any kind or from a Python loader, as a stream that can be read again."""
+"""Streams the user's samples from files or from a Python loader. The stream can be read more than once."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ _DEFAULT_FUNCTION = "load_data"  # as in Polygraphy
 
 
 def is_loader(given: object) -> bool:
-    """Whether a `data` argument is Python's own samples, and not a path or a section."""
+    """Returns whether a `data` argument is a Python loader, as opposed to a path or a `data` section."""
     return (callable(given) or isinstance(given, Iterable)) and not isinstance(given, (str, bytes, Mapping, Data))
 
 
 class Dataset:
-    """Making one finds the files, and reads no sample. Images with no preprocessing of their own take `like`'s."""
+    """A source of samples, which are read lazily. Images that declare no preprocessing use that of `like`."""
 
     def __init__(self, source: str | Data | Loader, like: str | Data | None = None) -> None:
-        self.files: list[Path] = []  # what a run must not write over
-        self.notice: str | None = None  # for the user, if some files of a folder are left out
+        self.files: list[Path] = []  # a run must not overwrite these
+        self.notice: str | None = None  # tells the user which files of a folder are skipped
         self._loader: Loader | None = None
-        self._loaded: _Replay | None = None
+        self._cache: _CachedLoader | None = None
         if not isinstance(source, (str, Data)):
             self._data, self._loader = Data(path="."), source
             return
@@ -53,22 +53,22 @@ class Dataset:
         if self._data.image_keys and not self.holds_images:
             raise SurgeryError(
                 f"The data {path} is not images, so its {listing(self._data.image_keys)} would do nothing. "
-                "Remove the preprocessing: other samples are taken as they are."
+                "Remove the preprocessing: it applies only to images."
             )
 
     def close(self) -> None:
-        """Forget what the loader gave. A later read calls it again."""
-        if self._loaded is not None:
-            self._loaded.close()
-        self._loaded = None
+        """Discards the loader's cached items, so that a later read calls the loader again."""
+        if self._cache is not None:
+            self._cache.close()
+        self._cache = None
 
     def read(self, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Mapping[str, Array]]:
-        """The same samples each time. `singly` takes a dynamic batch apart."""
+        """Yields the same samples on every call. `singly` splits a dynamic batch into batches of one."""
         limit = self._data.limit
         if self._loader is not None:
             return itertools.islice(self._from_loader(self._loader, inputs, singly), limit)
         if not self.holds_images:
-            return itertools.islice(_some(read_samples(self.files, inputs, singly=singly), self._data.path), limit)
+            return itertools.islice(_non_empty(read_samples(self.files, inputs, singly=singly), self._data.path), limit)
         from surgery.data.images import read_images
 
         number = min(limit or len(self.files), len(self.files))  # spread out, as folders are often sorted by class
@@ -79,12 +79,12 @@ class Dataset:
         return self._loader is None and self.files[0].suffix.lower() in IMAGES
 
     def _from_loader(self, loader: Loader, inputs: Sequence[Input], singly: bool) -> Iterator[Feeds]:
-        self._loaded = self._loaded or _Replay(loader)
-        for index, entry in enumerate(_some(iter(self._loaded), "loader")):
+        self._cache = self._cache or _CachedLoader(loader)
+        for index, entry in enumerate(_non_empty(iter(self._cache), "loader")):
             yield from samples_in(f"The loader's item {index}", entry, inputs, singly=singly)
 
 
-def _some(items: Iterator[Any], source: str) -> Iterator[Any]:
+def _non_empty(items: Iterator[Any], source: str) -> Iterator[Any]:
     for first in items:
         yield first
         yield from items
@@ -92,8 +92,8 @@ def _some(items: Iterator[Any], source: str) -> Iterator[Any]:
     raise SurgeryError(f"The data {source} gives no samples. Give at least one.")
 
 
-class _Replay:
-    """Calls a loader once and keeps its items on disk: one that shuffles would give each model other samples."""
+class _CachedLoader:
+    """Calls a loader once and caches its items on disk, so that all models get the same samples even if it shuffles."""
 
     def __init__(self, loader: Loader) -> None:
         with blamed_on("The data loader"):
@@ -107,21 +107,21 @@ class _Replay:
         for index in itertools.count():
             if index == len(self._items):
                 with blamed_on("The data loader"):
-                    found = [_plain(item) for item in itertools.islice(self._source, 1)]
+                    found = [_as_arrays(item) for item in itertools.islice(self._source, 1)]
                 if not found:
                     return
                 self._items.append(found[0])
             yield self._items[index]
 
 
-def _plain(item: Any) -> Any:
-    """Tensors of any library as arrays. Other things in a mapping, such as lists of labels, are left out."""
+def _as_arrays(item: Any) -> Any:
+    """Converts any library's tensors to arrays. Other values in a mapping, such as lists of labels, are dropped."""
     if isinstance(item, Mapping):
-        return {str(name): np.asarray(value) for name, value in item.items() if _is_numbers(value)}
-    if not _is_numbers(item):
+        return {str(name): np.asarray(value) for name, value in item.items() if _is_numeric(value)}
+    if not _is_numeric(item):
         raise TypeError(f"it gave a {type(item).__name__}, where a mapping of input names to arrays is needed")
     return np.asarray(item)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numeric(value: Any) -> bool:
     return hasattr(value, "__array__") or isinstance(value, (int, float))

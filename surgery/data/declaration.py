@@ -1,4 +1,4 @@
-"""The `data` section: where the samples are, and how images become a model's input. It imports no numpy."""
+"""The `data` section: where the samples are, and how images are preprocessed. This module does not import numpy."""
 
 from __future__ import annotations
 
@@ -19,31 +19,31 @@ PRESETS: dict[str, dict[str, Any]] = {
 _IMAGENET_MARGIN = 256 / 224
 
 
-def _listed(given: Any) -> Any:
+def _as_list(given: Any) -> Any:
     if isinstance(given, str):
         return given.strip(" []()").replace(",", " ").split()
     return [given] if isinstance(given, (int, float)) else given
 
 
 Positive = Annotated[Count, Field(gt=0)]
-Numbers = Annotated[tuple[Number, ...], BeforeValidator(_listed), one_or_several("number", "string")]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list), one_or_several("number", "string")]
 
 
 class Data(Options):
-    """Every key after `limit` is for images. One that is not given comes from the preset, or else from the model."""
+    """Where the samples are. The keys after `limit` preprocess images, with defaults from the preset or the model."""
 
     path: PathText
     """An image, an .npz, an .npy, Polygraphy's .json, a folder of those, or a loader as `FILE.py:NAME`."""
     limit: Positive | None = None
-    """The most samples to take: the first ones, or images spread evenly over the folder."""
+    """The maximum number of samples. The first ones are used, except that images are picked evenly across a folder."""
     preset: Annotated[Literal["imagenet", "yolo", "unit", "raw"], Word] | None = None
     """How images are fitted and scaled. The keys below override it."""
     size: Shape | None = None
     """`[height, width]`, or one number for a square. By default, the input's."""
     fit: Annotated[Literal["stretch", "crop", "letterbox"], Word] | None = None
-    """By default `stretch`. `crop` takes the centre."""
+    """How an image is brought to that size. By default `stretch`. `crop` takes the centre."""
     resize: Annotated[Positive, Field(le=2**14)] | None = None
-    """The shorter side before a crop, in pixels. It implies `fit: crop`. By default, just enough."""
+    """The shorter side before a crop, in pixels. It implies `fit: crop`. By default, just large enough to crop."""
     interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "opencv"], Word] | None = None
     """By default `bilinear`. The first three are Pillow's. `opencv` is `INTER_LINEAR`, which has no antialiasing."""
     fill: Annotated[Count, Field(le=255)] | None = None
@@ -51,24 +51,24 @@ class Data(Options):
     channels: Annotated[Literal["rgb", "bgr", "gray"], Word] | None = None
     """By default `rgb`, or `gray` for one channel."""
     layout: Annotated[Literal["nchw", "nhwc"], Word] | None = None
-    """By default, as the input's shape shows."""
+    """By default, the layout is inferred from the input's shape."""
     range: Annotated[Number, Field(gt=0)] | None = None
-    """The number for white, before `mean` and `std`. By default 1."""
+    """The value of a white pixel, before `mean` and `std` are applied. By default 1."""
     mean: Numbers | None = None
     """One number, or three in the model's order of channels. By default 0."""
     std: Numbers | None = None
-    """Written like `mean`. By default 1."""
+    """One number or three, like `mean`. By default 1."""
 
     @field_validator("size")
     @classmethod
-    def _two_sides(cls, size: tuple[int, ...]) -> tuple[int, ...]:
+    def _height_and_width(cls, size: tuple[int, ...]) -> tuple[int, ...]:
         if len(size) not in (1, 2):
-            raise ValueError("it is a height and a width. Write it like [480, 640], or 224 for a square")
+            raise ValueError("it must be a height and a width. Write it like [480, 640], or 224 for a square")
         return size[0], size[-1]
 
     @field_validator("resize", mode="before")
     @classmethod
-    def _not_a_fit(cls, given: Any) -> Any:
+    def _reject_fit_mode(cls, given: Any) -> Any:
         if isinstance(given, str) and given.strip().lower() in ("stretch", "crop", "letterbox"):
             raise ValueError(f"it is the shorter side before a crop, in pixels. Write 'fit: {given}'")
         return given
@@ -92,17 +92,16 @@ class Data(Options):
         return self
 
     def value(self, key: str, default: Any) -> Any:
-        """A key as it was given, or else as the preset has it."""
-        given = getattr(self, key)
+        """Returns the user's value for a key, or else the preset's, or else `default`."""
+        if (given := getattr(self, key)) is not None:
+            return given
         found = PRESETS.get(self.preset or "", {}).get(key, default)
         # A preset's numbers are in RGB order, and the user's in the model's.
-        return (
-            given if given is not None else found[::-1] if key in ("mean", "std") and self.channels == "bgr" else found
-        )
+        return found[::-1] if key in ("mean", "std") and self.channels == "bgr" else found
 
     @property
     def crop_margin(self) -> float:
-        """With no `resize`: how much larger than the crop an image is made."""
+        """Returns how many times larger than the crop an image is resized when `resize` is not given."""
         return _IMAGENET_MARGIN if self.preset == "imagenet" else 1
 
     @property
@@ -111,12 +110,12 @@ class Data(Options):
 
     @property
     def scales_pixels(self) -> bool:
-        """Whether it says what numbers the model expects."""
+        """Returns whether the section declares the range of pixel values that the model expects."""
         return not {"preset", "range", "mean", "std"}.isdisjoint(self.image_keys)
 
 
 def _path_or_declaration(given: Any) -> str | Data:
-    """`data` as a pipeline keeps it: a bare path stays text."""
+    """Validates a pipeline's `data` value. A mapping becomes a `Data`, and a bare path stays a string."""
     if isinstance(given, (Mapping, Data)):
         return Data.model_validate(given)
     if isinstance(given, bool) or not isinstance(given, (str, int, float, os.PathLike)):
@@ -128,7 +127,7 @@ Samples = Annotated[str | Data, BeforeValidator(_path_or_declaration)]
 
 
 def moved(data: str | Data, change: Callable[[str], str]) -> str | Data:
-    """The same data, with its path changed."""
+    """Returns the same data with `change` applied to its path."""
     return change(data) if isinstance(data, str) else data.model_copy(update={"path": change(data.path)})
 
 

@@ -23,33 +23,33 @@ _KINDS = "an image, an .npz, an .npy or Polygraphy's .json, a folder of those, o
 @dataclass(frozen=True)
 class SampleFiles:
     files: list[Path]  # in a fixed order
-    notice: str | None = None  # a sentence on the files that might be samples and are not used
+    notice: str | None = None  # a sentence about skipped files that might be samples
 
 
 def sample_files(path: Path, *, images: bool = False) -> SampleFiles:
-    """A folder gives the files of the first kind that it has. With `images`, those come first."""
+    """Finds the sample files. Of a folder it takes arrays, else images, else JSON. `images` puts images first."""
     if path.is_dir():
         visible = sorted(_files_under(path))
         for suffixes in (IMAGES, _ARRAYS, JSON) if images else (_ARRAYS, IMAGES, JSON):
             if found := [file for file in visible if file.suffix.lower() in suffixes]:
                 others = [file for file in visible if file.suffix.lower() not in (*suffixes, *_NEVER_SAMPLES)]
-                return SampleFiles(found, _left_out(path, found, others) if others else None)
+                return SampleFiles(found, _skipped_notice(path, found, others) if others else None)
         raise SurgeryError(f"The folder {path} holds no images, and no .npz, .npy or .json files. Put samples in it.")
     if not path.exists():
         raise SurgeryError(f"The data {path} does not exist. Name {_KINDS}.")
     if path.suffix.lower() not in (*_ARRAYS, *IMAGES, *JSON):
-        raise SurgeryError(f"The data {path} is not any kind of sample file. Name {_KINDS}.")
+        raise SurgeryError(f"The data {path} is not a supported sample file. Name {_KINDS}.")
     return SampleFiles([path])
 
 
 def _files_under(root: Path) -> Iterator[Path]:
-    """Hidden files and folders are skipped. Links are followed, and a folder that several lead to is read once."""
+    """Yields the non-hidden files under a folder. It follows links, but visits each real folder only once."""
 
-    def refuse(problem: OSError) -> None:
+    def fail(problem: OSError) -> None:
         raise SurgeryError(f"Cannot list the folder {problem.filename}: {brief(problem)}. Repair it or remove it.")
 
     seen: set[str] = set()
-    for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:
             folders.clear()
             continue
@@ -57,16 +57,16 @@ def _files_under(root: Path) -> Iterator[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
             if file.suffix.lower() not in _NEVER_SAMPLES and not os.path.exists(file):
-                raise SurgeryError(f"The link {file} in the data leads to nothing. Repair it or remove it.")
+                raise SurgeryError(f"The link {file} in the data folder is broken. Repair it or remove it.")
             yield file
 
 
-def _left_out(folder: Path, used: Sequence[Path], others: Sequence[Path]) -> str:
+def _skipped_notice(folder: Path, used: Sequence[Path], others: Sequence[Path]) -> str:
     def kinds(files: Sequence[Path]) -> str:
         suffixes = Counter(file.suffix.lower() or "with no suffix" for file in files)
         return listing(f"{number} {suffix}" for suffix, number in suffixes.most_common())
 
     return (
-        f"The samples in {shown(folder)} are {count(len(used), 'file')} ({kinds(used)}). Left out, as files of "
-        f"another kind: {kinds(others)}, such as {others[0].relative_to(folder)}. To use those too, write a loader."
+        f"The samples in {shown(folder)} are {count(len(used), 'file')} ({kinds(used)}). Files of another kind are "
+        f"skipped: {kinds(others)}, such as {others[0].relative_to(folder)}. To use those too, write a loader."
     )

@@ -1,4 +1,4 @@
-"""Image files as samples, preprocessed as the `data` section declares."""
+"""Reads image files as samples, preprocessed as the `data` section declares."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from surgery.graph.shapes import fits, show
 _LOADER = "Give the samples through a Python loader instead."
 _LETTERBOX_GREY = 114
 _JPEG2000_START = b"\xff\x4f\xff\x51"  # the codestream's first two markers
-_JPEG2000_DEPTH = 38  # bytes after them, to the first channel's number of bits less 1
+_JPEG2000_DEPTH = 38  # the offset after them of the first channel's bit depth minus 1
 _UNDECLARED = (
-    "The data is images, and nothing says what numbers the model expects of them. A guess would give wrong ranges "
-    "that no check here could notice. Add --preprocess imagenet (its mean and std), yolo (letterboxed, 0 to 1), "
+    "The data is images, but no preprocessing is declared. A guess could give wrong calibration ranges "
+    "that no check would detect. Add --preprocess imagenet (its mean and std), yolo (letterboxed, 0 to 1), "
     "unit (0 to 1) or raw (0 to 255); or give 'data' a preset, or a mean and std."
 )
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """What the model's input holds."""
+class _Format:
+    """The sizes and layout of the model's image input."""
 
     batch: int
     channels: int
@@ -39,10 +39,10 @@ class _Frame:
 
 
 class _Sample(Mapping[str, Array]):
-    """Decoded when it is first looked at, so that skipping one costs nothing."""
+    """A batch of images that is decoded on first access, so that skipping it costs nothing."""
 
-    def __init__(self, files: Sequence[Path], data: Data, frame: _Frame, spec: Input) -> None:
-        self._files, self._data, self._frame, self._spec = files, data, frame, spec
+    def __init__(self, files: Sequence[Path], data: Data, fmt: _Format, spec: Input) -> None:
+        self._files, self._data, self._format, self._spec = files, data, fmt, spec
         self._decoded: Feeds = {}
 
     def __len__(self) -> int:
@@ -53,26 +53,26 @@ class _Sample(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         if not self._decoded:
-            data, frame, spec = self._data, self._frame, self._spec
-            batch = _normalized(np.stack([_pixels(file, data, frame) for file in self._files]), data, spec)
-            batch = batch if frame.channels_last else batch.transpose(0, 3, 1, 2)
+            data, fmt, spec = self._data, self._format, self._spec
+            batch = _normalized(np.stack([_pixels(file, data, fmt) for file in self._files]), data, spec)
+            batch = batch if fmt.channels_last else batch.transpose(0, 3, 1, 2)
             self._decoded[spec.name] = np.ascontiguousarray(batch[0] if len(spec.shape or batch.shape) == 3 else batch)
         return self._decoded[name]
 
 
 def read_images(files: Sequence[Path], data: Data, inputs: Sequence[Input]) -> Iterator[Mapping[str, Array]]:
-    """One batch at a time. The last is filled up with the first images."""
+    """Yields one batch at a time. The last batch is padded with the first images."""
     if len(inputs) != 1:
-        raise SurgeryError(f"Images fill one input, and the model takes {listing(s.name for s in inputs)}. {_LOADER}")
+        raise SurgeryError(f"Images feed one input, but the model takes {listing(s.name for s in inputs)}. {_LOADER}")
     (spec,) = inputs
     if spec.dtype in FLOATS and not data.scales_pixels:
         raise SurgeryError(_UNDECLARED)
-    frame, endless = _frame(spec, data), itertools.cycle(files)
-    for _ in range(0, len(files), frame.batch):
-        yield _Sample(list(itertools.islice(endless, frame.batch)), data, frame, spec)
+    fmt, endless = _format(spec, data), itertools.cycle(files)
+    for _ in range(0, len(files), fmt.batch):
+        yield _Sample(list(itertools.islice(endless, fmt.batch)), data, fmt, spec)
 
 
-def _frame(spec: Input, data: Data) -> _Frame:
+def _format(spec: Input, data: Data) -> _Format:
     subject = f"Input '{spec.name}' is {show(spec.shape)}"
     sizes = [None] * 4 if spec.shape is None else [dim if isinstance(dim, int) else None for dim in spec.shape]
     if len(sizes) not in (3, 4):
@@ -86,41 +86,35 @@ def _frame(spec: Input, data: Data) -> _Frame:
     channels = 1 if data.channels == "gray" or (data.channels is None and channels == 1) else 3
     height, width = data.size or (height, width)
     if height is None or width is None:
-        raise SurgeryError(
-            f"{subject}, which leaves the images' size open. Pin it with --shape, or give 'data' a size."
-        )
+        raise SurgeryError(f"{subject}, so the image size is unknown. Pin it with --shape, or give 'data' a size.")
     batch = (sizes[0] or 1) if len(sizes) == 4 else 1
     shape = (batch, height, width, channels) if channels_last else (batch, channels, height, width)
     if not fits(spec.shape, shape[-len(sizes) :]):
-        raise SurgeryError(
-            f"{subject}, and 'data' makes images of {show(shape)}. Correct its size, layout or channels."
-        )
+        raise SurgeryError(f"{subject}, but 'data' produces {show(shape)}. Correct its size, layout or channels.")
     if channels == 1 and max(len(data.value(key, (0,))) for key in ("mean", "std")) > 1:
         raise SurgeryError(f"{subject}, with one channel, and the mean or std is for three. Give one number for each.")
-    return _Frame(batch, channels, height, width, channels_last)
+    return _Format(batch, channels, height, width, channels_last)
 
 
-def _pixels(file: Path, data: Data, frame: _Frame) -> Array:
+def _pixels(file: Path, data: Data, fmt: _Format) -> Array:
     try:
         with Image.open(file) as stored:
             if _has_more_than_8_bits(stored, file):
-                raise SurgeryError(
-                    f"The image {file} has more than 8 bits a channel, so its white is not known. {_LOADER}"
-                )
+                raise SurgeryError(f"The image {file} has more than 8 bits a channel, and no known range. {_LOADER}")
             if getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's JPEG with its previews
                 raise SurgeryError(
-                    f"The image {file} has several frames, and a file is one sample. Save each frame as a file of "
+                    f"The image {file} has several frames, but a file is one sample. Save each frame as a file of "
                     "its own, or give the samples through a Python loader."
                 )
-            image = (ImageOps.exif_transpose(stored) or stored).convert("L" if frame.channels == 1 else "RGB")
+            image = (ImageOps.exif_transpose(stored) or stored).convert("L" if fmt.channels == 1 else "RGB")
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as problem:
         raise SurgeryError(f"Cannot read the image {file}: {brief(problem)}. Replace it or remove it.") from None
-    pixels = np.asarray(_fitted(image, data, frame)).reshape(frame.height, frame.width, frame.channels)
+    pixels = np.asarray(_fitted(image, data, fmt)).reshape(fmt.height, fmt.width, fmt.channels)
     return pixels[..., ::-1] if data.channels == "bgr" else pixels
 
 
 def _has_more_than_8_bits(image: ImageFile.ImageFile, file: Path) -> bool:
-    """Pillow opens a deep colour image in an 8-bit mode and drops the low bits, so the format itself is asked."""
+    """Checks the file format's own bit depth, because Pillow silently opens a deep colour image in an 8-bit mode."""
     if image.mode.startswith(("I", "F")):
         return True
     if isinstance(image, TiffImagePlugin.TiffImageFile):
@@ -131,7 +125,7 @@ def _has_more_than_8_bits(image: ImageFile.ImageFile, file: Path) -> bool:
     for decoder, _, _, options in image.tile:
         if image.format == "PNG" and ";16" in str(options):
             return True
-        if decoder.startswith("ppm") and isinstance(options, tuple) and options[-1] > 255:  # its number for white
+        if decoder.startswith("ppm") and isinstance(options, tuple) and options[-1] > 255:  # the maximum value
             return True
     return False
 
@@ -148,21 +142,21 @@ def _resized(image: Image.Image, size: tuple[int, int], interpolation: str) -> I
     return Image.merge(image.mode, [each.point(lambda number: number + 0.5).convert("L") for each in channels])
 
 
-def _fitted(image: Image.Image, data: Data, frame: _Frame) -> Image.Image:
-    size, how = (frame.width, frame.height), data.value("interpolation", "bilinear")
+def _fitted(image: Image.Image, data: Data, fmt: _Format) -> Image.Image:
+    size, how = (fmt.width, fmt.height), data.value("interpolation", "bilinear")
     fit = data.value("fit", "stretch" if data.resize is None else "crop")
     if fit == "stretch":
         return _resized(image, size, how)
-    ratios = frame.width / image.width, frame.height / image.height
+    ratios = fmt.width / image.width, fmt.height / image.height
     if fit == "letterbox":
         zoom = min(ratios)
     else:
         zoom = max(ratios) * data.crop_margin if data.resize is None else data.resize / min(image.size)
     width, height = (max(round(side * zoom), 1) for side in image.size)
-    if fit == "crop" and (width < frame.width or height < frame.height):
-        raise SurgeryError(f"'resize' is {data.resize}, too small to crop {frame.height}x{frame.width} from. Raise it.")
-    canvas = Image.new(image.mode, size, (data.value("fill", _LETTERBOX_GREY),) * frame.channels)
-    corner = int((frame.width - width) / 2), int((frame.height - height) / 2)
+    if fit == "crop" and (width < fmt.width or height < fmt.height):
+        raise SurgeryError(f"'resize' is {data.resize}, too small to crop {fmt.height}x{fmt.width} from. Raise it.")
+    canvas = Image.new(image.mode, size, (data.value("fill", _LETTERBOX_GREY),) * fmt.channels)
+    corner = int((fmt.width - width) / 2), int((fmt.height - height) / 2)
     canvas.paste(_resized(image, (width, height), how), corner)
     return canvas
 
@@ -174,7 +168,5 @@ def _normalized(batch: Array, data: Data, spec: Input) -> Array:
     with np.errstate(all="ignore"):
         typed = numbers.astype(spec.feed_type)
     if spec.dtype not in FLOATS and not np.array_equal(typed, numbers):
-        raise SurgeryError(
-            f"Input '{spec.name}' ({spec.dtype}) cannot take pixels scaled like that. Use the raw preset."
-        )
+        raise SurgeryError(f"Input '{spec.name}' ({spec.dtype}) cannot hold the scaled pixels. Use the raw preset.")
     return typed

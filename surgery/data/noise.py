@@ -1,4 +1,4 @@
-"""Seeded noise, which stands in for samples where the user gives none."""
+"""Generates seeded random samples, for runs in which the user gives no data."""
 
 from __future__ import annotations
 
@@ -13,18 +13,16 @@ from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS, Array
 from surgery.graph.sizes import default_sizes
 
-_MOST_NOISE = 2**28  # elements
+_MAX_ELEMENTS = 2**28  # elements
 _SAMPLES, _SAMPLES_IF_LARGE, _LARGE = 8, 2, 2**14
 
 
 def noise(inputs: Sequence[Input]) -> Iterator[Feeds]:
-    """Seeded samples: normal and uniform in turn, with a dynamic batch of 1 and 2 in turn."""
+    """Yields seeded samples. They alternate between normal and uniform values, and a dynamic batch of 1 and 2."""
     shapes = [[_noise_shape(spec, batch) for spec in inputs] for batch in (1, 2)]
     elements = sum(map(math.prod, shapes[0]))
-    if elements > _MOST_NOISE:
-        raise SurgeryError(
-            f"The inputs have {elements} elements, too many to draw. Pin smaller shapes, or give --data."
-        )
+    if elements > _MAX_ELEMENTS:
+        raise SurgeryError(f"{elements} input elements are too many for noise. Pin smaller shapes, or give --data.")
     for seed in range(_SAMPLES_IF_LARGE if elements >= _LARGE else _SAMPLES):
         rng = np.random.RandomState(seed)  # its stream is the same in every numpy release
         feeds = {}
@@ -47,7 +45,7 @@ def _noise_shape(spec: Input, batch: int) -> tuple[int, ...]:
 
 
 def picture(like: Array, peak: float) -> Array:
-    """Noise from 0 to `peak`, with a saturated patch and a black one, which drive a network harder than noise does."""
+    """Returns noise from 0 to `peak` with a saturated and a black patch, which cause larger activations than noise."""
     if like.ndim < 1 or like.shape[-1] < 3 or like.size < 16:
         return np.full_like(like, peak)
     drawn = np.random.RandomState(0).random_sample(like.shape) * peak
@@ -58,7 +56,7 @@ def picture(like: Array, peak: float) -> Array:
 
 
 def tiled(array: Array, shape: Sequence[int]) -> Array:
-    """The array at another size, repeated or cut along each axis."""
+    """Returns the array repeated or cropped along each axis to this shape."""
     if not array.size or array.ndim != len(shape):
         return np.resize(array, shape)
     return np.asarray(array[np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))])

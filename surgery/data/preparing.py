@@ -1,4 +1,4 @@
-"""A loaded model, made ready for the passes or for a look at it."""
+"""Prepares a loaded model for the passes or for inspection."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from surgery.report import Observer
 def prepare(
     model: ir.Model, shapes: Mapping[str, Sequence[int]], observer: Observer, data: str | None = None
 ) -> Interface:
-    """Check the graph, pin its inputs and infer its shapes. Returns the interface that must be kept.
+    """Checks the graph, pins its inputs and infers its shapes. Returns the interface that must be kept.
 
     The first sample in `data` pins the inputs that `shapes` leaves dynamic.
     """
@@ -42,7 +42,7 @@ def prepare(
         declared = replace(declared, inputs=Interface.of(model).inputs, pinned=sizes)
     check_sizes(model)
     check_pinned_sizes(model, declared)
-    outputs = {port.name or "": port.shape for port in declared.outputs if port.shape is not None}
+    outputs = {output.name or "": output.shape for output in declared.outputs if output.shape is not None}
     if why := lost_batch(model.graph, outputs, sizes or {}) or false_batch(model, outputs):
         observer.notice(
             f"The batch only looks dynamic: {why}. Pin a batch of 1 with --shape, or export the model again."
@@ -51,7 +51,7 @@ def prepare(
 
 
 def check_pinned_sizes(model: ir.Model, interface: Interface) -> None:
-    """Refuse pinned shapes that the model declares and cannot run."""
+    """Rejects pinned shapes that the model's inputs allow but that its graph cannot run."""
     if interface.pinned is not None and (why := impossible_reshape(model.graph)):
         raise SurgeryError(
             f"The model cannot run at the pinned shapes: {why}. A size that it declares as dynamic is fixed inside "
@@ -60,22 +60,24 @@ def check_pinned_sizes(model: ir.Model, interface: Interface) -> None:
 
 
 def profile_shapes(model: ir.Model, profile: Mapping[str, Range]) -> dict[str, dict[str, Sequence[int]]]:
-    """The dynamic inputs' shapes under "min", "opt" and "max". Planning the build refuses an entry that fits none."""
+    """Returns the input shapes by "min", "opt" and "max". Entries that fit no input are for the build to reject."""
     inputs = {value.name: value.shape for value in dynamic_inputs(model)}
     ranges = {k: v for k, v in profile.items() if k in inputs and fits(inputs[k], v.min) and fits(inputs[k], v.max)}
-    return {end: {name: getattr(each, end) for name, each in ranges.items()} for end in Range.model_fields if ranges}
+    return {
+        bound: {name: getattr(each, bound) for name, each in ranges.items()} for bound in Range.model_fields if ranges
+    }
 
 
 def check_profile(model: ir.Model, profile: Mapping[str, Range]) -> None:
-    for end, shapes in profile_shapes(model, profile).items():
+    for bound, shapes in profile_shapes(model, profile).items():
         if why := obstacle_at(model, shapes):
             sizes = listing(f"'{name}' as {show(shape)}" for name, shape in shapes.items())
             raise SurgeryError(
-                f"The model cannot run the profile's {end}, {sizes}: {why}. "
+                f"The model cannot run the profile's {bound}, {sizes}: {why}. "
                 "Narrow the profile, or export the model again with those sizes dynamic."
             )
 
 
 def _first_sample(model: ir.Model, data: str) -> Mapping[str, Array]:
     with contextlib.closing(Dataset(data)) as dataset:
-        return {} if dataset.holds_images else next(dataset.read(inputs_of(model)))  # images have no one size
+        return {} if dataset.holds_images else next(dataset.read(inputs_of(model)))  # images differ in size

@@ -1,4 +1,4 @@
-"""The range of shapes that one dynamic input has in an optimization profile. Importing this does not import onnx."""
+"""The range of shapes of one dynamic input in an optimization profile. This module does not import onnx."""
 
 from __future__ import annotations
 

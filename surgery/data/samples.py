@@ -1,4 +1,4 @@
-"""The inputs that a model is run on, read from the user's files."""
+"""Describes a model's inputs, and splits the user's arrays into samples that fit them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Input:
 
     @property
     def feed_type(self) -> np.dtype[np.generic]:
-        """Half-precision inputs are fed as FP32, and rounded inside the model."""
+        """Returns the type to feed. Half-precision inputs are fed as FP32, and rounded inside the model."""
         return np.dtype(np.float32 if self.dtype in HALVES else self.dtype.numpy())
 
 
@@ -44,7 +44,7 @@ def inputs_of(model: ir.Model) -> list[Input]:
 
 
 def read_samples(files: Sequence[Path], inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Feeds]:
-    """The samples in NumPy's or Polygraphy's files, read one at a time. `singly` takes a dynamic batch apart."""
+    """Yields the samples in NumPy's or Polygraphy's files. `singly` splits a dynamic batch into batches of one."""
     for file in files:
         if file.suffix.lower() in JSON:
             for index, entry in enumerate(json_samples(file)):
@@ -55,12 +55,12 @@ def read_samples(files: Sequence[Path], inputs: Sequence[Input], *, singly: bool
 
 
 def samples_in(source: str, entry: Any, inputs: Sequence[Input], *, singly: bool = False) -> Iterator[Feeds]:
-    """The samples in a mapping of input names to arrays, or in one bare array."""
+    """Yields the samples in a mapping of input names to arrays, or in one bare array."""
     given = entry if isinstance(entry, Mapping) else {"": entry}
     try:
         arrays = {str(key): np.asarray(item) for key, item in given.items()}
     except (TypeError, ValueError, RuntimeError) as problem:
-        raise SurgeryError(f"{source} holds what is not an array: {brief(problem)}. Give NumPy arrays.") from None
+        raise SurgeryError(f"{source} holds a non-array value: {brief(problem)}. Give NumPy arrays.") from None
     return _samples(source, arrays, inputs, singly)
 
 
@@ -80,7 +80,7 @@ def _samples(source: str, arrays: Mapping[str, _Numbers], inputs: Sequence[Input
 
 
 def _pieces(array: _Numbers, stack: tuple[int, ...]) -> Iterator[Array]:
-    """The last one repeats, so that a single value serves every sample."""
+    """Yields the array's samples and then repeats the last, so that a single value can serve every sample."""
     piece = np.empty(0)
     for piece in array.pieces(stack[1:]) if isinstance(array, StoredArray) else array.reshape(stack):
         yield piece
@@ -105,7 +105,7 @@ def _by_input(source: str, arrays: Mapping[str, _Numbers], inputs: Sequence[Inpu
 
 
 def _cast(source: str, array: Array, spec: Input) -> Array:
-    """A copy, as a loader may fill the same buffer again."""
+    """Returns the array in the input's type. It always copies, because a loader may reuse its buffer."""
     if array.dtype == spec.feed_type or spec.dtype == ir.DataType.STRING:
         return np.array(array, order="C")
     if array.dtype.kind in "biuf":
@@ -119,7 +119,7 @@ def _cast(source: str, array: Array, spec: Input) -> Array:
 
 
 def _stacked(source: str, shape: tuple[int, ...], spec: Input) -> tuple[int, ...]:
-    """An array's shape with a new first axis that counts samples."""
+    """Returns the array's shape as (number of samples, *shape of one sample)."""
     if fits(spec.shape, shape):
         return 1, *shape
     assert spec.shape is not None

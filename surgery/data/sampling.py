@@ -1,4 +1,4 @@
-"""The samples of one run: the user's or noise, and carried past the cut where `extract` has made one."""
+"""Provides a run's samples: the user's data or noise. After `extract`, it computes the data for the new inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _FIX = "Give samples of the new inputs instead, under their names."
 class Sampler:
     def __init__(self, dataset: Dataset | None, profile: Mapping[str, Range], *, singly: bool) -> None:
         self._dataset, self._profile, self._singly = dataset, profile, singly
-        self._past_a_cut: Samples | None = None
+        self._after_extract: Samples | None = None
 
     @property
     def is_real(self) -> bool:
@@ -40,47 +40,47 @@ class Sampler:
     def of(self, model: ir.Model) -> Samples:
         dataset, inputs = self._dataset, inputs_of(model)
         if dataset is None:
-            usual = profile_shapes(model, self._profile).get("opt", {})
-            sized = [replace(spec, shape=ir.Shape(usual[spec.name])) if spec.name in usual else spec for spec in inputs]
+            opt = profile_shapes(model, self._profile).get("opt", {})
+            sized = [replace(spec, shape=ir.Shape(opt[spec.name])) if spec.name in opt else spec for spec in inputs]
             drawn = functools.cache(lambda: list(noise(sized)))
             return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
-        return self._past_a_cut or (lambda: dataset.read(inputs, singly=self._singly))
+        return self._after_extract or (lambda: dataset.read(inputs, singly=self._singly))
 
     def at_profile_ends(self, model: ir.Model) -> Samples | None:
-        """The first sample, repeated or cut to the profile's smallest and largest shapes, if there is a profile."""
+        """Returns the first sample tiled or cropped to the profile's min and max shapes, or None with no profile."""
         if not (shapes := profile_shapes(model, self._profile)):
             return None
-        ends = [shapes["min"], shapes["max"]] if shapes["min"] != shapes["max"] else [shapes["max"]]
+        bounds = [shapes["min"], shapes["max"]] if shapes["min"] != shapes["max"] else [shapes["max"]]
         first = next(self.of(model)())
         return lambda: (
-            {name: tiled(array, end.get(name, array.shape)) for name, array in first.items()} for end in ends
+            {name: tiled(array, bound.get(name, array.shape)) for name, array in first.items()} for bound in bounds
         )
 
     def cut(self, model: ir.Model, names: Sequence[str]) -> None:
-        """These tensors of the model are about to become its inputs."""
+        """Prepares samples for these tensors, which `extract` is about to turn into the model's inputs."""
         if self.is_real and names:
-            self._past_a_cut = samples_past_a_cut(model, self.of(model), names)
+            self._after_extract = _with_tensors(model, self.of(model), names)
 
 
-def samples_past_a_cut(model: ir.Model, samples: Samples, names: Sequence[str]) -> Samples | None:
-    """The samples, with what the named tensors hold on each. None if they are not samples of this model's inputs."""
+def _with_tensors(model: ir.Model, samples: Samples, names: Sequence[str]) -> Samples | None:
+    """Returns the samples extended by the named tensors' values, or None if they do not fit the model's inputs."""
     try:
         next(samples())
     except SurgeryError:
         return None
     snapshot = Snapshot.of(model)
 
-    def carried() -> Iterator[Mapping[str, Array]]:
+    def extended() -> Iterator[Mapping[str, Array]]:
         try:
             with open_runner(snapshot, Stubs(), lambda whole, *_: _named(whole, names)) as runner:
                 if runner.left_out:
-                    raise SurgeryError(f"The data cannot be carried through a plugin op to extract's inputs. {_FIX}")
+                    raise SurgeryError(f"A plugin op prevents computing extract's inputs from the data. {_FIX}")
                 for feeds in samples():
                     yield {**feeds, **runner.run(feeds)}
         except RunError as problem:
-            raise SurgeryError(f"The data cannot be carried to extract's inputs: {problem}. {_FIX}") from None
+            raise SurgeryError(f"Cannot compute extract's inputs from the data: {problem}. {_FIX}") from None
 
-    return carried
+    return extended
 
 
 def _named(model: ir.Model, names: Sequence[str]) -> dict[str, ir.Value]:

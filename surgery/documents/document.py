@@ -1,4 +1,4 @@
-"""Reading a pipeline file into plain data that remembers its lines."""
+"""Reads a pipeline file or a target file into plain data, and records the line of each value."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from typing import Any
 
 import yaml
 
-from surgery.documents.syntax import MOST_DEPTH, MOST_VALUES, TOO_MUCH, compose, read_text
+from surgery.documents.syntax import MOST_DEPTH, MOST_VALUES, TOO_LARGE, compose, read_text
 from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
 
-_MOST_CHARACTERS = 2**26
-_HOLD_NAMES = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # their keys keep their case
+_MAX_CHARACTERS = 2**26
+_KEYED_BY_NAME = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # with case-sensitive keys
 _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 
 
 class _Decimal(float):
-    """A number that an option which takes text still reads as written: 1.10 is not 1.1 in a name."""
+    """A float that remembers its source text, so that a text option reads 1.10 as "1.10" and not as "1.1"."""
 
     text = ""
 
@@ -42,7 +42,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path, kind: str, hint: str) -> Document:
-        """`kind` is what messages call the file, and `hint` is a sentence that says how to make one."""
+        """Reads a YAML file. In error messages, `kind` names the type of file and `hint` says how to create one."""
         document = cls(str(path))
         document.data = document._parse(read_text(path, kind, hint), (), None)
         if document.data is None:
@@ -50,17 +50,18 @@ class Document:
         return document
 
     def explain(self, problem: OptionError) -> SurgeryError:
-        """The mistakes in the file's order, each with its line."""
-        lines = []
+        """Returns an error that lists the mistakes in file order, each with its line."""
+        located = []
         for where, sentence in problem.mistakes:
-            known = (_folded(where[:length]) for length in range(len(where), 0, -1))
+            known = (_canonical(where[:length]) for length in range(len(where), 0, -1))
             origin = next((self._origins[keys] for keys in known if keys in self._origins), self.name)
-            lines.append(f"{origin}: {sentence}")
+            located.append((origin, sentence))
         order = {origin: index for index, origin in enumerate(self._origins.values())}
-        return SurgeryError("\n".join(sorted(lines, key=lambda line: order.get(line.partition(": ")[0], -1))))
+        located.sort(key=lambda mistake: order.get(mistake[0], -1))
+        return SurgeryError("\n".join(f"{origin}: {sentence}" for origin, sentence in located))
 
     def assign(self, assignment: str, default_passes: Sequence[Any]) -> None:
-        """Apply a `--set`: `target=gpu`, `verify.each_pass=true` or `passes.convert-dtype.to=bf16`."""
+        """Applies a `--set`, such as `target=gpu`, `verify.each_pass=true` or `passes.convert-dtype.to=bf16`."""
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise SurgeryError(f"--set {assignment} is not KEY=VALUE. Write it like --set verify.each_pass=true.")
@@ -71,31 +72,31 @@ class Document:
         elif rest:
             keys += [rest] if keys == ["shapes"] else rest.split(".", 1)  # an input's name may have dots
         structured = text.lstrip().startswith(("[", "{", "'", '"'))
-        self.put(keys, self._parse(text, tuple(keys), origin) if structured else _plain(text), origin)
+        self.put(keys, self._parse(text, tuple(keys), origin) if structured else _unquoted(text), origin)
 
     def has_section(self, name: str) -> bool:
         keys = self.data.items() if isinstance(self.data, dict) else ()
         return any(key_of(key) == name and isinstance(value, dict) for key, value in keys)
 
     def put(self, keys: Sequence[str | int], value: Any, origin: str) -> None:
-        """Set a value, making the sections that lead to it."""
-        holder = self.data
-        if not isinstance(holder, dict):
+        """Sets a value, and creates the sections that lead to it."""
+        parent = self.data
+        if not isinstance(parent, dict):
             return  # validation says what is wrong with the file
         for depth, key in enumerate(keys, start=1):
-            is_name = depth > 1 and keys[depth - 2] in _HOLD_NAMES
-            if isinstance(holder, dict) and not is_name:
-                key = next((other for other in holder if key_of(other) == key_of(key)), key)
-            present = holder.get(key) if isinstance(holder, dict) else holder[key]
+            is_name = depth > 1 and keys[depth - 2] in _KEYED_BY_NAME
+            if isinstance(parent, dict) and not is_name:
+                key = next((other for other in parent if key_of(other) == key_of(key)), key)
+            present = parent.get(key) if isinstance(parent, dict) else parent[key]
             if depth == len(keys):
-                holder[key] = value
+                parent[key] = value
             elif isinstance(present, str) and key_of(key) in ("data", "test_data"):
-                holder[key] = {"path": present}
+                parent[key] = {"path": present}
             elif not isinstance(present, list if isinstance(keys[depth], int) else dict):
-                holder[key] = {}
-            self._origins.setdefault(_folded(keys[:depth]), origin)
-            holder = holder[key]
-        replaced = _folded(keys)
+                parent[key] = {}
+            self._origins.setdefault(_canonical(keys[:depth]), origin)
+            parent = parent[key]
+        replaced = _canonical(keys)
         self._origins |= {where: origin for where in self._origins if where[: len(replaced)] == replaced}
 
     def _pass_keys(self, path: str, default_passes: Sequence[Any], origin: str) -> list[str | int]:
@@ -111,7 +112,7 @@ class Document:
             if key_of(path).startswith(f"{key_of(word)}.")
         }
         if len(found) > 1:
-            raise SurgeryError(f"{origin}: that pass is listed twice. Use its place, as in passes.{min(found)}.OPTION.")
+            raise SurgeryError(f"{origin}: that pass is listed twice. Use its index, as in passes.{min(found)}.OPTION.")
         if not found:
             fix = suggest(path.partition(".")[0], names)
             raise SurgeryError(f"{origin}: write passes.NAME.OPTION, for a pass of this pipeline. {fix}")
@@ -130,24 +131,24 @@ class Document:
 
         self._values += 1
         self._characters += len(node.value)
-        if self._values > MOST_VALUES or self._characters > _MOST_CHARACTERS or len(where) > MOST_DEPTH:  # by aliases
-            raise SurgeryError(f"{place(node)}: {TOO_MUCH}")
+        if self._values > MOST_VALUES or self._characters > _MAX_CHARACTERS or len(where) > MOST_DEPTH:  # via aliases
+            raise SurgeryError(f"{place(node)}: {TOO_LARGE}")
         if node.tag not in _CORE_TAGS:
             raise SurgeryError(f"{place(node)}: the tag {node.tag} is not supported. Remove it, or quote the text.")
         if isinstance(node, yaml.ScalarNode):
-            typed = _plain(node.value)
+            typed = _unquoted(node.value)
             explicit_text = node.tag == _TAG + "str" and node.end_mark.index - node.start_mark.index > len(node.value)
             return node.value if node.style or explicit_text else typed
         if isinstance(node, yaml.SequenceNode):
-            self._origins |= {_folded((*where, index)): place(item) for index, item in enumerate(node.value)}
+            self._origins |= {_canonical((*where, index)): place(item) for index, item in enumerate(node.value)}
             return [self._construct(item, (*where, index), origin) for index, item in enumerate(node.value)]
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        for key, value in _with_whole_shapes(node.value) if {"shapes", "profile"} & {*_folded(where)} else node.value:
+        for key, value in _rejoin_shapes(node.value) if {"shapes", "profile"} & {*_canonical(where)} else node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise SurgeryError(f"{place(key)}: a key must be text. Put it in quotes.")
             self._characters += len(key.value)
-            self._origins[_folded((*where, key.value))] = place(key)
+            self._origins[_canonical((*where, key.value))] = place(key)
             item = self._construct(value, (*where, key.value), origin)
             if key.tag != _TAG + "merge":
                 if repr(own.setdefault(key.value, item)) != repr(item):
@@ -160,8 +161,8 @@ class Document:
         return merged | own
 
 
-def _with_whole_shapes(pairs: Sequence[tuple[yaml.Node, yaml.Node]]) -> list[tuple[yaml.Node, yaml.Node]]:
-    """In {x: 1,3,8,8}, YAML takes each size after the first for a key with no value."""
+def _rejoin_shapes(pairs: Sequence[tuple[yaml.Node, yaml.Node]]) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Rejoins a shape such as {x: 1,3,8,8}, in which YAML reads each size after the first as a key with no value."""
     joined: list[tuple[yaml.Node, yaml.Node]] = []
     for key, value in pairs:
         last = joined[-1][1] if joined else None
@@ -177,8 +178,8 @@ def _scalar(node: yaml.Node) -> str:
     return str(node.value) if isinstance(node, yaml.ScalarNode) else ""
 
 
-def _plain(text: str) -> Any:
-    """An unquoted value. YAML 1.1's guesses (no, 010, 1:30, dates) would change names, so those stay text."""
+def _unquoted(text: str) -> Any:
+    """Parses an unquoted value. What YAML 1.1 would convert (no, 010, 1:30, dates) stays text, as it may be a name."""
     if text.lower() in ("", "~", "null", "true", "false"):
         return {"true": True, "false": False}.get(text.lower())
     if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text):
@@ -190,5 +191,5 @@ def _plain(text: str) -> Any:
     return text
 
 
-def _folded(where: Sequence[str | int]) -> Location:
+def _canonical(where: Sequence[str | int]) -> Location:
     return tuple(map(key_of, where))

@@ -1,1 +1,1 @@
-"""Loading and saving without losing anything, and reading sample data."""
+"""Loads and saves models without losing data, and reads array files and checkpoints."""

@@ -1,4 +1,4 @@
-"""Reading the arrays in NumPy's and Polygraphy's files a piece at a time, so that a large file costs no memory."""
+"""Reads the arrays in NumPy's and Polygraphy's files piece by piece, so that a large file needs little memory."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import Array
 
 _CHUNK = 2**20  # bytes
-_BETWEEN = re.compile(r"[\s,]*")
+_SEPARATOR = re.compile(r"[\s,]*")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class StoredArray:
     _fortran: bool
 
     def pieces(self, shape: tuple[int, ...]) -> Iterator[Array]:
-        """The numbers in order, cut into arrays of this shape."""
-        if self._fortran:  # no piece is in one place
+        """Yields the values in order, as arrays of this shape."""
+        if self._fortran:  # in Fortran order the pieces are not contiguous, so the whole array is read
             yield from self._read(self.shape[::-1]).T.reshape(-1, *shape)
             return
         for _ in range(math.prod(self.shape) // math.prod(shape) if math.prod(shape) else 1):
@@ -44,20 +44,20 @@ class StoredArray:
     def _read(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self.dtype.itemsize
         if len(content := self._stream.read(size)) < size:
-            raise EOFError("it is cut short")
+            raise EOFError("it is truncated")
         return np.frombuffer(content, self.dtype).reshape(shape)
 
 
 @contextlib.contextmanager
 def open_arrays(file: Path, role: str = "data") -> Iterator[Mapping[str, StoredArray]]:
-    """The arrays of an .npz by name, or that of an .npy under no name."""
+    """Yields the arrays of an .npz by name, or the one array of an .npy under the name ""."""
     try:
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(file.open("rb"))
             if not stream.peek(2).startswith(b"PK"):
                 array = _stored(stream)
                 if file.stat().st_size > stream.tell() + math.prod(array.shape) * array.dtype.itemsize:
-                    raise ValueError("more follows its first array, as if several were saved one after another")
+                    raise ValueError("data follows its first array, as if several were saved one after another")
                 yield {"": array}
                 return
             archive = stack.enter_context(zipfile.ZipFile(stream))
@@ -78,7 +78,7 @@ def _stored(stream: IO[bytes]) -> StoredArray:
 
 
 def json_samples(file: Path) -> Iterator[Any]:
-    """The entries of the list that Polygraphy's --save-inputs writes."""
+    """Yields the entries of the list that Polygraphy's --save-inputs writes."""
     from polygraphy.json import from_json
 
     try:
@@ -97,7 +97,7 @@ def _list_entries(stream: IO[bytes]) -> Iterator[str]:
     head = stream.read(_CHUNK)
     decode = codecs.getincrementaldecoder(json.detect_encoding(head))().decode
     text = decode(head).lstrip()
-    if text.startswith("{"):  # one sample, as in the folder that it writes for a path with no suffix
+    if text.startswith("{"):  # Polygraphy writes a file per sample if its output path has no suffix
         text += decode(stream.read(), True)
         if '"polygraphy_class"' in text and '"RunResults"' not in text:
             yield text
@@ -105,12 +105,12 @@ def _list_entries(stream: IO[bytes]) -> Iterator[str]:
     if not text.startswith("["):
         raise ValueError("it is not a list of inputs")
     text = text[1:]
-    while not (text := _BETWEEN.sub("", text, count=1)).startswith("]"):
+    while not (text := _SEPARATOR.sub("", text, count=1)).startswith("]"):
         try:
             _, end = json.JSONDecoder().raw_decode(text)
         except json.JSONDecodeError as problem:
             if not (more := stream.read(max(_CHUNK, len(text)))):
-                raise ValueError(f"it is cut short, or not valid JSON ({problem.msg})") from None
+                raise ValueError(f"it is truncated, or not valid JSON ({problem.msg})") from None
             text += decode(more)
         else:
             yield text[:end]

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, from safetensors, NumPy or PyTorch. Each is read when it is asked for."""
+"""Opens a safetensors, NumPy or PyTorch checkpoint, and reads its tensors lazily by name."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from surgery.storage.paths import as_path
 from surgery.storage.pickles import CodeError, Inert, Stored, read_legacy, read_zipped
 from surgery.storage.sidecar import LFS_POINTER
 
-_MOST_ENTRIES, _DEEPEST = 10**6, 64
+_MAX_ENTRIES, _MAX_DEPTH = 10**6, 64
 _WRAPPERS = {"state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights", "ema", "params"}
 _TRAINING = ("optim", "lr_sched", "scheduler", "scaler", "grad_scaler", "amp", "rng", "callbacks", "loops", "hyper_par")
 _FORMATS = "Give a .safetensors file, an .npz, or a state_dict that torch.save wrote."
@@ -31,7 +31,7 @@ _FORMATS = "Give a .safetensors file, an .npz, or a state_dict that torch.save w
 class Checkpoint:
     path: Path
     tensors: Mapping[str, Stored]
-    notes: tuple[str, ...] = ()  # sentences on what was set aside
+    notes: tuple[str, ...] = ()  # sentences about the entries that were skipped
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors[name].shape
@@ -48,7 +48,7 @@ class Checkpoint:
         for old in self.tensors:
             if (other := owners.setdefault(new := rename(old), old)) != old:
                 raise SurgeryError(
-                    f"The rules would name both '{other}' and '{old}' of {self.path.name} '{new}'. Narrow them."
+                    f"The rules would rename both '{other}' and '{old}' of {self.path.name} to '{new}'. Narrow them."
                 )
         return replace(self, tensors={new: self.tensors[old] for new, old in owners.items()})
 
@@ -68,7 +68,7 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
 def open_checkpoint(
     path: str | os.PathLike[str], key: str | None = None, *, lenient: bool = False
 ) -> Iterator[Checkpoint]:
-    """The format is told by the content. `key` picks one of several sets of weights; if `lenient`, it may lack it."""
+    """Opens a checkpoint, detecting its format. `key` picks one set of weights, and may be absent if `lenient`."""
     path = find_checkpoint(path)
     with contextlib.ExitStack() as stack:
         with _reading(path):
@@ -89,7 +89,7 @@ def _reading(path: Path) -> Iterator[None]:
             f"The checkpoint {path} asks to run {call}, and no code in a checkpoint is ever run. "
             "If you trust the file, load it in PyTorch and save only the model's state_dict()."
         ) from None
-    except Exception as problem:  # a damaged pickle raises anything at all
+    except Exception as problem:  # a damaged pickle can raise any exception
         why = f"it lacks {problem}" if isinstance(problem, KeyError) else brief(problem)
         raise SurgeryError(f"Cannot read the checkpoint {path}: {why}. Copy or save it again. {_FORMATS}") from None
 
@@ -115,7 +115,7 @@ def _safetensors(path: Path, stack: contextlib.ExitStack) -> dict[str, Stored]:
     file: Any = stack.enter_context(safe_open(path, "numpy"))
     return {
         name: Stored(tuple(file.get_slice(name).get_shape()), functools.partial(file.get_tensor, name))
-        for name in file.keys()  # noqa: SIM118  (it is no mapping)
+        for name in file.keys()  # noqa: SIM118  (the file is not a mapping)
     }
 
 
@@ -137,7 +137,7 @@ def _zipped(path: Path, file: IO[bytes], stack: contextlib.ExitStack) -> Any:
 def _weights_in(
     content: Any, key: str | None, path: Path, *, lenient: bool
 ) -> tuple[dict[str, Stored], tuple[str, ...]]:
-    """Without what training keeps beside the weights, and without the names of the dictionaries around them."""
+    """Returns the weights without training state or wrapper keys such as "state_dict", and notes on the omissions."""
     found = dict(_leaves(content, (), itertools.count()))
     if key is not None:
         joined, prefix = _joined(found), key.removesuffix(".") + "."
@@ -145,39 +145,39 @@ def _weights_in(
             return chosen, ()
         if not lenient:
             raise SurgeryError(f"{path} has no key '{key}'. {suggest(key, {name.split('.')[0] for name in joined})}")
-    aside: dict[str, None] = {}
+    skipped: dict[str, None] = {}
     while True:
         nested = {keys[0] for keys in found if len(keys) > 1}
         training = {name for name in nested if name.lower().startswith(_TRAINING)}
         if not nested - training:
             break
-        lone = {keys[0] for keys, each in found.items() if len(keys) == 1 and _is_bookkeeping(keys[0], each)}
+        lone = {keys[0] for keys, each in found.items() if len(keys) == 1 and _is_training_state(keys[0], each)}
         beside = lone if nested & _WRAPPERS else set()
-        aside |= dict.fromkeys(sorted(training | beside))
+        skipped |= dict.fromkeys(sorted(training | beside))
         found = {keys: each for keys, each in found.items() if keys[0] not in training | beside}
         (first, *others) = {keys[0] for keys in found}
         if others or first not in _WRAPPERS:
             break
         found = {keys[1:]: each for keys, each in found.items()}
-    notes = (f"Set aside as training state in {path.name}: {listing(aside)}.",) if aside else ()
+    notes = (f"Skipped as training state in {path.name}: {listing(skipped)}.",) if skipped else ()
     return _joined(found), notes
 
 
-def _is_bookkeeping(name: str, tensor: Stored) -> bool:
-    """For a lone tensor beside a state dict, such as the loss."""
+def _is_training_state(name: str, tensor: Stored) -> bool:
+    """Returns whether a tensor beside a state dict is training state, such as the loss."""
     return not tensor.shape or "rng" in name.lower()
 
 
 def _joined(found: Mapping[tuple[str, ...], Stored]) -> dict[str, Stored]:
     joined = {".".join(keys): tensor for keys, tensor in found.items()}
     if len(joined) < len(found):
-        raise ValueError("two of its tensors have one name")
+        raise ValueError("two of its tensors have the same name")
     return joined
 
 
 def _leaves(item: Any, keys: tuple[str, ...], visits: Iterator[int]) -> Iterator[tuple[tuple[str, ...], Stored]]:
-    if next(visits) > _MOST_ENTRIES or len(keys) > _DEEPEST:
-        raise ValueError(f"it has over {_MOST_ENTRIES:,} entries, or over {_DEEPEST} levels")
+    if next(visits) > _MAX_ENTRIES or len(keys) > _MAX_DEPTH:
+        raise ValueError(f"it has over {_MAX_ENTRIES:,} entries, or over {_MAX_DEPTH} levels")
     if isinstance(item, Stored):
         yield keys, item
     elif isinstance(item, Inert) and isinstance(item.state, dict) and "_modules" in item.state:
@@ -194,7 +194,7 @@ def _leaves(item: Any, keys: tuple[str, ...], visits: Iterator[int]) -> Iterator
 
 
 def _module_entries(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What the state_dict of a whole pickled module would hold."""
-    passing = state.get("_non_persistent_buffers_set", ())
+    """Yields the entries that a pickled module's own parameters and buffers would have in its state_dict."""
+    transient = state.get("_non_persistent_buffers_set", ())
     yield from state["_parameters"].items()
-    yield from ((name, each) for name, each in state["_buffers"].items() if name not in passing)
+    yield from ((name, each) for name, each in state["_buffers"].items() if name not in transient)

@@ -1,7 +1,7 @@
-"""The files of earlier saves that a new save does not replace, and that would pass for its own.
+"""Tracks the files of earlier saves that a new save does not replace, and that could be mistaken for its output.
 
-A manifest lists those files, but a save that is killed may have replaced the manifest already. So a save first puts a
-hidden journal in place, with the earlier files and its own. It removes the journal once it has tidied up.
+The manifest lists those files, but a killed save may already have replaced the manifest. So a save first writes a
+hidden journal that lists the earlier files and its own, and removes the journal after it has cleaned up.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _JOURNAL, _FORMAT_VERSION = "journal", 1
 
 @dataclass(frozen=True)
 class Earlier:
-    """What a caller knows of the files that are already there."""
+    """What the caller knows about the files that already exist at the destination."""
 
     written: Collection[Written] = ()  # to be removed, unless the user has changed them
     spared: Collection[Path] = ()  # never to be removed
@@ -33,7 +33,7 @@ class Earlier:
 
 
 def written_before(model: Path, earlier: Earlier) -> set[Written]:
-    """Those that the caller knows of, and those in the journals of interrupted saves."""
+    """Returns the files of earlier saves: those that the caller knows of, and those in interrupted saves' journals."""
     found = set(earlier.written)
     for path in hidden_files(model, _JOURNAL):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
@@ -43,7 +43,7 @@ def written_before(model: Path, earlier: Earlier) -> set[Written]:
 
 
 def unchanged(files: Iterable[Written]) -> list[Path]:
-    """Those that are still as they were written. Any other is the user's own."""
+    """Returns the files that still have the hash they were written with. A changed file belongs to the user."""
     found = []
     for path, sha256 in sorted(files):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Loading a model, and saying what is wrong with a file that will not load."""
+"""Loads an ONNX model, and explains what is wrong with a file that does not load."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from surgery.storage.paths import as_path, sidecar_path
 from surgery.storage.scanning import Scan
 from surgery.storage.sidecar import LFS_POINTER, Sidecar, Sidecars
 
-_IMPOSTORS = {
+_OTHER_FORMATS = {
     LFS_POINTER: "is a Git LFS pointer, not the model. Run 'git lfs pull'",
     b"PK\x03\x04": "is not an ONNX model but a zip archive, perhaps a PyTorch checkpoint. Export or unpack it first",
     b"\x1f\x8b": "is not an ONNX model but a gzip archive. Unpack it first",
@@ -52,7 +52,7 @@ class Source:
 
 
 def load_onnx_model(path: str | os.PathLike[str]) -> ir.Model:
-    """Load a model. External weights are checked now and read only when they are needed."""
+    """Loads a model. External weights are checked at once, but read only when they are needed."""
     return load_source(path).model
 
 
@@ -67,7 +67,7 @@ def load_source(path: str | os.PathLike[str]) -> Source:
         for tensor in proto_tensors(scan.proto):
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"tensor '{tensor.name}' has a negative dimension")
-            if (weight := scan.redeem(tensor)) is not None:
+            if (weight := scan.take_tensor(tensor)) is not None:
                 weights.append(weight)
                 refer(tensor, len(weights) - 1)
                 continue
@@ -97,7 +97,7 @@ def _parse(path: Path) -> tuple[Scan, os.stat_result]:
         if not stat.S_ISREG(found.st_mode):
             raise SurgeryError(f"{path} is not a regular file. Name an .onnx file.")
         if found.st_size > PROTOBUF_LIMIT:
-            raise SurgeryError(f"{path} is not an ONNX model: none can pass 2 GiB. Name the .onnx file, not its data.")
+            raise SurgeryError(f"{path} is over 2 GiB, so not an ONNX model. Name the .onnx file, not its data.")
         with path.open("rb") as file:
             found = os.fstat(file.fileno())
             return _scan(path, file, found.st_size), found
@@ -113,9 +113,9 @@ def _parse(path: Path) -> tuple[Scan, os.stat_result]:
 def _scan(path: Path, file: io.BufferedReader, size: int) -> Scan:
     if not (first := file.peek()):
         raise SurgeryError(f"{path} is empty, so it is not an ONNX model. Export or download it again.")
-    for start, verdict in _IMPOSTORS.items():
+    for start, explanation in _OTHER_FORMATS.items():
         if first.startswith(start):
-            raise SurgeryError(f"{path} {verdict}.")
+            raise SurgeryError(f"{path} {explanation}.")
     try:
         scan = Scan(file, size)
         if scan.proto.HasField("graph") and scan.proto.opset_import:
@@ -129,7 +129,7 @@ def _scan(path: Path, file: io.BufferedReader, size: int) -> Scan:
 
 
 def _check_text(model: onnx.ModelProto) -> None:
-    """Protobuf gives a name that is not UTF-8 as bytes, which nothing could write again."""
+    """Rejects text that is not UTF-8. Protobuf returns such text as bytes, which could not be saved again."""
     pending: list[Message] = [model]
     texts: list[str | bytes]
     while pending:

@@ -1,4 +1,4 @@
-"""Where a model's sidecar may be. Loading and saving share these rules."""
+"""Checks file paths, and where a model's sidecar (its external data file) may be, for both loading and saving."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from surgery.errors import SurgeryError, brief
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
-    """A file's absolute path, with `~` expanded. Links in it stay as they are."""
+    """Returns a file's absolute path, with `~` expanded. Links are not resolved."""
     try:
         text = os.fsdecode(path)
     except TypeError:
@@ -25,7 +25,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def same_file(first: Path, second: Path) -> bool:
-    """Whether two paths name one file, here or on a file system that ignores case and trailing dots."""
+    """Returns whether two paths name one file, here or on a file system that ignores case and trailing dots."""
     with contextlib.suppress(OSError, ValueError):  # either may be absent, or moved aside by another save
         if os.path.samefile(first, second):
             return True
@@ -34,7 +34,7 @@ def same_file(first: Path, second: Path) -> bool:
 
 
 def check_distinct(written: Mapping[str, Path], read: Mapping[Path, str]) -> None:
-    """Refuse outputs that would land on each other or on an input. The text in each mapping is the file's role."""
+    """Rejects outputs that would overwrite each other or an input. The text in each mapping is the file's role."""
     taken = dict(read)
     for role, path in written.items():
         for other, other_role in taken.items():
@@ -44,7 +44,7 @@ def check_distinct(written: Mapping[str, Path], read: Mapping[Path, str]) -> Non
 
 
 def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
-    """The file that `location` names beside a model. Refuses any that is unsafe to read or replace."""
+    """Returns the path of the model's sidecar at `location`. Rejects one that is unsafe to read or replace."""
 
     def error(why: str, fix: str = "Use a plain file in the model's folder, or below it.") -> SurgeryError:
         return SurgeryError(f"The external data file {location!r} of {model} {why}. {fix}")
@@ -64,7 +64,7 @@ def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
     if any(same_file(part, model) for part in (path, *path.parents[: len(name.parts) - 1])):
         raise error("is the model itself", "Give the data a name of its own.")
     if loading and model.is_symlink() and Path(os.path.realpath(path)).parent == model.resolve().parent:
-        path = path.resolve()  # a hub's cache links both files into one store
+        path = path.resolve()  # a model hub's cache symlinks both files into one folder
     try:
         found = path.lstat()
     except FileNotFoundError:
@@ -76,5 +76,5 @@ def sidecar_path(model: Path, location: str, *, loading: bool = False) -> Path:
     if not stat.S_ISREG(found.st_mode):
         raise error("is not a regular file")
     if found.st_nlink > 1:
-        raise error(f"has {found.st_nlink} hard links", "Put a copy of its own there, or use another name.")
+        raise error(f"has {found.st_nlink} hard links", "Put a separate copy there, or use another name.")
     return path

@@ -1,7 +1,7 @@
-"""Reading the tensors in a PyTorch file, with no PyTorch and none of the file's code.
+"""Reads the tensors in a PyTorch file without PyTorch, and without running any of the file's code.
 
-A pickle names functions and classes for its reader to call. This reader imports none of them. It has
-its own for the few that describe tensors, and every other name becomes an object that does nothing.
+A pickle names functions and classes for the unpickler to call. This unpickler imports none of them. It has its
+own versions of the few that describe tensors, and every other name becomes an object that does nothing.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _STORAGES = {
     "LongStorage": "INT64", "IntStorage": "INT32", "ShortStorage": "INT16", "CharStorage": "INT8",
     "ByteStorage": "UINT8", "BoolStorage": "BOOL",
 }  # fmt: skip
-# What checkpoints hold beside their weights. A call of one gives an object that does nothing.
+# Callables that checkpoints commonly use besides tensors. Calling one returns an object that does nothing.
 _HARMLESS = {
     "_codecs": "encode",
     "argparse": "Namespace",
@@ -48,19 +48,19 @@ _PYTHON_2_NAMES = {"xrange": "range", "unicode": "str", "long": "int"}
 
 
 class CodeError(Exception):
-    """The file asks for a call that is not known to be harmless. The text names it."""
+    """The file asks for a call that is not known to be harmless. The message is the callable's name."""
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A checkpoint's tensor, unread."""
+    """A checkpoint tensor that has not been read yet."""
 
     shape: tuple[int, ...]
     read: Callable[[], Array]
 
 
 class Inert:
-    """In the place of any object. It keeps the state that the file gives it, where a module has its tensors."""
+    """A stub for any pickled object. It keeps the pickled state, because that is where a module has its tensors."""
 
     state: Any = None
 
@@ -74,11 +74,11 @@ class Inert:
         self.__dict__.setdefault("items", {})[key] = item
 
     def extend(self, _: Any) -> None:
-        """A list's items, which hold no weights by name."""
+        """Discards a list's items, which hold no named weights."""
 
 
 class _Dict(dict[Any, Any]):
-    """A state dict has attributes too."""
+    """A dict that accepts attributes, which a pickled state dict has."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,13 @@ class _Storage:
     dtype: np.dtype[Any]
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes], storages: dict[str, _Storage], fetch: Callable[[str, int, int], bytes]):
         super().__init__(stream, encoding="latin1")
         self._storages, self._fetch = storages, fetch
 
     def find_class(self, module: str, name: str) -> Any:
-        """Each answer is new, so a file that sets attributes on it reaches nothing else."""
+        """Returns a new object on every call, so that a file which sets attributes on it affects nothing else."""
         package = module.partition(".")[0].replace("__builtin__", "builtins").replace("copy_reg", "copyreg")
         if package == "torch" and name in _STORAGES:
             return ir.DataType[_STORAGES[name]].numpy().type(0)
@@ -113,7 +113,7 @@ class _Reader(pickle.Unpickler):
             return own[package, name]
         harmless = _PYTHON_2_NAMES.get(name, name) in _HARMLESS.get(package, "").split()
 
-        def called(*_: Any, **__: Any) -> None:  # an instance that is only filled in never gets here
+        def called(*_: Any, **__: Any) -> None:  # not reached if the pickle only sets an instance's state
             if not harmless:
                 raise CodeError(f"{module}.{name}")
 
@@ -124,7 +124,7 @@ class _Reader(pickle.Unpickler):
             return pid[1]
         _, kind, key, *rest = pid
         if not isinstance(kind, np.generic) or any(rest[2:]):
-            raise ValueError("it has a quantized or complex tensor, or one of another rare kind")
+            raise ValueError("it has a quantized or complex tensor, or one of another unsupported type")
         return self._storages.setdefault(str(key), _Storage(str(key), kind.dtype))
 
     def _tensor(self, storage: _Storage, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Stored:
@@ -139,14 +139,14 @@ class _Reader(pickle.Unpickler):
                 return np.zeros(shape, dtype)
             content = fetch(key, offset * dtype.itemsize, span * dtype.itemsize)
             if len(content) != span * dtype.itemsize:
-                raise EOFError("a tensor is cut short")
+                raise EOFError("a tensor is truncated")
             return np.ndarray(shape, dtype, content, strides=[stride * dtype.itemsize for stride in strides])
 
         return Stored(shape, read)
 
 
 def read_zipped(archive: zipfile.ZipFile, index: str) -> Any:
-    """What torch.save has written since 1.6. `index` is the name of the archive's data.pkl."""
+    """Reads the zip format that torch.save writes since PyTorch 1.6. `index` is the archive's data.pkl."""
     folder = index.removesuffix("data.pkl")
     if f"{folder}byteorder" in archive.namelist() and archive.read(f"{folder}byteorder") != b"little":
         raise ValueError("a big-endian machine wrote it")
@@ -156,11 +156,11 @@ def read_zipped(archive: zipfile.ZipFile, index: str) -> Any:
             member.seek(start)
             return member.read(length)
 
-    return _Reader(io.BytesIO(archive.read(index)), {}, fetch).load()
+    return _Unpickler(io.BytesIO(archive.read(index)), {}, fetch).load()
 
 
 def read_legacy(file: IO[bytes]) -> Any:
-    """Five pickles, of which the fourth is the content and the fifth orders the storages that follow."""
+    """Reads the older format of five pickles. The fourth is the content, and the fifth orders the storages after it."""
     storages: dict[str, _Storage] = {}
     spans: dict[str, tuple[int, int]] = {}
 
@@ -169,7 +169,7 @@ def read_legacy(file: IO[bytes]) -> Any:
         return file.read(max(min(length, spans[key][1] - start), 0))
 
     def load() -> Any:
-        return _Reader(file, storages, fetch).load()
+        return _Unpickler(file, storages, fetch).load()
 
     if load() != LEGACY_MAGIC:
         raise ValueError("it is a pickle that torch.save did not write")

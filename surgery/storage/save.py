@@ -1,4 +1,4 @@
-"""Saving a model, inline or with a sidecar, so that no failure loses data."""
+"""Saves a model, inline or with a sidecar (an external data file), so that no failure loses data."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Companion:
     disposable: bool = False  # a later save that does not replace it removes it
 
 
-Hashes = dict[str, str]  # SHA-256 by path from the model's folder, the model first
+Hashes = dict[str, str]  # each file's SHA-256 by its path relative to the model's folder; the model comes first
 
 
 def save_onnx_model(
@@ -45,24 +45,24 @@ def save_onnx_model(
     use_external_data: bool | None = None,
     external_data_name: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Save a model. After any failure, the files that were there are whole.
+    """Saves a model. After any failure, the files that existed before are intact.
 
-    `use_external_data=None` writes a sidecar only past protobuf's 2 GiB limit. The sidecar is named
-    after its content, unless `external_data_name` gives a path from the model's folder.
+    `use_external_data=None` writes an external data file only if the model exceeds protobuf's 2 GiB limit. That file
+    is named after its content's hash, unless `external_data_name` gives a path relative to the model's folder.
     """
     name = None if external_data_name is None else os.fsdecode(external_data_name)
     save_with_companions(model, as_path(path), use_external_data, name)
 
 
 def check_output(path: Path, name: str | None) -> Path | None:
-    """Refuse an unsafe output before anything is touched. Returns the named sidecar's path."""
+    """Rejects an unsafe output before anything is written. Returns the sidecar's path, if `name` is given."""
     check_destination(path)
     if name is None:
         return None
     sidecar = sidecar_path(path, name)
-    if reader := next(_other_readers(sidecar, path), None):
+    if other := next(_other_users(sidecar, path), None):
         raise SurgeryError(
-            f"The external data file {sidecar} holds the weights of {reader.name}, which replacing it would corrupt. "
+            f"The external data file {sidecar} holds the weights of {other.name}, which replacing it would corrupt. "
             "Use another name, or give none."
         )
     return sidecar
@@ -77,10 +77,10 @@ def save_with_companions(
     parts: Mapping[Path, ir.Model] | None = None,
     earlier: Callable[..., Earlier] = lambda *_: Earlier(),
 ) -> list[Path]:
-    """Save a model, further models beside it and the files that describe them, all or none. Returns their paths.
+    """Saves a model, its `parts` and the files that describe them, all or none. Returns their paths.
 
-    `companions` and `earlier` are given the `Hashes` of the model, and then of each part. They are called while
-    no other save can change the folder.
+    `companions` and `earlier` receive the `Hashes` of the model, and then of each part. They are called while
+    the folder is locked against other saves.
     """
     fixed = check_output(path, name)
     whole = _Encoded.of(model, path, external, fixed)
@@ -100,9 +100,9 @@ def save_with_companions(
         if on_record := before | {(each, placed[each].sha256) for each in disposable}:
             place, content = new_journal(path, on_record)
             journal[place] = work.stage(place, [content])
-        gone = unchanged(each for each in before if each[0] not in placed and not known.spares(each[0]))
-        retire = fixed in placed and _reads(path, fixed)
-        work.commit(main, journal | placed, retire_main=retire, aside=known.aside, remove=gone)
+        stale = unchanged(each for each in before if each[0] not in placed and not known.spares(each[0]))
+        retire = fixed in placed and _uses_sidecar(path, fixed)
+        work.commit(main, journal | placed, retire_main=retire, aside=known.aside, remove=stale)
         if work.durable:
             with contextlib.suppress(OSError):
                 for owner in (*every, *{old for old, _ in before if not old.exists()}):
@@ -131,7 +131,7 @@ class _Encoded:
             raise SurgeryError(f"The model cannot be written as ONNX: {cause}. Repair it and save again.") from problem
 
     def stage(self, work: Transaction, placed: dict[Path, Staged], name: str | None) -> tuple[Staged, Hashes]:
-        """Stage the model, and add its sidecar to `placed`."""
+        """Stages the model, and adds its sidecar to `placed`."""
         path, location, hashes = self.path, "", {}
         if self.data:
             staged = work.stage(path if name is None else sidecar_path(path, name), wire.chunks(self.data))
@@ -140,15 +140,15 @@ class _Encoded:
             placed[sidecar], hashes[location] = staged, staged.sha256
         pieces = wire.external(self.snapshot, location)[0] if self.inline is None else self.inline
         if wire.size(pieces) > wire.PROTOBUF_LIMIT:
-            raise SurgeryError("The model passes protobuf's 2 GiB limit. Save it with external data.")
+            raise SurgeryError("The model exceeds protobuf's 2 GiB limit. Save it with external data.")
         main = work.stage(path, wire.chunks(pieces))
         return main, {path.name: main.sha256} | hashes
 
 
 def _snapshot(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None) -> Snapshot:
-    """Outline the model, reading onnx-ir's own external tensors through checked, open files."""
+    """Returns a model snapshot in which onnx-ir's external tensors are read through checked, open files."""
     if isinstance(model, (ir.Model, onnx.ModelProto)):
-        check_nesting(model)  # nothing could read the file
+        check_nesting(model)  # protobuf could not read back a model that is nested too deeply
     if not isinstance(model, ir.Model):
         return Snapshot.of(model)
     files = Sidecars()
@@ -166,8 +166,8 @@ def _snapshot(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None)
             return tensor
         return files[file].tensor(tensor, tensor.offset or 0, tensor.length)
 
-    # Such a tensor finds its file by name, so after this save it would read new bytes at old offsets.
-    # It gives way for good to one that keeps reading the same numbers.
+    # An ExternalTensor opens its file by name, so if this save replaces the file, it reads new bytes at old offsets.
+    # Such a tensor is therefore replaced permanently by one that keeps reading the old values.
     swap_tensors(model, lambda tensor: opened(tensor, if_replaced=True))
     with contextlib.ExitStack() as undo:
         swap_tensors(model, opened, undo)
@@ -175,7 +175,7 @@ def _snapshot(model: onnx.ModelProto | ir.Model, path: Path, fixed: Path | None)
 
 
 def _stem(model: Path) -> str:
-    """The model's name, made fit to begin a sidecar's."""
+    """Returns the model's file name, made safe for use as the start of a sidecar's name."""
     return re.sub(r"[:\\]|\.(?=\.)", "_", os.fsencode(model.name)[:200].decode(errors="ignore"))
 
 
@@ -185,30 +185,30 @@ def _content_hash(model: Path, name: str) -> str | None:
 
 
 def _clear_old_sidecars(model: Path, current: Container[str], earlier: Earlier) -> None:
-    """Delete the sidecars of earlier saves. A file is ours only if its name is the hash of its content."""
+    """Deletes the sidecars of earlier saves. A file counts as ours only if its name holds the hash of its content."""
     for path in model.parent.iterdir():
         digest = _content_hash(model, path.name)
         if digest is None or path.name in current or path.is_symlink() or not path.is_file():
             continue
-        if file_sha256(path).startswith(digest) and not (earlier.spares(path) or any(_other_readers(path, model))):
+        if file_sha256(path).startswith(digest) and not (earlier.spares(path) or any(_other_users(path, model))):
             path.unlink()
 
 
-def _other_readers(sidecar: Path, model: Path) -> Iterator[Path]:
-    """The models beside `model` that use a sidecar, such as a copy kept as a backup."""
+def _other_users(sidecar: Path, model: Path) -> Iterator[Path]:
+    """Yields the other models in the folder that use this sidecar, such as a backup copy."""
     if sidecar.exists():
         for other in model.parent.iterdir():
             named_as_model = ".onnx" in other.name.lower() or other.name.startswith(model.stem)
-            if named_as_model and other != sidecar and not _is_alias(other, model) and _reads(other, sidecar):
+            if named_as_model and other != sidecar and not _is_alias(other, model) and _uses_sidecar(other, sidecar):
                 yield other
 
 
 def _is_alias(other: Path, model: Path) -> bool:
-    """Whether `other` will be the new model too, once `model` is replaced."""
+    """Returns whether `other` will also refer to the new model once `model` is replaced."""
     return other == model or (other.is_symlink() and not model.is_symlink() and same_file(other, model))
 
 
-def _reads(model: Path, sidecar: Path) -> bool:
+def _uses_sidecar(model: Path, sidecar: Path) -> bool:
     if not model.is_file():
         return False
     try:

@@ -1,4 +1,4 @@
-"""Weights that stay on disk until something needs them."""
+"""Reads weights lazily from a sidecar, which is an ONNX model's external data file."""
 
 from __future__ import annotations
 
@@ -23,11 +23,10 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class Sidecar:
-    """A file of weights as it was when opened.
+    """An external data file, as it was when it was opened.
 
-    One that is held open still reads its own bytes after a save has replaced it. One that is not
-    (a model may have more files than a process can hold) fails instead. Neither reads new bytes
-    at old offsets.
+    If the file is held open, it still reads its old bytes after a save has replaced it. If it is not (a model may have
+    more files than a process can keep open), the read fails instead. It never reads new bytes at old offsets.
     """
 
     def __init__(self, path: Path, *, hold: bool = True) -> None:
@@ -61,13 +60,13 @@ class Sidecar:
             except OSError as problem:
                 raise SurgeryError(f"Cannot read {self.path}: {brief(problem)}. Check the disk.") from None
             if len(data) != length or os.fstat(file.fileno()).st_size < self.size:
-                raise SurgeryError(f"Short read from {self.path}: it was truncated. Restore it from a whole copy.")
+                raise SurgeryError(f"Short read from {self.path}: it was truncated. Restore it from an intact copy.")
             if _identity(file) != self._identity:
                 raise SurgeryError(f"{self.path} changed after the model was loaded. Load the model again.")
         return data
 
     def tensor(self, like: ir.TensorProtocol, offset: int, length: int | None) -> ir.TensorProtocol:
-        """The tensor at an offset, with the name, type and shape of `like`."""
+        """Returns a lazy tensor for the data at `offset`, with the name, type and shape of `like`."""
         dtype, shape, nbytes = like.dtype, like.shape.numpy(), like.nbytes
         if self.size < 1024 and self.read(0, self.size).startswith(LFS_POINTER):
             raise SurgeryError(f"{self.path} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
@@ -101,7 +100,7 @@ class Sidecar:
 
 
 class Sidecars(dict[Path, Sidecar]):
-    """One model's files, each opened when first asked for."""
+    """One model's sidecars by path. Each is opened on first use."""
 
     def __missing__(self, path: Path) -> Sidecar:
         self[path] = Sidecar(path, hold=len(self) < 32)

@@ -1,7 +1,7 @@
-"""Replacing a file and its companions so that a failure leaves the old ones whole.
+"""Replaces a file and its companions so that a failure leaves the old ones intact.
 
-Every file is staged under a hidden name and synced. Companions then move into place, and one
-rename of the main file commits. Until that rename, everything is undone on any failure.
+Every file is staged under a hidden name and synced. The companions then move into place, and one
+rename of the main file commits the transaction. Any failure before that rename undoes everything.
 """
 
 from __future__ import annotations
@@ -35,20 +35,20 @@ class Staged:
 
 @dataclass
 class Transaction:
-    """Made by `transaction`. Call `stage` for each file, then `commit`."""
+    """A save in progress, created by `transaction`. Call `stage` for each file, then `commit`."""
 
     main: Path
     durable: bool = False  # set once the commit is known to be on disk
     _staged: list[Path] = field(default_factory=list)
-    _folders: list[Path] = field(default_factory=list)  # those made here, outermost first
+    _folders: list[Path] = field(default_factory=list)  # the folders that it created, outermost first
 
     def stage(self, destination: Path, content: Iterable[Chunk], *, executable: bool = False) -> Staged:
-        """Write and sync a hidden file that will become `destination`."""
+        """Writes and syncs a hidden file that will become `destination`."""
         check_destination(destination)
         owner = self._owner(destination)
         self._make_folder(owner.parent)
         if owner != self.main:
-            _sweep(owner, "tmp")
+            _remove_hidden(owner, "tmp")
         path, digest = hidden_path(owner, "tmp"), hashlib.sha256()
         self._staged.append(path)
         mode = 0o777 if executable else 0o666
@@ -56,7 +56,7 @@ class Transaction:
             if destination.is_file():  # a private model stays private
                 with contextlib.suppress(OSError):  # some file systems have no modes
                     path.chmod(stat.S_IMODE(destination.stat().st_mode) | (0o100 if executable else 0))
-            _pour(content, digest.update, file.write)
+            _write_in_background(content, digest.update, file.write)
             file.flush()
             os.fsync(file.fileno())
         return Staged(path, digest.hexdigest(), executable)
@@ -65,11 +65,11 @@ class Transaction:
         self, main: Staged, companions: dict[Path, Staged], *, retire_main: bool = False,
         aside: Mapping[Path, Path] | None = None, remove: Iterable[Path] = (),
     ) -> None:  # fmt: skip
-        """Put the files in place.
+        """Moves the staged files into place.
 
-        `retire_main` is for when the old main file would misread a new companion: it is moved aside
-        first, so that a kill leaves no file at its path instead of a wrong one. The files in `aside` are renamed
-        before any is replaced. Those in `remove` go after the companions are in place.
+        Set `retire_main` if the old main file would misread a new companion. It is then moved aside first, so that a
+        killed process leaves no file at its path instead of a wrong one. The files in `aside` are renamed before any
+        file is replaced. The files in `remove` are removed after the companions are in place.
         """
         moves: list[tuple[Path, Path]] = []
 
@@ -86,7 +86,7 @@ class Transaction:
             for destination, staged in companions.items():
                 self._make_folder(destination.parent)
                 if os.path.lexists(destination):
-                    if _holds(destination, staged):
+                    if _is_up_to_date(destination, staged):
                         continue
                     move(destination, hidden_path(self._owner(destination), "old"))
                 move(staged.path, destination)
@@ -99,14 +99,14 @@ class Transaction:
             if main.path.exists():  # else the interrupt came just after the commit
                 _undo(moves)
             raise
-        with contextlib.suppress(OSError):  # committed: what remains is tidying, which the next save repeats
+        with contextlib.suppress(OSError):  # committed: only cleanup is left, which the next save repeats
             _sync_folder(self.main.parent)
             self.durable = True
             for owner in {self.main, *map(self._owner, companions)}:
-                _sweep(owner, "old")
+                _remove_hidden(owner, "old")
 
     def _owner(self, destination: Path) -> Path:
-        """The file under whose name hidden files are kept, so that the next save finds them."""
+        """Returns the file after which the destination's hidden files are named, so that the next save finds them."""
         return self.main if destination.is_relative_to(self.main.parent) else destination
 
     def _make_folder(self, folder: Path) -> None:
@@ -118,19 +118,19 @@ class Transaction:
             with contextlib.suppress(OSError):
                 path.unlink()
         for folder in reversed(self._folders):
-            with contextlib.suppress(OSError):  # only an empty one goes
+            with contextlib.suppress(OSError):  # rmdir removes only an empty folder
                 folder.rmdir()
 
 
 @contextlib.contextmanager
 def transaction(main: Path) -> Iterator[Transaction]:
-    """Hold the folder against other saves, and clear what a killed one staged."""
+    """Locks the folder against other saves, removes the files that a killed save staged, and yields a Transaction."""
     check_destination(main)
     work = Transaction(main)
     try:
         work._make_folder(main.parent)
         with _locked(main.parent):
-            _sweep(main, "tmp")
+            _remove_hidden(main, "tmp")
             yield work
     except OSError as problem:
         raise SurgeryError(
@@ -142,7 +142,7 @@ def transaction(main: Path) -> Iterator[Transaction]:
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Replace them all, or none. The first is the main file."""
+    """Replaces all of the files, or none. The first is the main file."""
     main = next(iter(contents))
     with transaction(main) as work:
         staged = {path: work.stage(path, [content]) for path, content in contents.items()}
@@ -150,9 +150,9 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 
 def check_destination(path: Path) -> None:
-    """Refuse a place where no file can be put."""
+    """Rejects a path at which no file can be written."""
     with contextlib.suppress(OSError, ValueError):
-        mode = os.stat(path).st_mode  # one look: another save may move the file aside at any moment
+        mode = os.stat(path).st_mode  # only one stat, as another save may move the file aside at any moment
         if not stat.S_ISREG(mode):
             kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
             raise SurgeryError(f"Cannot write {path}: it is {kind}. Name a file.")
@@ -173,37 +173,37 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _pour(content: Iterable[Chunk], *sinks: Callable[[Chunk], object]) -> None:
-    """Give each chunk to the sinks in another thread, while this one computes the next few."""
+def _write_in_background(content: Iterable[Chunk], *sinks: Callable[[Chunk], object]) -> None:
+    """Passes each chunk to the sinks in another thread, while this thread computes the next chunks."""
 
-    def take(batch: list[Chunk]) -> None:
+    def consume(batch: list[Chunk]) -> None:
         for chunk in batch:
             for sink in sinks:
                 sink(chunk)
 
-    batch, size, taking = list[Chunk](), 0, None
+    batch, size, pending = list[Chunk](), 0, None
     with ThreadPoolExecutor(1) as pool:
         for chunk in content:
             batch.append(chunk)
             size += len(chunk)
             if size >= _BATCH:
-                if taking is not None:
-                    taking.result()
-                batch, size, taking = [], 0, pool.submit(take, batch)
-        if taking is not None:
-            taking.result()
-    take(batch)
+                if pending is not None:
+                    pending.result()
+                batch, size, pending = [], 0, pool.submit(consume, batch)
+        if pending is not None:
+            pending.result()
+    consume(batch)
 
 
-def _holds(path: Path, staged: Staged) -> bool:
-    """Whether the file is already what was staged for it, so that it need not leave its place."""
+def _is_up_to_date(path: Path, staged: Staged) -> bool:
+    """Returns whether the file already has the staged content, so that it need not be replaced."""
     if path.is_symlink() or not path.is_file() or (staged.executable and not os.access(path, os.X_OK)):
         return False
     return path.stat().st_size == staged.path.stat().st_size and file_sha256(path) == staged.sha256
 
 
 def _undo(moves: list[tuple[Path, Path]]) -> None:
-    """Reverse the moves, last first. Stopping at a failure keeps an old model from meeting new data."""
+    """Reverses the moves, last first. It stops at a failure, so that an old model is never paired with new data."""
     for index, (source, target) in reversed(list(enumerate(moves))):
         try:
             if not os.path.lexists(source):
@@ -230,14 +230,14 @@ def hidden_files(owner: Path, suffix: str) -> list[Path]:
     return [owner.parent / name for name in filter(ours.fullmatch, os.listdir(owner.parent))]
 
 
-def _sweep(owner: Path, suffix: str) -> None:
+def _remove_hidden(owner: Path, suffix: str) -> None:
     for path in hidden_files(owner, suffix):
         path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Lock the folder itself, so that there is no lock file to leave behind."""
+    """Locks the folder itself, so that there is no lock file to leave behind."""
     if sys.platform == "win32":
         yield
         return
@@ -245,7 +245,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems cannot
+        with contextlib.suppress(OSError):  # some network file systems cannot lock
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:

@@ -1,1 +1,1 @@
-"""Weights over time: their origins, freezing them, and finding them again in a checkpoint."""
+"""Tracks weight provenance, freezes weights, and matches a model's weights to a checkpoint's tensors."""

@@ -1,4 +1,4 @@
-"""Merging equal weights such that they can be parted again: the one that stays knows who read each other one."""
+"""Merges equal weights reversibly. The weight that is kept records each merged copy and its consumers as an alias."""
 
 from __future__ import annotations
 
@@ -16,54 +16,53 @@ from surgery.graph.weights import stored, weights
 
 def merge(keeper: ir.Value, copy: ir.Value) -> None:
     own, provenance = provenance_or_own(keeper), provenance_or_own(copy)
-    theirs = {reader for alias in provenance.aliases.values() for reader in alias.readers}
-    readers = tuple(reader for node, index in copy.uses() if (reader := _reader(node, index)) not in theirs)
-    alias = replace(provenance, aliases={}, readers=readers, fresh=False)
+    alias_uses = {use for alias in provenance.aliases.values() for use in alias.readers}
+    consumers = tuple(use for node, index in copy.uses() if (use := _use_key(node, index)) not in alias_uses)
+    alias = replace(provenance, aliases={}, readers=consumers, fresh=False)
     PROVENANCE.set(keeper, replace(own, aliases={**own.aliases, copy.name or "": alias, **provenance.aliases}))
     copy.replace_all_uses_with(keeper)
     if (node := copy.producer()) is None:
         drop_if_unused(copy)
     else:
-        node.replace_input_with(0, None)  # so that what it stood for stays, read or not
+        node.replace_input_with(0, None)  # keeps the Identity's source, even if nothing else uses it
         remove_if_dead(node)
 
 
-def _part(keeper: ir.Value, taken: set[str | None]) -> list[ir.Value]:
-    """Bring back the weights that were merged into this one, unless the graph has since changed around any."""
+def _unmerge(keeper: ir.Value, taken: set[str | None]) -> list[ir.Value]:
+    """Restores the weights that were merged into this one, unless the graph has since changed around any of them."""
     provenance, graph = provenance_or_own(keeper), keeper.graph
     assert graph is not None
-    uses = {_reader(node, index): node for node, index in keeper.uses()}
+    uses = {_use_key(node, index): node for node, index in keeper.uses()}
     if any(name in taken or not uses.keys() >= set(alias.readers) for name, alias in provenance.aliases.items()):
         return []
     copies = []
     for name, alias in provenance.aliases.items():
         graph.register_initializer(copy := constant_value(name, stored(keeper)))
         PROVENANCE.set(copy, replace(alias, readers=()))
-        for reader in alias.readers:
-            uses[reader].replace_input_with(reader[1], copy)
+        for use in alias.readers:
+            uses[use].replace_input_with(use[1], copy)
         copies.append(copy)
     PROVENANCE.set(keeper, replace(provenance, aliases={}))
     return copies
 
 
 def part_all(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
-    """Each weight that came back, after the one that it was merged into."""
+    """Undoes the merges. Returns a pair of the kept weight and the restored copy for each one."""
     keepers = [value for value in weights(model.graph) if provenance_or_own(value).aliases and not is_frozen(value)]
     taken = {value.name for value in values(model.graph)} if keepers else set()
-    return [(keeper, copy) for keeper in keepers for copy in _part(keeper, taken)]
+    return [(keeper, copy) for keeper in keepers for copy in _unmerge(keeper, taken)]
 
 
 @contextlib.contextmanager
 def parted(model: ir.Model) -> Iterator[None]:
-    """Meanwhile every weight stands alone. Those that are still equal afterwards are merged again."""
+    """Undoes the merges for the duration of the block, then merges again the weights that are still equal."""
     pairs = part_all(model)
     yield
     for keeper, copy in pairs:
-        if all(each.is_initializer() and not is_frozen(each) for each in (keeper, copy)) and same_numbers(
-            stored(keeper), stored(copy)
-        ):
+        mergeable = all(each.is_initializer() and not is_frozen(each) for each in (keeper, copy))
+        if mergeable and same_numbers(stored(keeper), stored(copy)):
             merge(keeper, copy)
 
 
-def _reader(node: ir.Node, index: int) -> Reader:
+def _use_key(node: ir.Node, index: int) -> Reader:
     return next((value.name for value in node.outputs if value.name), ""), index

@@ -1,4 +1,4 @@
-"""The new numbers of a load: computed and checked one by one, and written into the model all at once."""
+"""Computes and checks the new value of each weight in a load, then writes them all into the model at once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from surgery.graph.nodes import attribute, input_at
 from surgery.graph.provenance import PROVENANCE, Provenance, provenance_or_own
 from surgery.graph.weights import own_uses, set_bias, stood_for, store, stored, weights
 from surgery.report import PassReport
-from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, shapes
+from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, show_shapes
 from surgery.weights.checkpoints import Checkpoints
 from surgery.weights.clues import filters_of, layers_of
 from surgery.weights.recipes import Arranged, Folded, Recipe
@@ -31,11 +31,11 @@ class Changes:
     problems: Problems
     weights: dict[ir.Value, Change] = field(default_factory=dict)
     biases: dict[ir.Node, Change] = field(default_factory=dict)  # by layer, as an exporter may share or omit one
-    copies: set[ir.Value] = field(default_factory=set)  # stand-ins that follow what they stand for
-    unsure: set[ir.Value] = field(default_factory=set)  # several forms gave the same, so a later load may trust none
+    copies: set[ir.Value] = field(default_factory=set)  # Identity copies that keep following their source
+    ambiguous: set[ir.Value] = field(default_factory=set)  # several forms matched, so none is recorded for a later load
 
     def keep(self, weight: ir.Value, recipe: Recipe) -> None:
-        """Its tensors have not changed, so neither do its bytes."""
+        """Keeps a weight's bytes as they are, because its source tensors have not changed."""
         self.weights[weight] = Change(stored(weight), recipe)
         if isinstance(recipe, Folded):
             for layer in layers_of(weight):
@@ -62,9 +62,8 @@ class Changes:
         made, shape = recipe.compute(self.checkpoints.read), dims(old)
         if self.checkpoints.base is None and [n for n in made.shape if n != 1] != [n for n in shape if n != 1]:
             fix = BASE if made.size == old.size else RULES
-            self.problems.add(
-                "These have another shape in the checkpoint", name, shapes(shape, made.shape), fix, EXPORT
-            )
+            detail = show_shapes(shape, made.shape)
+            self.problems.add("These weights have another shape in the checkpoint", name, detail, fix, EXPORT)
             return None
         made, floats = made.reshape(shape), made.dtype.kind not in "iub"
         with np.errstate(all="ignore"):
@@ -75,7 +74,7 @@ class Changes:
             fits = old.dtype.is_floating_point() == floats and np.array_equal(new, made)
             why = None if fits else f"({made.dtype} for {new.dtype})"
         if why is not None:
-            self.problems.add("The new numbers of these do not fit their type", name, why, REPAIR)
+            self.problems.add("The new values of these weights do not fit their type", name, why, REPAIR)
             return None
         props = dict(old.metadata_props)
         return Change(ir.Tensor(new, old.dtype, doc_string=old.doc_string, metadata_props=props), recipe)
@@ -84,8 +83,8 @@ class Changes:
         names = Names.of(model.graph)
         for layer, change in self.biases.items():
             bias = input_at(layer, 2)
-            if bias is None or not all(self._takes(node, index, change) for node, index in own_uses(bias)):
-                bias = _own_bias(layer, change, names)
+            if bias is None or not all(self._gets_same_bias(node, index, change) for node, index in own_uses(bias)):
+                bias = _add_own_bias(layer, change, names)
                 report.changed("gave a layer a bias of its own")
             self.weights[bias] = change
         final = {
@@ -96,9 +95,9 @@ class Changes:
             provenance = provenance_or_own(value)
             sources = tuple(self.checkpoints.in_new.get(name, name) for name in change.recipe.sources)
             form = provenance.form if self.checkpoints.base is None else change.recipe.form
-            form = None if value in self.unsure else form
+            form = None if value in self.ambiguous else form
             PROVENANCE.set(value, replace(provenance, sources=sources, form=form, fresh=True))
-            report.changed(_kind(change.recipe))
+            report.changed(_change_key(change.recipe))
         for value, tensor in final.items():
             if (source := stood_for(value)) is None:
                 if value in self.weights:
@@ -106,11 +105,11 @@ class Changes:
             elif value not in self.copies and not same_numbers(tensor, final[source]):
                 store(value, tensor)
 
-    def _takes(self, node: ir.Node, index: int, change: Change) -> bool:
+    def _gets_same_bias(self, node: ir.Node, index: int, change: Change) -> bool:
         return index == 2 and node in self.biases and self.biases[node].recipe == change.recipe
 
 
-def _own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
+def _add_own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
     suffix = ".folded" if change.recipe.form == "folded" else ""
     bias = constant_value(names.fresh(change.recipe.sources[0] + suffix), change.tensor)
     PROVENANCE.set(bias, Provenance(exported_as=bias.name))
@@ -118,7 +117,7 @@ def _own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
     return bias
 
 
-def _kind(recipe: Recipe) -> str:
+def _change_key(recipe: Recipe) -> str:
     if isinstance(recipe, Arranged):
         return "loaded a weight transposed" if recipe.is_transposed else "loaded a weight"
     return "folded a weight anew" if recipe.form == "folded" else "pieced a weight together anew"

@@ -1,4 +1,4 @@
-"""The new checkpoint and the base as one set of tensors, less those that the user ignores."""
+"""Presents the new checkpoint and the base checkpoint as one set of tensors, without those that the user ignores."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import numpy as np
 from surgery.errors import nearest
 from surgery.graph.constants import Array
 from surgery.storage.checkpoint import Checkpoint
-from surgery.weights.accounts import EXPORT, RULES, Problems, shapes
+from surgery.weights.accounts import EXPORT, RULES, Problems, show_shapes
 from surgery.weights.naming import Pairing, covers, pair_up
 
 
 class Checkpoints:
-    """Tensors go by their names in the `reference`, which is the base if there is one."""
+    """Tensors are identified by their names in `reference`, which is the base if given and else the new checkpoint."""
 
     def __init__(self, new: Checkpoint, base: Checkpoint | None, ignore: Sequence[str], problems: Problems) -> None:
         self.new, self.base, self.reference = new, base, base or new
@@ -33,7 +33,7 @@ class Checkpoints:
         self.read = functools.lru_cache(maxsize=8)(self._read)
 
     def _read(self, name: str) -> Array:
-        """The new numbers. An ignored tensor keeps those that it has in the base."""
+        """Returns a tensor's new values. An ignored tensor keeps its values from the base."""
         return self.new.read(self.in_new[name]) if name in self.in_new else self.reference.read(name)
 
     def ignores(self, *names: str | None) -> bool:
@@ -42,10 +42,10 @@ class Checkpoints:
         return bool(found)
 
     def note_prefixes(self, pairing: Pairing, *owners: str) -> None:
-        if sides := [f"'{each}' in {owner}" for each, owner in zip(pairing.prefixes, owners, strict=True) if each]:
-            self._problems.notes.append(f"Names were compared without the prefix {' and '.join(sides)}.")
+        if prefixes := [f"'{each}' in {owner}" for each, owner in zip(pairing.prefixes, owners, strict=True) if each]:
+            self._problems.notes.append(f"Names were compared without the prefix {' and '.join(prefixes)}.")
 
-    def note_idle_patterns(self, weights: Iterable[str]) -> None:
+    def note_unmatched_patterns(self, weights: Iterable[str]) -> None:
         every = {*self.reference.tensors, *weights}
         self._problems.notes += [
             f"The pattern '{pattern}' ignores nothing. {nearest(pattern.replace('*', ''), every)}"
@@ -61,14 +61,14 @@ class Checkpoints:
         )
 
     def are_loadable(self, names: Iterable[str]) -> bool:
-        """Whether the new checkpoint has them as the base does. If not, that is a problem."""
+        """Returns whether the new checkpoint has these tensors in the base's shapes, and records a problem if not."""
         loadable = True
         for name in (name for name in names if name not in self.ignored):
             shape = self.reference.shape(name)
             if name not in self.in_new:
-                self._problems.add("In the base and not in the new checkpoint", name, shapes(shape), RULES)
+                self._problems.add("In the base and not in the new checkpoint", name, show_shapes(shape), RULES)
             elif (new := self.new.shape(self.in_new[name])) != shape:
-                self._problems.add("These have changed their shapes", name, shapes(shape, new), RULES, EXPORT)
+                self._problems.add("These tensors have changed shape", name, show_shapes(shape, new), RULES, EXPORT)
             else:
                 continue
             loadable = False

@@ -1,4 +1,4 @@
-"""What a model shows of a weight besides its numbers: its role, its module, and what the exporter did to it."""
+"""Infers from the graph a weight's role, its PyTorch module, and what the exporter did to it."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from surgery.graph.constants import FLOATS, Array, dims, read
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op
 from surgery.graph.provenance import provenance_or_own
 from surgery.graph.weights import Filters, is_made_up, is_parameter_name, is_read_as_parameter, own_uses, stored
-from surgery.weights.naming import squashed
+from surgery.weights.naming import normalized
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
-_SETTINGS = ("Resize", "Upsample", "Clip", "Pad", "Range", "Dropout", "OneHot", "NonMaxSuppression", "Pow")
+_OPS_WITH_SETTINGS = ("Resize", "Upsample", "Clip", "Pad", "Range", "Dropout", "OneHot", "NonMaxSuppression", "Pow")
 _SCOPES, _RULES = "pkg.torch.onnx.name_scopes", "pkg.onnxscript.rewriter.rule_name"
 
 
 def is_distinctive(array: Array) -> bool:
-    """Whether finding these numbers twice proves anything. Zeros, ones and round numbers are everywhere."""
+    """Returns whether matching these values proves a common source. Uniform arrays and round scalars prove nothing."""
     if array.dtype.kind in "OSU" or not array.size:
         return False
     first = array.flat[0]
@@ -32,14 +32,14 @@ def is_distinctive(array: Array) -> bool:
 
 
 def is_learnt(weight: ir.Value) -> bool:
-    """Whether a checkpoint must account for it. Shapes, bounds and an exporter's fills are part of the graph."""
+    """Returns whether a checkpoint must supply this weight. Shapes, bounds and exporter fills belong to the graph."""
     tensor, name = stored(weight), provenance_or_own(weight).exported_as or weight.name or ""
     uses = list(weight.uses())
     if tensor.dtype == ir.DataType.STRING or not tensor.size or not (uses or weight.is_graph_output()):
         return False
     if is_parameter_name(name) or any(node.op_type in QUANTIZERS and index < 2 for node, index in uses):
         return True
-    if tensor.dtype not in FLOATS or (uses and all(is_op(node, *_SETTINGS) and index for node, index in uses)):
+    if tensor.dtype not in FLOATS or (uses and all(is_op(node, *_OPS_WITH_SETTINGS) and index for node, index in uses)):
         return False
     if name.startswith("onnx::"):  # what the TorchScript exporter computes from parameters
         return True
@@ -49,7 +49,7 @@ def is_learnt(weight: ir.Value) -> bool:
 
 
 def layers_of(weight: ir.Value) -> list[ir.Node]:
-    """Its readers, if it is the kernel of each and they agree on its channels. Only such a weight is ever folded."""
+    """Returns the consumers if the weight is the kernel of each and they agree on its channels, as folding requires."""
     uses = list(weight.uses())
     if all(is_op(node, *LAYERS) and index == 1 for node, index in uses) and len(dims(stored(weight))) > 1:
         if len({filters_of(node, dims(stored(weight))) for node, _ in uses}) == 1:
@@ -63,16 +63,16 @@ def filters_of(layer: ir.Node, shape: tuple[int, ...]) -> Filters:
     return Filters(shape, 0 if is_op(layer, "Conv") or attribute(layer, "transB") else len(shape) - 1)
 
 
-def is_multiplied_from_the_right(weight: ir.Value) -> bool:
-    """As in x @ W, for which PyTorch's [out, in] must be transposed."""
+def is_right_operand(weight: ir.Value) -> bool:
+    """Returns whether the weight is W in x @ W, for which PyTorch's [out, in] layout must be transposed."""
     return any(
         index == 1 and (is_op(node, "MatMul") or (is_op(node, "Gemm") and not attribute(node, "transB")))
         for node, index in weight.uses()
     )
 
 
-def shows_a_fold(layer: ir.Node) -> bool:
-    """The dynamo exporter keeps the parameter's name for a folded weight, and leaves these traces."""
+def has_fold_traces(layer: ir.Node) -> bool:
+    """Returns whether the dynamo exporter left traces of folding a BatchNorm here. It keeps the weight's name then."""
     props, bias, kernel = layer.metadata_props, input_at(layer, 2), input_at(layer, 1)
     if "FuseBatchNorm" in props.get(_RULES, "") or "batch_norm" in props.get(_SCOPES, "").rpartition(",")[2]:
         return True
@@ -80,8 +80,8 @@ def shows_a_fold(layer: ir.Node) -> bool:
 
 
 def modules_of(weight: ir.Value) -> set[str]:
-    """The PyTorch modules that its readers came from, squashed, as far as the export tells."""
-    return {squashed(module) for node, _ in own_uses(weight) if (module := module_of(node))}
+    """Returns the normalized names of the PyTorch modules of the weight's consumers, as far as the export shows."""
+    return {normalized(module) for node, _ in own_uses(weight) if (module := module_of(node))}
 
 
 def module_of(node: ir.Node) -> str:
@@ -95,14 +95,14 @@ def module_of(node: ir.Node) -> str:
     return ".".join(parts)
 
 
-def closest(modules: Collection[str], scopes: Collection[str]) -> set[str]:
-    """For each scope, those of a checkpoint's modules that are it, behind the shortest wrapper on either side."""
+def closest_modules(modules: Collection[str], scopes: Collection[str]) -> set[str]:
+    """Returns the checkpoint modules that best match each scope: equal but for the shortest prefix on either side."""
     found = set()
     for scope in scopes:
         gaps = {
             module: abs(len(own) - len(scope))
             for module in modules
-            if (own := squashed(module)) and (f"_{own}".endswith(f"_{scope}") or f"_{scope}".endswith(f"_{own}"))
+            if (own := normalized(module)) and (f"_{own}".endswith(f"_{scope}") or f"_{scope}".endswith(f"_{own}"))
         }
         found |= {module for module, gap in gaps.items() if gap == min(gaps.values())}
     return found
@@ -112,9 +112,8 @@ def owner_of(tensor: str) -> str:
     return re.sub(r"[./]?[^./]*$", "", tensor, count=1)
 
 
-def is_read_only_by_its_module(weight: ir.Value, tensor: str) -> bool:
+def is_private_to_module(weight: ir.Value, tensor: str) -> bool:
     uses = own_uses(weight)
-    scopes = {squashed(module_of(node)) for node, _ in uses}
-    return (
-        len(scopes) == 1 and len({node for node, _ in uses}) == len(uses) and bool(closest([owner_of(tensor)], scopes))
-    )
+    scopes = {normalized(module_of(node)) for node, _ in uses}
+    once_per_node = len({node for node, _ in uses}) == len(uses)
+    return len(scopes) == 1 and once_per_node and bool(closest_modules([owner_of(tensor)], scopes))

@@ -1,4 +1,4 @@
-"""The weights that nothing may change: choosing them, checking their bytes, and saying what that cost."""
+"""Selects the frozen weights, checks that their bytes do not change, and reports the rewrites that this prevented."""
 
 from __future__ import annotations
 
@@ -19,28 +19,24 @@ from surgery.weights.naming import covers
 
 @dataclass(frozen=True)
 class Freezing:
-    """What `frozen` did in a run."""
+    """The effect of the `frozen` patterns on a run."""
 
     weights: dict[str, str]  # the SHA-256 of each one's bytes, by its name in the result
-    cost: dict[str, dict[str, str]]  # by pass, then by node or weight: what was declined for their sake
-    gpu_nodes: tuple[str, ...] = ()  # those of these nodes that are predicted off the DLA
-    mac_share: float = 0.0  # their share of the multiply-adds
+    cost: dict[str, dict[str, str]]  # the changes that freezing prevented, by pass and then by node or weight
+    gpu_nodes: tuple[str, ...] = ()  # the nodes in `cost` that are predicted to run on the GPU
+    mac_share: float = 0.0  # those nodes' share of the model's MACs
 
     def describe(self) -> str:
         kept = f"Frozen: {count(len(self.weights), 'weight')}, checked byte for byte."
         if not self.cost:
-            return f"{kept} That cost nothing."
+            return f"{kept} Freezing prevented no change."
         declined = ", ".join(f"{len(nodes)} in {name}" for name, nodes in self.cost.items())
-        off = (
-            f" Predicted on the GPU: {listing(self.gpu_nodes, 3)} ({self.mac_share:.1%} of the multiply-adds)."
-            if self.gpu_nodes
-            else ""
-        )
-        return f"{kept} The cost, in declined changes: {declined}.{off}"
+        on_gpu = f" Predicted on the GPU: {listing(self.gpu_nodes, 3)} ({self.mac_share:.1%} of the MACs)."
+        return f"{kept} Changes that this prevented: {declined}.{on_gpu if self.gpu_nodes else ''}"
 
 
 @dataclass
-class _Held:
+class _FrozenWeight:
     name: str
     tensor: ir.TensorProtocol
     fingerprint: tuple[ir.DataType, tuple[int, ...], str]
@@ -53,11 +49,11 @@ class Freezer:
     patterns: Sequence[str] = ()
     _matched: set[str] = field(default_factory=set)
     _seen: set[str] = field(default_factory=set)
-    _held: dict[int, _Held] = field(default_factory=dict)
-    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    _frozen: dict[int, _FrozenWeight] = field(default_factory=dict)
+    _keys: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def covers(self, names: Iterable[str]) -> bool:
-        """Whether a pattern matches one of these names, or its path."""
+        """Returns whether a pattern matches one of these names or its path, and records the patterns that do."""
         names = set(names if self.patterns else ())
         self._seen |= names
         found = {pattern for pattern in self.patterns if any(covers(pattern, name) for name in names)}
@@ -65,7 +61,7 @@ class Freezer:
         return bool(found)
 
     def choose(self, model: ir.Model, later_names: Mapping[str, Sequence[str]]) -> None:
-        """Freeze the weights that match under any name that they have had, or that later passes will give them."""
+        """Freezes the weights that match under any name that they have had, or that later passes will give them."""
         with parted(model):
             for value in list(weights(model.graph)):
                 provenance, name = provenance_or_own(value), value.name or ""
@@ -77,32 +73,32 @@ class Freezer:
         if is_frozen(value):
             return value
         value = store(value, stored(value)) if stood_for(value) else value
-        key, tensor, sources = next(self._numbers), stored(value), frozenset(provenance_or_own(value).sources)
+        key, tensor, sources = next(self._keys), stored(value), frozenset(provenance_or_own(value).sources)
         PROVENANCE.set(value, replace(provenance_or_own(value), frozen=key))
-        self._held[key] = _Held(value.name or "", tensor, _fingerprint(tensor), is_used(value), sources)
+        self._frozen[key] = _FrozenWeight(value.name or "", tensor, _fingerprint(tensor), is_used(value), sources)
         return value
 
     def check(self, model: ir.Model, by: str, *, may_drop: bool = False, thorough: bool = False) -> None:
-        """After a pass. A tensor that is still the same object is read again only if the check is `thorough`.
+        """Checks that a pass left the frozen weights unchanged. With `may_drop`, it may remove those no output needs.
 
-        A pass that `may_drop` removes what no output needs.
+        A tensor that is still the same object is hashed again only if the check is `thorough`.
         """
-        if not self._held:
+        if not self._frozen:
             return
         present = {provenance_or_own(value).frozen: value for value in weights(model.graph)}
-        for key, held in list(self._held.items()):
+        for key, entry in list(self._frozen.items()):
             value = present.get(key)
-            if value is None and (may_drop or not held.used) and not _lives_on(held, model):
-                del self._held[key]
-            elif value is None or (held.used and not may_drop and not is_used(value)):
-                raise _broken(f"{by} took the frozen weight '{held.name}' out of the model")
-            elif (thorough or stored(value) is not held.tensor) and _fingerprint(stored(value)) != held.fingerprint:
-                raise _broken(f"{by} changed the frozen weight '{held.name}'")
+            if value is None and (may_drop or not entry.used) and not _has_derived_weight(entry, model):
+                del self._frozen[key]
+            elif value is None or (entry.used and not may_drop and not is_used(value)):
+                raise _violation(f"{by} took the frozen weight '{entry.name}' out of the model")
+            elif (thorough or stored(value) is not entry.tensor) and _fingerprint(stored(value)) != entry.fingerprint:
+                raise _violation(f"{by} changed the frozen weight '{entry.name}'")
             else:
-                held.name, held.tensor, held.used = value.name or "", stored(value), is_used(value)
+                entry.name, entry.tensor, entry.used = value.name or "", stored(value), is_used(value)
 
     def hashes(self) -> dict[str, str]:
-        return {held.name: held.fingerprint[2] for held in self._held.values()}
+        return {entry.name: entry.fingerprint[2] for entry in self._frozen.values()}
 
     def warnings(self) -> list[str]:
         return [
@@ -113,15 +109,17 @@ class Freezer:
         ]
 
 
-def _lives_on(held: _Held, model: ir.Model) -> bool:
-    """Whether a pass has made another weight of it."""
+def _has_derived_weight(entry: _FrozenWeight, model: ir.Model) -> bool:
+    """Returns whether a pass has derived another weight from this one."""
     provenances = map(provenance_or_own, weights(model.graph))
-    return any(each.exported_as is None and held.sources and held.sources <= set(each.sources) for each in provenances)
+    return any(
+        each.exported_as is None and entry.sources and entry.sources <= set(each.sources) for each in provenances
+    )
 
 
 def _fingerprint(tensor: ir.TensorProtocol) -> tuple[ir.DataType, tuple[int, ...], str]:
     return tensor.dtype, dims(tensor), digest(tensor)
 
 
-def _broken(what: str) -> VerificationError:
+def _violation(what: str) -> VerificationError:
     return VerificationError(f"{what}. Nothing was written. Correct that pass, or narrow the patterns in 'frozen'.")

@@ -1,4 +1,4 @@
-"""A model's weights as a table, for the manifest and for `weights list`."""
+"""Lists a model's weights, for the manifest and for `weights list`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    nbytes: int  # 0 for a stand-in
+    nbytes: int  # 0 for an Identity copy of another weight
     provenance: Provenance
     readers: tuple[str, ...]
     stands_for: str | None = None
@@ -31,13 +31,9 @@ class Weight:
         return path_of(self.name)
 
     def matches(self, pattern: str) -> bool:
-        """Its name or path, or a source's or an alias's. Text with no wildcard may stand anywhere in one."""
-        names = {
-            self.name,
-            *self.provenance.sources,
-            *self.provenance.aliases,
-            self.provenance.exported_as or self.name,
-        }
+        """Matches the name or path of the weight, its sources or its aliases. Plain text matches as a substring."""
+        provenance = self.provenance
+        names = {self.name, *provenance.sources, *provenance.aliases, provenance.exported_as or self.name}
         return any(pattern in each or matches(each, pattern) for name in names for each in (name, path_of(name)))
 
     def origin(self) -> str:
@@ -46,8 +42,8 @@ class Weight:
         if not provenance.passes:
             exported = "named by the exporter" if is_made_up(self.name) else "as exported"
             return f"stored as {self.stands_for}" if self.stands_for else exported
-        turned = isinstance(provenance.form, tuple) and list(provenance.form) != sorted(provenance.form)
-        form = " transposed" if turned else f" {provenance.form}" if isinstance(provenance.form, str) else ""
+        transposed = isinstance(provenance.form, tuple) and list(provenance.form) != sorted(provenance.form)
+        form = " transposed" if transposed else f" {provenance.form}" if isinstance(provenance.form, str) else ""
         return f"{', '.join(provenance.sources) or 'made up'}{form}, by {', '.join(provenance.passes)}{aliases}"
 
     def summary(self) -> dict[str, Any]:
@@ -57,7 +53,7 @@ class Weight:
 
 
 def list_weights(model: ir.Model) -> list[Weight]:
-    """By path, in numeric order. No weight is read."""
+    """Returns the weights sorted by path, in numeric order, without reading their values."""
     return sorted(map(_weight, weights(model.graph)), key=lambda each: (in_numeric_order(each.name), each.name))
 
 

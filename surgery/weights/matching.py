@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors each weight of a model was made from. Numbers prove it, and names break ties."""
+"""Finds the checkpoint tensors that each weight was made from. Values prove a match, and names break ties."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from surgery.graph.provenance import Provenance, provenance_or_own
 from surgery.graph.weights import stored
 from surgery.storage.checkpoint import Checkpoint
 from surgery.weights.clues import (
-    closest,
+    closest_modules,
     filters_of,
     is_distinctive,
-    is_multiplied_from_the_right,
+    is_right_operand,
     layers_of,
     modules_of,
     owner_of,
@@ -27,14 +27,14 @@ from surgery.weights.naming import Pairing, pair_up
 from surgery.weights.recipes import Arranged, Folded, Norm, Recipe
 from surgery.weights.search import Finder, norms_in
 
-_FEW = 8  # integers; a shape that equals a checkpoint's tensor is no copy of it
+_MAX_SHAPE_SIZE = 8  # an integer tensor this small may be a shape, which equals a checkpoint tensor only by chance
 
 
 @dataclass(frozen=True)
 class Match:
-    recipes: Sequence[Recipe] = ()  # each gives the stored numbers, and nothing in the model prefers one
+    recipes: Sequence[Recipe] = ()  # each gives the stored values, and the model has no evidence for one over another
     named: bool = False  # the weight has its source's name
-    distinctive: bool = True  # its numbers are such that finding them proves something
+    distinctive: bool = True  # its values are unusual enough to prove a match
 
     @property
     def is_proved(self) -> bool:
@@ -42,14 +42,14 @@ class Match:
 
 
 def is_counter(name: str) -> bool:
-    """BatchNorm counts its batches, and no export reads that."""
+    """Returns whether this is a BatchNorm's batch counter, which no exported model uses."""
     return name.endswith("num_batches_tracked")
 
 
 def pair_weights(
     weights: Sequence[ir.Value], names: Collection[str], prefixes: tuple[str, str] | None = None
 ) -> tuple[dict[ir.Value, str], Pairing]:
-    """By the present names, those of the export or those that a checkpoint proved, whichever fit best."""
+    """Pairs weights with tensor names, by their current, exported or proved source names, whichever pairs the most."""
     namings: list[Callable[[Provenance], str | None]] = [lambda _: None, lambda each: each.exported_as, _proved_name]
     tried = []
     for naming in namings:
@@ -75,7 +75,7 @@ def match_weights(
     unwanted: Collection[str] = (), epsilons: Sequence[float] = (),
     progress: Callable[[int, int], None] = lambda _done, _total: None,
 ) -> dict[ir.Value, Match]:  # fmt: skip
-    """A folded layer's bias has no entry: its kernel's recipes hold it. `unwanted` tensors are a last resort."""
+    """Returns each weight's match. A folded bias is part of its kernel's. `unwanted` tensors are a last resort."""
     finder = Finder(checkpoint, (name for name in checkpoint.tensors if not is_counter(name)), epsilons)
     in_the_model, known = set(named.values()), set(weights)
     norms = [norm for norm in norms_in(checkpoint) if norm.variance not in in_the_model]
@@ -89,7 +89,7 @@ def match_weights(
         if tensor.dtype == ir.DataType.STRING or not tensor.size:
             continue
         array, name = read(tensor), named.get(value)
-        distinctive = is_distinctive(array) and (tensor.dtype in FLOATS or tensor.size > _FEW)
+        distinctive = is_distinctive(array) and (tensor.dtype in FLOATS or tensor.size > _MAX_SHAPE_SIZE)
         recipes = _narrowed(_candidates(value, array, finder, norms, known), value, name, unwanted)
         matches[value] = Match(recipes, any(recipe.sources[0] == name for recipe in recipes), distinctive)
         if recipes and all(isinstance(recipe, Folded) for recipe in recipes):
@@ -114,7 +114,7 @@ def _candidates(
 
 
 def _bias_of(layers: Sequence[ir.Node], channels: int, known: Collection[ir.Value]) -> Array | None:
-    """The one that these layers have. The dynamo exporter leaves out a bias of zeros."""
+    """Returns the bias that these layers share, or None. A missing one is zeros, which the dynamo exporter omits."""
     biases = [input_at(layer, 2) for layer in layers]
     if not all(bias is None or bias in known for bias in biases):
         return None
@@ -123,7 +123,7 @@ def _bias_of(layers: Sequence[ir.Node], channels: int, known: Collection[ir.Valu
 
 
 def _narrowed(recipes: list[Recipe], value: ir.Value, name: str | None, unwanted: Collection[str]) -> list[Recipe]:
-    """Each clue keeps the recipes that it speaks for, unless there are none."""
+    """Filters the recipes by name, module and layout in turn. A filter that would leave no recipe is skipped."""
 
     def kept(test: Callable[[Recipe], bool]) -> list[Recipe]:
         return list(filter(test, recipes)) or recipes
@@ -133,9 +133,9 @@ def _narrowed(recipes: list[Recipe], value: ir.Value, name: str | None, unwanted
     if len(recipes) < 2:
         return recipes
     scopes = modules_of(value)
-    owners = closest({owner_of(recipe.sources[0]) for recipe in recipes}, scopes)
+    owners = closest_modules({owner_of(recipe.sources[0]) for recipe in recipes}, scopes)
     recipes = kept(lambda recipe: owner_of(recipe.sources[0]) in owners)
-    norms = closest({recipe.shift.norm.module for recipe in recipes if isinstance(recipe, Folded)}, scopes)
+    norms = closest_modules({recipe.shift.norm.module for recipe in recipes if isinstance(recipe, Folded)}, scopes)
     recipes = kept(lambda recipe: isinstance(recipe, Folded) and recipe.shift.norm.module in norms)
-    keeps_its_order = name is not None and not is_multiplied_from_the_right(value)
+    keeps_its_order = name is not None and not is_right_operand(value)
     return kept(lambda recipe: keeps_its_order and not (isinstance(recipe, Arranged) and recipe.is_transposed))

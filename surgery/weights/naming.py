@@ -1,4 +1,4 @@
-"""Pairing two sets of tensor names that differ by wrappers' prefixes and by separators."""
+"""Pairs two sets of tensor names that differ in their wrapper prefixes and separators."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from surgery.graph.names import matches
 from surgery.graph.weights import is_made_up, path_of
 
 _WRAPPERS = re.compile(r"(^|(?<=[./]))(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)[./]")
-_MOST_PREFIXES = 12
+_MAX_PREFIXES = 12
 
 
 @dataclass(frozen=True)
 class Rules:
-    """A name in `exact` takes its new one. Any other loses its prefixes, then goes through each expression."""
+    """Renaming rules. A name in `exact` is mapped directly. Any other loses its `prefixes`, then `regex` is applied."""
 
     prefixes: Sequence[str] = ()
     exact: Mapping[str, str] = field(default_factory=dict)
@@ -43,12 +43,12 @@ class Rules:
 
 
 def unwrapped(name: str) -> str:
-    """Without what DataParallel, torch.compile and their like put in."""
+    """Returns the name without the parts that DataParallel, torch.compile and similar wrappers insert."""
     return _WRAPPERS.sub("", name)
 
 
-def squashed(name: str) -> str:
-    """The same for every way to write the separators."""
+def normalized(name: str) -> str:
+    """Returns the name without wrappers and with uniform separators, for comparing names."""
     return re.sub(r"[./_]+", "_", unwrapped(name).removesuffix(":0")).strip("_")
 
 
@@ -57,7 +57,7 @@ def covers(pattern: str, name: str) -> bool:
 
 
 def in_numeric_order(name: str) -> list[list[tuple[int, str]]]:
-    """A sorting key that puts block 2 before block 10."""
+    """Returns a sort key that puts block 2 before block 10."""
     return [
         [
             (len(run.lstrip("0")), run.lstrip("0")) if run.isdigit() else (2**31, run)
@@ -69,23 +69,22 @@ def in_numeric_order(name: str) -> list[list[tuple[int, str]]]:
 
 @dataclass(frozen=True)
 class Pairing:
-    pairs: dict[str, str]  # the right name for each left name that has one
-    prefixes: tuple[str, str] = ("", "")  # what each side has in front of them
+    pairs: dict[str, str]  # maps a name in `left` to its partner in `right`
+    prefixes: tuple[str, str] = ("", "")  # the prefixes that were ignored in `left` and in `right`
 
 
 def pair_up(left: Collection[str], right: Collection[str], prefixes: tuple[str, str] | None = None) -> Pairing:
-    """Under these prefixes, or else the pair that matches the most. Refuses if two are as good and disagree."""
-    sides = []
+    """Pairs names after removing `prefixes`, by default those that pair the most. A tie that disagrees is an error."""
+    by_prefix = []
     for index, names in enumerate([name for name in each if not is_made_up(name)] for each in (left, right)):
-        sides.append(
-            {each: _by_rest(names, each) for each in (_prefixes(names) if prefixes is None else [prefixes[index]])}
-        )
+        candidates = _prefixes(names) if prefixes is None else [prefixes[index]]
+        by_prefix.append({each: _by_suffix(names, each) for each in candidates})
     same, found = [name for name in left if name in right], []
-    for (ours, mine), (theirs, yours) in itertools.product(*(side.items() for side in sides)):
+    for (ours, mine), (theirs, yours) in itertools.product(*(each.items() for each in by_prefix)):
         pairs = {mine[rest]: yours[rest] for rest in mine if rest in yours}
         if ours and theirs and prefixes is None:
-            # head.0.weight is not aux.0.weight behind another wrapper, nor is conv.weight fc.weight.
-            wraps = 2 * len(mine) > len(sides[0][""])
+            # Both prefixes must be real wrappers: head.0.weight is not aux.0.weight, and conv.weight is not fc.weight.
+            wraps = 2 * len(mine) > len(by_prefix[0][""])
             if not (wraps and any(_has_a_module(unwrapped(name).removeprefix(ours)) for name in pairs)):
                 continue
         taken = set(pairs.values())
@@ -95,7 +94,7 @@ def pair_up(left: Collection[str], right: Collection[str], prefixes: tuple[str, 
     if rival is not None and any(best.prefixes):
         side = int(best.prefixes[1] != rival.prefixes[1])
         raise SurgeryError(
-            f"The names match equally well behind '{best.prefixes[side]}' and behind '{rival.prefixes[side]}'. "
+            f"The names match equally well under the prefixes '{best.prefixes[side]}' and '{rival.prefixes[side]}'. "
             "Choose the checkpoint's weights with 'key' (--key), or ignore the others."
         )
     return best
@@ -110,13 +109,13 @@ def _prefixes(names: Iterable[str]) -> list[str]:
     for name in map(unwrapped, names):
         separators = re.finditer(r"[./]" if re.search("[./]", name) else "_", name)
         counts.update(name[: each.end()] for each in separators)
-    return ["", *(prefix for prefix, _ in counts.most_common(_MOST_PREFIXES))]
+    return ["", *(prefix for prefix, _ in counts.most_common(_MAX_PREFIXES))]
 
 
-def _by_rest(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """Each name by what follows the prefix, unless another has the same."""
+def _by_suffix(names: Iterable[str], prefix: str) -> dict[str, str]:
+    """Indexes the names by what follows the prefix. Names that would share a key are left out."""
     owners = defaultdict(list)
     for name in names:
         if (plain := unwrapped(name)).startswith(prefix):
-            owners[squashed(plain.removeprefix(prefix))].append(name)
+            owners[normalized(plain.removeprefix(prefix))].append(name)
     return {rest: found[0] for rest, found in owners.items() if len(found) == 1}

@@ -1,4 +1,4 @@
-"""The ways in which exporters make a stored weight from a checkpoint's tensors."""
+"""Recipes: the ways in which an exporter computes a stored weight from a checkpoint's tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from surgery.graph.weights import Filters
 Read = Callable[[str], Array]
 Shape = tuple[int, ...]
 
-# By type: the spacing of its numbers at 1, and the size below which it or a converter loses them.
+# For each type: its machine epsilon, and the magnitude below which the type or a converter loses a value.
 _ROUNDING = {
     ir.DataType.DOUBLE: (2.0**-52, 1e-300),
     ir.DataType.FLOAT: (2.0**-23, 2e-38),
@@ -25,7 +25,7 @@ _ROUNDING = {
 
 
 def is_near(found: Array, wanted: Array, dtype: ir.DataType, ulps: float = 1, scale: Array | None = None) -> Array:
-    """For each number, whether rounding to this type explains the difference. `scale` is that of a sum's terms."""
+    """Returns where rounding to `dtype` explains the difference. For a sum, `scale` is the magnitude of its terms."""
     if dtype not in _ROUNDING:
         return np.asarray(found == wanted)
     spacing, least = _ROUNDING[dtype]
@@ -38,14 +38,14 @@ def is_near(found: Array, wanted: Array, dtype: ir.DataType, ulps: float = 1, sc
 
 
 def folding_ulps(dtype: ir.DataType) -> float:
-    """A fold rounds about six times, each by half a spacing at most. An epsilon is stored in FP32 whatever the type."""
+    """Returns a fold's tolerance. It rounds about six times by up to half an ULP, and its epsilon is always FP32."""
     return {ir.DataType.FLOAT: 8, ir.DataType.DOUBLE: 2**29}.get(dtype, 4)
 
 
 class Recipe:
     @property
     def sources(self) -> tuple[str, ...]:
-        """The first is the tensor that the weight stands for."""
+        """Returns the checkpoint tensors that it reads. The first is the one that the weight corresponds to."""
         raise NotImplementedError
 
     @property
@@ -53,18 +53,18 @@ class Recipe:
         return "folded"
 
     def compute(self, read: Read) -> Array:
-        """The numbers in their stored order, in any shape."""
+        """Returns the weight's values in their stored order, in any shape."""
         raise NotImplementedError
 
     def terms(self, read: Read) -> Array | None:
-        """If they are sums, the size of their terms, which rounding goes by."""
+        """Returns the magnitude of the terms if the values are sums, because that determines their rounding error."""
         return None
 
     def describe(self) -> str:
         return " and ".join(map(repr, self.sources))
 
     def gives(self, stored: Array, dtype: ir.DataType, read: Read, ulps: float | None = None) -> bool:
-        """Whether it makes these numbers from a checkpoint, within rounding."""
+        """Returns whether the recipe reproduces the stored values from a checkpoint, within rounding."""
         ulps = ulps or (folding_ulps(dtype) if self.form == "folded" else 1)
         made, terms = self.compute(read).ravel(), self.terms(read)
         return made.size == stored.size and bool(is_near(stored.ravel(), made, dtype, ulps, terms).all())
@@ -98,10 +98,10 @@ class Arranged(Recipe):
 
 @dataclass(frozen=True)
 class Pieced(Recipe):
-    """Runs of numbers from some tensors: attention's split projections, and a recurrent layer's reordered gates."""
+    """Slices of tensors, concatenated: attention's split projections, or a recurrent layer's reordered gates."""
 
-    pieces: tuple[tuple[str, int, int], ...]  # a tensor, and where the run starts and stops in it
-    columns: int = 0  # if the matrix is stored transposed, how many it had before that
+    pieces: tuple[tuple[str, int, int], ...]  # each is a tensor's name, and a start and stop in its flat values
+    columns: int = 0  # if the matrix is stored transposed, its number of columns before transposing
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -130,10 +130,6 @@ class Norm:
     shift: str | None
     epsilon: float = 0.0
 
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.scale, self.shift, self.mean, self.variance)))
-
     def gain(self, read: Read) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(vector(read, self.scale, 1) / np.sqrt(vector(read, self.variance, 1) + self.epsilon))
@@ -148,7 +144,7 @@ def vector(read: Read, name: str | None, default: float) -> Array:
 
 @dataclass(frozen=True)
 class Gain(Recipe):
-    """What a BatchNorm multiplies by."""
+    """The factor that a BatchNorm multiplies by."""
 
     norm: Norm
 
@@ -165,7 +161,7 @@ class Gain(Recipe):
 
 @dataclass(frozen=True)
 class Shift(Recipe):
-    """What a BatchNorm adds, with the bias of the layer before it, if that has one."""
+    """The term that a BatchNorm adds, including the bias of the layer before it, if there is one."""
 
     norm: Norm
     bias: str | None = None
@@ -216,5 +212,5 @@ def choices(recipes: Sequence[Recipe]) -> str:
 
 
 def all_sources(recipe: Recipe) -> tuple[str, ...]:
-    """With those of the bias that goes with it."""
+    """Returns the recipe's sources, including those of a folded layer's bias."""
     return tuple(dict.fromkeys((*recipe.sources, *(recipe.shift.sources if isinstance(recipe, Folded) else ()))))

@@ -1,4 +1,4 @@
-"""What a model says of its own weights, in its graph's metadata, so that it cannot be parted from that."""
+"""Stores weight provenance in the graph's metadata, so that it always travels with the model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class _Record(BaseModel):
 
 
 def read_record(model: ir.Model) -> tuple[str, ...]:
-    """Mark every weight with its lineage. Returns the passes that the model has been through."""
+    """Annotates every weight with its provenance. Returns the passes that the model has been through."""
     record = _parse(model)
     for value in weights(model.graph):
         entry = record.weights.get(value.name or "")
@@ -58,7 +58,7 @@ def _parse(model: ir.Model) -> _Record:
         return _Record.model_validate_json(model.graph.metadata_props[KEY])
     except ValidationError as problem:
         if any(error["loc"] == ("version",) and error["type"] == "literal_error" for error in problem.errors()):
-            raise SurgeryError("A later release of dla-surgery wrote this model. Upgrade it.") from None
+            raise SurgeryError("A later release of dla-surgery wrote this model. Upgrade dla-surgery.") from None
         raise SurgeryError(
             f"The model's metadata '{KEY}', which says what was done to its weights, is damaged. "
             "Start again from the exported model."
@@ -66,7 +66,7 @@ def _parse(model: ir.Model) -> _Record:
 
 
 def write_record(model: ir.Model, passes: Sequence[str]) -> None:
-    """It holds no path and no hash, so the same input gives the same bytes. A weight as exported has no entry."""
+    """Stores the provenance of the changed weights. It holds no path or hash, so equal inputs give equal bytes."""
     if not passes:
         return
     entries = {}
@@ -79,10 +79,7 @@ def write_record(model: ir.Model, passes: Sequence[str]) -> None:
 
 
 def summary(provenance: Provenance) -> dict[str, Any]:
-    further = {
-        "exported_as": provenance.exported_as,
-        "form": provenance.form,
-        "aliases": list(provenance.aliases) or None,
-    }
-    given = {key: item for key, item in further.items() if item is not None}
+    aliases = list(provenance.aliases) or None
+    optional = {"exported_as": provenance.exported_as, "form": provenance.form, "aliases": aliases}
+    given = {key: item for key, item in optional.items() if item is not None}
     return {"sources": list(provenance.sources), "passes": list(provenance.passes)} | given

@@ -1,4 +1,4 @@
-"""Finding every recipe that makes a stored weight from a checkpoint, by the numbers alone."""
+"""Searches a checkpoint, by value alone, for every recipe that reproduces a stored weight."""
 
 from __future__ import annotations
 
@@ -18,24 +18,13 @@ from surgery.graph.constants import Array
 from surgery.graph.weights import Filters
 from surgery.storage.checkpoint import Checkpoint
 from surgery.weights.clues import is_distinctive
-from surgery.weights.recipes import (
-    Arranged,
-    Folded,
-    Gain,
-    Norm,
-    Pieced,
-    Recipe,
-    Shift,
-    folding_ulps,
-    is_near,
-    vector,
-)
+from surgery.weights.recipes import Arranged, Folded, Gain, Norm, Pieced, Recipe, Shift, folding_ulps, is_near, vector
 
 T = TypeVar("T")
-USUAL_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5)
-_MOST_PARTS, _MOST_PIECES = 4, 16  # an LSTM has four gates, and its bias joins four such tensors
-_MOST_AXES, _PROBES = 4, 24
-# By framework, what follows a BatchNorm's name: mean, variance, scale and shift.
+_USUAL_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 2e-5)
+_MAX_PARTS, _MAX_PIECES = 4, 16  # an LSTM has four gates, and its bias joins four such tensors
+_MAX_AXES, _PROBES = 4, 24
+# Each framework's suffixes for a BatchNorm's mean, variance, scale and shift.
 _NORMS = (
     ("running_mean", "running_var", "weight", "bias"),
     ("moving_mean", "moving_variance", "gamma", "beta"),
@@ -64,12 +53,12 @@ def bias_beside(kernel: str, checkpoint: Checkpoint, channels: int) -> str | Non
 
 
 def _where(items: Sequence[T], rows: Array) -> list[T]:
-    """Those whose rows are true throughout."""
+    """Returns the items whose row is all true."""
     return [items[index] for index in np.flatnonzero(rows.all(axis=1)).tolist()]
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Slice:
     name: str
     start: int
     stop: int
@@ -77,65 +66,65 @@ class _Run:
 
 
 class Finder:
-    """No transposition moves a tensor's first and last numbers, so those pick the few that are worth reading."""
+    """Finds recipes. It indexes tensors by their first and last values, which no transpose moves, so few are read."""
 
     def __init__(self, checkpoint: Checkpoint, names: Iterable[str], epsilons: Sequence[float] = ()) -> None:
-        self.checkpoint, self._given = checkpoint, tuple(epsilons)
+        self.checkpoint, self._epsilons = checkpoint, tuple(epsilons)
         self.read = functools.lru_cache(maxsize=8)(checkpoint.read)
-        self._kept = functools.cache(checkpoint.read)  # what a fold is searched among is read over and over
-        self._gain = functools.cache(lambda norm: norm.gain(self._kept))
-        self._runs: dict[int, list[_Run]] = defaultdict(list)
+        self._read_cached = functools.cache(checkpoint.read)  # the search for folds reads the same tensors many times
+        self._gain = functools.cache(lambda norm: norm.gain(self._read_cached))
+        self._slices: dict[int, list[_Slice]] = defaultdict(list)
         ends: dict[int, list[tuple[float, float]]] = defaultdict(list)
-        self._wholes: dict[str, tuple[int, float, float]] = {}  # each tensor's size and ends
+        self._wholes: dict[str, tuple[int, float, float]] = {}  # each tensor's size, first value and last value
         for name in names:
             flat = checkpoint.read(name).ravel()
-            for parts in (parts for parts in range(1, _MOST_PARTS + 1) if flat.size and not flat.size % parts):
+            for parts in (parts for parts in range(1, _MAX_PARTS + 1) if flat.size and not flat.size % parts):
                 size = flat.size // parts
                 for start in range(0, flat.size, size):
-                    self._runs[size].append(_Run(name, start, start + size, parts == 1))
+                    self._slices[size].append(_Slice(name, start, start + size, parts == 1))
                     ends[size].append((float(flat[start]), float(flat[start + size - 1])))
                 self._wholes[name] = flat.size, float(flat[0]), float(flat[-1])
         self._ends = {size: np.array(pairs) for size, pairs in ends.items()}
 
-    def _runs_like(self, array: Array, dtype: ir.DataType) -> list[_Run]:
+    def _slices_like(self, array: Array, dtype: ir.DataType) -> list[_Slice]:
         if array.size not in self._ends:
             return []
         ends = np.array([float(array.flat[0]), float(array.flat[-1])])
-        return _where(self._runs[array.size], is_near(ends, self._ends[array.size], dtype))
+        return _where(self._slices[array.size], is_near(ends, self._ends[array.size], dtype))
 
     def _arrangements(self, name: str, shape: Sequence[int]) -> list[Arranged]:
-        """As it is, and in each other order of its axes that gives this shape. Axes of one make no difference."""
+        """Returns the identity order and every other axis order that gives this shape. Axes of size 1 are ignored."""
         own, wanted = self.checkpoint.shape(name), [size for size in shape if size != 1]
         long, short = ([axis for axis, size in enumerate(own) if (size != 1) == kind] for kind in (True, False))
-        orders = itertools.islice(itertools.permutations(long), 1, None) if len(long) <= _MOST_AXES else ()
-        turned = [(*order, *short) for order in orders if [own[axis] for axis in order] == wanted]
-        return [Arranged(name, order) for order in (tuple(range(len(own))), *turned)]
+        orders = itertools.islice(itertools.permutations(long), 1, None) if len(long) <= _MAX_AXES else ()
+        transposed = [(*order, *short) for order in orders if [own[axis] for axis in order] == wanted]
+        return [Arranged(name, order) for order in (tuple(range(len(own))), *transposed)]
 
     def arranged(self, array: Array, dtype: ir.DataType) -> list[Recipe]:
         found: list[Recipe] = []
-        for name in (run.name for run in self._runs_like(array, dtype) if run.whole):
+        for name in (part.name for part in self._slices_like(array, dtype) if part.whole):
             for recipe in self._arrangements(name, array.shape):
                 if recipe.gives(array, dtype, self.read):
                     found.append(recipe)
-                    if array.ndim > 2:  # no exporter that keeps a kernel's numbers in order has also turned it
+                    if array.ndim > 2:  # for a kernel, the first axis order that matches is enough
                         break
         return found
 
     def pieced(self, array: Array, dtype: ir.DataType) -> list[Recipe]:
         views = [(array.ravel(), 0), *([(array.T.ravel(), len(array))] if array.ndim == 2 else [])]
-        for pieces, (flat, columns) in itertools.product(range(1, _MOST_PIECES + 1), views):
+        for pieces, (flat, columns) in itertools.product(range(1, _MAX_PIECES + 1), views):
             if flat.size % pieces == 0 and flat.size > pieces:
                 blocks = (self._places(block, dtype, alone=pieces == 1) for block in np.split(flat, pieces))
                 if len(places := list(itertools.takewhile(bool, blocks))) == pieces:
-                    choices = range(max(map(len, places)))  # every place of every piece is in some recipe
+                    choices = range(max(map(len, places)))  # every candidate for every piece is in some recipe
                     return [Pieced(tuple(each[i % len(each)] for each in places), columns) for i in choices]
         return []
 
     def _places(self, block: Array, dtype: ir.DataType, *, alone: bool) -> list[tuple[str, int, int]]:
         if not is_distinctive(block):
             return []
-        places = {(run.name, run.start, run.stop): None for run in self._runs_like(block, dtype)}
-        if alone:  # the first or last rows of a table of positions
+        places = {(part.name, part.start, part.stop): None for part in self._slices_like(block, dtype)}
+        if alone:  # it may be the first or last rows of a position embedding
             for name, (size, *ends) in self._wholes.items():
                 if size > block.size:
                     first, last = is_near(block[[0, -1]], np.array(ends), dtype)
@@ -146,9 +135,9 @@ class Finder:
     def folded(
         self, array: Array, dtype: ir.DataType, filters: Filters, bias: Array, norms: Sequence[Norm], *, is_raw: bool
     ) -> list[Recipe]:
-        """Those that give the layer's bias too. An epsilon that is not a usual one is worked out.
+        """Returns the BatchNorm folds that reproduce both the weight and the bias. An unusual epsilon is solved for.
 
-        If the weight `is_raw` by its numbers, it may yet hold a BatchNorm that changes none, as a fresh one in FP16.
+        A weight that equals a tensor (`is_raw`) may still hide a fold, such as that of an untrained BatchNorm in FP16.
         """
         norms = self._of_size(norms, filters.count)
         usual = self._with_usual_epsilons(norms)
@@ -159,10 +148,10 @@ class Finder:
         at = np.unravel_index(np.linspace(0, array.size - 1, _PROBES).astype(int), array.shape)
         channels = np.broadcast_to(filters.spread(np.arange(filters.count)), array.shape)[at]
         kernels = [
-            (each, each.compute(self._kept).reshape(array.shape)[at].astype(np.float64))
-            for run in self._runs[array.size]
-            if run.whole
-            for each in self._arrangements(run.name, array.shape)
+            (each, each.compute(self._read_cached).reshape(array.shape)[at].astype(np.float64))
+            for part in self._slices[array.size]
+            if part.whole
+            for each in self._arrangements(part.name, array.shape)
         ]
 
         def proved(kernel: Arranged, probes: Array, tried: Sequence[Norm]) -> Iterator[Recipe]:
@@ -170,35 +159,35 @@ class Finder:
             for norm in _where(tried, is_near(array[at], probes * gains, dtype, folding_ulps(dtype))):
                 shift = Shift(norm, bias_beside(kernel.source, self.checkpoint, filters.count))
                 recipe = Folded(kernel, filters, shift)
-                if shift.gives(bias, dtype, self._kept) and recipe.gives(array, dtype, self._kept):
+                if shift.gives(bias, dtype, self._read_cached) and recipe.gives(array, dtype, self._read_cached):
                     yield recipe
 
         found = [recipe for kernel, probes in kernels for recipe in proved(kernel, probes, usual)]
         for (kernel, probes), norm in itertools.product(kernels, norms) if not (is_raw or found) else ():
             with np.errstate(all="ignore"):
-                tried = self._solved(norm, array[at].astype(np.float64) / probes, channels)
+                tried = self._with_solved_epsilons(norm, array[at].astype(np.float64) / probes, channels)
             found += itertools.islice(proved(kernel, probes, tried), 1)
         return found
 
     def affine(self, array: Array, dtype: ir.DataType, norms: Sequence[Norm]) -> list[Recipe]:
-        """A BatchNorm that was written as a product and a sum."""
+        """Returns the recipes for a BatchNorm that was exported as a Mul and an Add."""
         tried = self._with_usual_epsilons(self._of_size(norms, array.size))
         recipes = (kind(norm) for norm in tried for kind in (Gain, Shift))
-        return [recipe for recipe in recipes if recipe.gives(array, dtype, self._kept)]
+        return [recipe for recipe in recipes if recipe.gives(array, dtype, self._read_cached)]
 
     def _of_size(self, norms: Sequence[Norm], channels: int) -> list[Norm]:
         return [norm for norm in norms if self.checkpoint.shape(norm.variance) == (channels,)]
 
     def _with_usual_epsilons(self, norms: Sequence[Norm]) -> list[Norm]:
-        return [replace(norm, epsilon=epsilon) for epsilon in self._given or USUAL_EPSILONS for norm in norms]
+        return [replace(norm, epsilon=epsilon) for epsilon in self._epsilons or _USUAL_EPSILONS for norm in norms]
 
-    def _solved(self, norm: Norm, gains: Array, channels: Array) -> list[Norm]:
-        """With the epsilon that these gains ask for, to ever more digits. The least variance tells it best."""
-        variances = vector(self._kept, norm.variance, 1)
-        scales = np.broadcast_to(vector(self._kept, norm.scale, 1), variances.shape)
+    def _with_solved_epsilons(self, norm: Norm, gains: Array, channels: Array) -> list[Norm]:
+        """Solves for epsilon at the smallest variance, where it matters most. Returns a norm per rounding of it."""
+        variances = vector(self._read_cached, norm.variance, 1)
+        scales = np.broadcast_to(vector(self._read_cached, norm.scale, 1), variances.shape)
         wanted = (scales[channels] / gains) ** 2 - variances[channels]
         usable = np.flatnonzero(np.isfinite(wanted))
-        if self._given or not usable.size:
+        if self._epsilons or not usable.size:
             return []
         epsilon = max(float(wanted[usable[variances[channels][usable].argmin()]]), 0)
         guesses = dict.fromkeys((0.0, *(float(f"{epsilon:.{digits}g}") for digits in range(1, 5))))

@@ -48,7 +48,7 @@ def test_bf16_safetensors(tmp_path):
 
 
 @pytest.mark.parametrize("write", [save_file, write_npz])
-def test_a_file_cut_anywhere_is_refused(tmp_path, write):
+def test_a_file_cut_anywhere_is_rejected(tmp_path, write):
     write(TENSORS, path := tmp_path / "w")
     whole = path.read_bytes()
     for size in range(0, len(whole), 13):
@@ -107,14 +107,14 @@ def test_no_module_that_a_pickle_names_is_imported(folder, monkeypatch):
     assert not Path("ran").exists()
 
 
-def test_an_npz_of_pickled_objects_is_refused(folder):
+def test_an_npz_of_pickled_objects_is_rejected(folder):
     np.savez("w.npz", w=np.array([Call(os.mkdir, ("ran",))], object))
     with pytest.raises(SurgeryError, match="not a file of plain arrays"):
         contents("w.npz")
     assert not Path("ran").exists()
 
 
-def test_a_dictionary_that_holds_itself_or_doubles_without_end_is_refused(folder):
+def test_a_dictionary_that_holds_itself_or_doubles_without_end_is_rejected(folder):
     looped, doubled = {}, []
     looped["again"] = looped
     for _ in range(60):

@@ -87,15 +87,15 @@ def test_a_limit_spreads_over_the_folder_and_the_last_batch_is_filled(folder):
 @pytest.mark.parametrize(
     ("inputs", "keys", "reason"),
     [
-        (takes(1, 3, 4, 4), {}, "nothing says what numbers"),
-        (takes(1, 3, "H", "W"), {"preset": "unit"}, "leaves the images' size open"),
+        (takes(1, 3, 4, 4), {}, "no preprocessing is declared"),
+        (takes(1, 3, "H", "W"), {"preset": "unit"}, "the image size is unknown"),
         (takes(1, 3, 4, 3), {"preset": "unit"}, "Give 'data' a layout"),
         (takes(1, 10), {"preset": "unit"}, "not an image"),
-        (takes(1, 3, 4, 4), {"preset": "unit", "size": 8}, "makes images of 1x3x8x8"),
+        (takes(1, 3, 4, 4), {"preset": "unit", "size": 8}, "produces 1x3x8x8"),
         (takes(1, 1, 4, 4), {"preset": "imagenet"}, "one number for each"),
         (takes(1, 3, 4, 4), {"preset": "unit", "resize": 2}, "too small to crop"),
         (takes(1, 3, 4, 4, dtype=ir.DataType.UINT8), {"preset": "unit"}, "Use the raw preset"),
-        (takes(1, 3, 4, 4) * 2, {"preset": "unit"}, "Images fill one input"),
+        (takes(1, 3, 4, 4) * 2, {"preset": "unit"}, "Images feed one input"),
     ],
 )
 def test_images_that_do_not_fit_the_model(red, inputs, keys, reason):
@@ -208,7 +208,7 @@ def test_linked_folders_and_other_suffixes_are_read_once_each(folder):
         Path(link).symlink_to(folder / target)
     assert sorted(x.max() for x in read("photos", takes(1, 1, 2, 2), preset="raw")) == [0, 1, 2]
     Path("photos/unmounted").symlink_to(folder / "nowhere")
-    with pytest.raises(SurgeryError, match="unmounted in the data leads to nothing"):
+    with pytest.raises(SurgeryError, match="unmounted in the data folder is broken"):
         Dataset("photos")
 
 
@@ -219,14 +219,14 @@ def test_files_of_another_kind_are_named(folder):
     assert Dataset("mixed").notice is None
     for name in ("b.png", "c.png", "d.heic"):
         Path("mixed", name).touch()
-    assert "Left out, as files of another kind: 2 .png, 1 .heic" in Dataset("mixed").notice
+    assert "Files of another kind are skipped: 2 .png, 1 .heic" in Dataset("mixed").notice
 
 
-def test_arrays_that_were_appended_to_one_file_are_refused(folder):
+def test_arrays_that_were_appended_to_one_file_are_rejected(folder):
     with open("x.npy", "wb") as file:
         np.save(file, noise(1, 3))
         np.save(file, noise(1, 3))
-    with pytest.raises(SurgeryError, match="more follows its first array"):
+    with pytest.raises(SurgeryError, match="data follows its first array"):
         read("x.npy", takes(1, 3))
 
 
@@ -252,14 +252,14 @@ def deep_tiff():
     ],
     ids=["png", "tiff", "ppm", "plain ppm"],
 )
-def test_a_colour_image_of_16_bits_is_refused(folder, name, content):
+def test_a_colour_image_of_16_bits_is_rejected(folder, name, content):
     Path(name).write_bytes(content)
     with pytest.raises(SurgeryError, match="more than 8 bits"):
         read(name, takes(1, 3, 2, 2), preset="unit")
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.png"])
-def test_an_image_of_several_frames_is_refused(folder, name):
+def test_an_image_of_several_frames_is_rejected(folder, name):
     first, second = (Image.new("RGB", (2, 2), colour) for colour in (RED, "blue"))
     first.save(name)
     assert len(read(name, takes(1, 3, 2, 2), preset="unit")) == 1

@@ -110,7 +110,7 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(path, layout, files)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_the_system_refusing_a_write_part_way(path, layout, files):
+def test_the_system_rejecting_a_write_part_way(path, layout, files):
     def save_with_no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
         with pytest.raises(SurgeryError, match="free space"):

@@ -95,13 +95,13 @@ def test_a_damaged_sidecar_is_noticed_at_once(path, data, damage, reason):
         ({"offset": "start"}, "not a valid ONNX model"),
     ],
 )
-def test_a_bad_reference_is_refused(path, data, entries, reason):
+def test_a_bad_reference_is_rejected(path, data, entries, reason):
     point_at(path, **entries)
     with pytest.raises(SurgeryError, match=reason):
         load_onnx_model(path)
 
 
-def test_a_truncated_inline_tensor_is_refused(path):
+def test_a_truncated_inline_tensor_is_rejected(path):
     model = version(1)
     model.graph.initializer[0].raw_data = bytes(8)
     path.write_bytes(model.SerializeToString())

@@ -57,7 +57,12 @@ def test_samples_that_do_not_fit(tmp_path, arrays, reason):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("absent", "does not exist"), ("empty", "holds no"), ("a.txt", "is not an"), ("a.npz", "Cannot read")],
+    [
+        ("absent", "does not exist"),
+        ("empty", "holds no"),
+        ("a.txt", "is not a supported sample file"),
+        ("a.npz", "Cannot read"),
+    ],
 )
 def test_paths_that_hold_no_samples(tmp_path, name, reason):
     (tmp_path / "empty").mkdir()

@@ -157,7 +157,7 @@ def test_a_private_model_stays_private(path):
         ("other.data", "holds the weights of other.onnx"),
     ],
 )
-def test_an_unsafe_sidecar_is_refused_before_anything_is_touched(tmp_path, files, name, reason):
+def test_an_unsafe_sidecar_is_rejected_before_anything_is_touched(tmp_path, files, name, reason):
     out = tmp_path / "out"
     save_onnx_model(version(1), out / "net.onnx")
     save_onnx_model(version(3), out / "other.onnx", True, "other.data")
@@ -177,13 +177,13 @@ def test_an_unsafe_sidecar_is_refused_before_anything_is_touched(tmp_path, files
 @pytest.mark.parametrize(
     ("name", "reason"), [(".", "a folder"), ("new/", "a folder"), ("net.onnx/net.onnx", "not a folder")]
 )
-def test_a_path_that_cannot_be_a_file_is_refused(path, name, reason):
+def test_a_path_that_cannot_be_a_file_is_rejected(path, name, reason):
     path.touch()
     with pytest.raises(SurgeryError, match=reason):
         save_onnx_model(version(1), f"{path.parent}/{name}")
 
 
-def test_unloaded_external_tensors_are_refused(path, layout, files):
+def test_unloaded_external_tensors_are_rejected(path, layout, files):
     save_onnx_model(version(1), path, True)
     before = files()
     with pytest.raises(SurgeryError, match="was not loaded"):

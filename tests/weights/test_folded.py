@@ -16,7 +16,7 @@ OLD, NEW = state(1), state(2)
 FOLDED = ["torchscript", "dynamo"]
 
 
-def test_raw_tensors_written_by_name_corrupt_a_folded_model_and_that_is_refused(surgery, files):
+def test_raw_tensors_written_by_name_corrupt_a_folded_model_and_that_is_rejected(surgery, files):
     model, wanted = export(OLD, "dynamo"), export(NEW, "plain")
     onnx.save(model, "net.onnx")
     for tensor in model.graph.initializer:
@@ -62,7 +62,7 @@ def test_the_base_itself_changes_no_byte(form):
 def test_a_loaded_model_loads_again_from_its_last_checkpoint_only(form):
     once = load(export(OLD, form), NEW, OLD)
     assert error(load(once, state(3), NEW), export(state(3))) < 1e-5
-    with pytest.raises(SurgeryError, match="very checkpoint"):
+    with pytest.raises(SurgeryError, match="exactly the checkpoint"):
         load(once, state(3), OLD)
     with pytest.raises(SurgeryError, match="--base"):
         load(once, state(3))
@@ -70,7 +70,7 @@ def test_a_loaded_model_loads_again_from_its_last_checkpoint_only(form):
 
 @pytest.mark.parametrize("form", [*FOLDED, "plain"])
 @pytest.mark.parametrize("name", [name for name in OLD if "num_batches" not in name])
-def test_a_base_that_is_off_in_one_number_is_refused(form, name):
+def test_a_base_that_is_off_in_one_number_is_rejected(form, name):
     base = OLD | {name: OLD[name].copy()}
     base[name].flat[2] *= 1.001
     with pytest.raises(SurgeryError, match="no derivation"):
@@ -89,7 +89,7 @@ def test_a_batchnorm_is_found_by_its_numbers_and_not_its_name():
 def test_batchnorms_that_the_base_cannot_tell_apart_are_not_guessed():
     base = OLD | fresh_norm("bn1", 4) | fresh_norm("bn2", 4)
     model = export(base, "torchscript")
-    with pytest.raises(SurgeryError, match=r"cannot tell.*\n.*'bn1'.* or .*'bn2'"):
+    with pytest.raises(SurgeryError, match=r"several possible sources.*\n.*'bn1'.* or .*'bn2'"):
         load(model, NEW, base)
     still_fresh = NEW | fresh_norm("bn1", 4) | fresh_norm("bn2", 4)
     assert error(load(model, still_fresh, base), export(still_fresh)) < 1e-5
@@ -108,7 +108,7 @@ def test_in_fp16_a_fresh_batchnorm_hides_in_weights_that_look_raw():
     base = OLD | fresh_norm("bn2", 4)
     model = export(base, "dynamo", dtype=np.float16)
     np.testing.assert_array_equal(weights(model)["conv2.weight"], OLD["conv2.weight"].astype(np.float16))
-    with pytest.raises(SurgeryError, match="cannot tell"):
+    with pytest.raises(SurgeryError, match="several possible sources"):
         load(model, NEW, base)
 
 
@@ -134,7 +134,7 @@ def test_an_ignored_batchnorm_is_folded_in_as_it_was():
         ({"bn1.running_var": -OLD["bn1.running_var"]}, "not finite in float32"),
         (
             {"conv2.weight": noise(4, 4, 1, 1)},
-            r"changed their shapes.*\n.*conv2.weight \[4, 4, 3, 3\] against \[4, 4, 1, 1\]",
+            r"changed shape.*\n.*conv2.weight \[4, 4, 3, 3\] against \[4, 4, 1, 1\]",
         ),
         ({"bn2.running_mean": None}, "not in the new checkpoint.*\n.*bn2.running_mean"),
         ({"aux.weight": noise(3)}, "not in the model.*\n.*aux.weight"),
@@ -159,7 +159,7 @@ def test_without_a_base_neither_rules_nor_a_stripped_checkpoint_get_raw_tensors_
 
 
 def test_a_folded_bias_is_not_loaded_raw_beside_a_kernel_that_is_kept():
-    with pytest.raises(SurgeryError, match=r"folded into these \(1\):\n    conv2.bias"):
+    with pytest.raises(SurgeryError, match=r"folded into these weights \(1\):\n    conv2.bias"):
         load(export(OLD, "dynamo"), NEW, ignore=["bn*", "*weight*", "val_7"])
 
 
@@ -195,7 +195,7 @@ def test_a_symmetric_base_proves_no_orientation():
 def test_zeros_prove_nothing_of_what_the_exporter_computed():
     """It stored tanh(gate), and the gate was 0."""
     model = named(parse("(float[4] x) => (float[4] y) { y = Add(x, g) }", g=np.zeros(4, "f")), {"g": "onnx::Add_3"})
-    with pytest.raises(SurgeryError, match="one number throughout"):
+    with pytest.raises(SurgeryError, match="one repeated value"):
         load(model, {"gate": noise(4)}, {"gate": np.zeros(4, "f")})
 
 
@@ -210,7 +210,7 @@ def test_ones_that_the_exporter_shared_with_a_constant_are_not_replaced():
     )
     model.producer_name = "pytorch"
     for given in (base, None):
-        with pytest.raises(SurgeryError, match="several readers"):
+        with pytest.raises(SurgeryError, match="several consumers"):
             load(model, base | {"norm.weight": noise(4, seed=1)}, given)
 
 
@@ -265,7 +265,7 @@ def test_a_batchnorm_written_as_a_product_and_a_sum():
     assert error(load(model(norm("bn", 4, 1)), norm("bn", 4, 2), norm("bn", 4, 1)), model(norm("bn", 4, 2))) < 1e-5
 
 
-def test_a_derivation_that_is_not_known_is_refused():
+def test_a_derivation_that_is_not_known_is_rejected():
     old = noise(8, 8)
     with pytest.raises(SurgeryError, match=r"no derivation from the base gives them \(1\):\n    onnx::MatMul_1"):
         load(dense(old / np.linalg.norm(old, axis=0), "onnx::MatMul_1"), {"w": noise(8, 8, seed=1)}, {"w": old})

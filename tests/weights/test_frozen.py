@@ -98,7 +98,7 @@ def test_weights_load_says_what_it_left(surgery):
     onnx.save(export(OLD), "net.onnx")
     done = surgery("weights", "load", "net.onnx", saved("new", NEW), "-o", "out.onnx", "--frozen", "fc/*")
     assert "fc.bias is not loaded because" in done.out
-    assert "declined changes: 2 in load-weights" in done.out
+    assert "Changes that this prevented: 2 in load-weights" in done.out
     assert same_bytes(onnx.load("out.onnx"), export(OLD), "fc.weight", "fc.bias")
 
 
@@ -116,7 +116,7 @@ def test_a_folded_layer_is_frozen_whole_by_its_tensors_names():
             load(model, NEW, OLD, frozen=half)
 
 
-def test_a_stand_in_is_frozen_apart_from_what_it_stands_for():
+def test_an_identity_copy_is_frozen_separately_from_its_source():
     text = "(float[2,4] x) => (float[2,4] y) { b = Identity(a)  p = Mul(x, a)  y = Add(p, b) }"
     model = named(parse(text, a=np.ones(4, "f")), {"a": "a.weight", "b": "b.weight"})
     for frozen, other in (("a.weight", "b.weight"), ("b.weight", "a.weight")):
@@ -154,7 +154,7 @@ def test_a_users_pass_may_rename_one_and_rebuild_the_graph():
 
 @pytest.mark.parametrize("step", ["simplify", "fold-batchnorm"])
 def test_the_check_does_not_rely_on_the_rules(step, monkeypatch):
-    monkeypatch.setattr(rewrite, "frozen_among", lambda _: None)
+    monkeypatch.setattr(rewrite, "frozen_among", lambda *_: None)
     with pytest.raises(VerificationError, match=f"Pass '{step}' took the frozen weight"):
         through(export(OLD), step, frozen=["fc.weight", "conv1.weight"])
 
@@ -182,7 +182,7 @@ def test_the_run_reports_the_cost_and_a_pattern_that_matches_nothing(surgery):
     done = surgery("run", "p.yaml")
     assert "'cnov2.*' matches no weight, so it protects nothing. The nearest: 'conv2." in done.out
     assert (
-        "Frozen: 1 weight, checked byte for byte. The cost, in declined changes: 1 in fold-batchnorm, 1 in convert"
+        "Frozen: 1 weight, checked byte for byte. Changes that this prevented: 1 in fold-batchnorm, 1 in convert"
         in done.out
     )
     frozen = json.loads(Path("out.manifest.json").read_text())["frozen"]

@@ -120,7 +120,7 @@ def test_parameters_that_are_equal_today_load_separately_tomorrow(with_base, ren
         assert len(weights(result)) == 2  # those that are still equal stay merged
 
 
-def test_pytorchs_stand_ins_merge_and_part():
+def test_pytorchs_identity_copies_merge_and_unmerge():
     text = "(float[2,4] x) => (float[2,4] y) { b = Identity(a)  p = Mul(x, a)  y = Add(p, b) }"
     model = named(parse(text, a=np.ones(4, "f")), {"a": "a.weight", "b": "b.weight"})
     merged, new = (
@@ -139,7 +139,7 @@ def test_an_alias_is_frozen_alone():
     assert error(result, model_of(noise(4, seed=1), noise(4), noise(4, seed=1))) == 0
 
 
-def test_aliases_whose_readers_have_been_edited_since_are_not_guessed_at():
+def test_aliases_whose_consumers_have_been_edited_since_are_not_guessed_at():
     merged = named(through(model_of(*[noise(4)] * 3), "dedupe-initializers"), {"q": "edited"})
     with pytest.raises(SurgeryError, match="cannot be parted again"):
         load(merged, {f"net.{name}.weight": noise(4, seed=1) for name in "abc"})

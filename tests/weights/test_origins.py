@@ -77,7 +77,7 @@ def test_origins_reach_through_a_load_a_rename_an_opset_change_and_a_second_run(
     )
 
 
-def test_a_users_pass_is_followed_by_names_numbers_and_readers():
+def test_a_users_pass_is_followed_by_names_values_and_consumers():
     def edit(model):
         a, b, c, _ = model.graph.initializers.values()
         a.const_value, b.name = ir.tensor(noise(4, seed=7)), "moved"

@@ -100,7 +100,7 @@ def test_an_untrained_export_loads_rightly_or_not_at_all(net, form):
     if "unfolded" in form or (net, form) == ("example", "dynamo, folded"):
         assert tool.error(through("old.onnx", step), wanted) < 1e-5
     else:
-        with pytest.raises(SurgeryError, match="Trained weights tell each other apart"):
+        with pytest.raises(SurgeryError, match="Untrained weights look alike"):
             through("old.onnx", step)
 
 
@@ -158,9 +158,9 @@ def test_the_weights_are_found_in_a_training_checkpoint(zipped, key):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_damaged_file_is_refused_or_read_and_never_crashes(zipped):
+def test_a_damaged_file_is_rejected_or_read_and_never_crashes(zipped):
     torch.save({"state_dict": nn.Linear(3, 2).state_dict()}, "w.pt", _use_new_zipfile_serialization=zipped)
-    whole, refused = Path("w.pt").read_bytes(), 0
+    whole, rejected = Path("w.pt").read_bytes(), 0
     for place in range(0, len(whole), 3):
         Path("w.pt").write_bytes(whole[:place])
         with pytest.raises(SurgeryError):
@@ -169,5 +169,5 @@ def test_a_damaged_file_is_refused_or_read_and_never_crashes(zipped):
         try:
             contents("w.pt")
         except SurgeryError:
-            refused += 1
-    assert refused > 50
+            rejected += 1
+    assert rejected > 50

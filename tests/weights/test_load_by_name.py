@@ -57,7 +57,7 @@ def test_another_block_is_not_taken_for_a_missing_one_even_if_it_is_ignored():
 
 def test_two_sets_of_weights_are_not_chosen_between():
     both = prefixed(NEW, "teacher.") | prefixed(state(3), "student.")
-    with pytest.raises(SurgeryError, match=r"equally well behind '(teacher|student)\.'"):
+    with pytest.raises(SurgeryError, match=r"equally well under the prefixes '(teacher|student)\.'"):
         load(export(OLD), both)
     assert error(load(export(OLD), both, OLD, key="teacher"), export(NEW)) == 0
     assert error(load(export(OLD), both, ignore="teacher.*"), export(state(3))) == 0
@@ -66,9 +66,9 @@ def test_two_sets_of_weights_are_not_chosen_between():
 def test_every_tensor_without_a_partner_is_listed():
     new = {name: array for name, array in NEW.items() if name != "fc.bias"}
     new |= {"aux.10.weight": noise(3), "aux.2.weight": noise(3, seed=1)}
-    with pytest.raises(SurgeryError) as error:
+    with pytest.raises(SurgeryError) as raised:
         load(export(OLD), new, ignore="axu.*")
-    lines = str(error.value).split("\n")
+    lines = str(raised.value).split("\n")
     assert lines[1:6] == [
         "In the model and not in the checkpoint (1):",
         "    fc.bias [5]",
@@ -97,7 +97,7 @@ def test_rules_rename_the_checkpoints_tensors():
     result = PassManager([loading(new, **rules)], verify=False).run(export(OLD))
     assert result.reports[0].changes["loaded a weight"] == len(NEW) - 1
     assert "The rule for 'gone' matches no tensor" in result.reports[0].notes[0]
-    with pytest.raises(SurgeryError, match="would name both"):
+    with pytest.raises(SurgeryError, match="would rename both"):
         load(export(OLD), NEW, regex={r"bn\d": "bn"})
 
 
