@@ -12,6 +12,7 @@ from surgery.dla.partition import Partition, Policy, partition
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.graph.constants import is_constant
+from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
 from surgery.graph.nodes import QUANTIZERS, is_op, label, operand, values
 from surgery.graph.provenance import PROVENANCE
 from surgery.graph.rewrite import Builder, rewrite, rule
@@ -62,7 +63,9 @@ def predict(model: ir.Model, target: Target, policy: Policy | None = None) -> Pr
     for node in reversed(nodes):
         if node not in places:
             consumer = next((each for value in node.outputs for each in value.consumers() if each in places), None)
-            places[node] = Place("", "", "io" if consumer is None else places[consumer].device, _FOLDED)
+            device = "io" if consumer is None else places[consumer].device
+            pinned = target.dla is not None and bool(KEEP_ON_GPU.get(node) or KEEP_FP32.get(node))
+            places[node] = Place("", "", "gpu" if pinned else device, _FOLDED, pinned)  # the build is told all the same
     return Prediction(found, originals, {n: replace(places[n], name=label(n), op=n.op_type) for n in nodes})
 
 
