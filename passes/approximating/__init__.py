@@ -1,7 +1,7 @@
-"""The approximate pass: forms that are close, for the functions of which the DLA has no exact one.
+"""The approximate pass: replaces functions that have no exact lowering for the DLA by close approximations.
 
-An approximation that ends on the GPU loses accuracy and gains nothing. So the pass lowers and places
-a copy, and keeps only those that are then on the DLA.
+An approximation that ends up on the GPU loses accuracy and gains nothing. So the pass lowers and places a copy of the
+model, and keeps only the approximations that then run on the DLA.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating.finding import find_sites
 from surgery.passes.approximating.measuring import measure_sites
 from surgery.passes.approximating.probing import builder_for
-from surgery.passes.approximating.sites import Demands, Form, Site, Span
+from surgery.passes.approximating.sites import Approximation, Requirements, Site, Span
 from surgery.passes.base import Context
 from surgery.passes.lowering import lower_for_dla, with_known_ops
 from surgery.passes.opset import convert_opset
@@ -30,11 +30,12 @@ from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
 from surgery.passes.selection import is_named, kept_by, select
 from surgery.reasons import Code, Reason
-from surgery.report import Approximation, Decline, PassReport
+from surgery.report import Approximation as Record
+from surgery.report import Decline, PassReport
 
-_MARGIN = 4
+_DEFAULT_MARGIN = 4
 _EXACT = "stays exact"
-_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its form would cost more than the round trip that it saves")
+_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its approximation would cost more than the round trip to the GPU it saves")
 
 
 def approximate(
@@ -46,33 +47,32 @@ def approximate(
     keep_exact: Sequence[str],
     lowered: bool,
 ) -> None:
-    """`lowered` says that the model has been through lower-for-dla."""
+    """Runs the pass. If `lowered` says that lower-for-dla has run already, the new layers are lowered too."""
     source, report, preparation = model.clone(), context.report, PassReport("")
     if not convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation):
         report.notes += preparation.notes
         return
-    sites = _allowed(find_sites(source.graph), select(source.graph, keep_exact, report), context)
-    spans, forms = _chosen(source, sites, context, margin or _MARGIN, tolerance)
-    result, kept, declines, off = _tried(source, forms, context)
-    if context.max_gpu_nodes is not None and off > context.max_gpu_nodes:
-        result, kept, declines, _ = _tried(source, forms, replace(context, on_dla=("*",)))
+    sites = _allowed_sites(find_sites(source.graph), select(source.graph, keep_exact, report), context)
+    spans, chosen = _choose_approximations(source, sites, context, margin or _DEFAULT_MARGIN, tolerance)
+    result, kept, declines, on_gpu = _try_on_a_copy(source, chosen, context)
+    if context.max_gpu_nodes is not None and on_gpu > context.max_gpu_nodes:
+        result, kept, declines, _ = _try_on_a_copy(source, chosen, replace(context, on_dla=("*",)))
     report.left_alone.update(declines)
     if not kept:
         return
     model.graph, model.ir_version = result.graph, result.ir_version
     report.changes.update(preparation.changes)
     for site in kept:
-        form, of = forms[site], "input" if site.deviation is None else "deviation"
+        new, of = chosen[site], "input" if site.deviation is None else "deviation"
         report.changed(f"approximated {site.function}")
-        name, (low, high) = label(site.nodes[0]), map(float, form.range)
-        report.approximations.append(
-            Approximation(name, site.function, form.made_of, of, (low, high), spans.get(site), form.error, form.floor)
-        )
-    if lowered:  # the new layers would stay in a rank that the DLA refuses
+        name, (low, high) = label(site.nodes[0]), map(float, new.range)
+        record = Record(name, site.function, new.made_of, of, (low, high), spans.get(site), new.error, new.floor)
+        report.approximations.append(record)
+    if lowered:  # the new layers may have a rank that the DLA does not support
         lower_for_dla(model, context)
 
 
-def _allowed(sites: Iterable[Site], named: Mapping[ir.Node, str], context: Context) -> list[Site]:
+def _allowed_sites(sites: Iterable[Site], named: Mapping[ir.Node, str], context: Context) -> list[Site]:
     allowed = []
     for site in sites:
         if pattern := next((named[node] for node in site.nodes if node in named), None):
@@ -84,15 +84,15 @@ def _allowed(sites: Iterable[Site], named: Mapping[ir.Node, str], context: Conte
     return allowed
 
 
-def _chosen(
+def _choose_approximations(
     model: ir.Model, sites: Sequence[Site], context: Context, margin: float, tolerance: float
-) -> tuple[dict[Site, Span], dict[Site, Form]]:
+) -> tuple[dict[Site, Span], dict[Site, Approximation]]:
     spans, unmeasured = dict[Site, Span](), "no sample reached it, so its range is not known"
     try:
         spans = measure_sites(model, sites, context) if sites else {}
     except MatchFailure as why:
         unmeasured = str(why)
-    prover, tensors, forms = Prover(assume_finite=True), tensors_by_name(model.graph), {}
+    prover, tensors, chosen = Prover(assume_finite=True), tensors_by_name(model.graph), {}
 
     def proven(site: Site) -> Span:
         bounds = prover.of(tensors[site.source])
@@ -101,60 +101,62 @@ def _chosen(
     for site in sites:
         span = spans.get(site)
         try:
-            forms[site] = site.choose(Demands(tolerance, margin, span, unmeasured, partial(proven, site)))
+            chosen[site] = site.choose(Requirements(tolerance, margin, span, unmeasured, partial(proven, site)))
         except MatchFailure as why:
             context.report.declined(label(site.nodes[0]), _EXACT, why.reason)
-    return spans, forms
+    return spans, chosen
 
 
-def _tried(
-    source: ir.Model, forms: Mapping[Site, Form], context: Context
+def _try_on_a_copy(
+    source: ir.Model, chosen: Mapping[Site, Approximation], context: Context
 ) -> tuple[ir.Model, list[Site], dict[str, Decline], int]:
-    """A copy with the forms that end on the DLA; their sites; why the others do not; and the nodes that are off it."""
+    """Approximates a copy of the model, keeping only what then runs on the DLA.
+
+    Returns the copy, the sites kept, the reason for each one dropped, and the number of GPU nodes.
+    """
     report = PassReport("")
     while True:
         result = source.clone()
-        built = _apply(result, forms, context, report)
+        built = _apply(result, chosen, context, report)
         if not built:
-            return result, [], report.left_alone, len(forms) + len(report.left_alone)
-        off = _off_the_dla(result, context)
-        lost = {APPROXIMATES.get(node): why for node, why in off.items() if not is_op(node, "Transpose", *VIEWS)}
-        forms = {site: forms[site] for site in built if site.result not in lost}
-        if len(forms) == len(built):
-            return result, built, report.left_alone, len(off)
-        for site in (site for site in built if site not in forms):
-            report.declined(
-                label(site.nodes[0]), _EXACT, lost[site.result].after("its form would not be on the DLA either:")
-            )
+            return result, [], report.left_alone, len(chosen) + len(report.left_alone)
+        on_gpu = _gpu_nodes(result, context)
+        dropped = {APPROXIMATES.get(node): why for node, why in on_gpu.items() if not is_op(node, "Transpose", *VIEWS)}
+        chosen = {site: chosen[site] for site in built if site.result not in dropped}
+        if len(chosen) == len(built):
+            return result, built, report.left_alone, len(on_gpu)
+        for site in (site for site in built if site not in chosen):
+            why = dropped[site.result].after("its approximation would not be on the DLA either:")
+            report.declined(label(site.nodes[0]), _EXACT, why)
 
 
-def _apply(model: ir.Model, forms: Mapping[Site, Form], context: Context, report: PassReport) -> list[Site]:
-    """Put the forms in. Returns the sites that took theirs."""
+def _apply(model: ir.Model, chosen: Mapping[Site, Approximation], context: Context, report: PassReport) -> list[Site]:
+    """Replaces each site by its approximation. Returns the sites where that succeeded."""
     dla, tensors = context.target.dla, tensors_by_name(model.graph)
     assert dla is not None
-    roots = {tensors[site.result].producer(): site for site in forms}
+    roots = {tensors[site.result].producer(): site for site in chosen}
 
-    def replaced(builder: Builder, node: ir.Node) -> ir.Value | None:
+    def replace_site(builder: Builder, node: ir.Node) -> ir.Value | None:
         if (site := roots.get(node)) is None:
             return None
-        b, form = builder_for(builder, context.target), forms[site]
-        y = form.build(b, tensors[site.source])
+        b, approximation = builder_for(builder, context.target), chosen[site]
+        y = approximation.build(b, tensors[site.source])
         for each in b.nodes:
             APPROXIMATES.set(each, site.result)
-        if form.is_ranged and dla.gpu_fallback and not is_named(node, context.on_dla):
+        if approximation.is_ranged and dla.gpu_fallback and not is_named(node, context.on_dla):
             need(b.costs.dla_seconds(b.nodes) <= b.costs.budget_seconds(node, *site.nodes[1:]), _TOO_COSTLY)
         y = site.finish(b, y)
-        need(static_shape(y) == sizes_of(node.outputs[0]), "it broadcasts in a way that its form does not")
+        need(static_shape(y) == sizes_of(node.outputs[0]), "its approximation would broadcast differently")
         b.absorbed(y)
         tensors[site.result] = y
         return y
 
-    rewrite(model, [Rule((), replaced, "")], report, declined=_EXACT)
+    rewrite(model, [Rule((), replace_site, "")], report, declined=_EXACT)
     return [site for node, site in roots.items() if node is not None and node.graph is None]
 
 
-def _off_the_dla(model: ir.Model, context: Context) -> dict[ir.Node, Reason]:
-    """Returns the nodes that lowering and placement would leave off the DLA, if all could be FP16."""
+def _gpu_nodes(model: ir.Model, context: Context) -> dict[ir.Node, Reason]:
+    """Returns the nodes that lowering and placement would leave on the GPU, if every node could be FP16."""
     trial, context = model.clone(), replace(context, target=with_known_ops(context.target), report=PassReport(""))
     lower_for_dla(trial, context)
     for node, pattern in select(trial.graph, context.off_dla, context.report).items():

@@ -1,4 +1,4 @@
-"""Activations from Tanh and Sigmoid. These forms hold for every input, so they need no measured range.
+"""Approximates activations with Tanh and Sigmoid. These hold for every input, so they need no measured range.
 
 Each polynomial is a minimax fit. Its argument is a Tanh or a Sigmoid, so no power can overflow.
 """
@@ -13,15 +13,15 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array
-from surgery.passes.approximating.probing import fp16_numbers, outcome, worst_error
-from surgery.passes.approximating.sites import Build, Form
+from surgery.passes.approximating.probing import fp16_numbers, run_layers, worst_error
+from surgery.passes.approximating.sites import Approximation, Build
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.precision.hazards import FP16_MAX
 
-_SAME = 1e-3  # a curve this close to a form is that form's function. The two kinds of GELU are 5e-4 apart
-_FAR = 16  # here each function has reached its asymptote
-_DEFINED = 64  # up to here an activation is finite in FP32, even if it is spelled out with Exp
-_MILD = 64  # the largest gain, and 1 over the smallest
+_MATCH = 1e-3  # a curve this close to an approximation counts as its function. The two GELUs are 5e-4 apart
+_FAR = 16  # at this input, each function has reached its asymptote
+_FINITE_UP_TO = 64  # up to this input, an activation is finite in FP32, even if the model computes it with Exp
+_MAX_GAIN = 64  # the smallest gain is its reciprocal
 
 
 def _times(b: LoweringBuilder, x: ir.Value, gain: float) -> ir.Value:
@@ -29,29 +29,29 @@ def _times(b: LoweringBuilder, x: ir.Value, gain: float) -> ir.Value:
 
 
 def _polynomial(b: LoweringBuilder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
-    """By Horner's rule, from the coefficient of x to that of the highest power."""
+    """Builds a polynomial by Horner's rule. The coefficients run from that of x to that of the highest power."""
     y = _times(b, x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         y = b.Mul(b.Add(y, b.numbers(coefficient, x)), x)
     return y
 
 
-def _bent(b: LoweringBuilder, x: ir.Value, rate: float, linear: float, cubic: float) -> ir.Value:
-    """t (linear + cubic t^2), with t = Tanh(rate x): a cubic in x that levels off."""
+def _saturating_cubic(b: LoweringBuilder, x: ir.Value, rate: float, linear: float, cubic: float) -> ir.Value:
+    """Builds t * (linear + cubic * t^2), with t = Tanh(rate * x): a cubic in x that levels off."""
     t = b.Tanh(_times(b, x, rate))
     return b.Mul(b.Add(_times(b, b.Mul(t, t), cubic), b.numbers(linear, x)), t)
 
 
 def _gelu(b: LoweringBuilder, x: ir.Value) -> ir.Value:
-    return b.Mul(x, b.Sigmoid(_bent(b, x, 0.125, 12.737677, 43.633914)))
+    return b.Mul(x, b.Sigmoid(_saturating_cubic(b, x, 0.125, 12.737677, 43.633914)))
 
 
 def _erf(b: LoweringBuilder, x: ir.Value) -> ir.Value:
-    return b.Tanh(_bent(b, x, 0.1875, 6.009678, 18.465158))
+    return b.Tanh(_saturating_cubic(b, x, 0.1875, 6.009678, 18.465158))
 
 
 def _softplus(b: LoweringBuilder, x: ir.Value) -> ir.Value:
-    """Relu(x) - log(1 - s), with s = Sigmoid(-|x|)."""
+    """Approximates Relu(x) - log(1 - s), with s = Sigmoid(-|x|)."""
     s = b.Sigmoid(_times(b, b.Abs(x), -1))
     return b.Add(b.Relu(x), _polynomial(b, s, (0.999688, 0.518808, 0.164337, 0.685482)))
 
@@ -65,14 +65,14 @@ def _mish(b: LoweringBuilder, x: ir.Value) -> ir.Value:
 
 
 def _elu(depth: float, width: float, b: LoweringBuilder, x: ir.Value) -> ir.Value:
-    """Relu(x) + depth (exp(Min(x, 0) / width) - 1)."""
+    """Approximates Relu(x) + depth * (exp(Min(x, 0) / width) - 1)."""
     t = b.Tanh(_times(b, b.Min(x, b.numbers(0, x)), 0.5125 / width))
     fit = (1.95076, 1.879238, 1.662102, 1.048197, 0.314678)
     return b.Add(b.Relu(x), _polynomial(b, t, [depth * each for each in fit]))
 
 
 def _candidates(curve: Array) -> Iterator[tuple[str, Build, float]]:
-    """Each function that the curve might be a multiple of, with that multiple."""
+    """Yields each activation that the curve might be a multiple of: its name, its builder and the multiple."""
 
     def at(x: float) -> float:
         return float(np.interp(x, fp16_numbers(), curve))
@@ -83,12 +83,12 @@ def _candidates(curve: Array) -> Iterator[tuple[str, Build, float]]:
     bottom = -at(-FP16_MAX)
     if slope and bottom and 0 < (left := 1 + at(-0.25) / bottom) < 1:
         depth, width = bottom / slope, -0.25 / math.log(left)
-        if _is_mild(depth) and _is_mild(width):
+        if _is_moderate(depth) and _is_moderate(width):
             yield "ELU", functools.partial(_elu, depth, width), slope
 
 
-def _is_mild(gain: float) -> bool:
-    return 1 / _MILD <= abs(gain) <= _MILD
+def _is_moderate(gain: float) -> bool:
+    return 1 / _MAX_GAIN <= abs(gain) <= _MAX_GAIN
 
 
 def _multiple(build: Build, gain: float, b: LoweringBuilder, x: ir.Value) -> ir.Value:
@@ -97,17 +97,17 @@ def _multiple(build: Build, gain: float, b: LoweringBuilder, x: ir.Value) -> ir.
 
 @functools.lru_cache(maxsize=16)
 def _in_fp32(build: Build) -> Array:
-    return outcome(build, fp16_numbers(), ir.DataType.FLOAT)
+    return run_layers(build, fp16_numbers(), ir.DataType.FLOAT)
 
 
-def activation(curve: Array) -> tuple[str, Form] | None:
-    """The function that takes these values at the FP16 numbers, however it was spelled, and its form."""
+def match_activation(curve: Array) -> tuple[str, Approximation] | None:
+    """Recognizes an activation by its values at every FP16 number. Returns its name and its approximation."""
     x, finite = fp16_numbers(), np.isfinite(curve)
-    if not finite[np.abs(x) <= _DEFINED].all():
+    if not finite[np.abs(x) <= _FINITE_UP_TO].all():
         return None
     for name, unit, gain in _candidates(curve):
-        if _is_mild(gain) and worst_error(curve[finite], gain * _in_fp32(unit)[finite], abs(gain)) <= _SAME:
+        if _is_moderate(gain) and worst_error(curve[finite], gain * _in_fp32(unit)[finite], abs(gain)) <= _MATCH:
             build, fits = functools.partial(_multiple, unit, gain), finite & (np.abs(curve) <= FP16_MAX / 2)
-            error = worst_error(curve[fits], outcome(build, x[fits], ir.DataType.FLOAT16), abs(gain))
-            return name, Form(build, "Tanh or Sigmoid", (x[fits][0], x[fits][-1]), error, abs(gain))
+            error = worst_error(curve[fits], run_layers(build, x[fits], ir.DataType.FLOAT16), abs(gain))
+            return name, Approximation(build, "Tanh or Sigmoid", (x[fits][0], x[fits][-1]), error, abs(gain))
     return None

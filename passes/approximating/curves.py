@@ -1,4 +1,4 @@
-"""Finding the functions of one number that the DLA lacks, whether they are one node or spelled out in several."""
+"""Finds the elementwise functions that the DLA lacks, whether they are one node or decomposed into several."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from surgery.graph.constants import FLOATS, Array, array_of, is_constant, live_i
 from surgery.graph.nodes import attribute, dying_with, is_op, operand
 from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import static_shape
-from surgery.passes.approximating.activations import activation
-from surgery.passes.approximating.probing import fp16_numbers, outcome
-from surgery.passes.approximating.ramps import over_the_range
-from surgery.passes.approximating.sites import Demands, Form, Site
+from surgery.passes.approximating.activations import match_activation
+from surgery.passes.approximating.probing import fp16_numbers, run_layers
+from surgery.passes.approximating.ramps import table_for
+from surgery.passes.approximating.sites import Approximation, Requirements, Site
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.precision.hazards import FP16_TINY
 
@@ -28,11 +28,11 @@ _ELEMENTWISE = (
     *_SMOOTH, "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Min", "Max", "Clip", "Relu", "LeakyRelu", "Sigmoid",
     "Tanh", "HardSigmoid", "HardSwish", "Identity", "Where", "Greater", "GreaterOrEqual", "Less", "LessOrEqual",
 )  # fmt: skip
-_MOST_NODES = 16
+_MAX_NODES = 16
 
 
-def is_lacking(node: ir.Node) -> bool:
-    """Whether it is elementwise, and neither runs on the DLA nor has an exact form there."""
+def is_unlowerable(node: ir.Node) -> bool:
+    """Returns whether the node is elementwise, unsupported by the DLA, and has no exact lowering."""
     if is_op(node, "Pow"):
         exponent = scalar_of(node.inputs[1])
         return exponent is None or exponent < 1 or not exponent.is_integer()
@@ -40,11 +40,11 @@ def is_lacking(node: ir.Node) -> bool:
 
 
 @dataclass(frozen=True)
-class _Cone:
-    """Nodes that together compute one function of each number of one tensor."""
+class _Expression:
+    """Nodes that together compute one elementwise function of one tensor."""
 
     source: ir.Value
-    nodes: Sequence[ir.Node]  # the last first
+    nodes: Sequence[ir.Node]  # in reverse topological order
 
     def copy(self, b: LoweringBuilder, x: ir.Value) -> ir.Value:
         copies = {self.source: x}
@@ -53,12 +53,12 @@ class _Cone:
             copies[node.outputs[0]] = b.node(node.op_type, *inputs, **node.attributes)
         return copies[self.nodes[0].outputs[0]]
 
-    def spelling(self) -> str:
-        """The same for two cones if they compute the same."""
-        places = {node.outputs[0]: f"#{index}" for index, node in enumerate(self.nodes)} | {self.source: "x"}
-        reads = [[value and places.get(value, scalar_of(value)) for value in node.inputs] for node in self.nodes]
+    def signature(self) -> str:
+        """Returns a string that is equal for two expressions only if they compute the same function."""
+        labels = {node.outputs[0]: f"#{index}" for index, node in enumerate(self.nodes)} | {self.source: "x"}
+        inputs = [[value and labels.get(value, scalar_of(value)) for value in node.inputs] for node in self.nodes]
         ops = [(node.op_type, {name: attribute(node, name) for name in node.attributes}) for node in self.nodes]
-        return repr((ops, reads))
+        return repr((ops, inputs))
 
 
 def _in_fp32(constant: ir.Value) -> Array:
@@ -74,69 +74,69 @@ def _is_elementwise(node: ir.Node) -> bool:
 
 
 def _is_guard(node: ir.Node) -> bool:
-    """Whether it keeps a tensor off 0 by a number that FP16 would lose. Inside a form, it is not lost."""
+    """Returns whether the node keeps a tensor off 0 by an epsilon that FP16 would lose but a table would keep."""
     if not is_op(node, "Add", "Max", "Clip") or not _is_elementwise(node):
         return False
     return any(each is not None and 0 < each < FP16_TINY for each in map(scalar_of, node.inputs))
 
 
 class Curves:
-    """Knows a function by its values at every FP16 number, and not by its spelling."""
+    """Recognizes a function by its curve (its value at every FP16 number), whichever nodes compute it."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._opset = graph.opset_imports[""]
         self._order = {node: index for index, node in enumerate(graph)}
-        self._known: dict[str, tuple[Array, tuple[str, Form] | None]] = {}
+        self._known: dict[str, tuple[Array, tuple[str, Approximation] | None]] = {}
 
     def activation_at(self, root: ir.Node) -> Site | None:
-        for cone in reversed(list(self._cones(root))):
+        for expr in reversed(list(self._expressions(root))):
             with contextlib.suppress(MatchFailure):
-                if (found := self._probed(cone)[1]) is not None:
-                    name, form = found
-                    return Site(name, cone.nodes, cone.source.name or "", lambda _, form=form: form)  # type: ignore[misc]
+                if (found := self._probed(expr)[1]) is not None:
+                    name, new = found
+                    return Site(name, expr.nodes, expr.source.name or "", lambda _, new=new: new)  # type: ignore[misc]
         return None
 
     def ranged_at(self, root: ir.Node) -> Site | None:
-        """A lacking node, with those just before it: 1 / Sqrt(x + c) is one function. Or a / b, as a * (1 / b)."""
-        cones = list(self._cones(root)) if is_lacking(root) else []
-        if cones:
-            cone = max(cones, key=lambda cone: sum(is_lacking(node) or _is_guard(node) for node in cone.nodes))
-            name = " of ".join(node.op_type for node in cone.nodes if is_lacking(node))
-            return Site(name, cone.nodes, cone.source.name or "", lambda to: over_the_range(self._probed(cone)[0], to))
-        if is_op(root, "Div") and is_lacking(root):
-            divisor, guard = _Cone(operand(root, 1), ()), operand(root, 1).producer()
+        """Returns a site for a table of ramps. 1 / Sqrt(x + c) is one function, and a / b is taken as a * (1 / b)."""
+        found = list(self._expressions(root)) if is_unlowerable(root) else []
+        if found:
+            expr = max(found, key=lambda expr: sum(is_unlowerable(node) or _is_guard(node) for node in expr.nodes))
+            name = " of ".join(node.op_type for node in expr.nodes if is_unlowerable(node))
+            return Site(name, expr.nodes, expr.source.name or "", lambda to: table_for(self._probed(expr)[0], to))
+        if is_op(root, "Div") and is_unlowerable(root):
+            divisor, guard = _Expression(operand(root, 1), ()), operand(root, 1).producer()
             if guard is not None and _is_guard(guard) and guard in dying_with(root, {operand(root)}):
-                divisor = _Cone(live_inputs(guard)[0], [guard])
+                divisor = _Expression(live_inputs(guard)[0], [guard])
 
-            def choose(demands: Demands) -> Form:
+            def choose(required: Requirements) -> Approximation:
                 with np.errstate(divide="ignore"):
-                    return over_the_range(1 / (self._probed(divisor)[0] if divisor.nodes else fp16_numbers()), demands)
+                    return table_for(1 / (self._probed(divisor)[0] if divisor.nodes else fp16_numbers()), required)
 
             return Site("Div", [root, *divisor.nodes], divisor.source.name or "", choose, finish=times_the_dividend)
         return None
 
-    def _cones(self, root: ir.Node) -> Iterator[_Cone]:
-        """Those that end at the node, and whose lacking nodes nothing else needs. The smallest first."""
+    def _expressions(self, root: ir.Node) -> Iterator[_Expression]:
+        """Yields, smallest first, the expressions that end at `root` and whose inner nodes have no other consumer."""
         if not _is_elementwise(root):
             return
         nodes, open_values = [root], set(live_inputs(root))
-        while len(nodes) <= _MOST_NODES:
+        while len(nodes) <= _MAX_NODES:
             latest = max(open_values, key=lambda value: self._order.get(value.producer(), -1))  # type: ignore[arg-type]
-            lacking = {node for node in nodes if is_lacking(node)}
-            if len(open_values) == 1 and lacking and latest.dtype in FLOATS:
-                if not lacking <= (dying := set(dying_with(root, {latest}))):
+            unlowerable = {node for node in nodes if is_unlowerable(node)}
+            if len(open_values) == 1 and unlowerable and latest.dtype in FLOATS:
+                if not unlowerable <= (dying := set(dying_with(root, {latest}))):
                     return
                 if dying >= set(nodes):
-                    yield _Cone(latest, tuple(nodes))
+                    yield _Expression(latest, tuple(nodes))
             if (node := latest.producer()) is None or not _is_elementwise(node):
                 return
             nodes.append(node)
             open_values = open_values - {latest} | set(live_inputs(node))
 
-    def _probed(self, cone: _Cone) -> tuple[Array, tuple[str, Form] | None]:
-        if (key := cone.spelling()) not in self._known:
-            curve = outcome(cone.copy, fp16_numbers(), ir.DataType.FLOAT, self._opset)
-            self._known[key] = curve, activation(curve)
+    def _probed(self, expr: _Expression) -> tuple[Array, tuple[str, Approximation] | None]:
+        if (key := expr.signature()) not in self._known:
+            curve = run_layers(expr.copy, fp16_numbers(), ir.DataType.FLOAT, self._opset)
+            self._known[key] = curve, match_activation(curve)
         return self._known[key]
 
 

@@ -1,8 +1,8 @@
-"""1 / sqrt(mean(d^2) + epsilon) in FP16, for a d of any size, in two stages.
+"""Approximates 1 / sqrt(mean(d^2) + epsilon) in FP16, for a d of any magnitude, in two stages.
 
-A few coarse ramps give r, about k / max|d|. Then z = d r is near k whatever d was, so its squares
-cannot overflow, and v = mean(z^2) + epsilon r^2 has a narrow range that is known in advance. Fine
-ramps give 1 / sqrt(v). The answer is r / sqrt(v), in which the error of r cancels.
+A few coarse ramps give r, about k / max|d| for a constant k. Then z = d * r peaks near k whatever d was, so its squares
+cannot overflow, and v = mean(z^2) + epsilon * r^2 has a narrow range that is known in advance. Fine ramps give
+1 / sqrt(v). The result is r / sqrt(v), in which the error of r cancels.
 """
 
 from __future__ import annotations
@@ -18,33 +18,33 @@ import onnx_ir as ir
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.approximating.probing import fp16_numbers
-from surgery.passes.approximating.ramps import LARGEST, Ramps, ramp_form
-from surgery.passes.approximating.sites import Demands, Deviation, Form
+from surgery.passes.approximating.ramps import LARGEST, Ramps, fit_table
+from surgery.passes.approximating.sites import Approximation, Deviation, Requirements
 from surgery.passes.lowering.builder import LoweringBuilder, largest_divisor
 from surgery.passes.precision.hazards import FP16_MAX, FP16_TINY
 
-_STEP = 4  # between coarse knots
-_SAG = (1 + _STEP) ** 2 / (4 * _STEP)  # the most by which a chord of 1 / x lies above it
+_KNOT_RATIO = 4  # between neighbouring coarse knots
+_CHORD_RATIO = (1 + _KNOT_RATIO) ** 2 / (4 * _KNOT_RATIO)  # the largest ratio of a chord of 1 / x to the curve
 _SLACK = 1.05  # for rounding
-_LEAST_EPSILON = FP16_TINY**2  # with less, the answer itself could overflow
-_MOST_PEAK = 64  # for k
-_MOST_GAIN = 2  # with more, 1 over the largest spread would keep too few digits in FP16
+_MIN_EPSILON = FP16_TINY**2  # with less, the result itself could overflow
+_MAX_PEAK = 64  # the largest k
+_MAX_GAIN = 2  # with more, 1 over the largest spread would keep too few digits in FP16
 _SUBNORMAL_ERROR = 2.0**-25  # the rounding of a number below FP16_TINY
 
 
 @dataclass(frozen=True)
 class Spread:
-    """sqrt(gain * mean(d^2) + epsilon), where d is a deviation's tensor."""
+    """The divisor of a normalization: sqrt(gain * mean(d^2) + epsilon), where d is the deviation's tensor."""
 
     of: Deviation
     gain: float = 1.0
     epsilon: float = 0.0
-    blur: float = 0.0  # a guard that is added to the root, or is its least value. The form leaves it out
+    root_guard: float = 0.0  # an epsilon that is added to the root, or is its lower bound. It is not approximated
 
 
 @dataclass(frozen=True)
 class Normalized:
-    """The values of one built form, in the shape in which it reduces."""
+    """The tensors that an approximation has built, in the shape in which it reduces them."""
 
     d: ir.Value
     inverse: ir.Value  # of the spread
@@ -56,93 +56,91 @@ Use = Callable[[LoweringBuilder, Normalized], ir.Value]
 
 
 @functools.lru_cache(maxsize=64)
-def _inverse_root(low: float, high: float, gain: float, tolerance: float) -> Form:
+def _inverse_root(low: float, high: float, gain: float, tolerance: float) -> Approximation:
     x = fp16_numbers()
     x = x[(x >= low) & (x <= high)]
-    return ramp_form(x, 1 / np.sqrt(gain * x), tolerance, 0)
+    return fit_table(x, 1 / np.sqrt(gain * x), tolerance, 0)
 
 
-def spread_form(spread: Spread, use: Use, demands: Demands) -> Form:
-    """`use` makes the result from d and 1 over the spread."""
+def approximate_spread(spread: Spread, use: Use, required: Requirements) -> Approximation:
+    """Returns an approximation that computes 1 / spread. `use` builds the final result from that and d."""
     length, epsilon = math.prod(spread.of.shape[axis] for axis in spread.of.axes), spread.epsilon / spread.gain
     need(0 <= epsilon <= 1, "its epsilon is negative or above 1")
-    # With no measurement, the form must hold for every FP16 input. Half of x, less its mean, cannot overflow.
-    shrink = 0.5 if demands.measured is None and spread.of.centred else 1
+    # With no measurement, it must hold for every FP16 input. x / 2 minus its mean cannot overflow.
+    shrink = 0.5 if required.measured is None and spread.of.centred else 1
     epsilon *= shrink**2
-    guard = math.sqrt(max(epsilon, _LEAST_EPSILON))
-    # Below this, the form's larger epsilon or its lack of a guard would show.
+    guard = math.sqrt(max(epsilon, _MIN_EPSILON))
+    # Below this deviation, using a larger epsilon or omitting the root's guard would exceed the tolerance.
     least = max(
-        math.sqrt(max(_LEAST_EPSILON - epsilon, 0) / (2 * demands.tolerance)),
-        spread.blur / math.sqrt(spread.gain) / demands.tolerance,
+        math.sqrt(max(_MIN_EPSILON - epsilon, 0) / (2 * required.tolerance)),
+        spread.root_guard / math.sqrt(spread.gain) / required.tolerance,
     )
-    if demands.measured is None:
-        need(not least and spread.gain <= _MOST_GAIN, f"its form holds only over a range, and {demands.unmeasured}")
+    if required.measured is None:
+        need(not least and spread.gain <= _MAX_GAIN, required.needs_a_range)
     else:
-        low, high = demands.measured
-        need(high <= LARGEST, f"its deviation reaches {high:.3g}, and in FP16 its form holds up to {LARGEST:.0f}")
-        need(low >= least, f"its deviation falls to {low:.3g}, and in FP16 its form holds from {least:.3g}")
+        low, high = required.measured
+        need(high <= LARGEST, f"its deviation reaches {high:.3g}, and its FP16 approximation holds up to {LARGEST:.0f}")
+        need(low >= least, f"its deviation falls to {low:.3g}, and its FP16 approximation holds from {least:.3g}")
 
-    peak = min(max(math.sqrt(length) / 16, 4), _MOST_PEAK)  # so that v stays clear of FP16's smallest numbers
+    peak = min(max(math.sqrt(length) / 16, 4), _MAX_PEAK)  # so that v stays clear of FP16's smallest numbers
     first = max(guard, peak / LARGEST)
-    knots = np.geomspace(first, FP16_MAX, math.ceil(math.log(FP16_MAX / first, _STEP)) + 1)
+    knots = np.geomspace(first, FP16_MAX, math.ceil(math.log(FP16_MAX / first, _KNOT_RATIO)) + 1)
     coarse = Ramps(knots, peak / knots)
     lowest = min(peak**2 / length, (guard * peak / first) ** 2) / _SLACK
-    need(lowest >= 4 * FP16_TINY, f"it reduces {length} numbers at once, too many for FP16")
-    fine = _inverse_root(lowest, 2 * (_SAG * peak) ** 2 * _SLACK, spread.gain, demands.tolerance)
+    need(lowest >= 4 * FP16_TINY, f"it reduces {length} values at once, which is too many for FP16")
+    fine = _inverse_root(lowest, 2 * (_CHORD_RATIO * peak) ** 2 * _SLACK, spread.gain, required.tolerance)
 
     def build(b: LoweringBuilder, x: ir.Value) -> ir.Value:
-        shape, axes = within(spread.of, b.dla.max_dim)
+        shape, axes = split_long_axes(spread.of, b.dla.max_dim)
         d = b.reshaped(x if shrink == 1 else b.Mul(x, b.numbers(shrink, x)), shape)
         d = b.Sub(d, b.reduced("ReduceMean", d, axes)) if spread.of.centred else d
         r = coarse.build(b, b.reduced("ReduceMax", b.Abs(d), axes))
         z, t = b.Mul(d, r), b.Mul(r, b.numbers(guard, x))
         v = b.Add(b.reduced("ReduceMean", b.Mul(z, z), axes), b.Mul(t, t))
         result = use(b, Normalized(d, b.Mul(r, fine.build(b, v)), axes, shrink))
-        return b.reshaped(result, sizes_of(b.root.outputs[0])) if _fills(result, b.root.outputs[0]) else result
+        wanted = sizes_of(b.root.outputs[0])
+        return b.reshaped(result, wanted) if math.prod(sizes_of(result)) == math.prod(wanted) else result
 
-    form = replace(fine, build=build, made_of=f"{len(coarse)} + {fine.made_of}", range=(least, LARGEST))
-    if demands.measured is not None:
-        return form
-    return replace(form, range=(0, FP16_MAX), error=form.error + _SUBNORMAL_ERROR * FP16_MAX * math.sqrt(spread.gain))
-
-
-def root_form(spread: Spread, demands: Demands) -> Form:
-    """The spread itself. Its sum overflows for the largest FP16 inputs, so it needs a measurement."""
-    need(demands.measured, f"its form holds only over a range, and {demands.unmeasured}")
-    return spread_form(spread, functools.partial(_root, spread), demands)
+    ranged = replace(fine, build=build, made_of=f"{len(coarse)} + {fine.made_of}", range=(least, LARGEST))
+    if required.measured is not None:
+        return ranged
+    subnormal_error = _SUBNORMAL_ERROR * FP16_MAX * math.sqrt(spread.gain)
+    return replace(ranged, range=(0, FP16_MAX), error=ranged.error + subnormal_error)
 
 
-def _fills(value: ir.Value, other: ir.Value) -> bool:
-    return math.prod(sizes_of(value)) == math.prod(sizes_of(other))
+def approximate_root(spread: Spread, required: Requirements) -> Approximation:
+    """Returns an approximation of the spread itself. It overflows for the largest inputs, so it needs a range."""
+    need(required.measured, required.needs_a_range)
+    return approximate_spread(spread, functools.partial(_root, spread), required)
 
 
-def within(deviation: Deviation, limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A shape and its axes, where a reduced axis that is too long for the DLA has become two."""
+def split_long_axes(deviation: Deviation, limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the deviation's shape and reduced axes, with each reduced axis over the limit split in two."""
     shape: list[int] = []
     axes: list[int] = []
     for axis, size in enumerate(deviation.shape):
-        sides = [size]
+        sizes = [size]
         if axis in deviation.axes and size > limit:
             short = largest_divisor(size, math.isqrt(size))
-            sides = [size // short, short]
-        axes += range(len(shape), len(shape) + len(sides)) if axis in deviation.axes else ()
-        shape += sides
+            sizes = [size // short, short]
+        axes += range(len(shape), len(shape) + len(sizes)) if axis in deviation.axes else ()
+        shape += sizes
     return tuple(shape), tuple(axes)
 
 
 def normalized(b: LoweringBuilder, built: Normalized) -> ir.Value:
-    """d over the spread."""
+    """Returns d / spread."""
     return b.Mul(built.d, built.inverse)
 
 
 def inverse(shape: tuple[int, ...], b: LoweringBuilder, built: Normalized) -> ir.Value:
-    """1 over the spread."""
+    """Returns 1 / spread."""
     result = built.inverse
     return b.reshaped(result if built.shrink == 1 else b.Mul(result, b.numbers(built.shrink, result)), shape)
 
 
 def _root(spread: Spread, b: LoweringBuilder, built: Normalized) -> ir.Value:
-    """The spread itself, as its square over itself. d / |d| is at most 1, so no product is larger than d."""
+    """Returns the spread, computed as spread^2 / spread. d / |d| is at most 1, so no product is larger than d."""
     length = math.prod(sizes_of(built.d)[axis] for axis in built.axes)
     share = math.sqrt(spread.gain / length)
     unit = b.Mul(built.d, b.Mul(built.inverse, b.numbers(share, built.d)))

@@ -1,4 +1,4 @@
-"""The range that each site's input takes, on samples that leave verification some of its own."""
+"""Measures the range of each site's input on the user's samples, holding some out for verification."""
 
 from __future__ import annotations
 
@@ -26,17 +26,15 @@ _HELD_OUT_OF = 4  # one sample in this many, from the second on, as calibration 
 
 
 def _samples(context: Context) -> Iterator[Mapping[str, Array]]:
-    """Only the user's own. Noise says nothing of the range that real inputs reach."""
-    draw = known(context.samples if context.real_data else None, "no samples show its range. Give some with --data")
-    need(
-        len(list(itertools.islice(draw(), 2))) == 2,
-        "one sample cannot both set its range and verify it. Give at least two",
-    )
+    """Returns the user's samples, less those held out. Noise would not show the range that real inputs reach."""
+    draw = known(context.samples if context.real_data else None, "its range is not known. Give samples with --data")
+    has_two = len(list(itertools.islice(draw(), 2))) == 2
+    need(has_two, "one sample cannot both set its range and verify it. Give at least two")
     return (feeds for index, feeds in enumerate(draw()) if index % _HELD_OUT_OF != 1)
 
 
 def measure_sites(model: ir.Model, sites: Sequence[Site], context: Context) -> dict[Site, Span]:
-    """Declines if no real sample can be run. A deviation of exactly 0 is left out: every form is right there."""
+    """Returns each site's range, less deviations of 0, which are always exact. Fails to match without real data."""
 
     def probe(copy: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
         tensors, wanted = tensors_by_name(copy.graph), dict[str, ir.Value]()

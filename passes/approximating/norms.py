@@ -1,4 +1,4 @@
-"""Finding normalizations: the fused ops, and the root of a mean of squares wherever it is spelled out."""
+"""Finds normalizations: the fused ops, and any root of a mean of squares that is built from primitive ops."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating import deviations
 from surgery.passes.approximating.curves import times_the_dividend
-from surgery.passes.approximating.deviations import Spread, root_form, spread_form
-from surgery.passes.approximating.sites import Demands, Deviation, Form, Site
+from surgery.passes.approximating.deviations import Spread, approximate_root, approximate_spread
+from surgery.passes.approximating.sites import Approximation, Deviation, Requirements, Site
 from surgery.passes.lowering.builder import LoweringBuilder
 
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization")
 _BY_LAST_AXES = ("LayerNormalization", "RMSNormalization")
-_SPELLED_OUT = "normalization"
-_GUARD = 1e-5  # the largest number that is taken for a guard against dividing by 0
+_DECOMPOSED = "normalization"
+_GUARD = 1e-5  # the largest constant that counts as an epsilon against division by 0
 
 
 def fused_at(node: ir.Node) -> Site | None:
     if (spread := _fused_spread(node)) is None:
         return None
 
-    def choose(demands: Demands) -> Form:
-        need(not any(map(is_used, node.outputs[1:])), "its mean or its deviation is used")
-        return spread_form(spread, deviations.normalized, demands)
+    def choose(required: Requirements) -> Approximation:
+        need(not any(map(is_used, node.outputs[1:])), "its mean or its inverse standard deviation output is used")
+        return approximate_spread(spread, deviations.normalized, required)
 
     return Site(node.op_type, [node], operand(node).name or "", choose, spread.of, _scaled_and_shifted)
 
@@ -46,7 +46,7 @@ def _fused_spread(node: ir.Node) -> Spread | None:
         return Spread(Deviation(shape, (axis,), False), shape[axis]) if attribute(node, "p", 2) == 2 else None
     if is_op(node, "MeanVarianceNormalization"):
         axes = sorted(each % len(shape) for each in attribute(node, "axes", [0, 2, 3]))
-        return Spread(Deviation(shape, tuple(axes), True), blur=1e-9)
+        return Spread(Deviation(shape, tuple(axes), True), root_guard=1e-9)
     if is_op(node, "GroupNormalization"):
         groups = attribute(node, "num_groups")
         shape = (shape[0], groups, shape[1] // groups * math.prod(shape[2:3]), *shape[3:])
@@ -64,23 +64,23 @@ def _scaled_and_shifted(b: LoweringBuilder, y: ir.Value) -> ir.Value:
             continue
         (size,) = sizes_of(parameter)  # before opset 21, GroupNormalization has one number for each group
         view = shape if size == shape[1] else (shape[0], size, shape[1] // size, *shape[2:])
-        view, _ = deviations.within(Deviation(view, tuple(range(2, len(view))), False), b.dla.max_dim)
+        view, _ = deviations.split_long_axes(Deviation(view, tuple(range(2, len(view))), False), b.dla.max_dim)
         along = b.reshaped(parameter, (size, *[1] * (len(view) - 2)))
         y = b.reshaped(b.node(op_type, b.reshaped(y, view), along), shape)
     return y
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Match:
     source: ir.Value
     spread: Spread
 
-    def but(self, **changes: float) -> _Found:
+    def with_spread(self, **changes: float) -> _Match:
         return replace(self, spread=replace(self.spread, **changes))  # type: ignore[arg-type]
 
 
-def spelled_out_at(node: ir.Node) -> Site | None:
-    """A division by a spread, its reciprocal, or else the spread itself."""
+def decomposed_at(node: ir.Node) -> Site | None:
+    """Returns a site if the node divides by a spread, takes its reciprocal, or computes the spread itself."""
     exponent = scalar_of(node.inputs[1]) if is_op(node, "Pow") else None
     if is_op(node, "Div", "Reciprocal"):
         divisor = operand(node, int(is_op(node, "Div")))
@@ -88,27 +88,27 @@ def spelled_out_at(node: ir.Node) -> Site | None:
             divisor = operand(expand) if expand is not None and is_op(node, "Div") else divisor
         if (found := _guarded_root(divisor)) is None:
             return None
-        site = _site(node, found, _inverse_form(found, divisor))
+        site = _site(node, found, _inverse_of(found, divisor))
         return replace(site, finish=times_the_dividend) if is_op(node, "Div") else site
     if exponent == -0.5 and (found := _variance(operand(node))):
-        return _site(node, found, _inverse_form(found, operand(node)))
+        return _site(node, found, _inverse_of(found, operand(node)))
     if found := _root(node):
-        return replace(_site(node, found, functools.partial(root_form, found.spread)), function="norm")
+        return replace(_site(node, found, functools.partial(approximate_root, found.spread)), function="norm")
     return None
 
 
-def _inverse_form(found: _Found, like: ir.Value) -> Callable[[Demands], Form]:
-    return functools.partial(spread_form, found.spread, functools.partial(deviations.inverse, sizes_of(like)))
+def _inverse_of(found: _Match, like: ir.Value) -> Callable[[Requirements], Approximation]:
+    return functools.partial(approximate_spread, found.spread, functools.partial(deviations.inverse, sizes_of(like)))
 
 
-def _site(node: ir.Node, found: _Found, choose: Callable[[Demands], Form]) -> Site:
+def _site(node: ir.Node, found: _Match, choose: Callable[[Requirements], Approximation]) -> Site:
     kept = {found.source, *(node.inputs[:1] if is_op(node, "Div") else ())}
     nodes = [each for each in dying_with(node, kept) if not is_op(each, "Constant")]
-    return Site(_SPELLED_OUT, nodes, found.source.name or "", choose, found.spread.of)
+    return Site(_DECOMPOSED, nodes, found.source.name or "", choose, found.spread.of)
 
 
-def _with_one_number(node: ir.Node | None, *op_types: str) -> tuple[ir.Value, float] | None:
-    """The tensor and the number of a node of one of these types. For a Clip or a Div, the number is second."""
+def _with_scalar(node: ir.Node | None, *op_types: str) -> tuple[ir.Value, float] | None:
+    """Returns the tensor and the scalar operand of a node of these types. In Clip and Div, the scalar is second."""
     if node is None or not is_op(node, *op_types) or len([each for each in node.inputs if each is not None]) != 2:
         return None
     side = int(is_constant(node.inputs[0]) and not is_op(node, "Div", "Clip"))
@@ -116,30 +116,30 @@ def _with_one_number(node: ir.Node | None, *op_types: str) -> tuple[ir.Value, fl
     return None if number is None else (operand(node, side), number)
 
 
-def _guarded_root(value: ir.Value) -> _Found | None:
+def _guarded_root(value: ir.Value) -> _Match | None:
     if (node := value.producer()) is None:
         return None
     if is_op(node, *VIEWS):
         return _guarded_root(operand(node))
-    if (guard := _with_one_number(node, "Add", "Max", "Clip")) and 0 <= guard[1] <= _GUARD:
+    if (guard := _with_scalar(node, "Add", "Max", "Clip")) and 0 <= guard[1] <= _GUARD:
         found = _guarded_root(guard[0])
-        return found and found.but(blur=found.spread.blur + guard[1])
+        return found and found.with_spread(root_guard=found.spread.root_guard + guard[1])
     return _root(node)
 
 
-def _root(node: ir.Node) -> _Found | None:
+def _root(node: ir.Node) -> _Match | None:
     if is_op(node, "Sqrt") or (is_op(node, "Pow") and scalar_of(node.inputs[1]) == 0.5):
         return _variance(operand(node))
     return _reduction(node, operand(node), mean=False) if is_op(node, "ReduceL2") else None
 
 
-def _variance(value: ir.Value) -> _Found | None:
-    """gain * mean(d^2) + epsilon."""
+def _variance(value: ir.Value) -> _Match | None:
+    """Matches gain * mean(d^2) + epsilon."""
     if (node := value.producer()) is None:
         return None
     if is_op(node, "Relu", *VIEWS):
         return _variance(operand(node))
-    if pair := _with_one_number(node, "Add", "Mul", "Div", "Max", "Clip"):
+    if pair := _with_scalar(node, "Add", "Mul", "Div", "Max", "Clip"):
         return _adjusted(node.op_type, _variance(pair[0]), pair[1])
     if is_op(node, "ReduceSumSquare"):
         return _reduction(node, operand(node), mean=False)
@@ -148,20 +148,20 @@ def _variance(value: ir.Value) -> _Found | None:
     return _difference_of_means(node) if is_op(node, "Sub") else None
 
 
-def _adjusted(op_type: str, found: _Found | None, number: float) -> _Found | None:
+def _adjusted(op_type: str, found: _Match | None, number: float) -> _Match | None:
     if found is None or not 0 <= number < math.inf:
         return None
     spread = found.spread
     if op_type == "Add":
-        return found.but(epsilon=spread.epsilon + number)
-    if op_type in ("Max", "Clip"):  # a least variance this small is below the form's own epsilon
+        return found.with_spread(epsilon=spread.epsilon + number)
+    if op_type in ("Max", "Clip"):  # a lower bound this small is below the approximation's own epsilon
         return found if number <= _GUARD**2 * min(spread.gain, 1) else None
     factor = number if op_type == "Mul" or not number else 1 / number
-    return found.but(gain=spread.gain * factor, epsilon=spread.epsilon * factor) if factor else None
+    return found.with_spread(gain=spread.gain * factor, epsilon=spread.epsilon * factor) if factor else None
 
 
-def _difference_of_means(node: ir.Node) -> _Found | None:
-    """mean(x^2) - mean(x)^2."""
+def _difference_of_means(node: ir.Node) -> _Match | None:
+    """Matches mean(x^2) - mean(x)^2."""
     found, mean = _variance(operand(node)), _squared(operand(node, 1))
     average = None if mean is None else mean.producer()
     if found is None or average is None or not is_op(average, "ReduceMean", "GlobalAveragePool"):
@@ -180,10 +180,10 @@ def _squared(value: ir.Value) -> ir.Value | None:
     return operand(node) if product or (is_op(node, "Pow") and scalar_of(node.inputs[1]) == 2) else None
 
 
-def _reduction(node: ir.Node, d: ir.Value, *, mean: bool) -> _Found | None:
+def _reduction(node: ir.Node, d: ir.Value, *, mean: bool) -> _Match | None:
     shape = static_shape(d)
     axes: Sequence[int] | None = None if shape is None else reduced_axes(node)
     if shape is None or not axes or shape != static_shape(operand(node)) or 0 in shape:
         return None
     gain = 1 if mean else math.prod(shape[axis] for axis in axes)
-    return _Found(d, Spread(Deviation(shape, tuple(sorted(axes)), False), gain))
+    return _Match(d, Spread(Deviation(shape, tuple(sorted(axes)), False), gain))

@@ -1,4 +1,4 @@
-"""Running a few elementwise layers on numbers of our choice, to learn what they compute and how well."""
+"""Runs a few elementwise layers on chosen inputs, to learn which function they compute and how accurately."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
 
-_FORM_OPSET = 17
+_PROBE_OPSET = 17
 
 
 @functools.cache
 def fp16_numbers() -> Array:
-    """Every finite one, in rising order."""
+    """Returns every finite FP16 number, in ascending order."""
     numbers = np.arange(2**16, dtype=np.uint16).view(np.float16)
     return np.unique(numbers[np.isfinite(numbers)].astype(np.float64))
 
 
 def builder_for(builder: Builder, target: Target) -> LoweringBuilder:
     assert target.dla is not None
-    return LoweringBuilder(builder, target.dla, CostModel(target), pinned=lambda _: False, left=lambda _: False)
+    return LoweringBuilder(builder, target.dla, CostModel(target), excluded=lambda _: False, skipped=lambda _: False)
 
 
-def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM_OPSET) -> Array:
-    """What the layers make of these numbers. In FP16, each layer's result is rounded."""
+def run_layers(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _PROBE_OPSET) -> Array:
+    """Returns the output of the layers that `build` adds, for these inputs. In FP16, each layer's is rounded."""
     x = ir.Value(name="x", type=ir.TensorType(dtype), shape=ir.Shape(numbers.shape))
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": opset}, name="probe")
     model = ir.Model(graph, ir_version=10)
@@ -55,7 +55,7 @@ def outcome(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _FORM
 
 
 def worst_error(exact: Array, found: Array, floor: float) -> float:
-    """The largest difference, as a share of max(|exact|, floor). NaN counts as infinite."""
+    """Returns the largest difference, relative to max(|exact|, floor). NaN counts as infinite."""
     with np.errstate(all="ignore"):
         errors = np.abs(found - exact) / np.maximum(np.abs(exact), floor)
     return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))

@@ -1,4 +1,4 @@
-"""What the pass works with: a place that could be approximated, and the form that would replace it."""
+"""The types of the approximate pass: a site that could be approximated, and the approximation that replaces it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ Build = Callable[[LoweringBuilder, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
-class Form:
-    """Layers that the DLA has, and how far they can be trusted."""
+class Approximation:
+    """Layers that the DLA supports, with the range over which they hold and their error there."""
 
     build: Build
     made_of: str
@@ -26,14 +26,18 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Demands:
-    """What a form must achieve, and what the samples showed."""
+class Requirements:
+    """What an approximation must achieve, and what the samples showed."""
 
     tolerance: float
     margin: float
     measured: Span | None
     unmeasured: str  # why there is no measurement, if there is none, and how to get one
     proven: Callable[[], Span]  # the bounds that the site's source keeps for every input. They may be infinite
+
+    @property
+    def needs_a_range(self) -> str:
+        return f"its approximation holds only over a range, and {self.unmeasured}"
 
 
 @dataclass(frozen=True)
@@ -42,23 +46,19 @@ class Deviation:
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
-    centred: bool  # the mean is taken off first
-
-
-def _as_it_is(_: LoweringBuilder, value: ir.Value) -> ir.Value:
-    return value
+    centred: bool  # the mean is subtracted first
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Tensors go by name, as the site is applied to copies of its graph."""
+    """Nodes that one approximation can replace. It refers to tensors by name, as it is applied to graph copies."""
 
     function: str
-    nodes: Sequence[ir.Node]  # those that it replaces. The first makes the result
-    source: str  # the tensor that its form reads
-    choose: Callable[[Demands], Form]  # may decline
-    deviation: Deviation | None = None  # what the range is of, if not of the source itself
-    finish: Build = _as_it_is  # exact layers after the form, which read the first node's other inputs
+    nodes: Sequence[ir.Node]  # the first one produces the result
+    source: str  # the approximation's input
+    choose: Callable[[Requirements], Approximation]  # may raise MatchFailure
+    deviation: Deviation | None = None  # if set, the range is that of this deviation, and not of the source
+    finish: Build = lambda _, y: y  # exact layers that follow, and read the first node's other inputs
 
     @property
     def result(self) -> str:

@@ -1,7 +1,7 @@
-"""The lower-for-dla pass: exact rewrites, where the support checks refuse a node and the cost model accepts the fix.
+"""The lower-for-dla pass: exact rewrites of nodes that the DLA does not support, where the cost model accepts them.
 
-Whether a rewrite joins anything depends on all the others. So the pass lowers a copy, judges it,
-and lowers again without the rewrites that were unprofitable.
+Whether a rewrite connects DLA layers depends on all the other rewrites. So the pass lowers a copy of the model (a
+trial), finds the rewrites that were unprofitable, and lowers again without them.
 """
 
 from __future__ import annotations
@@ -27,34 +27,33 @@ from surgery.passes.base import MAX_STEPS, Context
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
-from surgery.passes.lowering.worth import infinite, unprofitable_rewrites
+from surgery.passes.lowering.worth import reached_by_masks, unprofitable_rewrites
 from surgery.passes.opset import convert_opset
 from surgery.passes.selection import is_named
 from surgery.reasons import Reason, as_reason
 from surgery.report import PassReport
 
-_MOST_TRIALS = 6
-_LONGEST_AXIS = 2**20  # rules list an axis's positions, and cut it into pieces of some thousands
+_MAX_TRIALS = 6
+_MAX_AXIS = 2**20  # rules enumerate an axis's positions, and cut it into pieces of a few thousand
 # The rules were checked against this opset. A later one may give an op an attribute that they would ignore.
 _NEWEST_OPSET = 29
 
 
 def obstacle(model: ir.Model, target: Target) -> str | None:
-    """Why no rewrite could put any of this model on the DLA."""
+    """Returns why no rewrite could put any of this model on the DLA, or None."""
     if target.dla is None:
         return f"target {target.name} has no DLA"
     dynamic = dynamic_inputs(model)
     if dynamic and len(dynamic) == len(model.graph.inputs):
         return f"the DLA needs static shapes. Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'"
     if is_quantized(model) and not target.strongly_typed:
-        return (
-            f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA. --precision int8 or strip-qdq fixes that"
-        )
+        fix = "Use --precision int8 or strip-qdq"
+        return f"TensorRT {target.tensorrt} puts none of a Q/DQ model on the DLA. {fix}"
     return None
 
 
 def with_known_ops(target: Target) -> Target:
-    """A DLA whose ops are not known is given the rewrites of one with the same limits whose ops are."""
+    """Returns the target with `ops_known` set, so that a DLA with unknown ops gets the same rewrites as others."""
     return target.model_copy(update={"dla": target.dla and target.dla.model_copy(update={"ops_known": True})})
 
 
@@ -70,22 +69,22 @@ def lower_for_dla(
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     reset_source_nodes(source.graph)
-    result = _lowered(source, dla, costs, context, max_steps, assume_finite)
-    if context.max_gpu_nodes is not None and len([*_refused(result.model, dla)]) > context.max_gpu_nodes:
-        result = _lowered(source, dla, costs, replace(context, on_dla=("*",)), max_steps, assume_finite)
-    for node in _refused(result.model, dla):
+    result = _run_trials(source, dla, costs, context, max_steps, assume_finite)
+    if context.max_gpu_nodes is not None and len([*_unsupported(result.model, dla)]) > context.max_gpu_nodes:
+        result = _run_trials(source, dla, costs, replace(context, on_dla=("*",)), max_steps, assume_finite)
+    for node in _unsupported(result.model, dla):
         if why := result.declines.get(node):
-            fate = "stays on the GPU" if dla.gpu_fallback else "has no form that Orin's DLA runs,"
-            context.report.declined(label(node), fate, why)
-    was_refused = next(_refused(source, dla), None) is not None
-    if result.report.changes and (was_refused or _price(result.model, dla, costs) < _price(source, dla, costs)):
+            outcome = "stays on the GPU" if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
+            context.report.declined(label(node), outcome, why)
+    had_unsupported = next(_unsupported(source, dla), None) is not None
+    if result.report.changes and (had_unsupported or _price(result.model, dla, costs) < _price(source, dla, costs)):
         _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
 
 
 def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
-    """A weight that was derived twice is numbered after its first form, which is gone."""
+    """Drops the number from the name of a weight that was derived twice, if the plain name is free again."""
     taken = {value.name for each in (graph, source) for value in values(each)}
     for name, value in list(graph.initializers.items()):
         if name not in source.initializers and (stem := re.sub(r"_\d+$", "", name)) not in taken:
@@ -93,7 +92,7 @@ def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
             taken.add(stem)
 
 
-def _refused(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
+def _unsupported(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
     adapters = io_adapters(model.graph)
     nodes = (node for node in model.graph if node not in adapters and not is_op(node, "Constant"))
     return (node for node in nodes if unsupported_reason(node, dla, model.opset_imports) is not None)
@@ -101,8 +100,8 @@ def _refused(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
 
 def _price(model: ir.Model, dla: Dla, costs: CostModel) -> tuple[float, ...]:
     caveats = [found for node in model.graph if (found := caveat(node, dla))]
-    seen = sum(each.evidence == "observed" for each in caveats)
-    return len([*_refused(model, dla)]), seen, len(caveats), round(costs.dla_seconds(model.graph), 13)
+    observed = sum(each.evidence == "observed" for each in caveats)
+    return len([*_unsupported(model, dla)]), observed, len(caveats), round(costs.dla_seconds(model.graph), 13)
 
 
 def _longest_axis(node: ir.Node) -> int:
@@ -110,53 +109,43 @@ def _longest_axis(node: ir.Node) -> int:
     return max((*window, *(size for value in live_io(node) for size in static_shape(value) or ())), default=0)
 
 
-def _lowered(
+def _run_trials(
     source: ir.Model, dla: Dla, costs: CostModel, context: Context, max_steps: int, assume_finite: bool
 ) -> Lowerer:
-    """The last trial, with a reason for each node that it left."""
+    """Runs trials until no new rewrite is unprofitable. Returns the last, with a reason for each node it left."""
     originals = {origin: node for node in source.graph if (origin := SOURCE_NODE.get(node)) is not None}
-    pins, wants = (
+    off_dla, on_dla = (
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)
     )
-    masked, left = set(infinite(source.graph)), dict[Origin, Reason]()
+    masked, reasons = set(reached_by_masks(source.graph)), dict[Origin, Reason]()
     for origin, node in originals.items():
         schema = None if node.domain else schema_of(node, source.opset_imports)
         if schema is not None and schema.since_version > _NEWEST_OPSET:
-            pins.add(origin)
-            left[origin] = as_reason(f"opset {schema.since_version} has changed its op, and the rules are older")
-        elif _longest_axis(node) > _LONGEST_AXIS and not is_op(node, *SHUFFLES, "Gemm", "MatMul"):
-            left[origin] = as_reason(f"an axis of {_longest_axis(node)} is too long for any form that the DLA runs")
+            off_dla.add(origin)
+            reasons[origin] = as_reason(f"opset {schema.since_version} has changed its op since the rules were written")
+        elif _longest_axis(node) > _MAX_AXIS and not is_op(node, *SHUFFLES, "Gemm", "MatMul"):
+            reasons[origin] = as_reason(f"an axis of {_longest_axis(node)} is too long to be lowered for the DLA")
         elif node in masked and unsupported_reason(node, dla, source.opset_imports) is not None:
-            left[origin] = as_reason("a mask's infinities reach it, and its form on the DLA might multiply them by 0")
+            reasons[origin] = as_reason("a mask's infinities reach it, and its DLA lowering might multiply them by 0")
 
-    def pinned(node: ir.Node) -> bool:
-        return bool(pins) and SOURCE_NODE.get(node) in pins
+    def excluded(node: ir.Node) -> bool:
+        return bool(off_dla) and SOURCE_NODE.get(node) in off_dla
 
-    def is_left(node: ir.Node) -> bool:
-        return pinned(node) or (bool(left) and SOURCE_NODE.get(node) in left)
+    def skipped(node: ir.Node) -> bool:
+        return excluded(node) or (bool(reasons) and SOURCE_NODE.get(node) in reasons)
 
     infinities = None if assume_finite else Infinities(source.graph, originals)
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         bounds = Prover(assume_finite=assume_finite)
-        trial = Lowerer(
-            source.clone(),
-            dla,
-            costs,
-            pinned,
-            is_left,
-            context.progress,
-            bounds=bounds,
-            infinities=infinities,
-            max_steps=max_steps,
-        )
+        trial = Lowerer(source.clone(), dla, costs, excluded, skipped, context.progress, bounds, infinities, max_steps)
         untouched = set(trial.model.graph)
         trial.run()
-        found = unprofitable_rewrites(originals, trial, untouched, lambda node: SOURCE_NODE.get(node) in wants)
-        if found.keys() <= left.keys():
+        found = unprofitable_rewrites(originals, trial, untouched, lambda node: SOURCE_NODE.get(node) in on_dla)
+        if found.keys() <= reasons.keys():
             break
-        left.update(found | left)
+        reasons.update(found | reasons)
     for node in untouched:
-        if (origin := SOURCE_NODE.get(node)) is not None and origin in left:
-            trial.declines.setdefault(node, left[origin])
+        if (origin := SOURCE_NODE.get(node)) is not None and origin in reasons:
+            trial.declines.setdefault(node, reasons[origin])
     return trial

@@ -1,4 +1,4 @@
-"""Activations and elementwise arithmetic on tensors of rank 4."""
+"""Lowers activations and elementwise arithmetic on tensors of rank 4."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ def _unit_ramp(b: LoweringBuilder, x: ir.Value, slope: float, middle: float) -> 
 
 @lowering("HardSigmoid")
 def hard_sigmoid_as_clip(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """Clip(alpha * x + beta, 0, 1)."""
+    """HardSigmoid becomes Clip(alpha * x + beta, 0, 1)."""
     return _unit_ramp(b, operand(node), attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
 
 
 @lowering("HardSwish")
 def hard_swish_as_clip(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """x * Clip(x / 6 + 1 / 2, 0, 1)."""
+    """HardSwish becomes x * Clip(x / 6 + 1 / 2, 0, 1)."""
     return b.Mul(operand(node), _unit_ramp(b, operand(node), 1 / 6, 0.5))
 
 
 @lowering("Clip")
 def clip_as_max_and_min(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """Min(Max(x, low), high), with Relu for a bound of 0. Scaling into the DLA's own Clip would lose digits."""
+    """Clip becomes Min(Max(x, low), high), with Relu for a 0. Scaling into the DLA's own Clip would lose digits."""
     need(has_constant_parameters(node), "its bounds are not constant")
     x = operand(node)
     low, high = (attribute(node, name, scalar_of(input_at(node, index))) for index, name in ((1, "min"), (2, "max")))
@@ -57,7 +57,7 @@ def clip_as_max_and_min(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @lowering("Neg")
 def negation_as_scale(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """x * -1."""
+    """Neg becomes a Scale layer with a gain of -1."""
     return b.scaled(operand(node), -1)
 
 
@@ -74,7 +74,7 @@ def division_as_product(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @lowering("Pow")
 def power_as_products(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """A whole exponent from 1 to 8 becomes repeated squaring."""
+    """A Pow with an integer exponent from 1 to 8 becomes repeated squaring."""
     x, exponent = operand(node), scalar_of(node.inputs[1])
     whole = exponent is not None and exponent in range(1, _LARGEST_POWER + 1)
     need(whole, f"the DLA has no FP16 power, and its exponent is not one whole number from 1 to {_LARGEST_POWER}")
@@ -87,11 +87,11 @@ def power_as_products(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @lowering("Sum", "Mean", "Max", "Min")
 def many_inputs_in_pairs(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Two inputs at a time. A Mean is then scaled."""
+    """The inputs are combined two at a time. A Mean is then scaled by 1 / n."""
     if is_op(node, "Max", "Min") and len(node.inputs) == 2:
         return None
     terms = [operand(node, index) for index in range(len(node.inputs))]
-    # The largest first, so that each smaller one meets an operand of the full shape.
+    # The largest input goes first, so that each smaller one meets an operand of the full shape.
     terms.sort(key=lambda value: (is_constant(value), -math.prod(sizes_of(value))))
     total = terms[0]
     for term in terms[1:]:
@@ -111,7 +111,7 @@ def affine_as_scale(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     if math.prod(shape) != shape[1]:
         return None
     numbers: Any = known(array_of(constant), "").astype(np.float64).ravel()
-    # convert-dtype must still see a guard such as 1e-12, or a mask such as -1e9, for what it is.
+    # convert-dtype must still be able to recognize an epsilon such as 1e-12, or a mask such as -1e9.
     if not FP16_TINY <= np.abs(numbers).max() <= FP16_MAX / 64:
         return None
     if is_op(node, "Mul"):
@@ -147,7 +147,7 @@ def _broadcastable(b: LoweringBuilder, *given: ir.Value) -> list[ir.Value]:
 
 @lowering("PRelu")
 def slope_of_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """A slope for each channel gets rank 4. Any other becomes Relu(x) + slope * Min(x, 0)."""
+    """A constant per-channel slope gets rank 4. Any other PRelu becomes Relu(x) + slope * Min(x, 0)."""
     x, slope = operand(node), operand(node, 1)
     shape = aligned(sizes_of(slope))
     if is_constant(slope) and math.prod(shape) == shape[1]:

@@ -1,6 +1,6 @@
-"""Moving and mixing numbers along one axis of a rank-4 tensor, with layers that the DLA has.
+"""Moves and mixes values along one axis of a rank-4 tensor, with layers that the DLA supports.
 
-A form that multiplies by zero would spread an infinity to its neighbours, so each asks the Kit whether that is safe.
+Multiplying by 0 turns an infinity into NaN, so each candidate that does so asks the builder whether it is safe.
 """
 
 from __future__ import annotations
@@ -19,16 +19,17 @@ from surgery.graph.constants import Array
 from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes
-from surgery.passes.lowering.builder import LoweringBuilder, factors, shares
+from surgery.passes.lowering.builder import LoweringBuilder, even_parts, factors
 
 CHANNELS, HEIGHT, WIDTH = 1, 2, 3
-_MOST_RUNS = 32  # slices in one selection
-_MOST_RUNS_IF_NO_MATRIX = 256  # the same, where a matrix of zeros and ones is not safe
-MOST_WEIGHTS = 2**24  # in a matrix that only moves or mixes numbers
+SPATIAL = (HEIGHT, WIDTH)
+_MAX_RUNS = 32  # slices in one selection
+_MAX_RUNS_IF_NO_MATRIX = 256  # the same, where a matrix of zeros and ones is not safe
+MAX_WEIGHTS = 2**24  # in a matrix that only moves or mixes values
 
 
 def along(b: LoweringBuilder, x: ir.Value, axis: int, home: int, work: Callable[[ir.Value], ir.Value]) -> ir.Value:
-    """Do on the `home` axis what is wanted on another."""
+    """Applies `work`, which acts on the `home` axis, to `axis` instead, by swapping the two before and after."""
     return b.swapped(work(b.swapped(x, axis, home)), axis, home)
 
 
@@ -39,12 +40,12 @@ def on_axis(axis: int, window: Window) -> dict[str, list[int]]:
 def joined(b: LoweringBuilder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
     if len(parts) == 1:
         return parts[0]
-    turned = {part: b.swapped(part, axis, CHANNELS) for part in dict.fromkeys(parts)}
-    return b.swapped(b.Concat(*(turned[part] for part in parts), axis=CHANNELS), axis, CHANNELS)
+    swapped_parts = {part: b.swapped(part, axis, CHANNELS) for part in dict.fromkeys(parts)}
+    return b.swapped(b.Concat(*(swapped_parts[part] for part in parts), axis=CHANNELS), axis, CHANNELS)
 
 
-def picked(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value:
-    """x[..., index, ...]."""
+def gathered(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value:
+    """Returns x[..., index, ...] for constant indices."""
     size = sizes_of(x)[axis]
     need(axis != 0 or np.array_equal(index, np.arange(size)), "it works along the batch")
     if (np.diff(index) == 1).all():
@@ -58,10 +59,11 @@ def picked(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value
         return along(b, x, axis, CHANNELS, lambda y: work(b, y, index))
 
     def scattered(b: LoweringBuilder, y: ir.Value, index: Array) -> ir.Value:
-        if not b.spreads_safely(dropped=len(np.unique(index)) < size):
-            with contextlib.suppress(MatchFailure):  # the matrix then declines, with the reason that matters
-                return _runs(b, y, index, _MOST_RUNS_IF_NO_MATRIX)
-        return mixed_channels(b, y, _one_hot(index, size))
+        if not b.zeros_are_safe(dropped=len(np.unique(index)) < size):
+            with contextlib.suppress(MatchFailure):  # the matrix below then fails, with the more useful reason
+                return _runs(b, y, index, _MAX_RUNS_IF_NO_MATRIX)
+        need_small_matrix(len(index), size)
+        return mixed_channels(b, y, np.equal.outer(index, np.arange(size)).astype(np.float32))
 
     return b.first(
         lambda: b.cheapest(regular, lambda: by_channels(_repeated_channels), lambda: by_channels(_runs)),
@@ -69,17 +71,12 @@ def picked(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value
     )
 
 
-def _one_hot(index: Array, size: int) -> Array:
-    need_room(len(index), size)
-    return np.equal.outer(index, np.arange(size)).astype(np.float32)
-
-
-def need_room(rows: int, columns: int) -> None:
-    need(rows * columns <= MOST_WEIGHTS, f"it would take a matrix of {rows} by {columns}")
+def need_small_matrix(rows: int, columns: int) -> None:
+    need(rows * columns <= MAX_WEIGHTS, f"its lowering would need too large a matrix ({rows} by {columns})")
 
 
 def _regular(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Value:
-    """Every n-th row, by pools of one; or each row n times, by nearest resizes."""
+    """Takes every n-th row with MaxPools of window 1, or repeats each row n times with nearest Resizes."""
     steps, first, last = np.diff(index), int(index[0]), int(index[-1])
     if steps[0] > 0 and (steps == steps[0]).all():
         strides = factors(int(steps[0]), b.dla.max_pool_stride)
@@ -96,7 +93,7 @@ def _regular(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Val
     while first == last and factors(times, b.dla.max_nearest_scale) is None:
         times += 1
     scales = factors(times, b.dla.max_nearest_scale)
-    need(scales, "its factor has a large prime factor")
+    need(scales, "its scale has a large prime factor")
     x = b.cropped(x, {axis: (first, last + 1)})
     for scale in reversed(scales or ()):
         x = enlarged(b, x, {axis: scale}, "nearest")
@@ -115,19 +112,19 @@ def _repeated_channels(b: LoweringBuilder, x: ir.Value, index: Array) -> ir.Valu
     return b.Conv(x, b.numbers(np.ones((len(index), 1, 1, 1)), x), kernel_shape=[1, 1], group=size)
 
 
-def _runs(b: LoweringBuilder, x: ir.Value, index: Array, most: int = _MOST_RUNS) -> ir.Value:
+def _runs(b: LoweringBuilder, x: ir.Value, index: Array, most: int = _MAX_RUNS) -> ir.Value:
     starts = np.flatnonzero(np.diff(index) != 1) + 1
     runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(index, starts[: most * 4])]
-    need(len(set(runs)) <= most and len(runs) <= most * 4, "it would take too many slices")
+    need(len(set(runs)) <= most and len(runs) <= most * 4, "its lowering would need too many slices")
     pieces = {run: b.cropped(x, {CHANNELS: run}) for run in dict.fromkeys(runs)}
     return joined(b, [pieces[run] for run in runs], CHANNELS)
 
 
 def mixed_channels(b: LoweringBuilder, x: ir.Value, matrix: Array) -> ir.Value:
-    """A 1x1 Conv by the matrix, in as many groups as its zeros allow, and in pieces if the buffer needs that."""
+    """Applies the matrix as a 1x1 Conv, in as many groups as its zeros allow, and split to fit the Conv buffer."""
     _, channels, _, width = sizes_of(x)
     count = next((n for n in range(1, channels) if fits_the_buffer(-(-channels // n), width, (channels,), 1, b.dla)), 1)
-    sizes = shares(channels, count)
+    sizes = even_parts(channels, count)
     terms = []
     for part, block in zip(b.split(x, CHANNELS, sizes), np.split(matrix, np.cumsum(sizes)[:-1], axis=1), strict=True):
         weight, groups = regrouped(block[:, :, np.newaxis, np.newaxis])
@@ -138,7 +135,7 @@ def mixed_channels(b: LoweringBuilder, x: ir.Value, matrix: Array) -> ir.Value:
 
 
 def regrouped(weight: Array) -> tuple[Array, int]:
-    """A Conv's weights as the most groups that hold all of its nonzero ones."""
+    """Returns a Conv's weights in the most groups that hold all nonzero ones, and the number of groups."""
     filters, channels = weight.shape[:2]
     rows, columns = np.nonzero(weight.any(axis=(2, 3)))
     most = math.gcd(filters, channels)
@@ -152,9 +149,9 @@ def regrouped(weight: Array) -> tuple[Array, int]:
 
 
 def mapped(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
-    """Each result along the axis is one row of the matrix times the inputs."""
+    """Multiplies x by the matrix along an axis: each output is one row of the matrix times the inputs."""
     if (np.count_nonzero(matrix, axis=1) == 1).all() and np.allclose(matrix.sum(axis=1), 1, rtol=0, atol=1e-6):
-        return picked(b, x, axis, matrix.argmax(axis=1))
+        return gathered(b, x, axis, matrix.argmax(axis=1))
     need(axis != 0, "it works along the batch")
     return b.cheapest(
         lambda: along(b, x, axis, CHANNELS, lambda y: mixed_channels(b, y, matrix)),
@@ -163,16 +160,16 @@ def mapped(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Valu
 
 
 def _banded(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Value:
-    """One filter that slides, if each row is the one before it, moved along."""
+    """Applies the matrix as one sliding filter, if each row is the previous row shifted by a fixed stride."""
     starts = (matrix != 0).argmax(axis=1)
     taps = np.trim_zeros(matrix[0])
     stride = int(starts[1] - starts[0]) if len(starts) > 1 else 1
     span = (int(starts[0]), int(starts[0]) + stride * (len(matrix) - 1) + len(taps))
-    need(stride > 0 and span[1] <= matrix.shape[1], "its weights differ from place to place")
+    need(stride > 0 and span[1] <= matrix.shape[1], "its weights differ between positions")
     expected = np.zeros_like(matrix)
     for row in range(len(matrix)):
         expected[row, span[0] + row * stride :][: len(taps)] = taps
-    need(np.allclose(matrix, expected, rtol=0, atol=1e-6), "its weights differ from place to place")
+    need(np.allclose(matrix, expected, rtol=0, atol=1e-6), "its weights differ between positions")
     stop = matrix.shape[1] if matrix.shape[1] < span[1] + stride else span[1]
     x, window = b.cropped(x, {axis: (span[0], stop)}), Window(len(taps), stride)
     if np.allclose(taps, 1 / len(taps), rtol=0, atol=1e-7) and len(taps) <= b.dla.max_pool_window:
@@ -181,7 +178,7 @@ def _banded(b: LoweringBuilder, x: ir.Value, axis: int, matrix: Array) -> ir.Val
 
 
 def filtered(b: LoweringBuilder, x: ir.Value, axis: int, taps: Array, window: Window) -> ir.Value:
-    """A depthwise Conv with the same filter for every channel."""
+    """Applies a depthwise Conv with the same filter for every channel."""
     if not taps.all():
         b.need_safe_zeros()
     attributes, channels = on_axis(axis, window), sizes_of(x)[CHANNELS]
@@ -190,7 +187,7 @@ def filtered(b: LoweringBuilder, x: ir.Value, axis: int, taps: Array, window: Wi
 
 
 def padded(b: LoweringBuilder, x: ir.Value, axis: int, before: int, after: int, fill: float = 0.0) -> ir.Value:
-    """A constant border. A negative one crops."""
+    """Pads an axis with a constant. A negative amount crops."""
     size = sizes_of(x)[axis]
     need(size + min(before, 0) + min(after, 0) > 0, "it keeps nothing of its input")
     need(axis != 0 or before == after == 0, "it works along the batch")
@@ -208,17 +205,17 @@ def padded(b: LoweringBuilder, x: ir.Value, axis: int, before: int, after: int, 
 
     def by_concatenation(y: ir.Value) -> ir.Value:
         edges = 0, sizes_of(y)[CHANNELS] - 1
-        ends = [
+        borders = [
             [_filler(b, y, edge, count, fill)] if count else []
             for edge, count in zip(edges, (before, after), strict=True)
         ]
-        return joined(b, [*ends[0], y, *ends[1]], CHANNELS)
+        return joined(b, [*borders[0], y, *borders[1]], CHANNELS)
 
     return b.cheapest(lambda: along(b, x, axis, CHANNELS, by_concatenation), by_convolution)
 
 
 def _filler(b: LoweringBuilder, x: ir.Value, edge: int, channels: int, fill: float) -> ir.Value:
-    """Channels that hold one number. The DLA joins no constant, so they are made from x's channel `edge`."""
+    """Returns constant channels. The DLA cannot concatenate a constant, so they are computed from channel `edge`."""
     if not math.isfinite(fill):
         raise MatchFailure("its fill is not finite")
     b.need_no_test_for_nan()
@@ -228,14 +225,14 @@ def _filler(b: LoweringBuilder, x: ir.Value, edge: int, channels: int, fill: flo
 
 
 def expanded(b: LoweringBuilder, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """x broadcast to a shape."""
+    """Broadcasts x to a shape."""
     need(sizes_of(x)[0] == shape[0], "it works along the batch")
     axes = [axis for axis in (CHANNELS, HEIGHT, WIDTH) if sizes_of(x)[axis] != shape[axis]]
 
     def in_order(order: Sequence[int]) -> ir.Value:
         y = x
         for axis in order:
-            y = picked(b, y, axis, np.zeros(shape[axis], int))
+            y = gathered(b, y, axis, np.zeros(shape[axis], int))
         return y
 
     def at_once() -> ir.Value | None:

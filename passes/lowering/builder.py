@@ -1,4 +1,4 @@
-"""What a lowering rule is made with: a builder that knows the DLA, and that can try forms and keep the cheapest."""
+"""The lowering builder, which knows the DLA and picks the cheapest of several candidates, and the rule decorator."""
 
 from __future__ import annotations
 
@@ -23,16 +23,14 @@ from surgery.passes.lowering.infinities import Infinities
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
 
-Form = Callable[[], ir.Value | None]  # None, or a decline, where it does not apply
-# refused: a support check or a caveat objects to the node. cheaper: the result costs no more than what it replaces.
+Candidate = Callable[[], ir.Value | None]  # returns None, or raises MatchFailure, where it does not apply
+# When a rule runs. refused: the node is unsupported or has a caveat. cheaper: the result costs no more than before.
 When = Literal["refused", "cheaper", "always"]
+NodeTest = Callable[[ir.Node], bool]
 
-
-Test = Callable[[ir.Node], bool]
-
-_PROMISE = "If the inputs never hold one, set assume_finite in lower-for-dla"
-_SPREADS_INFINITIES = f"its form on the DLA multiplies by 0, which would turn an infinity into NaN. {_PROMISE}"
-_SPREADS_NAN = f"its form on the DLA would copy a NaN to other places before the model tests for it. {_PROMISE}"
+_HINT = "If the inputs never hold one, set assume_finite in lower-for-dla"
+_SPREADS_INFINITIES = f"its DLA lowering multiplies by 0, which would turn an infinity into NaN. {_HINT}"
+_SPREADS_NAN = f"its DLA lowering would copy a NaN to other positions before the model tests for it. {_HINT}"
 
 
 class LoweringBuilder(Builder):
@@ -41,73 +39,72 @@ class LoweringBuilder(Builder):
         builder: Builder,
         dla: Dla,
         costs: CostModel,
-        *,
-        pinned: Test,
-        left: Test,
+        excluded: NodeTest,
+        skipped: NodeTest,
         bounds: Prover | None = None,
         infinities: Infinities | None = None,
         max_steps: int = MAX_STEPS,
     ) -> None:
         vars(self).update(vars(builder))  # the same lists, so the driver sees what is built here
         self.dla, self.costs = dla, costs
-        self.pinned = pinned  # whether the user wants a node off the DLA, so that no rule may absorb it
-        self.left = left  # whether it is pinned, or rewriting it was tried and was not worth it
+        self.excluded = excluded  # whether the user wants a node off the DLA, so that no rule may absorb it
+        self.skipped = skipped  # whether a node is excluded, or its rewrite was unprofitable in a trial
         self.bounds = bounds or Prover()
         self.max_steps = max_steps
         self._infinities = infinities  # None if the user has promised that there are none
 
-    def spreads_safely(self, *, dropped: bool = False) -> bool:
-        """Whether a form may multiply by 0 here. `dropped` says that some numbers are multiplied by nothing else."""
+    def zeros_are_safe(self, *, dropped: bool = False) -> bool:
+        """Returns whether a lowering may multiply by 0 here. `dropped`: some values are multiplied only by 0."""
         return self._infinities is None or not self._infinities.survives(self.root, dropped=dropped)
 
     def need_safe_zeros(self, *, dropped: bool = False) -> None:
-        need(self.spreads_safely(dropped=dropped), _SPREADS_INFINITIES)
+        need(self.zeros_are_safe(dropped=dropped), _SPREADS_INFINITIES)
 
     def need_no_test_for_nan(self) -> None:
-        """For a form that is right for an infinity, but copies a NaN to other places."""
+        """Fails to match if the model tests for NaN later. Lowerings that copy a NaN elsewhere call this."""
         need(self._infinities is None or not self._infinities.is_tested_later(self.root), _SPREADS_NAN)
 
     def sole_producer(self, value: ir.Value) -> ir.Node | None:
-        """The node that makes a rank-4 value, if only one node needs it and it may be replaced."""
+        """Returns the producer of a rank-4 value, if the value has one consumer and the node may be replaced."""
         node, shape = value.producer(), static_shape(value)
-        if node is None or value.is_graph_output() or sole_consumer(value) is None or self.pinned(node):
+        if node is None or value.is_graph_output() or sole_consumer(value) is None or self.excluded(node):
             return None
         return node if len(node.outputs) == 1 and node.domain == "" and len(shape or ()) == 4 else None
 
-    def cheapest(self, *forms: Form) -> ir.Value:
-        """The form with the fewest refused nodes, then the least cost. Declines as the first did, if all do."""
+    def cheapest(self, *candidates: Candidate) -> ir.Value:
+        """Picks the candidate with the fewest unsupported nodes, then least cost. Else raises the first failure."""
         tried: list[tuple[tuple[int, float], ir.Value]] = []
-        declines: list[MatchFailure] = []
-        for form in forms:
+        failures: list[MatchFailure] = []
+        for candidate in candidates:
             start = len(self.nodes)
             try:
-                if (value := form()) is not None:
+                if (value := candidate()) is not None:
                     tried.append((self.price(self.ancestry(value, start=start)), value))
             except MatchFailure as why:
-                declines.append(why)
+                failures.append(why)
         if not tried:
-            raise declines[0] if declines else MatchFailure("it has no form that the DLA runs")
+            raise failures[0] if failures else MatchFailure("it has no lowering that the DLA supports")
         return min(tried, key=lambda each: each[0])[1]
 
-    def first(self, *forms: Form) -> ir.Value:
-        """The first form that the DLA runs whole, or else the last."""
-        for form in forms[:-1]:
+    def first(self, *candidates: Candidate) -> ir.Value:
+        """Returns the first candidate whose nodes the DLA all supports, or else the last candidate."""
+        for candidate in candidates[:-1]:
             start = len(self.nodes)
             try:
-                if (value := form()) is not None and not self.price(self.ancestry(value, start=start))[0]:
+                if (value := candidate()) is not None and not self.price(self.ancestry(value, start=start))[0]:
                     return value
             except MatchFailure:
                 continue
-        return self.cheapest(forms[-1])
+        return self.cheapest(candidates[-1])
 
     def price(self, nodes: Sequence[ir.Node]) -> tuple[int, float]:
-        refused = sum(
+        unsupported = sum(
             not is_op(node, *VIEWS) and unsupported_reason(node, self.dla, self.opsets) is not None for node in nodes
         )
-        return refused, self.costs.dla_seconds(nodes)
+        return unsupported, self.costs.dla_seconds(nodes)
 
     def probed(self, op_type: str, /, *arrays: Array | None, **attributes: Any) -> Array:
-        """What the runtime that verifies makes of an op on these numbers. Nothing is built."""
+        """Returns ONNX Runtime's result for an op on these arrays. It adds no node."""
         inputs = [None if each is None else constant_value("in", as_tensor(each)) for each in arrays]
         result = ir.Value(name="out", type=ir.TensorType(ir.DataType.FLOAT))
         try:
@@ -116,19 +113,17 @@ class LoweringBuilder(Builder):
             raise MatchFailure("ONNX Runtime cannot compute it") from None
 
     def numbers(self, array: Any, like: ir.Value, name: str | None = None, of: Sequence[ir.Value] = ()) -> ir.Value:
-        """A constant of a value's type."""
+        """Returns a constant with the element type of `like`."""
         tensor = as_tensor(array, like.dtype)
-        need(
-            np.isfinite(read(tensor)).all() or not np.isfinite(array).all(),
-            f"its constants would overflow {like.dtype}",
-        )
+        fits = np.isfinite(read(tensor)).all() or not np.isfinite(array).all()
+        need(fits, f"its constants would overflow {like.dtype}")
         return self.constant(tensor, name, of=of)
 
     def derived(
         self, source: ir.Value, how: Callable[[Array], Array], shape: Iterable[int], suffix: str, *,
         elementwise: bool = False,
     ) -> ir.Value:  # fmt: skip
-        """A constant computed from another. It is renamed, so that nobody takes it for the checkpoint's tensor."""
+        """Returns a constant computed from another, renamed so that it is not taken for the checkpoint's tensor."""
         tensor = known(tensor_of(source), "its weights are not constant")
         name = source.name or "weight"
         name += "" if suffix in name else suffix
@@ -149,16 +144,15 @@ class LoweringBuilder(Builder):
         return self.node("Transpose", x, perm=list(order))
 
     def swapped(self, x: ir.Value, first: int, second: int) -> ir.Value:
-        """Two axes exchanged. Where that moves no number, it is a Reshape."""
+        """Exchanges two axes. If that leaves the elements in the same order, it is done with a Reshape."""
         order, shape = list(range(4)), sizes_of(x)
         order[first], order[second] = second, first
         moved = [axis for axis in order if shape[axis] != 1]
-        return (
-            self.reshaped(x, [shape[axis] for axis in order]) if moved == sorted(moved) else self.transposed(x, order)
-        )
+        is_a_view = moved == sorted(moved)
+        return self.reshaped(x, [shape[axis] for axis in order]) if is_a_view else self.transposed(x, order)
 
     def cropped(self, x: ir.Value, spans: dict[int, tuple[int, int]]) -> ir.Value:
-        """A Slice by axis. Its bounds are INT32 and its steps are spelled out: TensorRT makes one layer of that."""
+        """Slices x to a span on each axis. INT32 bounds and explicit steps let TensorRT make one layer of it."""
         cuts = [(*span, axis, 1) for axis, span in spans.items() if span != (0, sizes_of(x)[axis])]
         if cuts and is_constant(x):
             kept = tuple(slice(*spans.get(axis, (0, size))) for axis, size in enumerate(sizes_of(x)))
@@ -169,7 +163,7 @@ class LoweringBuilder(Builder):
         return [x] if len(sizes) == 1 else self.several("Split", len(sizes), x, np.array(sizes, np.int64), axis=axis)
 
     def summed(self, terms: Sequence[ir.Value], op_type: str = "Add") -> ir.Value:
-        """Pairs, then pairs of pairs, which rounds less than a running total."""
+        """Combines the terms as a balanced tree, which rounds less than a running total."""
         if len(terms) == 1:
             return terms[0]
         half = len(terms) // 2
@@ -184,9 +178,9 @@ class LoweringBuilder(Builder):
         self, x: ir.Value, gain: Any = 1.0, shift: Any = 0.0, name: str | None = None,
         gain_of: Sequence[ir.Value] = (), shift_of: Sequence[ir.Value] = (),
     ) -> ir.Value:  # fmt: skip
-        """x * gain + shift for each channel, as the one op of which TensorRT makes a Scale layer.
+        """Returns x * gain + shift per channel, as a BatchNormalization, which TensorRT makes one Scale layer.
 
-        `gain_of` and `shift_of` are the constants that gave those numbers.
+        `gain_of` and `shift_of` are the constants that those were computed from, for weight provenance.
         """
         zeros, stem = np.zeros(sizes_of(x)[1]), name or self.root.outputs[0].name
         parts = {"gain": zeros + gain, "shift": zeros + shift, "mean": zeros, "variance": zeros + 1}
@@ -205,7 +199,7 @@ class Lowering:
     when: When
     any_rank: bool  # else it sees only nodes whose computed tensors have rank 4
     any_type: bool = False  # else it sees only nodes that compute on floats
-    lifts: bool = False  # it only changes ranks. With no GPU fallback, it sees every node that is not pinned
+    lifts: bool = False  # it only changes ranks. With no GPU fallback, it sees every node that is not excluded
 
     @property
     def name(self) -> str:
@@ -213,7 +207,7 @@ class Lowering:
 
     @property
     def summary(self) -> str:
-        """The docstring's first paragraph, which is the rule's line in the manual."""
+        """Returns the first paragraph of the rule's docstring, which is its row in the manual."""
         return " ".join(inspect.cleandoc(self.apply.__doc__ or "").partition("\n\n")[0].split())
 
 
@@ -224,7 +218,7 @@ def lowering(
 
 
 def factors(number: int, limit: int) -> list[int] | None:
-    """The number as a product of factors up to the limit, largest first. None if a prime factor passes it."""
+    """Factorizes the number into factors up to the limit, largest first. Returns None if a prime is too large."""
     found = []
     while number > 1:
         found.append(largest_divisor(number, limit))
@@ -238,6 +232,6 @@ def largest_divisor(number: int, limit: int) -> int:
     return next(each for each in range(min(number, limit), 0, -1) if number % each == 0)
 
 
-def shares(total: int, parts: int) -> list[int]:
-    """Nearly equal whole parts."""
+def even_parts(total: int, parts: int) -> list[int]:
+    """Splits a total into nearly equal integers."""
     return [total // parts + (index < total % parts) for index in range(parts)]

@@ -1,4 +1,4 @@
-"""Layers that treat each channel alone, so that they can be done on some of the channels or in another order."""
+"""Layers that treat each channel independently, so that they can run on a subset or a permutation of channels."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_channelwise(node: ir.Node) -> bool:
 
 
 def on_channels(b: LoweringBuilder, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:
-    """The node, on a tensor that holds these of its input's channels."""
+    """Rebuilds the node for a tensor x that holds the channels `index` of its original input."""
     if not is_op(node, "Conv", "BatchNormalization"):
         return b.node(node.op_type, x, *node.inputs[1:], **node.attributes)
     parameters = [
@@ -37,7 +37,7 @@ def on_channels(b: LoweringBuilder, node: ir.Node, x: ir.Value, index: Array) ->
 
 
 def channelwise_before(b: LoweringBuilder, value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    """The channelwise layers that lead to a value and to nothing else, in order, and what they start from."""
+    """Returns the input and the layers, in order, of the channelwise chain that produces only this value."""
     layers: list[ir.Node] = []
     while (node := b.sole_producer(value)) is not None and is_channelwise(node):
         layers.append(node)

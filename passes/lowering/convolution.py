@@ -1,4 +1,4 @@
-"""A convolution of any size, trimmed or split into ones that the DLA takes."""
+"""Trims or splits a convolution of any size into convolutions that the DLA supports."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes, windows_of
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, padded, picked
-from surgery.passes.lowering.builder import LoweringBuilder, largest_divisor, lowering, shares
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, gathered, joined, padded
+from surgery.passes.lowering.builder import LoweringBuilder, even_parts, largest_divisor, lowering
 
-_MOST_PIECES = 64
-_MOST_PHASES = 8  # that are picked out one by one. More are taken apart at once, as frames
+_MAX_PIECES = 64
+_MAX_PHASES = 8  # up to this many are gathered one by one. With more, the input is reshaped into frames
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def spans(sizes: Sequence[int]) -> list[range]:
 
 
 def convolved(b: LoweringBuilder, conv: Convolution) -> ir.Value:
-    """The convolution, as nodes within the DLA's limits on windows and on the buffer."""
+    """Builds the convolution from nodes within the DLA's limits on windows and on the convolution buffer."""
     dla = b.dla
     for axis in (HEIGHT, WIDTH):
         conv = _trimmed(b, conv, axis)
@@ -76,7 +76,7 @@ def convolved(b: LoweringBuilder, conv: Convolution) -> ir.Value:
         if window.dilation > dla.max_kernel:
             return _by_taps(b, conv, axis, [taps[each : each + 1] for each in taps])
         if window.kernel > dla.max_kernel:
-            return _by_taps(b, conv, axis, spans(shares(window.kernel, -(-window.kernel // dla.max_kernel))))
+            return _by_taps(b, conv, axis, spans(even_parts(window.kernel, -(-window.kernel // dla.max_kernel))))
         if max(window.before, window.after) > most_conv_padding(window, dla):
             before, after = (max(side - most_conv_padding(window, dla), 0) for side in (window.before, window.after))
             rest = replace(window, before=window.before - before, after=window.after - after)
@@ -86,7 +86,9 @@ def convolved(b: LoweringBuilder, conv: Convolution) -> ir.Value:
         return b.Conv(conv.x, conv.weight, conv.bias, **attributes)
     rows = range(conv.window(HEIGHT).kernel)
     return b.first(
-        lambda: b.cheapest(*(functools.partial(form, b, conv) for form in (_by_channels, _turned, _by_columns))),
+        lambda: b.cheapest(
+            *(functools.partial(candidate, b, conv) for candidate in (_by_channels, _transposed, _by_columns))
+        ),
         lambda: _by_taps(b, conv, HEIGHT, [rows[each : each + 1] for each in rows]) if len(rows) > 1 else None,
     )
 
@@ -96,14 +98,19 @@ def _fits(conv: Convolution, channels: int, width: int, dla: Dla) -> bool:
     return fits_the_buffer(channels, width, (min(channels, per_group), *kernel), conv.window(HEIGHT).reach, dla)
 
 
-def _live_taps(window: Window, size: int) -> list[int]:
+def tap_positions(window: Window, size: int) -> Array:
+    """Returns the input position under each kernel tap (columns) of each window (rows)."""
     starts = np.arange(window.outputs(size)) * window.stride - window.before
-    places = np.add.outer(np.arange(window.kernel) * window.dilation, starts)
-    return [int(tap) for tap in np.flatnonzero(((places >= 0) & (places < size)).any(axis=1))]
+    return np.add.outer(starts, np.arange(window.kernel) * window.dilation)
 
 
-def _only(b: LoweringBuilder, conv: Convolution, axis: int, taps: range) -> Convolution:
-    """What some evenly spaced taps contribute. The padding may come out negative."""
+def _live_taps(window: Window, size: int) -> list[int]:
+    places = tap_positions(window, size)
+    return [int(tap) for tap in np.flatnonzero(((places >= 0) & (places < size)).any(axis=0))]
+
+
+def _with_taps(b: LoweringBuilder, conv: Convolution, axis: int, taps: range) -> Convolution:
+    """Returns the convolution restricted to some evenly spaced taps. Its padding may be negative."""
     old, size = conv.window(axis), sizes_of(conv.x)[axis]
     dilation = old.dilation * taps.step if len(taps) > 1 else 1
     new = Window(len(taps), old.stride, old.before - taps[0] * old.dilation, 0, dilation)
@@ -112,12 +119,12 @@ def _only(b: LoweringBuilder, conv: Convolution, axis: int, taps: range) -> Conv
 
 
 def _trimmed(b: LoweringBuilder, conv: Convolution, axis: int) -> Convolution:
-    """Without the taps that see only padding, and without the input that no tap sees."""
+    """Returns the convolution without the taps that see only padding, and without the input that no tap sees."""
     size = sizes_of(conv.x)[axis]
     live = _live_taps(conv.window(axis), size)
     need(live, "it sees only padding")
     if len(live) < conv.window(axis).kernel or conv.window(axis).kernel == 1:
-        conv = _only(b, conv, axis, range(live[0], live[-1] + 1))
+        conv = _with_taps(b, conv, axis, range(live[0], live[-1] + 1))
     window, outputs = conv.window(axis), conv.outputs(axis)
     stride = window.stride if outputs > 1 else 1
     unread = -window.overhang(size, outputs)
@@ -127,13 +134,13 @@ def _trimmed(b: LoweringBuilder, conv: Convolution, axis: int) -> Convolution:
     return replace(conv.with_window(axis, window), x=b.cropped(conv.x, {axis: (start, stop)}))
 
 
-def _total(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value:
-    need(len(parts) <= _MOST_PIECES, f"it would take {len(parts)} convolutions")
+def _summed(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value:
+    need(len(parts) <= _MAX_PIECES, f"its lowering would need {len(parts)} convolutions")
     return b.summed([convolved(b, replace(part, bias=None) if index else part) for index, part in enumerate(parts)])
 
 
 def _stacked(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value | None:
-    """A sum of convolutions that differ only in their inputs and weights is one over all of those channels."""
+    """Builds a sum of convolutions that differ only in inputs and weights as one Conv over all their channels."""
     parts = [_trimmed(b, _trimmed(b, part, HEIGHT), WIDTH) for part in parts]
     first, channels = parts[0], len(parts) * sizes_of(parts[0].x)[CHANNELS]
     if first.groups > 1 or channels > b.dla.max_dim or len({(each.windows, sizes_of(each.x)) for each in parts}) > 1:
@@ -148,36 +155,36 @@ def _stacked(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value | Non
 
 
 def _combined(b: LoweringBuilder, parts: Sequence[Convolution]) -> ir.Value:
-    return b.cheapest(lambda: _total(b, parts), lambda: _stacked(b, parts) if len(parts) > 1 else None)
+    return b.cheapest(lambda: _summed(b, parts), lambda: _stacked(b, parts) if len(parts) > 1 else None)
 
 
 def _by_taps(b: LoweringBuilder, conv: Convolution, axis: int, groups: Sequence[range]) -> ir.Value:
     live = set(_live_taps(conv.window(axis), sizes_of(conv.x)[axis]))
-    return _combined(b, [_only(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
+    return _combined(b, [_with_taps(b, conv, axis, taps) for taps in groups if live.intersection(taps)])
 
 
 def _by_phases(b: LoweringBuilder, conv: Convolution, axis: int) -> ir.Value:
-    """With a stride of s * t, each tap sees only every t-th input. Those that see the same ones stride by s."""
+    """Splits a stride of s * t: each tap sees every t-th input, and taps that see the same ones stride by s."""
     window, size = conv.window(axis), sizes_of(conv.x)[axis]
     stride = largest_divisor(window.stride, b.dla.max_conv_stride)
     step = window.stride // stride
     period, live, parts = step // math.gcd(step, window.dilation), set(_live_taps(window, size)), []
-    if window.dilation == 1 and (min(period, window.kernel) > _MOST_PHASES or size > b.dla.max_dim):
+    if window.dilation == 1 and (min(period, window.kernel) > _MAX_PHASES or size > b.dla.max_dim):
         if sizes_of(conv.x)[CHANNELS] * min(window.stride, window.kernel) <= b.dla.max_dim:
             return _by_frames(b, conv, axis)
     for taps in (range(first, window.kernel, period) for first in range(period)):
         if live.intersection(taps):
-            part = _only(b, conv, axis, taps)
+            part = _with_taps(b, conv, axis, taps)
             old = part.window(axis)
             index = np.arange(-old.before % step, size, step)
             new = Window(old.kernel, stride, (old.before + int(index[0])) // step, 0, max(old.dilation // step, 1))
             new = replace(new, after=new.overhang(len(index), conv.outputs(axis)))
-            parts.append(replace(part.with_window(axis, new), x=picked(b, conv.x, axis, index)))
+            parts.append(replace(part.with_window(axis, new), x=gathered(b, conv.x, axis, index)))
     return _combined(b, parts)
 
 
 def _by_frames(b: LoweringBuilder, conv: Convolution, axis: int) -> ir.Value:
-    """For a long stride, as in a spectrogram: cut the axis into frames of one stride each, and make those channels.
+    """Lowers a long stride, as in a spectrogram, by cutting the axis into frames of one stride, used as channels.
 
     The kernel then covers some whole frames and the start of one more. Each of the two is a Conv with a stride of 1.
     """
@@ -204,26 +211,26 @@ def _by_frames(b: LoweringBuilder, conv: Convolution, axis: int) -> ir.Value:
         weight = b.derived(conv.weight, by_phase, (filters, per_group * phases, *kernel), ".part")
         return replace(conv.with_window(axis, Window(taps)), x=b.swapped(y, axis, WIDTH), weight=weight)
 
-    return _total(b, [part(*each) for each in ((0, whole, hop), (whole, 1, rest)) if each[1] and each[2]])
+    return _summed(b, [part(*each) for each in ((0, whole, hop), (whole, 1, rest)) if each[1] and each[2]])
 
 
 def _by_channels(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     _, channels, _, width = sizes_of(conv.x)
     unit = channels // conv.groups if conv.groups > 1 else 1
-    counts = range(2, min(channels // unit, _MOST_PIECES) + 1)
+    counts = range(2, min(channels // unit, _MAX_PIECES) + 1)
     count = next((n for n in counts if _fits(conv, -(-channels // unit // n) * unit, width, b.dla)), None)
-    count = count or (conv.groups if 1 < conv.groups <= _MOST_PIECES else None)  # each group is then split again
-    sizes = [each * unit for each in shares(channels // unit, known(count, "no split of its channels fits the buffer"))]
-    results = over_channels(b, conv, b.split(conv.x, CHANNELS, sizes))
-    return joined(b, results, CHANNELS)
+    count = count or (conv.groups if 1 < conv.groups <= _MAX_PIECES else None)  # each group is then split again
+    count = known(count, "no split of its channels fits the Conv buffer")
+    sizes = [each * unit for each in even_parts(channels // unit, count)]
+    return joined(b, over_channels(b, conv, b.split(conv.x, CHANNELS, sizes)), CHANNELS)
 
 
 def over_channels(b: LoweringBuilder, conv: Convolution, pieces: Sequence[ir.Value]) -> list[ir.Value]:
-    """From the input's channels in pieces, the result's. If there are groups, each piece holds whole ones."""
+    """Convolves an input given as pieces of channels, and returns the result's pieces. No group may span two."""
     (filters, per_group, *_), ranges = sizes_of(conv.weight), spans([sizes_of(each)[CHANNELS] for each in pieces])
     if conv.groups == 1:
         weights = [part_of(b, conv.weight, 1, kept) for kept in ranges]
-        return [_total(b, [replace(conv, x=x, weight=weight) for x, weight in zip(pieces, weights, strict=True)])]
+        return [_summed(b, [replace(conv, x=x, weight=weight) for x, weight in zip(pieces, weights, strict=True)])]
     need(all(len(kept) % per_group == 0 for kept in ranges), "its groups do not divide into pieces that fit")
     results = []
     for x, kept in zip(pieces, ranges, strict=True):
@@ -237,24 +244,24 @@ def some_filters(b: LoweringBuilder, conv: Convolution, kept: range) -> Convolut
     return replace(conv, weight=part_of(b, conv.weight, 0, kept), bias=bias)
 
 
-def _turned(b: LoweringBuilder, conv: Convolution) -> ir.Value | None:
-    """The buffer holds whole rows, so a tall map fits where a wide one does not."""
+def _transposed(b: LoweringBuilder, conv: Convolution) -> ir.Value | None:
+    """Swaps height and width. The buffer holds whole rows, so a tall feature map fits where a wide one does not."""
     filters, channels, rows, columns = sizes_of(conv.weight)
     weight = b.derived(conv.weight, lambda array: array.swapaxes(2, 3), (filters, channels, columns, rows), ".turned")
-    turned = replace(conv, x=b.swapped(conv.x, HEIGHT, WIDTH), weight=weight, windows=conv.windows[::-1])
-    if not _fits(turned, sizes_of(conv.x)[CHANNELS], sizes_of(conv.x)[HEIGHT], b.dla):
+    transposed = replace(conv, x=b.swapped(conv.x, HEIGHT, WIDTH), weight=weight, windows=conv.windows[::-1])
+    if not _fits(transposed, sizes_of(conv.x)[CHANNELS], sizes_of(conv.x)[HEIGHT], b.dla):
         return None
-    return b.swapped(convolved(b, turned), HEIGHT, WIDTH)
+    return b.swapped(convolved(b, transposed), HEIGHT, WIDTH)
 
 
 def _by_columns(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     (_, channels, _, width), window, outputs = sizes_of(conv.x), conv.window(WIDTH), conv.outputs(WIDTH)
-    counts = range(2, min(outputs, _MOST_PIECES) + 1)
+    counts = range(2, min(outputs, _MAX_PIECES) + 1)
     count = next(
         (n for n in counts if _fits(conv, channels, -(-outputs // n) * window.stride + window.reach, b.dla)), None
     )
     strips = []
-    for kept in spans(shares(outputs, known(count, "no split of its width fits the buffer"))):
+    for kept in spans(even_parts(outputs, known(count, "no split of its width fits the Conv buffer"))):
         strip = replace(window, before=window.before - kept.start * window.stride)
         strips.append(convolved(b, conv.with_window(WIDTH, replace(strip, after=strip.overhang(width, len(kept))))))
     return joined(b, strips, WIDTH)
@@ -263,13 +270,10 @@ def _by_columns(b: LoweringBuilder, conv: Convolution) -> ir.Value:
 @lowering("Conv")
 def convolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Taps that see only padding are trimmed. A large kernel, stride or dilation becomes a sum of smaller ones, and
-    excess padding is added first. A long stride cuts the input into frames, which become channels. Past the buffer,
-    it is split by channels, columns or rows, or turned on its side.
+    excess padding is added first. A long stride cuts the input into frames, which become channels. A Conv that
+    overflows the convolution buffer is split by channels, columns or rows, or has its height and width swapped.
     """
     conv = Convolution.of(node)
     same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
     need(not same or all(each.after >= -1 for each in conv.windows), "runtimes disagree on its auto_pad")
     return convolved(b, conv)
-
-
-RULES = [convolution_within_limits]

@@ -1,4 +1,4 @@
-"""ConvTranspose with padding, groups or dilation."""
+"""Lowers a ConvTranspose that has padding, groups or dilation."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from surgery.graph.nodes import attribute
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, need_room
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, need_small_matrix
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.convolution import Convolution, convolved, part_of, spans
 from surgery.passes.lowering.shuffles import depth_to_space
 
-_MOST_GROUPS = 4  # that get a layer each. More would leave most of the DLA's 16 channels at a time idle
+_MAX_GROUPS = 4  # for one layer per group. The DLA works on 16 channels at a time, so more would leave most idle
 
 
 @lowering("ConvTranspose")
@@ -29,27 +29,27 @@ def deconvolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     layer = Convolution.of(node)
     if attribute(node, "auto_pad", "NOTSET").startswith("SAME") or "output_shape" in node.attributes:
         extras = attribute(node, "output_padding", [0, 0])
-        settled = all(each.after + extra >= 0 for each, extra in zip(layer.windows, extras, strict=True))
-        need(settled, "runtimes disagree on its padding")
+        unambiguous = all(each.after + extra >= 0 for each, extra in zip(layer.windows, extras, strict=True))
+        need(unambiguous, "runtimes disagree on its padding")
     if all(each.stride == 1 for each in layer.windows):
         return b.cheapest(functools.partial(_flipped, b, layer), functools.partial(_dense, b, layer))
-    return b.cheapest(*(functools.partial(form, b, layer) for form in (_dense, _by_groups, _by_phases)))
+    return b.cheapest(*(functools.partial(candidate, b, layer) for candidate in (_dense, _by_groups, _by_phases)))
 
 
-def _spread(b: LoweringBuilder, layer: Convolution, kernel: list[int]) -> ir.Value:
-    """The weights with their dilation spelled out, and zeros after them up to this size."""
+def _dilated_weights(b: LoweringBuilder, layer: Convolution, kernel: list[int]) -> ir.Value:
+    """Returns the weights with their dilation filled in with zeros, and zero-padded to this kernel size."""
     shape = (*sizes_of(layer.weight)[:2], *kernel)
     if shape == sizes_of(layer.weight):
         return layer.weight
     b.need_safe_zeros()
     rows, columns = (slice(0, each.reach, each.dilation) for each in layer.windows)
 
-    def spread(array: Array) -> Array:
+    def dilated(array: Array) -> Array:
         result = np.zeros(shape, array.dtype)
         result[:, :, rows, columns] = array
         return result
 
-    return b.derived(layer.weight, spread, shape, ".spread")
+    return b.derived(layer.weight, dilated, shape, ".spread")
 
 
 def _kernel(layer: Convolution) -> list[int]:
@@ -64,14 +64,16 @@ def _cut(b: LoweringBuilder, layer: Convolution, full: ir.Value) -> ir.Value:
 
 def _plain(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     kernel, strides = _kernel(layer), [each.stride for each in layer.windows]
-    return b.ConvTranspose(layer.x, _spread(b, layer, kernel), layer.bias, kernel_shape=kernel, strides=strides)
+    return b.ConvTranspose(
+        layer.x, _dilated_weights(b, layer, kernel), layer.bias, kernel_shape=kernel, strides=strides
+    )
 
 
 def _dense(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     if (groups := layer.groups) > 1:
         b.need_safe_zeros()
         channels, filters, *kernel = sizes_of(layer.weight)
-        need_room(channels * kernel[0], filters * groups * kernel[1])
+        need_small_matrix(channels * kernel[0], filters * groups * kernel[1])
         own = np.equal.outer(np.arange(channels) // (channels // groups), np.arange(filters * groups) // filters)
         shape = (*own.shape, *kernel)
         weight = b.derived(
@@ -82,7 +84,7 @@ def _dense(b: LoweringBuilder, layer: Convolution) -> ir.Value:
 
 
 def _by_groups(b: LoweringBuilder, layer: Convolution) -> ir.Value | None:
-    if not 1 < layer.groups <= _MOST_GROUPS:
+    if not 1 < layer.groups <= _MAX_GROUPS:
         return None
     channels, filters = sizes_of(layer.weight)[:2]
     sizes, results = [channels // layer.groups] * layer.groups, []
@@ -95,20 +97,20 @@ def _by_groups(b: LoweringBuilder, layer: Convolution) -> ir.Value | None:
 
 
 def _as_conv_weights(b: LoweringBuilder, weight: ir.Value, groups: int, strides: list[int]) -> ir.Value:
-    """[in, out, rows * s, columns * t] becomes [out * s * t, in, rows, columns] in each group, flipped."""
+    """Flips the kernel and turns each group's [in, out, rows * s, cols * t] into [out * s * t, in, rows, cols]."""
     channels, filters, height, width = sizes_of(weight)
     rows, columns = height // strides[0], width // strides[1]
 
-    def turn(array: Array) -> Array:
+    def rearrange(array: Array) -> Array:
         phased = array.reshape(groups, channels // groups, filters, rows, strides[0], columns, strides[1])
         return phased.transpose(0, 2, 4, 6, 1, 3, 5)[..., ::-1, ::-1]
 
     shape = (groups * filters * strides[0] * strides[1], channels // groups, rows, columns)
-    return b.derived(weight, turn, shape, ".conv")
+    return b.derived(weight, rearrange, shape, ".conv")
 
 
 def _flipped(b: LoweringBuilder, layer: Convolution) -> ir.Value:
-    """With a stride of 1 it is a Conv."""
+    """Builds a ConvTranspose of stride 1 as a Conv with the flipped kernel."""
     windows = tuple(replace(w, before=w.reach - 1 - w.before, after=w.reach - 1 - w.after) for w in layer.windows)
     return convolved(b, replace(layer, weight=_as_conv_weights(b, layer.weight, layer.groups, [1, 1]), windows=windows))
 
@@ -116,13 +118,10 @@ def _flipped(b: LoweringBuilder, layer: Convolution) -> ir.Value:
 def _by_phases(b: LoweringBuilder, layer: Convolution) -> ir.Value:
     strides = [each.stride for each in layer.windows]
     taps = [-(-size // stride) for size, stride in zip(_kernel(layer), strides, strict=True)]
-    spread = _spread(b, layer, [count * stride for count, stride in zip(taps, strides, strict=True)])
-    weight = _as_conv_weights(b, spread, layer.groups, strides)
+    dilated = _dilated_weights(b, layer, [count * stride for count, stride in zip(taps, strides, strict=True)])
+    weight = _as_conv_weights(b, dilated, layer.groups, strides)
     phases, bias = strides[0] * strides[1], layer.bias
     bias = None if bias is None else b.derived(bias, lambda array: array.repeat(phases), sizes_of(weight)[:1], ".conv")
     windows = tuple(Window(count, 1, count - 1, count - 1) for count in taps)
     y = convolved(b, Convolution(layer.x, weight, bias, windows, layer.groups))
     return _cut(b, layer, depth_to_space(b, y, strides))
-
-
-RULES = [deconvolution_within_limits]

@@ -1,4 +1,4 @@
-"""GatherElements, ScatterElements and CumSum of any rank, as ops that have a layout."""
+"""Lowers GatherElements, ScatterElements and CumSum of any rank to ops that layout assignment handles."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from surgery.graph.constants import Array, array_of, is_constant, scalar_of
 from surgery.graph.nodes import attribute, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
-from surgery.passes.lowering.axes import MOST_WEIGHTS
+from surgery.passes.lowering.axes import MAX_WEIGHTS
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 
-_MOST_HITS = 8  # updates of one element
+_MAX_HITS = 8  # updates of one element
 _REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _NEUTRAL = {"add": 0, "mul": 1}
 
@@ -35,7 +35,7 @@ def _joined(b: LoweringBuilder, parts: list[ir.Value], axis: int) -> ir.Value:
 
 
 def _taken(b: LoweringBuilder, x: ir.Value, index: Array, axis: int) -> ir.Value:
-    """GatherElements, where the indices have x's size on every other axis."""
+    """Builds a GatherElements whose constant indices have x's size on every other axis."""
     shape = sizes_of(x)
     if is_constant(x):
         return b.derived(x, lambda array: np.take_along_axis(array, index, axis), index.shape, ".picked")
@@ -46,12 +46,12 @@ def _taken(b: LoweringBuilder, x: ir.Value, index: Array, axis: int) -> ir.Value
         return b.Gather(x, own.ravel(), axis=axis)
     order, rows = (*same, *varying, axis), math.prod(shape[a] for a in varying)
     sizes = rows * shape[axis], own.size
-    if 0 not in varying and max(sizes) <= b.dla.max_dim and math.prod(sizes) <= MOST_WEIGHTS:
+    if 0 not in varying and max(sizes) <= b.dla.max_dim and math.prod(sizes) <= MAX_WEIGHTS:
         positions = own.transpose(order).reshape(rows, -1) + shape[axis] * np.arange(rows)[:, np.newaxis]
         flat = b.reshaped(b.transposed(x, order), (*(shape[a] for a in same), sizes[0]))
         taken = b.reshaped(b.Gather(flat, positions.ravel(), axis=-1), [index.shape[a] for a in order])
         return b.transposed(taken, [order.index(a) for a in range(len(order))])
-    need(index.size * shape[axis] <= MOST_WEIGHTS, f"it would take a mask of {index.size} by {shape[axis]}")
+    need(index.size * shape[axis] <= MAX_WEIGHTS, f"it would need too large a mask ({index.size} by {shape[axis]})")
     b.need_safe_zeros(dropped=True)
     choices = np.moveaxis(np.equal.outer(own, np.arange(shape[axis])), -1, axis + 1)
     chosen = b.Mul(b.reshaped(x, (*shape[:axis], 1, *shape[axis:])), b.numbers(choices, x))
@@ -67,18 +67,17 @@ def constant_gather_of_elements(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 
 def _hits(index: Array, axis: int, shape: tuple[int, ...]) -> list[Array]:
-    """For each element of the data, the update that reaches it first, second and so on. -1 where none does."""
+    """Returns for each data element the update that reaches it first, second and so on, or -1 if none does."""
     counts, rounds = np.zeros(shape, int), list[Array]()
     for place in range(index.shape[axis]):
         target = index.take([place], axis)
         earlier = np.take_along_axis(counts, target, axis)
-        need(earlier.max() < _MOST_HITS, f"more than {_MOST_HITS} of its updates reach one element")
+        need(earlier.max() < _MAX_HITS, f"more than {_MAX_HITS} of its updates reach one element")
         if earlier.max() == len(rounds):
             rounds.append(np.full(shape, -1))
         for number, hits in enumerate(rounds):
-            np.put_along_axis(
-                hits, target, np.where(earlier == number, place, np.take_along_axis(hits, target, axis)), axis
-            )
+            updates = np.where(earlier == number, place, np.take_along_axis(hits, target, axis))
+            np.put_along_axis(hits, target, updates, axis)
         np.put_along_axis(counts, target, earlier + 1, axis)
     return rounds
 
@@ -90,7 +89,7 @@ def _scattered(b: LoweringBuilder, x: ir.Value, updates: ir.Value, index: Array,
             touched = _scattered(b, b.cropped(x, {other: (0, size)}), updates, index, axis, reduction)
             return _joined(b, [touched, b.cropped(x, {other: (size, shape[other])})], other)
     rounds, count = _hits(index, axis, shape), index.shape[axis]
-    need(reduction != "none" or len(rounds) == 1, "two of its updates overwrite one element, in no stated order")
+    need(reduction != "none" or len(rounds) == 1, "two of its updates overwrite one element, in an undefined order")
     if reduction in _NEUTRAL:
         spare, misses = b.numbers(np.full((*shape[:axis], 1, *shape[axis + 1 :]), _NEUTRAL[reduction]), x), count
     else:
@@ -113,17 +112,17 @@ def constant_scatter_of_elements(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @lowering("CumSum", any_rank=True)
 def running_sum_by_doubling(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """Each element takes in the one 1, 2, 4 and so on before it. A tensor that is proven finite takes one Conv."""
+    """Copies shifted by 1, 2, 4 and so on are added in turn. A tensor that is proven finite takes one Conv."""
     x, shape = operand(node), sizes_of(operand(node))
     axis = int(known(scalar_of(node.inputs[1]), "its axis is not constant")) % len(shape)
     size, exclusive, reverse = shape[axis], attribute(node, "exclusive", 0), attribute(node, "reverse", 0)
-    if b.bounds.of(x).finite and size**2 <= MOST_WEIGHTS // 16:
+    if b.bounds.of(x).finite and size**2 <= MAX_WEIGHTS // 16:
         order, ones = list(range(len(shape))), np.triu(np.ones((size, size)), exclusive)
         order[axis], order[-1] = order[-1], axis
         return b.transposed(b.MatMul(b.transposed(x, order), b.numbers(ones.T if reverse else ones, x)), order)
 
     def part(y: ir.Value, start: int, stop: int) -> ir.Value:
-        """Counted in the direction of the sum."""
+        """Slices y, counting positions in the direction of the sum."""
         return b.cropped(y, {axis: (size - stop, size - start) if reverse else (start, stop)})
 
     need(size > exclusive, "it sums nothing")

@@ -1,9 +1,9 @@
-"""Decides where a form may multiply by 0.
+"""Decides where a lowering may multiply by 0.
 
 0 times an infinity is NaN. A depth camera reports "too far" as infinity, and its model clips that. If a Pad before the
 Clip became a Conv, the zeros in the kernel would turn the neighbours of each infinity into NaN, which no Clip removes.
 
-So such a form is allowed only where no infinity can arrive, or where the original spreads it too. One dense layer
+So such a lowering is allowed only where no infinity can arrive, or where the original spreads it too. One dense layer
 copies an infinity to all of its channels, with both signs. A second one adds those up, which gives NaN.
 """
 
@@ -23,25 +23,25 @@ from surgery.graph.nodes import PRODUCTS, QUANTIZERS, RECURRENT, attribute, inpu
 from surgery.graph.origins import SOURCE_NODE, Origin
 from surgery.graph.shapes import static_shape
 
-# These pass an infinity on, and make none from finite numbers unless they overflow.
+# These ops propagate an infinity, and create none from finite values unless they overflow.
 _CARRYING = (
     *MOVERS, *PRODUCTS, "Add", "Sub", "Mul", "Sum", "Mean", "Neg", "Abs", "Sqrt", "Relu", "LeakyRelu", "PRelu", "Elu",
     "Selu", "Celu", "Gelu", "Mish", "Softplus", "HardSwish", "BatchNormalization", "Pad", "Resize", "CumSum",
     "DepthToSpace", "SpaceToDepth", "ScatterElements", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool",
     "ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum",
 )  # fmt: skip
-# Those among them that may leave out a lone infinity, or one of a certain sign.
+# These are the carrying ops that may drop a lone infinity, or one of a certain sign.
 _DROPPING = (
     "Slice", "Split", "Gather", "GatherElements", "ScatterElements", "Relu", "Elu", "Selu", "Celu", "Softplus",
     "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin",
 )  # fmt: skip
-# These make none either, but may remove one.
+# These ops create no infinity either, but may remove one.
 _CHOOSING = (
     "Clip", "Min", "Max", "Where", "Cast", "Exp", "Floor", "Ceil", "Round", "Sign", "Softsign", "Einsum", "GridSample",
     "TopK", "GatherND", "ScatterND",
 )  # fmt: skip
 _BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax", "Sin", "Cos", "Atan", *QUANTIZERS, *RECURRENT)
-# These make NaN of an infinity.
+# These ops turn an infinity into NaN.
 _NORMALIZING = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "LRN")
 _FP16_MAX = float(np.finfo(np.float16).max)
 _TESTS = ("IsInf", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -50,42 +50,42 @@ _TESTS = ("IsInf", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 class _Reach(enum.IntEnum):
     """What has become of an infinity by the time that it arrives at a tensor."""
 
-    ALONE = 0  # it may stand among ordinary numbers
+    ALONE = 0  # it may be one element among finite ones
     SPREAD = 1  # a dense layer has copied it to all channels
-    GONE = 2  # there is none, or the original has made NaN of it
+    GONE = 2  # there is none, or the original has turned it into NaN
 
 
 class Infinities:
-    """Follows infinities through the graph as it was before lowering. Sums and products are taken not to overflow.
+    """Follows infinities through the graph as it was before lowering. It assumes that no sum or product overflows.
 
-    It is asked about the nodes of a lowered copy, and answers for the original nodes from which those were made.
+    Its methods take a node of a lowered copy, and answer for the original node from which that was made.
     """
 
     def __init__(self, graph: ir.Graph, originals: Mapping[Origin, ir.Node]) -> None:
         self._graph, self._originals = graph, originals
 
     def survives(self, lowered: ir.Node, *, dropped: bool = False) -> bool:
-        """Whether the original may give a usable result when an infinity arrives at this node.
+        """Returns whether the original model may give a usable result when an infinity arrives at this node.
 
-        `dropped` says that the node, or a move just before it, leaves some of the numbers out.
+        `dropped` says that the node, or a data movement op just before it, discards some of its input.
         """
         if (node := self._original_of(lowered)) is None or node in self._before_isnan:
             return True
         if dropped and self._arrivals[node] is _Reach.ALONE:
             return True
-        return any(_removes(reader, reach) for reader, reach in self._readers(node))
+        return any(_removes(consumer, reach) for consumer, reach in self._downstream(node))
 
     def is_tested_later(self, lowered: ir.Node) -> bool:
-        """Whether the original may look for NaN in this node's result, and replace it."""
+        """Returns whether the original model may look for NaN in this node's result, and replace it."""
         if (node := self._original_of(lowered)) is None or node in self._before_isnan:
             return True
-        return any(is_op(reader, *_TESTS) for reader, _ in self._readers(node))
+        return any(is_op(consumer, *_TESTS) for consumer, _ in self._downstream(node))
 
     def _original_of(self, lowered: ir.Node) -> ir.Node | None:
         return None if (origin := SOURCE_NODE.get(lowered)) is None else self._originals.get(origin)
 
-    def _readers(self, start: ir.Node) -> Iterator[tuple[ir.Node | None, _Reach]]:
-        """The nodes that an infinity reaches from this one on. None stands for whoever reads the graph's outputs."""
+    def _downstream(self, start: ir.Node) -> Iterator[tuple[ir.Node | None, _Reach]]:
+        """Yields each node that an infinity reaches from this one, and how. None stands for a graph output."""
         pending, seen = [(start, self._arrivals[start])], set()
         while pending:
             node, reach = pending.pop()
@@ -95,9 +95,9 @@ class Infinities:
             for value in node.outputs:
                 if value.is_graph_output():
                     yield None, reach
-                for reader in value.consumers():
-                    yield reader, reach
-                    pending.append((reader, reach))
+                for consumer in value.consumers():
+                    yield consumer, reach
+                    pending.append((consumer, reach))
 
     @functools.cached_property
     def _arrivals(self) -> dict[ir.Node, _Reach]:
@@ -106,11 +106,11 @@ class Infinities:
         def held_by(value: ir.Value) -> _Reach:
             if value.dtype is not None and value.dtype not in FLOATS:
                 return _Reach.GONE
-            if (tensor := tensor_of(value)) is not None:  # an attention mask, for one
-                infinite = any(np.isinf(block).any() for block in blocks_of(tensor, any_order=True))
-                return _Reach.ALONE if infinite else _Reach.GONE
+            if (tensor := tensor_of(value)) is not None:  # such as an attention mask
+                reached_by_masks = any(np.isinf(block).any() for block in blocks_of(tensor, any_order=True))
+                return _Reach.ALONE if reached_by_masks else _Reach.GONE
             source = value.producer()
-            return _Reach.ALONE if source is None or _may_make_one(source) else _after(source, arrivals[source])
+            return _Reach.ALONE if source is None or _may_create_infinity(source) else _after(source, arrivals[source])
 
         for node in self._graph:
             has_weights = is_op(node, "BatchNormalization", "Clip", *PRODUCTS, *RECURRENT)
@@ -127,8 +127,8 @@ class Infinities:
         return found
 
 
-def _may_make_one(node: ir.Node) -> bool:
-    """From finite numbers, as Log does of 0."""
+def _may_create_infinity(node: ir.Node) -> bool:
+    """Returns whether the node may create an infinity from finite values, as Log does from 0."""
     return not (_carries(node) or is_op(node, *_CHOOSING, *_BOUNDED, *_NORMALIZING))
 
 
@@ -150,13 +150,13 @@ def _after(node: ir.Node, reach: _Reach) -> _Reach:
 
 
 def _has_both_bounds(clip: ir.Node) -> bool:
-    """Exporters write FP32's extremes for "no bound", and FP16 makes infinities of those."""
+    """Returns whether both bounds fit FP16. Exporters write FP32's extremes for "no bound", and those do not."""
     bounds = (scalar_of(input_at(clip, index)) for index in (1, 2))
     return all(bound is not None and abs(bound) <= _FP16_MAX for bound in bounds)
 
 
 def _channels_of_a_group(layer: ir.Node) -> tuple[int, int]:
-    """How many channels one group of the layer reads, and how many it writes."""
+    """Returns the numbers of input and output channels in one group of the layer."""
     shape = static_shape(operand(layer, 1)) or ()
     if len(shape) < 2 or not (is_weight(operand(layer, 1)) or is_weight(operand(layer))):
         return 1, 1
@@ -166,15 +166,15 @@ def _channels_of_a_group(layer: ir.Node) -> tuple[int, int]:
     return (shape[1], grouped) if is_op(layer, "Conv") else (grouped, shape[1])
 
 
-def _removes(reader: ir.Node | None, reach: _Reach) -> bool:
-    """Whether this reader may leave a usable result where an infinity was."""
-    if reader is None or is_op(reader, *_DROPPING):
+def _removes(consumer: ir.Node | None, reach: _Reach) -> bool:
+    """Returns whether this consumer may leave a usable result where an infinity was."""
+    if consumer is None or is_op(consumer, *_DROPPING):
         return reach is _Reach.ALONE
-    return not (_carries(reader) or is_op(reader, *_NORMALIZING) or _is_its_own_gate(reader))
+    return not (_carries(consumer) or is_op(consumer, *_NORMALIZING) or _is_its_own_gate(consumer))
 
 
 def _is_its_own_gate(node: ir.Node) -> bool:
-    """The Sigmoid of x * Sigmoid(x). That product keeps the infinity."""
+    """Returns whether the node is the Sigmoid in x * Sigmoid(x), a product that keeps the infinity."""
     if not is_op(node, "Sigmoid", "HardSigmoid") or node.outputs[0].is_graph_output():
         return False
-    return all(is_op(reader, "Mul") and node.inputs[0] in reader.inputs for reader in node.outputs[0].consumers())
+    return all(is_op(consumer, "Mul") and node.inputs[0] in consumer.inputs for consumer in node.outputs[0].consumers())

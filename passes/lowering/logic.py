@@ -1,6 +1,6 @@
-"""Logic, comparisons and Where as arithmetic, where that is proven to give the same for every input.
+"""Lowers logic, comparisons and Where to arithmetic, where that is proven to give the same result for every input.
 
-A NaN survives any arithmetic, and 0 times an infinity is one. So these rules ask for bounds first.
+A NaN survives any arithmetic, and 0 times an infinity is NaN. So these rules check their operands' bounds first.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.masks import SMALL, as_float, float_type
 from surgery.passes.precision.hazards import FP16_MAX
 
-# Each order as (whether it asks if its second input is the greater, whether it is the negation of that question).
-_ORDERS = {"Greater": (0, 0), "Less": (1, 0), "GreaterOrEqual": (1, 1), "LessOrEqual": (0, 1)}
-_GAIN_BITS = 14  # of one stage of a step. The largest power of 2 that leaves FP16 its headroom
-_MOST_RUNS = 32
-_PROMISE = "If it never does, set assume_finite in lower-for-dla"
+# Each comparison in terms of a > b, as (whether its inputs are swapped, whether the result is negated).
+_COMPARISONS = {"Greater": (0, 0), "Less": (1, 0), "GreaterOrEqual": (1, 1), "LessOrEqual": (0, 1)}
+_GAIN_BITS = 14  # log2 of each gain in a step function: the largest power of 2 that leaves FP16 its headroom
+_MAX_RUNS = 32
+_HINT = "If it never does, set assume_finite in lower-for-dla"
 
 
 def _negated(b: LoweringBuilder, mask: ir.Value) -> ir.Value:
@@ -34,13 +34,13 @@ def _negated(b: LoweringBuilder, mask: ir.Value) -> ir.Value:
 
 
 def _as_boolean(b: LoweringBuilder, mask: ir.Value) -> ir.Value:
-    """The next rule reads past this Cast, so it stays only at an output or before the GPU."""
+    """Casts a mask to BOOL. The next rule reads past the Cast, so it remains only at an output or before the GPU."""
     return b.Cast(b.bounds.declare(mask, BIT), to=int(ir.DataType.BOOL))
 
 
 @lowering("Not", "And", "Or", "Xor", any_rank=True, any_type=True)
 def logic_as_arithmetic(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """On masks of 0 and 1: 1 - a, a * b, Max(a, b) and Abs(a - b)."""
+    """On masks of 0 and 1, Not becomes 1 - a, And a * b, Or Max(a, b), and Xor Abs(a - b)."""
     masks = [as_float(b, operand(node, index), float_type(node)) for index in range(len(node.inputs))]
     if is_op(node, "Not", "Xor"):
         return _as_boolean(b, _negated(b, masks[0]) if is_op(node, "Not") else b.Abs(b.Sub(*masks)))
@@ -48,17 +48,15 @@ def logic_as_arithmetic(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 
 def _least_gap(b: LoweringBuilder, first: ir.Value, second: ir.Value) -> float:
-    """The least by which two tensors can differ as floats. Declines if their difference might mislead."""
+    """Returns a lower bound on any nonzero difference. Fails to match if subtracting may misorder the tensors."""
     bounds = [b.bounds.of(value) for value in (first, second)]
     if first.dtype not in FLOATS:  # a Cast keeps the order, so a large integer stays beyond every small one
-        need(
-            any(each.within(SMALL) for each in bounds),
-            f"it compares integers that may pass {SMALL.high:.0f}, as FP16 cannot",
-        )
+        is_small = any(each.within(SMALL) for each in bounds)
+        need(is_small, f"it compares integers that may exceed {SMALL.high:.0f}, where FP16 is inexact")
         return 1
     need(first.dtype in DLA_TYPES, f"it works on {first.dtype}")
     for value, each in zip((first, second), bounds, strict=True):
-        need(not each.nan, f"'{value.name}' may hold a NaN, of which arithmetic makes no 0 or 1. {_PROMISE}")
+        need(not each.nan, f"'{value.name}' may hold a NaN, which arithmetic cannot turn into 0 or 1. {_HINT}")
     need(all(each.finite for each in bounds), "it compares with an infinity")
     if all(each.whole for each in bounds):
         return 1
@@ -69,7 +67,7 @@ def _least_gap(b: LoweringBuilder, first: ir.Value, second: ir.Value) -> float:
 
 
 def _step(b: LoweringBuilder, x: ir.Value, gap: float) -> ir.Value:
-    """1 from `gap` on, and 0 up to 0. It is clipped before each gain, so nothing overflows."""
+    """Builds a step function: 0 up to 0, and 1 from `gap` on. A Clip before each gain prevents overflow."""
     zero, one, gain = (b.numbers(each, x) for each in (0, 1, 2**_GAIN_BITS))
     x = b.Clip(x, zero, one)
     for _ in range(math.ceil(-math.log2(gap) / _GAIN_BITS)):
@@ -77,18 +75,17 @@ def _step(b: LoweringBuilder, x: ir.Value, gap: float) -> ir.Value:
     return x
 
 
-@lowering("Equal", *_ORDERS, any_rank=True, any_type=True)
+@lowering("Equal", *_COMPARISONS, any_rank=True, any_type=True)
 def comparison_as_a_step(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Clip(a - b, 0, 1) for integers, if one side is small. For floats with no NaN, gains and clips make it a step."""
+    """For integers with one small side, a > b becomes Clip(a - b, 0, 1). Floats with no NaN add gains and Clips."""
     if not limits_of(operand(node).dtype).finite:
         return None
-    swapped, negated = _ORDERS.get(node.op_type, (0, 1))
-    sides = operand(node, swapped), operand(node, 1 - swapped)
-    gap = _least_gap(b, *sides)
-    first, second = (as_float(b, side, float_type(node)) for side in sides)
-    difference = (
-        first if scalar_of(second) == 0 and sizes_of(first) == sizes_of(node.outputs[0]) else b.Sub(first, second)
-    )
+    swapped, negated = _COMPARISONS.get(node.op_type, (0, 1))
+    operands = operand(node, swapped), operand(node, 1 - swapped)
+    gap = _least_gap(b, *operands)
+    first, second = (as_float(b, each, float_type(node)) for each in operands)
+    against_zero = scalar_of(second) == 0 and sizes_of(first) == sizes_of(node.outputs[0])
+    difference = first if against_zero else b.Sub(first, second)
     mask = _step(b, b.Abs(difference) if is_op(node, "Equal") else difference, gap)
     return _as_boolean(b, _negated(b, mask) if negated else mask)
 
@@ -108,9 +105,9 @@ def _is_same(first: ir.Value, second: ir.Value) -> bool:
 
 @lowering("Where", any_rank=True, any_type=True)
 def choice_as_an_activation(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Where(x < c, c, x) becomes Max and Where(x > 0, x, a * x) a PRelu, with their like. A NaN stays one in both."""
+    """Where(x < c, c, x) and the like become Max or Min, and Where(x > 0, x, a * x) a PRelu. A NaN stays a NaN."""
     test, chosen, other = operand(node).producer(), operand(node, 1), operand(node, 2)
-    if test is None or not is_op(test, *_ORDERS) or b.pinned(test) or chosen.dtype not in DLA_TYPES:
+    if test is None or not is_op(test, *_COMPARISONS) or b.excluded(test) or chosen.dtype not in DLA_TYPES:
         return None
     greater, lesser = (operand(test, index) for index in ((0, 1) if "Greater" in test.op_type else (1, 0)))
     result = None
@@ -125,9 +122,9 @@ def choice_as_an_activation(b: LoweringBuilder, node: ir.Node) -> ir.Value | Non
 
 
 def _factor(b: LoweringBuilder, product: ir.Value, x: ir.Value) -> ir.Value | None:
-    """c, if the product is x * c for a finite constant c."""
+    """Returns c if the product is x * c for a finite constant c."""
     node = product.producer()
-    if node is None or not is_op(node, "Mul") or b.pinned(node) or x not in node.inputs:
+    if node is None or not is_op(node, "Mul") or b.excluded(node) or x not in node.inputs:
         return None
     factor = operand(node, int(node.inputs[0] is x))
     return factor if is_constant(factor) and b.bounds.of(factor).finite else None
@@ -135,11 +132,10 @@ def _factor(b: LoweringBuilder, product: ir.Value, x: ir.Value) -> ir.Value | No
 
 @lowering("Where", any_rank=True, any_type=True)
 def constant_choice_as_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """A constant mask that varies along one axis becomes slices of the two tensors and a Concat, whatever they hold."""
+    """A constant mask that varies along one axis becomes slices of both inputs and a Concat, safe for any values."""
     mask, full, branches = array_of(node.inputs[0]), sizes_of(node.outputs[0]), (operand(node, 2), operand(node, 1))
-    if mask is None or any(
-        is_constant(each) or sizes_of(each) != full or each.dtype not in DLA_TYPES for each in branches
-    ):
+    sliceable = all(not is_constant(each) and sizes_of(each) == full and each.dtype in DLA_TYPES for each in branches)
+    if mask is None or not sliceable:
         return None
     mask = mask.reshape(aligned(mask.shape, len(full)))
     axes = [axis for axis in range(mask.ndim) if (mask != mask.take([0], axis)).any()]
@@ -147,7 +143,7 @@ def constant_choice_as_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | N
         return branches[int(mask.all())]
     line = np.moveaxis(mask, axes[0], 0).reshape(full[axes[0]], -1)[:, 0]
     runs = np.split(np.arange(len(line)), np.flatnonzero(line[1:] != line[:-1]) + 1)
-    if len(axes) > 1 or len(runs) > _MOST_RUNS:
+    if len(axes) > 1 or len(runs) > _MAX_RUNS:
         return None
     parts = [b.cropped(branches[int(line[run[0]])], {axes[0]: (int(run[0]), int(run[-1]) + 1)}) for run in runs]
     return b.Concat(*parts, axis=axes[0])
@@ -155,17 +151,18 @@ def constant_choice_as_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | N
 
 @lowering("Where", any_rank=True, any_type=True)
 def choice_as_products(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """x * mask + y * (1 - mask), if both are proven finite."""
+    """Where becomes x * mask + y * (1 - mask), if x and y are proven finite."""
     result, dtype, branches = node.outputs[0], float_type(node), (operand(node, 1), operand(node, 2))
     if result.dtype not in DLA_TYPES and not limits_of(result.dtype).whole:
         return None
-    need(not is_op(operand(node).producer(), "IsNaN", "IsInf"), "it guards against numbers that a product would keep")
+    need(not is_op(operand(node).producer(), "IsNaN", "IsInf"), "it replaces NaN or infinity, which a Mul would keep")
     for value in branches:
         bounds = b.bounds.of(value)
         if is_constant(value):
             need(bounds.size <= FP16_MAX, f"its constant '{value.name}' does not fit FP16")
-        need(bounds.finite, f"'{value.name}' may hold a NaN or an infinity, which a product would keep. {_PROMISE}")
-        need(value.dtype in FLOATS or bounds.within(SMALL), f"its integers may pass {SMALL.high:.0f}, as FP16 cannot")
+        need(bounds.finite, f"'{value.name}' may hold a NaN or an infinity, which a Mul would keep. {_HINT}")
+        is_exact = value.dtype in FLOATS or bounds.within(SMALL)
+        need(is_exact, f"its integers may exceed {SMALL.high:.0f}, where FP16 is inexact")
     mask, terms = as_float(b, operand(node), dtype), []
     for value, share in zip(branches, (mask, _negated(b, mask)), strict=True):
         if b.bounds.of(value).size:

@@ -1,4 +1,4 @@
-"""Boolean and integer tensors, carried as floats."""
+"""Computes boolean and integer tensors as floats, so that the DLA can run the ops on them."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from surgery.graph.shapes import static_shape
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.precision.hazards import FP16_MAX, WHOLE_NUMBERS
 
-SMALL = Bounds(1 - WHOLE_NUMBERS, WHOLE_NUMBERS - 1, whole=True, nan=False)  # in FP16 too, each has both neighbours
+SMALL = Bounds(1 - WHOLE_NUMBERS, WHOLE_NUMBERS - 1, whole=True, nan=False)  # n - 1, n and n + 1 are exact in FP16
 _ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Abs", "Neg")
-_DEEPEST = 32  # nodes
+_MAX_DEPTH = 32  # nodes
 
 
 def float_type(node: ir.Node) -> ir.DataType:
-    """The type in which to carry a node's masks: that of its own floats, or else of the model's."""
+    """Returns the float type for a node's masks: that of its own float tensors, or else that of the model's."""
     graph = node.graph
     assert graph is not None
-    ports = (*connected(node), *graph.inputs, *graph.outputs)
-    return next((value.dtype for value in ports if value.dtype in DLA_TYPES), ir.DataType.FLOAT)
+    tensors = (*connected(node), *graph.inputs, *graph.outputs)
+    return next((value.dtype for value in tensors if value.dtype in DLA_TYPES), ir.DataType.FLOAT)
 
 
 def as_float(b: LoweringBuilder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Cast(value), made as early as gives the same numbers, so that what follows the Cast can run on the DLA."""
+    """Casts the value to float as early in the graph as is exact, so that the nodes after the Cast suit the DLA."""
 
     @functools.cache
     def carried(value: ir.Value, depth: int) -> ir.Value:
@@ -48,12 +48,12 @@ def as_float(b: LoweringBuilder, value: ir.Value, dtype: ir.DataType) -> ir.Valu
             return b.several(node.op_type, len(node.outputs), *inputs, **node.attributes)[value.index() or 0]
         return b.Cast(value, to=int(dtype))
 
-    return carried(value, _DEEPEST)
+    return carried(value, _MAX_DEPTH)
 
 
 def _works_on_floats(b: LoweringBuilder, node: ir.Node) -> bool:
-    """Whether the node's result, as floats, is what it makes of its inputs as floats."""
-    if b.pinned(node) or not live_inputs(node) or any(static_shape(value) is None for value in connected(node)):
+    """Returns whether casting the node's inputs to float gives the same result as casting its output."""
+    if b.excluded(node) or not live_inputs(node) or any(static_shape(value) is None for value in connected(node)):
         return False
     if is_op(node, "Cast"):
         return b.bounds.of(operand(node)).within(limits_of(node.outputs[0].dtype))
@@ -66,7 +66,7 @@ def _works_on_floats(b: LoweringBuilder, node: ir.Node) -> bool:
 
 @lowering("Cast", when="always", any_rank=True)
 def mask_carried_as_floats(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """A Cast to float moves up past moves and small integer arithmetic, to where the mask enters or is made."""
+    """A Cast to float moves up past data movement and small integer arithmetic, to the source of the mask."""
     mask, dtype = operand(node), node.outputs[0].dtype
     if dtype is None or dtype not in DLA_TYPES or not limits_of(mask.dtype).whole:
         return None
@@ -74,6 +74,3 @@ def mask_carried_as_floats(b: LoweringBuilder, node: ir.Node) -> ir.Value | None
     made = b.ancestry(result)
     still_cast = any(is_op(each, "Cast") and operand(each).dtype not in FLOATS for each in made)
     return None if still_cast and all(is_op(each, "Cast", *VIEWS) for each in made) else result
-
-
-RULES = [mask_carried_as_floats]

@@ -1,4 +1,4 @@
-"""Pools and reductions of any size, as chains of the windows that the DLA takes."""
+"""Lowers pools and reductions of any size to chains of the windows that the DLA supports."""
 
 from __future__ import annotations
 
@@ -19,32 +19,33 @@ from surgery.graph.nodes import attribute, is_op, is_used, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes, windows_of
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, along, mapped, mixed_channels, need_room, picked
+from surgery.passes.lowering.axes import (
+    CHANNELS,
+    HEIGHT,
+    SPATIAL,
+    along,
+    gathered,
+    mapped,
+    mixed_channels,
+    need_small_matrix,
+)
 from surgery.passes.lowering.builder import LoweringBuilder, factors, largest_divisor, lowering
-from surgery.passes.lowering.convolution import Convolution, convolved
-
-_SPATIAL = (HEIGHT, WIDTH)
+from surgery.passes.lowering.convolution import Convolution, convolved, tap_positions
 
 
-def _explicit(node: ir.Node) -> list[Window]:
-    """A pool's windows, padded at the end as far as the last one reaches, and no further."""
+def _explicit_windows(node: ir.Node) -> list[Window]:
+    """Returns a pool's windows, padded at the end exactly as far as the last window reaches."""
     need(not any(map(is_used, node.outputs[1:])), "its indices are used")
     windows = windows_of(node)
     same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
-    unsettled = same and any(each.after < 0 or each.dilation > 1 for each in windows)
-    need(not unsettled, "runtimes disagree on its auto_pad")
-    sides = zip(windows, sizes_of(operand(node))[2:], sizes_of(node.outputs[0])[2:], strict=True)
-    return [replace(each, after=max(each.overhang(size, outputs), 0)) for each, size, outputs in sides]
-
-
-def _taps(window: Window, size: int) -> Array:
-    """The input position under each tap of each window."""
-    starts = np.arange(window.outputs(size)) * window.stride - window.before
-    return np.add.outer(starts, np.arange(window.kernel) * window.dilation)
+    ambiguous = same and any(each.after < 0 or each.dilation > 1 for each in windows)
+    need(not ambiguous, "runtimes disagree on its auto_pad")
+    sizes = zip(windows, sizes_of(operand(node))[2:], sizes_of(node.outputs[0])[2:], strict=True)
+    return [replace(each, after=max(each.overhang(size, outputs), 0)) for each, size, outputs in sizes]
 
 
 def _pooled(b: LoweringBuilder, op_type: str, x: ir.Value, chains: Sequence[Sequence[Window]]) -> ir.Value:
-    """One chain for the height and one for the width, run side by side."""
+    """Builds a chain of pools from two chains of windows, one for the height and one for the width."""
     for pair in itertools.zip_longest(*chains, fillvalue=Window()):
         if set(pair) != {Window()}:
             counted = op_type == "AveragePool" and any(each.before or each.after for each in pair)
@@ -52,8 +53,8 @@ def _pooled(b: LoweringBuilder, op_type: str, x: ir.Value, chains: Sequence[Sequ
     return x
 
 
-def _whole_side(size: int, dla: Dla) -> list[Window]:
-    """Tiles that bring a side down to 1. Only a side with a large prime factor is padded."""
+def _whole_axis(size: int, dla: Dla) -> list[Window]:
+    """Returns non-overlapping windows that reduce an axis to 1. Only a size with a large prime factor is padded."""
     chain, limit = [], dla.max_pool_window
     while size > 1:
         tile = largest_divisor(size, limit) if factors(size, limit) else limit
@@ -63,9 +64,9 @@ def _whole_side(size: int, dla: Dla) -> list[Window]:
 
 
 def _tiled(window: Window, size: int, dla: Dla) -> tuple[list[Window], Window]:
-    """Pools over tiles that do not overlap, and the window that is left to slide over their results."""
+    """Splits a window into pools over non-overlapping tiles, and a last window that slides over their results."""
     if window.outputs(size) == 1 and window.dilation == 1 and window.reach - window.before >= size:
-        return _whole_side(size, dla), Window()
+        return _whole_axis(size, dla), Window()
     tiles = []
     while window.dilation == 1 and (window.kernel > dla.max_pool_window or window.stride > dla.max_pool_stride):
         tile = largest_divisor(math.gcd(window.kernel, window.stride, window.before), dla.max_pool_window)
@@ -73,16 +74,14 @@ def _tiled(window: Window, size: int, dla: Dla) -> tuple[list[Window], Window]:
             break
         outputs = window.outputs(size)
         tiles.append(Window(tile, tile, 0, -size % tile if window.after else 0))
-        size, window = (
-            tiles[-1].outputs(size),
-            Window(window.kernel // tile, window.stride // tile, window.before // tile),
-        )
+        size = tiles[-1].outputs(size)
+        window = Window(window.kernel // tile, window.stride // tile, window.before // tile)
         window = replace(window, after=max(window.overhang(size, outputs), 0))
     return tiles, window
 
 
 def _overlapping(window: Window, dla: Dla) -> list[Window]:
-    """A maximum over a + b - 1 is a maximum over a of maxima over b."""
+    """Splits a MaxPool's window into a chain: a window of a + b - 1 equals one of b followed by one of a."""
     chain = []
     for left in range(-(-(window.kernel - 1) // (dla.max_pool_window - 1)), 1, -1):
         extra = -(-(window.kernel - 1) // left)
@@ -94,35 +93,35 @@ def _overlapping(window: Window, dla: Dla) -> list[Window]:
 
 def maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     chains, steps = [], {}
-    for axis, window in zip(_SPATIAL, windows, strict=True):
+    for axis, window in zip(SPATIAL, windows, strict=True):
         size = sizes_of(x)[axis]
-        taps = _taps(window, size)
+        taps = tap_positions(window, size)
         real = (taps >= 0) & (taps < size)
         need(real.any(axis=1).all(), "one of its windows sees only padding")
         if window.dilation > 1:  # a tap on the padding reads one of its window's other taps again
             taps = np.where(real, taps, taps[np.arange(len(taps)), real.argmax(axis=1)][:, np.newaxis])
-            x, window = b.summed([picked(b, x, axis, column) for column in taps.T], "Max"), Window()
+            x, window = b.summed([gathered(b, x, axis, column) for column in taps.T], "Max"), Window()
         tiles, window = _tiled(window, sizes_of(x)[axis], b.dla)
         stride = largest_divisor(window.stride, b.dla.max_pool_stride)
         chains.append([*tiles, *_overlapping(replace(window, stride=stride), b.dla)])
         steps[axis] = np.arange(len(taps)) * (window.stride // stride)
     x = _pooled(b, "MaxPool", x, chains)
     for axis, index in steps.items():
-        x = picked(b, x, axis, index)
+        x = gathered(b, x, axis, index)
     return x
 
 
 def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: Sequence[Array]) -> ir.Value:
-    """Each window's sum over its count, which is given for each position along the height and the width."""
+    """Divides each window's sum by its count. `counts` has those for each position along height and width."""
 
     def exclusive() -> ir.Value | None:
-        for axis, window, count in zip(_SPATIAL, windows, counts, strict=True):
+        for axis, window, count in zip(SPATIAL, windows, counts, strict=True):
             if (window_counts(window, sizes_of(x)[axis], 0, 0) != count).any():
                 return None
         return b.AveragePool(x, **window_attributes(windows))
 
     def chained() -> ir.Value:
-        plans = [_tiled(window, sizes_of(x)[axis], b.dla) for axis, window in zip(_SPATIAL, windows, strict=True)]
+        plans = [_tiled(window, sizes_of(x)[axis], b.dla) for axis, window in zip(SPATIAL, windows, strict=True)]
         slides = [rest for _, rest in plans]
         pools = [each if _fits_a_pool(each, b.dla) else Window() for each in slides]
         chains = [
@@ -140,10 +139,12 @@ def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: 
 
     def by_matrices() -> ir.Value:
         y = x
-        for axis, window, count in zip(_SPATIAL, windows, counts, strict=True):
+        for axis, window, count in zip(SPATIAL, windows, counts, strict=True):
             size = sizes_of(x)[axis]
-            need_room(len(count) * window.kernel, size)
-            y = mapped(b, y, axis, np.equal.outer(_taps(window, size), np.arange(size)).sum(axis=1) / count[:, None])
+            need_small_matrix(len(count) * window.kernel, size)
+            y = mapped(
+                b, y, axis, np.equal.outer(tap_positions(window, size), np.arange(size)).sum(axis=1) / count[:, None]
+            )
         return y
 
     return b.first(exclusive, chained, by_matrices)
@@ -161,17 +162,16 @@ def _box_filter(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> i
 
 
 def window_counts(window: Window, size: int, before: int, after: int) -> Array:
-    """How many taps of each window fall on the input, or on this much of its padding."""
-    taps = _taps(window, size)
+    """Returns how many taps of each window fall on the input, or on this much of its padding."""
+    taps = tap_positions(window, size)
     count: Array = ((taps >= -before) & (taps < size + after)).sum(axis=1)
     return count
 
 
 @lowering("MaxPool")
 def large_maximum_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """Tiles, then overlapping windows of up to 8. `ceil_mode` and `auto_pad` become padding; dilation becomes Max."""
-    x, windows = operand(node), _explicit(node)
-
+    """A chain of pools with windows of up to 8. `ceil_mode` and `auto_pad` become padding, and dilation a Max."""
+    x, windows = operand(node), _explicit_windows(node)
     large = max(each.kernel for each in windows) > b.dla.max_pool_window
     route = _through_siblings(b, x, windows, node) if large else None
     siblings, windows = route or ([], windows)
@@ -183,9 +183,9 @@ def large_maximum_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 def _through_siblings(
     b: LoweringBuilder, x: ir.Value, windows: list[Window], own: ir.Node
 ) -> tuple[list[ir.Node], list[Window]] | None:
-    """Other MaxPools of x that do part of the work, and the window that is left: SPP's 13 is its 9 and a 5."""
+    """Returns other MaxPools of x that do part of the work, and the window left: SPP's 13 is its 9, then a 5."""
     for other in x.consumers():
-        if not is_op(other, "MaxPool") or other is own or other.graph is not own.graph or b.pinned(other):
+        if not is_op(other, "MaxPool") or other is own or other.graph is not own.graph or b.excluded(other):
             continue
         if unsupported_reason(other, b.dla, b.opsets) or caveat(other, b.dla) or len(other.outputs) > 1:
             continue
@@ -206,31 +206,31 @@ def _through_siblings(
 
 @lowering("AveragePool")
 def large_average_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """Tiles, then a window of up to 8 or a depthwise Conv. A Mul corrects windows that count less than their size."""
-    x, windows, counted = operand(node), _explicit(node), attribute(node, "count_include_pad", 0)
+    """A chain of pools with windows of up to 8, or a depthwise Conv. A Mul corrects partly counted windows."""
+    x, windows, counted = operand(node), _explicit_windows(node), attribute(node, "count_include_pad", 0)
     counts = [
         window_counts(window, size, counted * declared.before, counted * declared.after)
         for window, declared, size in zip(windows, windows_of(node), sizes_of(x)[2:], strict=True)
     ]
     need(all(count.all() for count in counts), "one of its windows sees only padding")
     if counted and attribute(node, "ceil_mode"):  # older releases also count what the last window has past the padding
-        sides = sizes_of(x)[2:]
-        real = np.multiply.outer(*(window_counts(each, size, 0, 0) for each, size in zip(windows, sides, strict=True)))
-        means = b.probed("AveragePool", np.ones((1, 1, *sides), np.float32), **node.attributes)[0, 0]
+        sizes = sizes_of(x)[2:]
+        real = np.multiply.outer(*(window_counts(each, size, 0, 0) for each, size in zip(windows, sizes, strict=True)))
+        means = b.probed("AveragePool", np.ones((1, 1, *sizes), np.float32), **node.attributes)[0, 0]
         agrees = means.shape == real.shape and np.allclose(means, real / np.multiply.outer(*counts), rtol=1e-5)
-        need(agrees, "this ONNX Runtime departs from ONNX on its last window. A newer one would verify it")
+        need(agrees, "this ONNX Runtime averages its last window unlike ONNX. Upgrade it to verify the rewrite")
     return average(b, x, windows, counts)
 
 
 @lowering("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 def reduction_as_pools(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Pools over height and width, for any size, and a 1x1 Conv over channels. A minimum is a negated maximum."""
+    """Height and width of any size are reduced by pools, and channels by a 1x1 Conv. Min is a negated Max."""
     x, shape = operand(node), sizes_of(operand(node))
     axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
     need(0 not in axes, "it works along the batch")
     if not axes:
         return x
-    windows = [Window(shape[axis] if axis in axes else 1) for axis in _SPATIAL]
+    windows = [Window(shape[axis] if axis in axes else 1) for axis in SPATIAL]
     if is_op(node, "ReduceMin"):
         return b.scaled(_largest(b, b.scaled(x, -1), axes, windows), -1)
     if is_op(node, "ReduceMax", "GlobalMaxPool"):
@@ -239,7 +239,7 @@ def reduction_as_pools(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     if axes != [CHANNELS]:
         counts = [
             np.full(each.outputs(shape[axis]), each.kernel if mean else 1)
-            for axis, each in zip(_SPATIAL, windows, strict=True)
+            for axis, each in zip(SPATIAL, windows, strict=True)
         ]
         x = average(b, x, windows, counts)
     if CHANNELS in axes:

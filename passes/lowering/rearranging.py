@@ -1,6 +1,6 @@
-"""Folding a rearrangement into a convolution's weights: Flatten, Focus, SpaceToDepth, a channel shuffle, a Gather.
+"""Folds a rearrangement (Flatten, Focus, SpaceToDepth, a channel shuffle, a Gather) into a convolution's weights.
 
-However it is spelled, a rearrangement is recognized by running it on the positions of its input.
+Whichever nodes it is made of, a rearrangement is recognized by running it on the indices of its input's elements.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ from surgery.passes.lowering.shuffles import SHUFFLES, chain_to, steps_of
 from surgery.passes.lowering.strides import Shape, Step
 
 _MOVES = (*SHUFFLES, "Slice", "Split", "Gather", "Concat")
-_DEEPEST = 8  # nodes
-_MOST_ELEMENTS = 2**25
+_MAX_DEPTH = 8  # nodes
+_MAX_ELEMENTS = 2**25
 _Geometry = tuple[Array, tuple[Array, Array], tuple[int, int]]  # the fields of Patches, after its source
 
 
@@ -44,16 +44,16 @@ class Patches:
 
 
 def _moves(b: LoweringBuilder, node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *_MOVES) or b.pinned(node) or is_constant(operand(node)):
+    if node is None or not is_op(node, *_MOVES) or b.excluded(node) or is_constant(operand(node)):
         return False
     shapes = [static_shape(value) for value in connected(node)]
-    if any(shape is None or not 0 < math.prod(shape) <= _MOST_ELEMENTS for shape in shapes):
+    if any(shape is None or not 0 < math.prod(shape) <= _MAX_ELEMENTS for shape in shapes):
         return False
     return not any(map(is_constant, node.inputs)) if is_op(node, "Concat") else has_constant_parameters(node)
 
 
-def _sources(b: LoweringBuilder, value: ir.Value, depth: int = _DEEPEST) -> dict[ir.Value, bool]:
-    """The tensors from which moves alone make this one, nearest first, and whether those do more than cut and join."""
+def _sources(b: LoweringBuilder, value: ir.Value, depth: int = _MAX_DEPTH) -> dict[ir.Value, bool]:
+    """Maps the tensors that are only moved to make this one, nearest first, to False if just sliced and joined."""
     node = value.producer()
     if node is None or not depth or not _moves(b, node):
         return {}
@@ -96,7 +96,7 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
 def _patches(
     b: LoweringBuilder, value: ir.Value, wanted: Callable[[ir.Value], object] = lambda _: True
 ) -> Iterator[Patches]:
-    """Each way to read a rank-4 tensor as patches of an earlier one, the earliest first."""
+    """Yields each way to read a rank-4 tensor as patches of an earlier one, the earliest source first."""
     for source, rearranges in reversed(_sources(b, value).items()):
         shape = sizes_of(source)
         if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0] or not wanted(source):
@@ -105,19 +105,19 @@ def _patches(
         if start is source:
             found = _after_shuffles(shape, tuple(step for each in chain for step in steps_of(each)), sizes_of(value))
         else:
-            found = _geometry(shape, _positions(value, {source: _counted(shape)}))
+            found = _geometry(shape, _positions(value, {source: _indices(shape)}))
         if found is not None:
             yield Patches(source, *found)
 
 
-def _counted(shape: Shape) -> Array:
+def _indices(shape: Shape) -> Array:
     return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
 
 @functools.lru_cache(maxsize=256)
 def _after_shuffles(shape: Shape, steps: tuple[Step, ...], result: Shape) -> _Geometry | None:
-    """Each block of a network has the same ones."""
-    return _geometry(shape, _stepped(_counted(shape), steps).reshape(result))
+    """Returns the geometry of a chain of shuffles. It is cached, as each block of a network has the same chain."""
+    return _geometry(shape, _stepped(_indices(shape), steps).reshape(result))
 
 
 def _stepped(positions: Array, steps: Iterable[Step]) -> Array:
@@ -145,8 +145,8 @@ def _only_channels(patches: Patches, value: ir.Value) -> bool:
 
 @lowering("Conv", when="cheaper")
 def folded_a_rearrangement_forward(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Flatten, Focus, SpaceToDepth, a stride or a Gather before a Conv becomes its kernel. An order of channels also
-    passes through activations, pools and depthwise layers to reach it.
+    """Flatten, Focus, SpaceToDepth, a strided Slice or a Gather before a Conv is folded into its kernel. A permutation
+    of channels also passes through activations, pools and depthwise layers to reach the Conv.
     """
     if attribute(node, "group", 1) != 1:
         return None
@@ -164,9 +164,8 @@ def folded_a_rearrangement_forward(b: LoweringBuilder, node: ir.Node) -> ir.Valu
             patches = replace(patches, source=x, strides=(1, 1))
         if (folded := _over_patches(b, conv, patches)) is not None:
             result = convolved(b, folded)
-            need(
-                not any(is_op(each, *SHUFFLES, "Concat") for each in b.ancestry(result)), "it would be rearranged again"
-            )
+            rearranges = any(is_op(each, *SHUFFLES, "Concat") for each in b.ancestry(result))
+            need(not rearranges, "it would be rearranged again")
             return result
     return None
 
@@ -178,7 +177,7 @@ def _over_patches(b: LoweringBuilder, conv: Convolution, patches: Patches) -> Co
         if (old.before > 0 and offsets.max() >= stride) or (
             old.after > 0 and sizes_of(conv.x)[axis] * stride + first < size
         ):
-            return None  # its padding would fall on real numbers
+            return None  # its padding would fall on real input values
         taps = np.add.outer(offsets - first, np.arange(old.kernel) * old.dilation * stride)
         gap = int(np.gcd.reduce(taps, axis=None)) or 1
         new = Window(int(taps.max()) // gap + 1, old.stride * stride, old.before * stride - first, 0, gap)
@@ -192,7 +191,7 @@ def _over_patches(b: LoweringBuilder, conv: Convolution, patches: Patches) -> Co
         ((patches.channels - low)[:, None, None], places[0][:, :, None], places[1][:, None, :]), shape[1:]
     ).ravel()
     filled = len(np.unique(targets))
-    if filled < math.prod(shape[1:]) and not b.spreads_safely(dropped=True):
+    if filled < math.prod(shape[1:]) and not b.zeros_are_safe(dropped=True):
         return None  # the rest of its kernel would be zeros
     unique, in_place = filled == len(targets), np.array_equal(targets, np.arange(math.prod(shape[1:])))
 
@@ -212,7 +211,7 @@ def _over_patches(b: LoweringBuilder, conv: Convolution, patches: Patches) -> Co
 
 @lowering(*(op for op in _MOVES if op != "Split"), when="cheaper", any_rank=True)
 def folded_a_rearrangement_backward(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """An order or a choice of channels after a Conv becomes that of its filters, through channelwise layers too."""
+    """A permutation or subset of channels after a Conv is applied to its filters, through channelwise layers too."""
     result = node.outputs[0]
     if len(sizes_of(result)) != 4:
         return None

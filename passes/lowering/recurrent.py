@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, unrolled into convolutions."""
+"""Unrolls LSTM, GRU and RNN into convolutions."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _WEIGHTS, _RECURRENCE, _BIAS, _LENGTHS, _PEEPHOLES = 1, 2, 3, 4, 7
 
 @dataclass(frozen=True)
 class _Frame:
-    """The features are the channels. The sequences are the batch, or else stand side by side along the width."""
+    """The layout of the unrolled layer. Features are channels, and sequences are the batch or else the width."""
 
     b: LoweringBuilder
     sequences: int
@@ -48,9 +48,8 @@ class _Frame:
 
     def sequence(self, x: ir.Value) -> ir.Value:
         steps, _, features = sizes_of(x)
-        return self.b.reshaped(
-            self.b.transposed(x, (1, 2, 0) if self.batched else (2, 0, 1)), self.shape(features, steps)
-        )
+        moved = self.b.transposed(x, (1, 2, 0) if self.batched else (2, 0, 1))
+        return self.b.reshaped(moved, self.shape(features, steps))
 
     def state(self, given: ir.Value, direction: int) -> ir.Value:
         directions, _, hidden = sizes_of(given)
@@ -59,7 +58,7 @@ class _Frame:
         return self.b.cropped(both, {CHANNELS: (direction * hidden, (direction + 1) * hidden)})
 
     def stacked(self, states: Sequence[ir.Value], shape: Sequence[int]) -> ir.Value:
-        """The states in order, as a tensor whose last axes are the sequences and the features."""
+        """Stacks the states in order, as a tensor whose last axes are the sequences and the features."""
         b, (batch, hidden, _, width), count = self.b, sizes_of(states[0]), len(states)
         if count * hidden > b.dla.max_dim:
             states = [b.reshaped(each, (batch, 1, hidden, width)) for each in states]
@@ -68,9 +67,9 @@ class _Frame:
 
 
 def _stays_a_batch(b: LoweringBuilder, node: ir.Node) -> bool:
-    """Whether the sequences arrive as the batch, and nothing after this layer needs them elsewhere."""
+    """Returns whether the sequences can stay in N: there is one, or they arrive as the batch of an earlier layer."""
     shape = sizes_of(operand(node))
-    source, chain = chain_to(operand(node), b.pinned)
+    source, chain = chain_to(operand(node), b.excluded)
     steps = [*(step for each in chain for step in steps_of(each)), Step(shape, (1, 2, 0))]
     arrives = sizes_of(source)[:1] == shape[1:2] and all(each.within(shape[1]) for each in shuffles_of(steps))
     return shape[1] == 1 or (arrives and not source.is_graph_input() and shape[1] <= b.dla.max_batch)
@@ -94,13 +93,13 @@ def _activations(b: LoweringBuilder, node: ir.Node, directions: int) -> Iterator
         return b.node(op_type, x, **dict(zip(("alpha", "beta"), parameters, strict=False)))
 
     for name in names:
-        need(name.lower() in (*_PLAIN, *_PARAMETERS), f"the DLA has no exact form of its {name}")
+        need(name.lower() in (*_PLAIN, *_PARAMETERS), f"the DLA cannot compute its {name} activation exactly")
         parameters = [next(each, None) for each in given[: _PARAMETERS.get(name.lower(), 0)]]
         if name.lower() == "hardsigmoid" and parameters == [None, None]:
             parameters = [0.2, 0.5]
-        # ONNX hands the parameters out to those who take one. Some runtimes go by position instead.
-        settled = None not in parameters and not (parameters and is_op(node, "RNN") and len(set(names)) > 1)
-        need(settled, f"runtimes disagree on the parameters of its {name}")
+        # ONNX assigns the parameters to the activations that take one. Some runtimes go by position instead.
+        unambiguous = None not in parameters and not (parameters and is_op(node, "RNN") and len(set(names)) > 1)
+        need(unambiguous, f"runtimes disagree on the parameters of its {name}")
         yield functools.partial(activate, name.lower(), parameters)  # type: ignore[arg-type]
 
 
@@ -113,30 +112,30 @@ class _Direction:
     functions: Sequence[Function]
 
     def kernel(self, which: int, gates: range | None = None) -> ir.Value:
-        """Some gates' rows of W or R as a Conv's weights, or those of P as a depthwise one's."""
+        """Returns some gates' rows of W or R as a Conv's weights, or those of P as a depthwise Conv's."""
         weight = operand(self.node, which)
         _, rows, columns = (*sizes_of(weight), 1)[:3]
         kept = range(rows) if gates is None else range(gates.start * self.hidden, gates.stop * self.hidden)
         return self.b.derived(weight, lambda array: array[self.index][kept], (len(kept), columns, 1, 1), ".conv")
 
     def biases(self) -> tuple[ir.Value | None, ir.Value | None]:
-        """For the input's projection and for the recurrent one. Only what a reset gate multiplies is in the second."""
+        """Returns the input and recurrent biases. The second holds only what a reset gate multiplies."""
         bias = input_at(self.node, _BIAS)
         if bias is None:
             return None, None
         own, recurrent = np.split(known(array_of(bias), "")[self.index].astype(np.float64), 2)
-        gated = recurrent * (np.arange(len(own)) >= 2 * self.hidden) * self.resets_late
+        gated = recurrent * (np.arange(len(own)) >= 2 * self.hidden) * self.linear_before_reset
         first, second = (
             self.b.numbers(each, bias, f"{bias.name}.conv", [bias]) for each in (own + recurrent - gated, gated)
         )
         return first, second if gated.any() else None
 
     @property
-    def resets_late(self) -> bool:
+    def linear_before_reset(self) -> bool:
         return bool(attribute(self.node, "linear_before_reset"))
 
     def project(self, x: ir.Value, kernel: ir.Value, bias: ir.Value | None = None, groups: int = 1) -> ir.Value:
-        """A 1x1 Conv. That of a constant initial state is computed now."""
+        """Applies a 1x1 Conv. For a constant initial state, the result is folded into a constant."""
         attributes = {"kernel_shape": [1, 1], "group": groups}
         if not is_constant(x):
             return self.b.Conv(x, kernel, bias, **attributes)
@@ -168,13 +167,15 @@ def _rnn(d: _Direction, _: ir.Value | None) -> Cell:
 
 def _gru(d: _Direction, gated_bias: ir.Value | None) -> Cell:
     b, (gate, candidate) = d.b, d.functions
-    kernels = [d.kernel(_RECURRENCE, gates) for gates in ([range(3)] if d.resets_late else [range(2), range(2, 3)])]
+    kernels = [
+        d.kernel(_RECURRENCE, gates) for gates in ([range(3)] if d.linear_before_reset else [range(2), range(2, 3)])
+    ]
 
     def cell(x: ir.Value, state: State) -> State:
         (h,), (for_gates, for_new) = state, d.parts(x, 2, 1)
-        fed = d.project(h, kernels[0], gated_bias)
-        fed, *late = d.parts(fed, 2, 1) if d.resets_late else [fed]
-        update, reset = d.parts(gate(d.plus(for_gates, fed)), 1, 1)
+        from_state = d.project(h, kernels[0], gated_bias)
+        from_state, *late = d.parts(from_state, 2, 1) if d.linear_before_reset else [from_state]
+        update, reset = d.parts(gate(d.plus(for_gates, from_state)), 1, 1)
         recalled = d.times(reset, late[0]) if late else d.project(d.times(reset, h), kernels[1])
         new = candidate(d.plus(for_new, recalled))
         return (b.Sub(new, b.Mul(update, new)) if _is_zero(h) else b.Add(new, b.Mul(update, b.Sub(h, new))),)
@@ -184,25 +185,23 @@ def _gru(d: _Direction, gated_bias: ir.Value | None) -> Cell:
 
 def _lstm(d: _Direction, _: ir.Value | None) -> Cell:
     b, (gate, candidate, squash), kernel = d.b, d.functions, d.kernel(_RECURRENCE)
-    peeps = input_at(d.node, _PEEPHOLES) is not None
-    peepholes = [d.kernel(_PEEPHOLES, range(index, index + 1)) for index in range(3 * peeps)]
+    has_peepholes = input_at(d.node, _PEEPHOLES) is not None
+    peepholes = [d.kernel(_PEEPHOLES, range(index, index + 1)) for index in range(3 * has_peepholes)]
 
     def cell(x: ir.Value, state: State) -> State:
         h, c = state
         for_gates, for_new = d.parts(d.plus(x, d.project(h, kernel)), 3, 1)
-        gates = d.parts(for_gates if peeps else gate(for_gates), 1, 1, 1)  # input, output, forget
+        gates = d.parts(for_gates if has_peepholes else gate(for_gates), 1, 1, 1)  # input, output, forget
 
-        def opened(index: int, seen: ir.Value) -> ir.Value:
-            return (
-                gate(d.plus(gates[index], d.project(seen, peepholes[index], groups=d.hidden)))
-                if peeps
-                else gates[index]
-            )
+        def gate_at(index: int, seen: ir.Value) -> ir.Value:
+            if not has_peepholes:
+                return gates[index]
+            return gate(d.plus(gates[index], d.project(seen, peepholes[index], groups=d.hidden)))
 
-        admitted = opened(0, c)
-        kept = b.scaled(admitted, -1, 1) if attribute(d.node, "input_forget") else opened(2, c)
-        c = d.plus(b.Mul(admitted, candidate(for_new)), d.times(kept, c))
-        return b.Mul(opened(1, c), squash(c)), c
+        input_gate = gate_at(0, c)
+        kept = b.scaled(input_gate, -1, 1) if attribute(d.node, "input_forget") else gate_at(2, c)
+        c = d.plus(b.Mul(input_gate, candidate(for_new)), d.times(kept, c))
+        return b.Mul(gate_at(1, c), squash(c)), c
 
     return cell
 
@@ -210,7 +209,7 @@ def _lstm(d: _Direction, _: ir.Value | None) -> Cell:
 _CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN": _rnn}
 
 
-def _need_a_form(b: LoweringBuilder, node: ir.Node, frame: _Frame) -> None:
+def _need_unrollable(b: LoweringBuilder, node: ir.Node, frame: _Frame) -> None:
     (steps, *_), (directions, rows, hidden) = sizes_of(operand(node)), sizes_of(operand(node, _RECURRENCE))
     weights = (input_at(node, index) for index in (_WEIGHTS, _RECURRENCE, _BIAS, _PEEPHOLES))
     need(all(each is None or is_constant(each) for each in weights), "its weights are not constant")
@@ -226,13 +225,13 @@ def _need_a_form(b: LoweringBuilder, node: ir.Node, frame: _Frame) -> None:
 
 @lowering(*sorted(RECURRENT), any_rank=True, any_type=True)
 def recurrence_unrolled(b: LoweringBuilder, node: ir.Node) -> list[ir.Value | None] | None:
-    """One Conv projects the input of all steps. Each step is then a Conv of the state, and its gates."""
+    """One Conv projects the input of all steps. Each step is then a Conv of the state, followed by its gates."""
     x = operand(node)
     if x.dtype not in DLA_TYPES or is_constant(x) or attribute(node, "layout"):
         return None
     (steps, sequences, _), (directions, _, hidden) = sizes_of(x), sizes_of(operand(node, _RECURRENCE))
     frame = _Frame(b, sequences, _stays_a_batch(b, node))
-    _need_a_form(b, node, frame)
+    _need_unrollable(b, node, frame)
     functions, count = list(_activations(b, node, directions)), len(_DEFAULTS[node.op_type])
     x, zeros = frame.sequence(x), b.numbers(np.zeros(frame.shape(hidden)), x)
     initial = [input_at(node, index) for index in STATES[: 1 + is_op(node, "LSTM")]]
@@ -241,9 +240,8 @@ def recurrence_unrolled(b: LoweringBuilder, node: ir.Node) -> list[ir.Value | No
     for index in range(directions):
         direction = _Direction(b, node, index, hidden, functions[index * count :][:count])
         bias, gated_bias = direction.biases()
-        inputs = list(
-            enumerate(b.split(direction.project(x, direction.kernel(_WEIGHTS), bias), frame.time, [1] * steps))
-        )
+        all_steps = direction.project(x, direction.kernel(_WEIGHTS), bias)
+        inputs = list(enumerate(b.split(all_steps, frame.time, [1] * steps)))
         cell = _CELLS[node.op_type](direction, gated_bias)
         state = tuple(zeros if each is None else frame.state(each, index) for each in initial)
         for step, projected in reversed(inputs) if index or attribute(node, "direction") == "reverse" else inputs:
@@ -255,6 +253,3 @@ def recurrence_unrolled(b: LoweringBuilder, node: ir.Node) -> list[ir.Value | No
         frame.stacked(states, sizes_of(old)) if is_used(old) else None
         for old, states in zip(node.outputs, results, strict=False)
     ]
-
-
-RULES = [recurrence_unrolled]

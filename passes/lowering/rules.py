@@ -1,4 +1,4 @@
-"""The lowering rules in their order, and one round of applying them."""
+"""The lowering rules in their order, and the driver that applies them in one trial."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from surgery.graph.constants import live_inputs
 from surgery.graph.nodes import QUANTIZERS, connected, dying_with, is_op, is_used, schema_of
 from surgery.graph.rewrite import Builder, MatchFailure, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.base import MAX_STEPS
 from surgery.passes.lowering import (
     arithmetic,
     convolution,
@@ -35,7 +34,7 @@ from surgery.passes.lowering import (
     shuffles,
     wide,
 )
-from surgery.passes.lowering.builder import Lowering, LoweringBuilder, Test
+from surgery.passes.lowering.builder import Lowering, LoweringBuilder, NodeTest
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.layout import in_layouts
 from surgery.passes.lowering.layout.choice import choose_layouts
@@ -43,26 +42,32 @@ from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.reasons import Reason
 from surgery.report import PassReport
 
-# Into ops that have a layout.
-_PREPARING = [shuffles.cast_before_a_transpose, *recurrent.RULES, *logic.RULES, *masks.RULES, *elements.RULES]
+# These rules produce ops that layout assignment handles.
+_PREPARING = [
+    shuffles.cast_before_a_transpose,
+    recurrent.recurrence_unrolled,
+    *logic.RULES,
+    masks.mask_carried_as_floats,
+    *elements.RULES,
+]
 _TIDYING = [replace(shuffles.shuffles_in_rank_4, lifts=True)]
-# Before the moves themselves are lowered, while they can still be recognized.
+# These run before the data movement ops are lowered, while those can still be recognized.
 _FOLDING = [selection.dropped_an_expand, selection.folded_a_pad, *rearranging.RULES]
 _LEGALIZING = [
     *wide.RULES,
     *arithmetic.RULES,
     *selection.RULES,
     *pooling.RULES,
-    *resizing.RULES,
-    *convolution.RULES,
-    *deconvolution.RULES,
+    resizing.resize_by_whole_scales,
+    convolution.convolution_within_limits,
+    deconvolution.deconvolution_within_limits,
     *scales.RULES,
 ]
-_STACKING = [wide.wide_concat_as_a_stack]  # once each reader has taken the pieces that it can
+_STACKING = [wide.wide_concat_as_a_stack]  # runs after each consumer has taken the pieces that it can
 _SPACING = [shuffles.reshape_apart_from_slices]
 RULES = [*_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, *_LEGALIZING, *_STACKING, *_SPACING]
 
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 @dataclass
@@ -70,57 +75,56 @@ class Lowerer:
     model: ir.Model
     dla: Dla
     costs: CostModel
-    pinned: Test
-    left: Test
+    excluded: NodeTest
+    skipped: NodeTest
     progress: Callable[[int, int | None], None]
+    bounds: Prover
+    infinities: Infinities | None
+    max_steps: int
     report: PassReport = field(default_factory=lambda: PassReport(""))
     declines: dict[ir.Node, Reason] = field(default_factory=dict)
-    bounds: Prover = field(default_factory=Prover)
-    infinities: Infinities | None = None
-    max_steps: int = MAX_STEPS
-
-    _workable: dict[tuple[ir.Node, bool], bool] = field(default_factory=dict)
-    _accepted: set[ir.Node] = field(default_factory=set)
+    _eligible: dict[tuple[ir.Node, bool], bool] = field(default_factory=dict)
+    _supported: set[ir.Node] = field(default_factory=set)
 
     def run(self) -> None:
-        """Rules leave shuffles, which a further round may cancel or fold."""
-        roomy = self.dla.model_copy(update={"shuffle_beside_slice": True})  # the last rule sees to that
-        self._apply(_PREPARING, roomy)
-        for _ in range(_MOST_ROUNDS):
-            layouts = choose_layouts(self.model.graph, roomy, self._is_free, self.pinned)
+        """Applies the rules in rounds, because they leave shuffles that a further round may cancel or fold."""
+        relaxed = self.dla.model_copy(update={"shuffle_beside_slice": True})  # _SPACING enforces that limit at the end
+        self._apply(_PREPARING, relaxed)
+        for _ in range(_MAX_ROUNDS):
+            layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
             stages = [in_layouts(layouts)], _TIDYING, _FOLDING, _LEGALIZING, _STACKING, _TIDYING
-            made, adapters = sum(self._apply(stage, roomy) for stage in stages), io_adapters(self.model.graph)
+            made, adapters = sum(self._apply(stage, relaxed) for stage in stages), io_adapters(self.model.graph)
             if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):
                 break
         if not self.dla.shuffle_beside_slice:
-            self._accepted.clear()
+            self._supported.clear()
             self._apply(_SPACING, self.dla)
 
     def _is_free(self, node: ir.Node) -> bool:
-        return not self._left_by(lifts=True)(node) and self._is_workable(node, not self.dla.gpu_fallback)
+        return not self._skipped_by(lifts=True)(node) and self._is_eligible(node, not self.dla.gpu_fallback)
 
-    def _left_by(self, *, lifts: bool) -> Test:
-        return self.pinned if lifts and not self.dla.gpu_fallback else self.left
+    def _skipped_by(self, *, lifts: bool) -> NodeTest:
+        return self.excluded if lifts and not self.dla.gpu_fallback else self.skipped
 
     @functools.cached_property
     def _is_quantized(self) -> bool:
         return is_quantized(self.model)
 
     def _moves_quantized(self, node: ir.Node) -> bool:
-        """Whether it is a shuffle of a QuantizeLinear's result. Lifting a Q/DQ pair leaves two, which cancel."""
+        """Returns whether the node shuffles a QuantizeLinear's result. Lifting Q/DQ leaves two, which cancel."""
         moves = self._is_quantized and shuffles.is_shuffle(node)
-        start = shuffles.chain_to(node.outputs[0], self.pinned)[0] if moves else None
+        start = shuffles.chain_to(node.outputs[0], self.excluded)[0] if moves else None
         return start is not None and is_op(start.producer(), "QuantizeLinear")
 
-    def _is_workable(self, node: ir.Node, any_type: bool = False) -> bool:
-        if (node, any_type) not in self._workable:
-            self._workable[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast", *QUANTIZERS))
-        return self._workable[node, any_type]
+    def _is_eligible(self, node: ir.Node, any_type: bool = False) -> bool:
+        if (node, any_type) not in self._eligible:
+            self._eligible[node, any_type] = self._has_known_tensors(node, any_type or is_op(node, "Cast", *QUANTIZERS))
+        return self._eligible[node, any_type]
 
     def _has_known_tensors(self, node: ir.Node, any_type: bool) -> bool:
-        """Whether it computes on tensors of known sizes and fit types. The DLA runs no subgraph."""
+        """Returns whether the node is in the main graph and computes on static shapes and suitable types."""
         if node.graph is not self.model.graph or schema_of(node, self.model.opset_imports) is None:
-            return False
+            return False  # the DLA does not run the body of an If or a Loop
         if any(static_shape(value) is None for value in connected(node)) or not live_inputs(node):
             return False
         live = [*live_inputs(node), *(value for value in node.outputs[:1] if value.name)]
@@ -134,31 +138,24 @@ class Lowerer:
         rules = [Rule(each.op_types, functools.partial(self._try, each, dla), each.name) for each in lowerings]
         made = rewrite(self.model, rules, self.report, progress=self.progress)
         if made:
-            merge_duplicates(self.model, lambda node: node.graph is self.model.graph and not self.pinned(node))
+            merge_duplicates(self.model, lambda node: node.graph is self.model.graph and not self.excluded(node))
         return made
 
     def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
-        if lowering.when == "refused" and node in self._accepted:
+        if lowering.when == "refused" and node in self._supported:
             return None
-        left = self._left_by(lifts=lowering.lifts)
+        skipped = self._skipped_by(lifts=lowering.lifts)
         any_type = lowering.any_type or (lowering.lifts and (not dla.gpu_fallback or self._moves_quantized(node)))
-        # A chain of shuffles is one thing, so a link that was left alone goes with those that were not.
-        if (self.pinned if lowering is _TIDYING[0] else left)(node) or not self._is_workable(node, any_type):
+        # A chain of shuffles is rewritten as a whole, so a skipped shuffle is rewritten with the rest of its chain.
+        if (self.excluded if lowering is _TIDYING[0] else skipped)(node) or not self._is_eligible(node, any_type):
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
         if lowering.when == "refused" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
-            self._accepted.add(node)
+            self._supported.add(node)
             return None
         b = LoweringBuilder(
-            builder,
-            dla,
-            self.costs,
-            pinned=self.pinned,
-            left=left,
-            bounds=self.bounds,
-            infinities=self.infinities,
-            max_steps=self.max_steps,
+            builder, dla, self.costs, self.excluded, skipped, self.bounds, self.infinities, self.max_steps
         )
         try:
             replacement = lowering.apply(b, node)
@@ -166,11 +163,11 @@ class Lowerer:
                 need(static_shape(replacement) == sizes_of(node.outputs[0]), "runtimes disagree on its shape")
                 b.keep_only([replacement])
                 if lowering.when == "cheaper":
-                    need(_pays(b, node), "it would cost more")
+                    need(_is_profitable(b, node), "it would cost more")
                 elif lowering.when == "refused" and not is_op(node, "Reshape"):
                     _need_progress(b, node)
             if replacement is not None:
-                b.absorbed(replacement)  # here, so that the user hears why
+                b.absorbed(replacement)  # called here so that its MatchFailure is reported to the user
         except MatchFailure as why:
             if lowering.when != "cheaper":
                 self.declines.setdefault(node, why.reason)
@@ -179,14 +176,14 @@ class Lowerer:
 
 
 def _need_progress(b: LoweringBuilder, root: ir.Node) -> None:
-    """Other rules may fix what a rule leaves, but it must not leave its own op refused."""
+    """Fails to match if the rule left an unsupported node of the type it replaces. Other rules may fix other ops."""
     for node in b.nodes:
         if node.op_type == root.op_type and (found := unsupported_reason(node, b.dla, b.opsets)) is not None:
             raise MatchFailure(found)
 
 
-def _pays(b: LoweringBuilder, root: ir.Node) -> bool:
-    """Whether the new nodes are all accepted, and cost no more than those that would go."""
-    refused, seconds = b.price(b.nodes)
+def _is_profitable(b: LoweringBuilder, root: ir.Node) -> bool:
+    """Returns whether the DLA supports all the new nodes, and they cost no more than those that they replace."""
+    unsupported, seconds = b.price(b.nodes)
     dying = [node for node in dying_with(root) if not is_op(node, "Constant")]
-    return not refused and seconds <= b.costs.dla_seconds(dying) * (1 + 1e-9)
+    return not unsupported and seconds <= b.costs.dla_seconds(dying) * (1 + 1e-9)

@@ -1,4 +1,4 @@
-"""Chains of reshapes and transposes of any rank, as the fewest of rank 4."""
+"""Rewrites a chain of shuffles (reshapes and transposes) of any rank as the fewest shuffles of rank 4."""
 
 from __future__ import annotations
 
@@ -53,22 +53,22 @@ def depth_to_space(b: LoweringBuilder, x: ir.Value, blocks: Sequence[int]) -> ir
     return shuffled(b, x, [step], (batch, channels, height * rows, width * columns))
 
 
-def chain_to(value: ir.Value, pinned: Callable[[ir.Node], bool]) -> tuple[ir.Value, list[ir.Node]]:
-    """The tensor from which shuffles alone make this one, and those shuffles in order."""
+def chain_to(value: ir.Value, excluded: Callable[[ir.Node], bool]) -> tuple[ir.Value, list[ir.Node]]:
+    """Returns the tensor from which shuffles alone produce this one, and those shuffles in order."""
     chain: list[ir.Node] = []
-    while (node := value.producer()) is not None and is_shuffle(node) and not pinned(node):
+    while (node := value.producer()) is not None and is_shuffle(node) and not excluded(node):
         chain.append(node)
         value = operand(node)
     return value, chain[::-1]
 
 
 def shuffled(b: LoweringBuilder, x: ir.Value, steps: Sequence[Step], shape: Shape) -> ir.Value:
-    """The steps and a last reshape, in rank 4 wherever they leave the batch alone."""
+    """Builds the steps and a final reshape, in rank 4 wherever they do not move the batch."""
     ends = (sizes_of(x), shape) if x.producer() else (shape, sizes_of(x))
     batches = [end[0] for end in sorted(ends, key=lambda end: len(end) != 4) if end and end[0] <= b.dla.max_batch]
-    limits = [b.dla.max_dim, *[math.prod(shape)] * (not b.dla.gpu_fallback)]  # there, rank 4 comes before any size
+    limits = [b.dla.max_dim, *[math.prod(shape)] * (not b.dla.gpu_fallback)]  # with no GPU, rank 4 outranks sizes
 
-    def plan(shuffle: Shuffle) -> list[Step] | None:
+    def plan(shuffle: Shuffle) -> Sequence[Step] | None:
         plans = (in_rank_4(shuffle, batch, limit, (sizes_of(x), shape)) for limit in limits for batch in (*batches, 1))
         return next(filter(None, plans), None)
 
@@ -85,45 +85,45 @@ def shuffled(b: LoweringBuilder, x: ir.Value, steps: Sequence[Step], shape: Shap
 def shuffles_in_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A chain of any rank, such as a channel or pixel shuffle, becomes the fewest transposes in rank 4."""
     result = node.outputs[0]
-    if not result.is_graph_output() and all(is_shuffle(each) and not b.pinned(each) for each in result.consumers()):
+    if not result.is_graph_output() and all(is_shuffle(each) and not b.excluded(each) for each in result.consumers()):
         return None  # the chain goes on
-    source, chain = chain_to(result, b.pinned)
+    source, chain = chain_to(result, b.excluded)
 
     def price(nodes: Sequence[ir.Node]) -> tuple[int, int, float]:
-        refused, seconds = b.price(nodes)
-        if not b.dla.gpu_fallback:  # even a transpose that Orin refuses gets rank 4
-            refused += sum(len(shape) != 4 or shape[0] > b.dla.max_batch for shape in _inner_shapes(nodes))
-        return refused, sum(unsupported_reason(each, b.dla, b.opsets) is not None for each in nodes), seconds
+        unsupported, seconds = b.price(nodes)
+        if not b.dla.gpu_fallback:  # even a transpose that Orin's DLA does not support gets rank 4
+            unsupported += sum(len(shape) != 4 or shape[0] > b.dla.max_batch for shape in _inner_shapes(nodes))
+        return unsupported, sum(unsupported_reason(each, b.dla, b.opsets) is not None for each in nodes), seconds
 
     serves_an_op = any(
-        not b.left(each) and (origin := SOURCE_NODE.get(each)) and origin.op_type not in SHUFFLES for each in chain
+        not b.skipped(each) and (origin := SOURCE_NODE.get(each)) and origin.op_type not in SHUFFLES for each in chain
     )
-    if any(map(b.left, chain)) and not serves_an_op:
+    if any(map(b.skipped, chain)) and not serves_an_op:
         return None
     before = price(chain)
     if len(chain) == 1 and not before[0]:
         return None
     steps, shape = tuple(step for each in chain for step in steps_of(each)), sizes_of(result)
-    # Most chains are as good as they get, and are met again in each round and each block of a network.
-    known = _prices(b.dla, b.opsets[""], source.dtype, sizes_of(source), source.producer() is None, steps, shape)
-    if known and not known[0] < before:
+    # Most chains cannot be improved, and recur in each round and each block of a network, so prices are cached.
+    cached = _prices(b.dla, b.opsets[""], source.dtype, sizes_of(source), source.producer() is None, steps, shape)
+    if cached and not cached[0] < before:
         return None
     new = shuffled(b, source, steps, shape)
-    refused, strictly_refused, seconds = price(b.nodes)
-    after = refused, strictly_refused, seconds * (1 + 1e-12)
+    unsupported, counting_views, seconds = price(b.nodes)
+    after = unsupported, counting_views, seconds * (1 + 1e-12)
     if b.dla.shuffle_beside_slice and not is_constant(source):  # else the price depends on more than the chain
-        known[:] = [after]
+        cached[:] = [after]
     return new if after < before else None
 
 
 @functools.lru_cache(maxsize=2**12)
 def _prices(*_: Hashable) -> list[tuple[int, int, float]]:
-    """Where the price of such a chain's best form is kept, once it is known."""
+    """Returns the cache entry for a chain: a list that holds the price of its best rewrite, once that is known."""
     return []
 
 
 def _inner_shapes(nodes: Sequence[ir.Node]) -> Iterator[Shape]:
-    """Those of a chain's tensors, but for the ends that a reshape adapts."""
+    """Returns the shapes of a chain's tensors, except an input or output that only a reshape touches."""
     reads, makes = {operand(node) for node in nodes}, {node.outputs[0] for node in nodes}
     moved = {value for node in nodes if not is_op(node, *VIEWS) for value in (operand(node), node.outputs[0])}
     return map(sizes_of, (reads & makes) | moved)
@@ -140,15 +140,15 @@ def reshape_apart_from_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | N
             return b.transposed(x, order)
     slices = ("Slice", "Split", "Concat")
     y = b.reshaped(b.scaled(x) if is_op(x.producer(), *slices) else x, after)
-    return b.scaled(y) if any(is_op(reader, *slices) for reader in node.outputs[0].consumers()) else y
+    return b.scaled(y) if any(is_op(consumer, *slices) for consumer in node.outputs[0].consumers()) else y
 
 
 @lowering("Cast", when="always", any_rank=True)
 def cast_before_a_transpose(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """An integer image is cast to float before it is transposed, so that the DLA can transpose it."""
-    turn = operand(node).producer()
-    if turn is None or not is_op(turn, "Transpose") or b.pinned(turn) or not operand(turn).is_graph_input():
+    before = operand(node).producer()
+    if before is None or not is_op(before, "Transpose") or b.excluded(before) or not operand(before).is_graph_input():
         return None
-    if node.outputs[0].dtype not in DLA_TYPES or operand(turn).dtype in DLA_TYPES:
+    if node.outputs[0].dtype not in DLA_TYPES or operand(before).dtype in DLA_TYPES:
         return None
-    return b.Transpose(b.Cast(operand(turn), **node.attributes), **turn.attributes)
+    return b.Transpose(b.Cast(operand(before), **node.attributes), **before.attributes)

@@ -1,7 +1,7 @@
-"""What a chain of reshapes and transposes does to the order of the numbers, and how to do that in rank 4.
+"""Works out how a chain of reshapes and transposes reorders the elements, and how to do the same in rank 4.
 
-A chain is followed as strides into its input, so whatever ranks it passes through, it comes down to
-a permutation of a few factors.
+A chain is tracked as strides into its input. So whatever ranks it passes through, it reduces to a permutation of a few
+factors of the input's size.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from surgery.passes.lowering.builder import largest_divisor
 
 Shape = tuple[int, ...]
 Factor = tuple[int, int]  # its size, and its stride in the input
-_MOST_FACTORS = 7  # the search visits every order of them
+_MAX_FACTORS = 7  # the search visits every order of them
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Shuffle:
     factors: tuple[Factor, ...]
 
     def merged(self) -> Shuffle:
-        """With neighbours that stay together as one factor."""
+        """Returns the same shuffle with factors that stay adjacent merged into one."""
         factors: list[Factor] = []
         for size, stride in self.factors:
             if factors and factors[-1][1] == size * stride:
@@ -48,12 +48,12 @@ class Shuffle:
         return len(self.merged().factors) > 1
 
     def step(self) -> Step:
-        """As one transpose, of any rank."""
+        """Returns the shuffle as one transpose, of any rank."""
         inputs = sorted(self.factors, key=lambda factor: -factor[1])
         return Step(tuple(size for size, _ in inputs), tuple(map(inputs.index, self.factors)))
 
     def within(self, batch: int) -> Shuffle | None:
-        """What it does to each sample, if it keeps them apart and in order."""
+        """Returns the shuffle of each sample, or None if it mixes or reorders the samples of the batch."""
         each = math.prod(size for size, _ in self.factors) // batch
         for factors in (self.factors, self.merged().factors):
             axes = _cut(factors, (batch, each))
@@ -63,7 +63,7 @@ class Shuffle:
 
 
 def _cut(factors: Sequence[Factor], shape: Shape) -> list[tuple[Factor, ...]] | None:
-    """The factors of each axis of a shape. None if an axis would end inside one that it does not divide."""
+    """Returns the factors of each axis of a shape, or None if an axis ends in a factor that it does not divide."""
     pending, axes = deque(factors), []
     for wanted in shape:
         axis = []
@@ -81,7 +81,7 @@ def _cut(factors: Sequence[Factor], shape: Shape) -> list[tuple[Factor, ...]] | 
 
 
 def shuffles_of(steps: Iterable[Step]) -> list[Shuffle]:
-    """The steps as the fewest shuffles: one, unless a reshape cuts across factors that have been moved."""
+    """Returns the steps as the fewest shuffles: one, unless a reshape cuts across factors that have been moved."""
     return list(_shuffles_of(tuple(steps)))
 
 
@@ -100,17 +100,12 @@ def _shuffles_of(steps: tuple[Step, ...]) -> tuple[Shuffle, ...]:
     return tuple(each for each in (*done, current) if each is not None and each.moves)
 
 
-def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: Sequence[Shape]) -> list[Step] | None:
-    """The fewest rank-4 transposes that keep the batch and have no side over the limit.
-
-    One that starts or ends in one of `shapes` is preferred, as it saves a reshape.
-    """
-    steps = _in_rank_4(shuffle, batch, limit, tuple(shapes))
-    return None if steps is None else list(steps)
-
-
 @functools.lru_cache(maxsize=2**12)
-def _in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: tuple[Shape, ...]) -> list[Step] | None:
+def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: tuple[Shape, ...]) -> Sequence[Step] | None:
+    """Returns the shuffle as the fewest rank-4 transposes that keep the batch and have no axis over the limit.
+
+    A transpose that starts or ends in one of `shapes` is preferred, as it saves a reshape.
+    """
     inner = shuffle.within(batch)
     if inner is None:
         return None
@@ -127,9 +122,9 @@ def _in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: tuple[Shape, ..
 
 
 def _refinements(shuffle: Shuffle, limit: int) -> Iterator[Shuffle]:
-    """The same shuffle with its largest factor split again and again, which gives the search more ways to group."""
-    factors = list(shuffle.factors if len(shuffle.factors) < _MOST_FACTORS else shuffle.merged().factors)
-    while len(factors) <= _MOST_FACTORS:
+    """Yields the shuffle with its largest factor split repeatedly, which gives the search more ways to group."""
+    factors = list(shuffle.factors if len(shuffle.factors) < _MAX_FACTORS else shuffle.merged().factors)
+    while len(factors) <= _MAX_FACTORS:
         if max(factors)[0] <= limit:
             yield Shuffle(tuple(factors))
         splits = [(size, stride, largest_divisor(size, math.isqrt(size))) for size, stride in factors]
@@ -142,7 +137,7 @@ def _refinements(shuffle: Shuffle, limit: int) -> Iterator[Shuffle]:
 
 @functools.lru_cache(maxsize=256)
 def _search(goal: Step, limit: int) -> list[Step] | None:
-    """Breadth first. A move cuts the factors into three runs and permutes those."""
+    """Searches breadth first for the fewest steps. Each step cuts the factors into three runs and permutes them."""
     start = tuple(range(len(goal.shape)))
     paths: dict[Shape, list[Step]] = {start: []}
     pending = deque([start])

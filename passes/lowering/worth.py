@@ -1,4 +1,4 @@
-"""Judging a trial of the lowering: which of its rewrites would better not have been made, and why."""
+"""Finds the rewrites in a lowering trial that were unprofitable, and the reason for each."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import SOURCE_NODE, Origin
-from surgery.passes.lowering.builder import Test
+from surgery.passes.lowering.builder import NodeTest
 from surgery.passes.lowering.layout.foreign import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.reasons import Code, Reason, as_reason
 
 _LAYERS = PRODUCTS | RECURRENT
-_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its exact form on the DLA would cost more than the round trip that it saves")
-_JOINS_NOTHING = Reason(Code.NOT_PROFITABLE, "on the DLA it would join nothing")
+_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its DLA lowering would cost more than the round trip to the GPU it saves")
+_SAVES_NO_TRANSFER = Reason(Code.NOT_PROFITABLE, "lowering it would not save a transfer between the DLA and the GPU")
 _ALONG_THE_BATCH = as_reason("it works along the batch")
 _MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
 
 
-def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes that may read infinities from a mask. A form that multiplied those by 0 would give NaN."""
+def reached_by_masks(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yields the nodes that may read a mask's infinities. A lowering that multiplied those by 0 would give NaN."""
     carriers: set[ir.Node | None] = set()
     for node in graph:
         constants = (tensor_of(value) for value in node.inputs if value is not None and value.dtype in FLOATS)
@@ -46,7 +46,7 @@ def infinite(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def unprofitable_rewrites(
-    originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], wanted: Test
+    originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], wanted: NodeTest
 ) -> dict[Origin, Reason]:
     """Returns the nodes whose rewrites gained nothing in this trial, each with the reason why it stays on the GPU."""
     graph, opsets, dla, costs = trial.model.graph, trial.model.opset_imports, trial.dla, trial.costs
@@ -61,7 +61,7 @@ def unprofitable_rewrites(
 
     found: dict[Origin, Reason] = {}
     for origin, nodes in made.items():
-        for node in nodes:  # a transpose that only leads to an op or from it may be on the GPU, as its reshape is
+        for node in nodes:  # a transpose added before or after an op may be on the GPU, like its reshape
             why = unsupported_reason(node, dla, opsets)
             if why and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
                 found.setdefault(origin, trial.declines.get(node) or _as_its_new_op(why, node, origin))
@@ -72,20 +72,20 @@ def unprofitable_rewrites(
         return found
 
     def is_excluded(node: ir.Node) -> bool:
-        return trial.pinned(node) or SOURCE_NODE.get(node) in found
+        return trial.excluded(node) or SOURCE_NODE.get(node) in found
 
     policy = Policy(Mode.PROFITABLE, fp16_follows=True, excluded=is_excluded, wanted=wanted)
     result = partition(trial.model, costs.target, policy)
     rebatched = {SOURCE_NODE.get(node) for node, place in result.places.items() if place.is_due_to(Code.CHANGES_BATCH)}
     subgraphs = [*result.subgraphs, *(each for each, _ in result.moved)]
-    joining = {node for each in subgraphs for node in _joining(each, adapters)}
+    connecting = {node for each in subgraphs for node in _connecting(each, adapters)}
     for origin, nodes in made.items():
         original = originals[origin]
-        refused = unsupported_reason(original, dla, opsets) is not None
-        brings_work = refused and origin.op_type in _LAYERS
-        if (refused or is_wrapped_in_shuffles(original)) and not (brings_work or wanted(original)):
-            if joining.isdisjoint(nodes):
-                found.setdefault(origin, _ALONG_THE_BATCH if origin in rebatched else _JOINS_NOTHING)
+        unsupported = unsupported_reason(original, dla, opsets) is not None
+        adds_macs = unsupported and origin.op_type in _LAYERS
+        if (unsupported or is_wrapped_in_shuffles(original)) and not (adds_macs or wanted(original)):
+            if connecting.isdisjoint(nodes):
+                found.setdefault(origin, _ALONG_THE_BATCH if origin in rebatched else _SAVES_NO_TRANSFER)
     for subgraph, reason in result.moved:
         for origin in map(SOURCE_NODE.get, subgraph.nodes):
             if origin is not None and origin in made:
@@ -94,7 +94,7 @@ def unprofitable_rewrites(
 
 
 def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: Collection[ir.Node]) -> bool:
-    """Whether a node that stays off the DLA got rank 4 with no shuffle beside it but the model's adapters."""
+    """Returns whether a GPU node got rank 4 with no shuffle beside it, other than the model's I/O adapters."""
     quantized = any(is_weight(value) for value in live_inputs(original))
     if not quantized and not is_op(original, *LIFTED_EVERYWHERE):
         return False
@@ -107,14 +107,10 @@ def _as_its_new_op(why: Reason, node: ir.Node, origin: Origin) -> Reason:
     return why if node.op_type == origin.op_type else as_reason(f"as {article} {node.op_type}, {why}")
 
 
-def _joining(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
-    """The nodes on a path within the subgraph between two of: a convolution of the model's, an input and an output."""
-    inside = {*subgraph.nodes}
-    layers = {
-        node
-        for node in inside
-        if is_op(node, *PRODUCTS) and (each := SOURCE_NODE.get(node)) and each.op_type in _LAYERS
-    }
+def _connecting(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
+    """Returns the subgraph's nodes that lie between any two of the model's weighted layers, inputs and outputs."""
+    products = (node for node in subgraph.nodes if is_op(node, *PRODUCTS))
+    layers = {node for node in products if (origin := SOURCE_NODE.get(node)) and origin.op_type in _LAYERS}
 
     def reached(nodes: Sequence[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node | None]]) -> set[ir.Node]:
         found: set[ir.Node] = set()
@@ -123,11 +119,9 @@ def _joining(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
                 found.add(node)
         return found
 
+    def consumers(node: ir.Node) -> list[ir.Node | None]:
+        return [each for value in node.outputs for each in (*value.consumers(), *[None] * value.is_graph_output())]
+
     after = reached(subgraph.nodes, lambda node: [value.producer() for value in live_inputs(node)])
-    before = reached(
-        subgraph.nodes[::-1],
-        lambda node: [
-            each for value in node.outputs for each in (*value.consumers(), *[None] * value.is_graph_output())
-        ],
-    )
+    before = reached(subgraph.nodes[::-1], consumers)
     return (after & before) | (layers & (after | before))

@@ -1,11 +1,11 @@
-"""Normalizations, fused and spelled out, in FP16 and at scales that no sample showed."""
+"""Normalizations, fused and decomposed, in FP16 and at scales that no sample showed."""
 
 import re
 
 import numpy as np
 import pytest
 
-from tests.approximating.forms import approximated, error, halved, run_in_fp16, whole_on_the_dla
+from tests.approximating.helpers import approximated, error, halved, run_in_fp16, whole_on_the_dla
 from tests.models import f32, feeds_for, i64, noise, parse, run
 
 CENTRED = "m = ReduceMean(x, last) d = Sub(x, m)"
@@ -29,11 +29,11 @@ NORMS = {
     "rms": ("1,5,96", "y = RMSNormalization(x, g96)"),
     "unit vectors": ("1,96", "y = LpNormalization(x)"),
     "mean and variance": ("1,8,6,10", "y = MeanVarianceNormalization(x)"),
-    "spelled-out layer": (
+    "decomposed layer": (
         "1,5,96",
         f"{CENTRED} p = Pow(d, two) v = ReduceMean(p, last) e = Add(v, eps) r = Sqrt(e) y = Div(d, r)",
     ),
-    "spelled-out rms": ("1,5,96", f"{SQUARES} r = Sqrt(e) i = Div(one, r) y = Mul(x, i)"),
+    "decomposed rms": ("1,5,96", f"{SQUARES} r = Sqrt(e) i = Div(one, r) y = Mul(x, i)"),
     "rms by a reciprocal": ("1,5,96", f"{SQUARES} r = Sqrt(e) i = Reciprocal(r) y = Mul(i, x)"),
     "rms by a power": ("1,5,96", f"{SQUARES} i = Pow(e, minus_half) y = Mul(x, i)"),
     "difference of means": (
@@ -78,7 +78,7 @@ def test_holds_in_fp16_whatever_the_scale(name, parsed, tmp_path):
         assert error(want, got, want.std()) <= 0.012
 
 
-@pytest.mark.parametrize("name", ["layer", "rms", "spelled-out rms", "difference of means"])
+@pytest.mark.parametrize("name", ["layer", "rms", "decomposed rms", "difference of means"])
 def test_with_no_data_it_holds_for_every_fp16_input(name):
     model, shape = model_of(*NORMS[name]), NORMS[name][0]
     result = whole_on_the_dla(model, approximated(model)[0])
@@ -92,13 +92,13 @@ def test_with_no_data_it_holds_for_every_fp16_input(name):
 @pytest.mark.parametrize(
     "body", ["y = LayerNormalization <epsilon=1e-12> (x, g96)", "y = LpNormalization(x)", f"{SQUARES} y = Sqrt(e)"]
 )
-def test_with_no_data_a_form_that_holds_over_a_range_is_declined(body):
+def test_with_no_data_a_norm_that_needs_a_range_stays_exact(body):
     _, report = approximated(model_of("1,96", body, "1,1" if "Sqrt" in body else None))
     assert (report.approximations, "--data" in " ".join(report.declines.values())) == ([], True)
 
 
 def test_the_original_would_overflow_there():
-    model = model_of(*NORMS["spelled-out rms"])
+    model = model_of(*NORMS["decomposed rms"])
     x = noise(1, 5, 96) * 300
     assert error(run(model, {"x": x})[0], run_in_fp16(model, {"x": x})[0], 1) > 0.9
 
@@ -127,7 +127,11 @@ def test_is_right_on_older_targets(target):
 @pytest.mark.parametrize(
     ("reason", "body", "scale"),
     [
-        ("its mean or its deviation is used", "n, m = LayerNormalization(x, g96) y = Add(n, m)", 1),
+        (
+            "its mean or its inverse standard deviation output is used",
+            "n, m = LayerNormalization(x, g96) y = Add(n, m)",
+            1,
+        ),
         ("holds up to 16384", "y = LayerNormalization(x, g96)", 1e5),
         ("its deviation falls to", "y = LayerNormalization <epsilon=1e-12> (x, g96)", 1e-5),
         ("epsilon is negative or above 1", "y = LayerNormalization <epsilon=2.0> (x, g96)", 1),

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from surgery import PassManager, SurgeryError, VerificationError
-from tests.approximating.forms import EVERYTHING
+from tests.approximating.helpers import EVERYTHING
 from tests.models import noise, parse
 from tests.verify.test_verification import Scale
 
@@ -28,7 +28,7 @@ def manifest():
 
 
 @pytest.mark.parametrize("flags", [[], ["--target", "orin-jp7"], ["--target", "xavier"], ["--split"]])
-def test_the_flag_makes_one_loadable_and_reports_each_range_and_error(surgery, flags):
+def test_the_flag_makes_one_dla_subgraph_and_reports_each_range_and_error(surgery, flags):
     onnx.save(block(), "net.onnx")
     done = surgery("convert", "net.onnx", "-o", "out.onnx", "--approximate", *flags)
     assert done.status == 0, done.err

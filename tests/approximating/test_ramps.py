@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from surgery import PassManager, VerificationError
-from tests.approximating.forms import EVERYTHING, approximated, error, halved, run_in_fp16, whole_on_the_dla
+from tests.approximating.helpers import EVERYTHING, approximated, error, halved, run_in_fp16, whole_on_the_dla
 from tests.models import f32, parse, run
 
 SHAPE = (1, 8, 8, 8)
@@ -61,7 +61,7 @@ def test_a_division_by_a_tensor(tmp_path):
 
 
 @pytest.mark.parametrize("last", ["y = Div(z, a)", "b = Log(a) y = Mul(b, z)"])
-def test_a_guard_that_fp16_would_lose_goes_into_the_form(last, tmp_path):
+def test_a_guard_that_fp16_would_lose_goes_into_the_approximation(last, tmp_path):
     np.savez(tmp_path / "data.npz", **{name: np.concatenate([between(0.5, 20)] * 2) for name in "xz"})
     passes = ["approximate", "lower-for-dla", "convert-dtype", EVERYTHING]
     done = PassManager(passes, data=tmp_path / "data.npz").run(model_of(f"a = Add(x, guard) {last}", "xz"))

@@ -64,7 +64,7 @@ def recurrent_layers_in_a_batch(net):
 
 
 def pixels(net, shape):
-    """Floats that are proven finite, as they come from integers."""
+    """Returns floats that are proven finite, as they come from integers."""
     return net.Cast(net.input(*shape, kind=np.int8), to=1)
 
 
@@ -100,7 +100,7 @@ def attention_masks(net):
 
 
 @exercises("choice as an activation")
-def spelled_out_activations(net):
+def decomposed_activations(net):
     x, bound = any_rank(net)[0], net.choice([0.0, 0.0, 0.5])
     other = net.Mul(x, 0.1) if not bound and net.random() < 0.5 else bound
     op, flipped = net.choice(ORDERS), net.random() < 0.5
@@ -118,7 +118,7 @@ def constant_choices(net):
 
 
 def element_indices(net, shape, axis, *, unique):
-    """The same for each sample, and for each place along some other axes."""
+    """Returns indices that are the same for each sample, and for each place along some other axes."""
     sizes = [net.choice([size, size, net.randint(1, size)]) for size in shape]
     sizes[axis] = net.randint(1, shape[axis] + 2 * (not unique))
     own = [size if a == axis or net.random() < 0.6 else 1 for a, size in enumerate(sizes)]

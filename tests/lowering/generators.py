@@ -11,7 +11,7 @@ UNARY = ["Relu", "Sigmoid", "Tanh", "LeakyRelu", "Abs"]
 
 
 def any_rank(net, low=1, high=4):
-    """An input, and its sizes after the batch."""
+    """Returns an input, and its sizes after the batch."""
     shape = net.sizes(net.randint(low, high))
     return net.input(*shape), shape
 
@@ -32,7 +32,7 @@ def clips(net):
 
 
 @exercises("division as product", "affine as scale", "folded a scale backward")
-def spelled_out_hard_swish(net):
+def decomposed_hard_swish(net):
     x = net.conv(net.input(3, *net.sizes(2)), 3, 4)
     gate = net.Clip(net.Add(x, 3.0), 0.0, 6.0)
     return net.Div(net.Mul(x, gate), 6.0) if net.random() < 0.5 else net.Mul(net.Div(gate, [6.0]), x)
@@ -314,7 +314,7 @@ def wide_layers(net):
 
 
 def shuffled(net, x, shape):
-    """Through any rank, and back to that of the input."""
+    """Shuffles x through any rank, and back to the rank of the input."""
     for _ in range(net.randint(1, 2)):
         factors = [
             each for size in shape for each in ([2, size // 2] if size % 2 == 0 and net.random() < 0.6 else [size])

@@ -1,4 +1,4 @@
-"""Seeded models, and what the lowering of each is held to."""
+"""Seeded models, and the properties that the lowering of each must have."""
 
 import os
 import random
@@ -23,7 +23,7 @@ def target_for(seed):
 
 
 def exercises(*rules):
-    """Registers a generator, with the rules that its models must set off between them."""
+    """Registers a generator, with the rules that its models must trigger between them."""
 
     def register(generator):
         GENERATORS[generator] = rules
@@ -53,7 +53,7 @@ class Net(random.Random):
         return [self.randint(low, high) for _ in range(count)]
 
     def input(self, *shape, kind=np.float32):
-        """An input with the batch before these sizes."""
+        """Adds an input with the batch before these sizes."""
         return self.bare_input(self.batch, *shape, kind=kind)
 
     def bare_input(self, *shape, kind=np.float32):
@@ -88,7 +88,7 @@ class Net(random.Random):
         return lambda *inputs, **attributes: self.node(op_type, *inputs, **attributes)
 
     def model(self, outputs):
-        """Its outputs are declared with the shapes that ONNX Runtime gives them."""
+        """Returns the model, with its outputs declared with the shapes that ONNX Runtime gives them."""
         names = [outputs] if isinstance(outputs, str) else outputs
         graph = helper.make_graph(
             self.nodes, "g", self.inputs, [onnx.ValueInfoProto(name=n) for n in names], self.weights
@@ -119,7 +119,7 @@ def assert_same_function(model, result, tolerance=2e-5):
 
 
 def assert_lowers(model, target, parser):
-    """Equal to the original, predicted as one loadable, parsed by TensorRT, and unchanged by a second run."""
+    """Checks that the result equals the original, is one DLA subgraph, parses, and is unchanged by a second run."""
     done = lowered(model, target)
     if any("multiplies by 0" in sentence for sentence in done.reports[-1].declines.values()):
         done = lowered(model, target, ["simplify", {"lower-for-dla": {"assume_finite": True}}])

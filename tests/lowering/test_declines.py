@@ -66,9 +66,9 @@ DECLINED = [
         "cost more than the round trip",
         model_of('a = Tanh(x) y = Resize <mode="linear"> (a, , , k)', "1,21,33,33", k=i64([1, 21, 520, 520])),
     ),
-    ("join nothing", model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", k=noise(4, 4, 1, 1))),
-    ("join nothing", model_of("a = Erf(x) b = HardSwish(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))),
-    ("join nothing", model_of("a = Erf(x) b = HardSwish(a) y = Erf(b)")),
+    ("not save a transfer", model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", k=noise(4, 4, 1, 1))),
+    ("not save a transfer", model_of("a = Erf(x) b = HardSwish(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))),
+    ("not save a transfer", model_of("a = Erf(x) b = HardSwish(a) y = Erf(b)")),
     (
         "too little work",
         model_of(
@@ -132,7 +132,7 @@ def test_what_the_user_wants_outranks_the_cost_model(model, later, settings, sta
     assert ("HardSwish" in ops(transform(model, LOWER, later, **settings)[0])) == stays
 
 
-def test_a_pinned_node_takes_nothing_into_its_weights():
+def test_a_node_kept_on_the_gpu_takes_nothing_into_its_weights():
     model = model_of("a = Conv(x, k) b = HardSigmoid(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))
     result, _ = transform(model, LOWER, {"place-layers": {"gpu": "a", "dla": "b"}})
     assert ops(result) == ["Conv", "BatchNormalization", "Clip", "Conv"]

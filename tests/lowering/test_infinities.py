@@ -1,4 +1,4 @@
-"""A form that multiplies by 0 must not make NaN of an infinity that the original removes."""
+"""A lowering that multiplies by 0 must not turn an infinity into NaN where the original model removes it."""
 
 import re
 
@@ -26,7 +26,7 @@ def model_of(body):
 
 
 def lowered_alike(model, hole=np.inf):
-    """Asserts equal, finite outputs for an input with one hole. Gives the result of the run."""
+    """Asserts equal, finite outputs for an input with one hole. Returns the result of the run."""
     done, x = lowered(model), np.abs(noise(1, 4, 6, 40))
     x[0, 1, 0, 20] = hole
     (want,), (got,) = (run(each, {"x": x}) for each in (model, ir.to_proto(done.model)))
@@ -48,7 +48,7 @@ def lowered_alike(model, hole=np.inf):
         "m = ConvTranspose <group=4, strides=[2,2]> (x, each)",
     ],
 )
-def test_a_form_without_zeros_keeps_the_move_on_the_dla(move):
+def test_a_lowering_without_zeros_keeps_the_move_on_the_dla(move):
     assert not lowered_alike(model_of(f"{move}  y = Clip(m, low, high)")).placement.on("gpu")
 
 
@@ -60,7 +60,7 @@ def test_a_form_without_zeros_keeps_the_move_on_the_dla(move):
         "m = GatherElements <axis=3> (x, anywhere)",
     ],
 )
-def test_a_move_that_has_only_a_form_with_zeros_is_declined(move):
+def test_a_move_that_has_only_a_lowering_with_zeros_is_declined(move):
     done = lowered_alike(model_of(f"{move}  y = Clip(m, low, high)"))
     assert "would turn an infinity into NaN" in done.reports[-1].declines["m"]
 

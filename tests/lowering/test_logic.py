@@ -15,7 +15,7 @@ CONSTANTS |= {"two": i64(2), "large": i64(2**24)}
 
 
 def lowered(body, values, **options):
-    """The result and its report. It must give the same on every pair of the values."""
+    """Returns the lowered model and its report, after checking it on every pair of the values."""
     kind, size = "float" if values.dtype == np.float32 else "int64", len(values)
     text = f"({kind}[1,{size},{size}] x, {kind}[1,{size},{size}] z) => (float[1,{size},{size}] y) {{ {body} }}"
     model = parse(text, opset=19, ir_version=9, **{name: value for name, value in CONSTANTS.items() if name in body})
@@ -28,14 +28,14 @@ def lowered(body, values, **options):
 @pytest.mark.parametrize(
     ("reason", "body", "values"),
     [
-        ("guards against numbers", "m = IsNaN(x) y = Where(m, zero, x)", ANY),
-        ("guards against numbers", "m = IsInf(x) y = Where(m, zero, x)", ANY),
+        ("replaces NaN or infinity", "m = IsNaN(x) y = Where(m, zero, x)", ANY),
+        ("replaces NaN or infinity", "m = IsInf(x) y = Where(m, zero, x)", ANY),
         ("may hold a NaN", "m = Greater(x, z) y = Cast <to=1> (m)", ANY),
         ("may hold a NaN", "m = Greater(x, zero) y = Where(m, x, zero)", ANY),  # it cleans a NaN, as Relu does not
         ("may hold a NaN or an infinity", "m = Greater(x, zero) y = Where(m, z, one)", ANY),
         ("does not fit FP16", "m = Equal(x, two) y = Where(m, least, zero)", INTEGERS),
-        ("integers that may pass", "m = Equal(x, z) y = Cast <to=1> (m)", INTEGERS),
-        ("integers that may pass", "m = Greater(x, large) y = Cast <to=1> (m)", INTEGERS),
+        ("integers that may exceed", "m = Equal(x, z) y = Cast <to=1> (m)", INTEGERS),
+        ("integers that may exceed", "m = Greater(x, large) y = Cast <to=1> (m)", INTEGERS),
     ],
 )
 def test_declines_where_arithmetic_could_differ(reason, body, values):
@@ -69,7 +69,7 @@ def test_with_a_promise_of_finite_inputs_even_neighbours_are_told_apart(test, ot
 @pytest.mark.parametrize(
     ("reason", "body"),
     [
-        ("guards against numbers", "m = IsNaN(x) y = Where(m, zero, x)"),
+        ("replaces NaN or infinity", "m = IsNaN(x) y = Where(m, zero, x)"),
         ("compares with an infinity", "m = Less(x, inf) y = Cast <to=1> (m)"),
         ("may hold a NaN", "a = Div(x, z) m = Greater(a, one) y = Cast <to=1> (m)"),  # 0 / 0
     ],

@@ -32,7 +32,7 @@ def default_pipeline_cases():
 
 
 def with_constant_parameters(case):
-    """The model and its one feed, or None if it takes anything but tensors of numbers."""
+    """Returns the model and its one feed, or None if it takes anything but tensors of numbers."""
     model, (inputs, _) = onnx.ModelProto(), case.data_sets[0]
     model.CopyFrom(case.model)
     tensors = all(value.type.HasField("tensor_type") for value in (*model.graph.input, *model.graph.output))
@@ -46,7 +46,7 @@ def with_constant_parameters(case):
 
 
 def reference(model, feeds):
-    """ONNX Runtime's answer, if it has one and it is always the same."""
+    """Returns ONNX Runtime's result, if it has one and the model is deterministic."""
     if any(
         node.op_type in ("Bernoulli", "RandomUniformLike", "Dropout") and len(node.input) != 2
         for node in model.graph.node
@@ -75,7 +75,7 @@ def assert_equal(wanted, done, feeds, tolerance=1e-4):
 
 
 def outcome(case, folder):
-    """Raises on a wrong result or a crash. A refusal is neither, but the exact passes may not fail verification."""
+    """Raises on a wrong result or a crash. The model may be rejected, but exact passes may not fail verification."""
     if (prepared := with_constant_parameters(case)) is None:
         return "skipped"
     model, feeds = prepared
@@ -85,7 +85,7 @@ def outcome(case, folder):
     except VerificationError:
         raise
     except SurgeryError:
-        return "refused"
+        return "rejected"
     if wanted is None:
         return "not runnable"
     assert_equal(wanted, exact, feeds)
@@ -109,7 +109,7 @@ def outcome(case, folder):
 
 
 def changes_beyond_cnns(case, folder):
-    """What lowering changes for spark, and with approximate and assume_finite. Each result must hold."""
+    """Returns what lowering changes for spark, and with approximate and assume_finite. Checks each result."""
     if (prepared := with_constant_parameters(case)) is None:
         return []
     (model, feeds), changes, runnable = prepared, [], reference(*prepared)
@@ -126,7 +126,7 @@ def changes_beyond_cnns(case, folder):
         try:
             done = PassManager(["simplify", *passes], verify=False, **settings).run(model)
         except SurgeryError:
-            continue  # the default pipeline's test counts refusals
+            continue  # the default pipeline's test counts rejected models
         if runnable is None and reference(ir.to_proto(done.model), feeds) is None:
             continue
         stored = (numpy_helper.to_array(y) if isinstance(y, onnx.TensorProto) else y for y in case.data_sets[0][1])
@@ -178,4 +178,4 @@ def test_spark_and_approximations(words, expected, tmp_path):
 def test_no_wrong_result_and_no_crash(shard, tmp_path):
     outcomes = outcomes_of(outcome, default_pipeline_cases()[shard::SHARDS], tmp_path)
     assert outcomes.count("lowered") >= 15
-    assert outcomes.count("refused") + outcomes.count("too coarse in FP16") <= len(outcomes) // 20
+    assert outcomes.count("rejected") + outcomes.count("too coarse in FP16") <= len(outcomes) // 20

@@ -47,7 +47,7 @@ def test_the_input_is_projected_once_and_all_steps_share_their_weights():
         ("would unroll into 5 steps", layer(), {"max_steps": 4}),
         ("clips its cell state", layer(attributes=", clip=1.0"), {}),
         ("sequences may end", layer("GRU", rest=", , n", n=np.array([3], np.int32)), {}),
-        ("no exact form of its Softsign", layer("RNN", ', activations=["Softsign"]'), {}),
+        ("cannot compute its Softsign activation exactly", layer("RNN", ', activations=["Softsign"]'), {}),
     ],
 )
 def test_declines(reason, model, options):
@@ -61,7 +61,7 @@ def test_weights_that_arrive_as_an_input_are_declined():
     assert "weights are not constant" in transform(parse(text, r=noise(1, 4, 4)), "lower-for-dla")[1].declines["y"]
 
 
-def test_a_head_that_keeps_time_first_stays_in_the_same_loadable():
+def test_a_head_that_keeps_time_first_stays_in_the_same_dla_subgraph():
     text = """(float[1,3,1,6] x) => (float[6,1,5] y) {
         c = Conv(x, k)  s = Squeeze(c, two)  t = Transpose <perm=[2,0,1]> (s)
         h = LSTM <hidden_size=4> (t, w, r)  f = Squeeze(h, one)  m = MatMul(f, d)  y = Add(m, b)

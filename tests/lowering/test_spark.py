@@ -1,4 +1,4 @@
-"""With no GPU to fall back to, the ops that Orin refuses get rank 4 too."""
+"""With no GPU to fall back to, the ops that Orin's DLA does not support get rank 4 too."""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from tests.models import f32, noise, ops, parse
 
 
 def other_ranks(done):
-    """The computed tensors between the adapters that are not rank 4. A Gather's indices cannot be."""
+    """Returns the computed tensors between the adapters that are not rank 4. A Gather's indices cannot be."""
     adapters = {place.name for place in done.placement.on("io")}
     inner = [node for node in done.model.graph if node.name not in adapters]
     values = {value for node in inner for value in live_io(node) if not value.is_initializer()}
@@ -79,7 +79,7 @@ FAMILIES = [attention, layer_norm, gather, arg_max, top_k, expand, reduction, al
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, instance_norm], ids=lambda family: family.__name__)
-def test_ops_that_orin_refuses_get_rank_4(family, parsed):
+def test_ops_that_orin_does_not_support_get_rank_4(family, parsed):
     for seed in range(SEEDS):
         net = Net(seed)
         shape = [1, *net.sizes(1 + seed % 4, 2, 6)]

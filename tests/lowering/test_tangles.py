@@ -1,4 +1,4 @@
-"""The seeded models again, no longer tidy: with GPU ops, further readers and outputs, pins and other batch axes."""
+"""The seeded models with GPU ops, extra consumers and outputs, device constraints and other batch axes added."""
 
 import random
 
@@ -26,14 +26,14 @@ def tangled(generator, seed):
         name, chance = node.output[0], rng.random()
         if name not in floats:
             continue
-        if chance < 0.15:  # the GPU stands between it and its readers
+        if chance < 0.15:  # the GPU stands between it and its consumers
             node.output[0] = f"{name}_raw"
             nodes.append(helper.make_node("Softsign", [node.output[0]], [name], f"{name}_gpu"))
         elif chance < 0.3 and name not in outputs:
             outputs.append(name)
-        elif chance < 0.5:  # another reader, which may move the batch
-            reader = rng.choice(["Erf", "Transpose", "ReduceMax", "Flatten"])
-            nodes.append(helper.make_node(reader, [name], [f"{name}_side"], f"{name}_side"))
+        elif chance < 0.5:  # another consumer, which may move the batch
+            consumer = rng.choice(["Erf", "Transpose", "ReduceMax", "Flatten"])
+            nodes.append(helper.make_node(consumer, [name], [f"{name}_side"], f"{name}_side"))
             nodes.append(helper.make_node("HardSigmoid", [f"{name}_side"], [f"{name}_out"], f"{name}_out"))
             outputs.append(f"{name}_out")
     net.nodes = nodes
@@ -44,10 +44,10 @@ def tangled(generator, seed):
 def test_whatever_is_lowered_is_equal_and_splits(generator, request):
     start = 1000 * request.node.callspec.indices["generator"]
     for seed in range(start, start + max(SEEDS // 3, 1)):
-        model, pins = tangled(generator, seed)
-        passes = [*["simplify"] * (seed % 3 > 0), "lower-for-dla", {"place-layers": {"gpu": pins}}]
+        model, on_gpu = tangled(generator, seed)
+        passes = [*["simplify"] * (seed % 3 > 0), "lower-for-dla", {"place-layers": {"gpu": on_gpu}}]
         done = PassManager(passes, target=target_for(seed), split=True, for_tensorrt=False).run(model)
         assert_same_function(model, ir.to_proto(done.model), 1e-4)
-        assert not set(pins) & {place.name for place in done.placement.on("dla")}, seed
+        assert not set(on_gpu) & {place.name for place in done.placement.on("dla")}, seed
         for part in done.parts:
             onnx.checker.check_model(ir.to_proto(part.model), full_check=True)

@@ -1,7 +1,7 @@
-"""Rank 4 by layout assignment: choose where each op's axes go, then restate each op once.
+"""Layout assignment: brings tensors to rank 4 by choosing where each op's axes go, then rebuilding each op once.
 
-An op is restated between shuffles. Neighbours that share a layout have shuffles that undo each
-other, and the rule on shuffles removes those.
+An op is rebuilt between shuffles. The shuffles between neighbours that share a layout cancel, and the rule
+`shuffles_in_rank_4` removes them.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:
         """
         if not has_a_layout(node, b.dla):
             return None
-        op = describe_for(node, b.dla)  # it may decline, and so tell the user why the op has no layout
+        op = describe_for(node, b.dla)  # its MatchFailure tells the user why the op has no layout
         if node not in layouts or op.is_in(layouts[node]):
             return None
         layout = layouts[node]

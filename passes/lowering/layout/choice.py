@@ -1,4 +1,4 @@
-"""Choosing the layouts: the fewest refused ops first, then the fewest elements moved, then the fewest reshapes."""
+"""Chooses the layouts with the fewest unsupported ops, then the fewest elements moved, then the fewest reshapes."""
 
 from __future__ import annotations
 
@@ -18,41 +18,41 @@ from surgery.graph.nodes import PRODUCTS, is_op, operand
 from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.channelwise import POINTWISE
-from surgery.passes.lowering.layout.costs import IMPOSSIBLE, REFUSED, Way, Work, way_of, work_of
+from surgery.passes.lowering.layout.costs import IMPOSSIBLE, UNSUPPORTED, EdgeCost, OpCost, edge_cost, op_cost
 from surgery.passes.lowering.layout.foreign import describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, candidates
 from surgery.passes.lowering.layout.ops import Op
 from surgery.passes.lowering.shuffles import chain_to, is_shuffle, steps_of
 from surgery.passes.lowering.strides import Shape
 
-_MOST_SWEEPS = 8
+_MAX_SWEEPS = 8
 Layouts = dict[ir.Node, Layout]
-_End: TypeAlias = Layout | Literal["own"] | None  # "own" is the layout that is being chosen
+_Endpoint: TypeAlias = Layout | Literal["own"] | None  # "own" is the layout that is being chosen
 
 
 @dataclass(frozen=True)
 class _Edge:
-    """A tensor's way from one op to another. An end with no op is opaque, or the graph's own."""
+    """A tensor's path from one op to another. None stands for an op with no layout, or a graph input or output."""
 
     source: ir.Node | None
-    way: Way
-    reader: ir.Node | None
+    path: EdgeCost
+    consumer: ir.Node | None
 
 
 @dataclass(frozen=True)
 class _Group:
-    """Ops that are to share one layout, and the ways to them, each with how often it occurs. It names no node."""
+    """The costs of ops that share a layout and of their edges, with counts. It is a cache key, so has no nodes."""
 
-    works: frozenset[tuple[Work, int]]
-    ways: frozenset[tuple[tuple[_End, Way, _End], int]]
+    op_costs: frozenset[tuple[OpCost, int]]
+    paths: frozenset[tuple[tuple[_Endpoint, EdgeCost, _Endpoint], int]]
 
     def cost(self, own: Layout, bound: float = math.inf) -> int:
-        """Once it reaches the bound, the rest is not added."""
-        total = sum(work.cost(own) * times for work, times in self.works)
-        for (before, way, after), times in self.ways if total < IMPOSSIBLE else ():
+        """Returns the group's cost in a layout. It stops adding once the total reaches the bound."""
+        total = sum(each.cost(own) * times for each, times in self.op_costs)
+        for (before, path, after), times in self.paths if total < IMPOSSIBLE else ():
             if total >= bound:
                 break
-            total += way.cost(own if before == "own" else before, own if after == "own" else after) * times
+            total += path.cost(own if before == "own" else before, own if after == "own" else after) * times
         return total
 
 
@@ -70,14 +70,14 @@ def _best(group: _Group, rank: int, axes: frozenset[int], batches: tuple[int, ..
 @dataclass
 class _Problem:
     ops: Mapping[ir.Node, Op]
-    works: Mapping[ir.Node, Work]
+    op_costs: Mapping[ir.Node, OpCost]
     batch: int
     edges: dict[ir.Node | None, list[_Edge]] = field(default_factory=lambda: defaultdict(list))
 
     def cost(self, nodes: Sequence[ir.Node], edges: Sequence[_Edge], layouts: Layouts) -> int:
-        total = sum(self.works[node].cost(layouts[node]) for node in nodes)
+        total = sum(self.op_costs[node].cost(layouts[node]) for node in nodes)
         for edge in edges if total < IMPOSSIBLE else ():
-            total += edge.way.cost(*(None if end is None else layouts[end] for end in (edge.source, edge.reader)))
+            total += edge.path.cost(*(None if end is None else layouts[end] for end in (edge.source, edge.consumer)))
         return total
 
     def edges_of(self, nodes: Sequence[ir.Node]) -> list[_Edge]:
@@ -87,33 +87,33 @@ class _Problem:
         return self.cost(nodes := list(self.ops), self.edges_of(nodes), layouts)
 
     def solve(self, *, any_batch: bool) -> Layouts:
-        """With `any_batch`, N may hold an op's first axis though that is not the model's batch."""
+        """Returns a layout for each op. With `any_batch`, N may hold a first axis that is not the model's batch."""
         layouts = {node: NCHW for node, op in self.ops.items() if len(op.anchors) == op.rank == 4}
         regions = _regions([node for node in self.ops if node not in layouts], self)
         singles = [[node] for region in regions if len(region) > 1 for node in region]
         for groups in (regions, singles):  # an op may still leave its region where that costs only reshapes
-            for _ in range(_MOST_SWEEPS):
+            for _ in range(_MAX_SWEEPS):
                 if not sum(self.improve(group, layouts, any_batch) for group in groups):
                     break
         return layouts
 
     def improve(self, nodes: Sequence[ir.Node], layouts: Layouts, any_batch: bool) -> bool:
-        """Give these ops the one layout that is best beside the others' present ones. Returns whether any changed."""
+        """Gives these ops the best common layout, given their neighbours' layouts. Returns whether any changed."""
         inside, ops = set(nodes), [self.ops[node] for node in nodes]
         edges = [
             edge
             for edge in self.edges_of(nodes)
-            if all(end is None or end in inside or end in layouts for end in (edge.source, edge.reader))
+            if all(end is None or end in inside or end in layouts for end in (edge.source, edge.consumer))
         ]
         present = self.cost(nodes, edges, layouts) if all(node in layouts for node in nodes) else math.inf
         if present == 0:
             return False
 
-        def end(node: ir.Node | None) -> _End:
+        def layout_at(node: ir.Node | None) -> _Endpoint:
             return None if node is None else "own" if node in inside else layouts[node]
 
-        ways = Counter((end(edge.source), edge.way, end(edge.reader)) for edge in edges)
-        group = _Group(frozenset(Counter(self.works[node] for node in nodes).items()), frozenset(ways.items()))
+        paths = Counter((layout_at(edge.source), edge.path, layout_at(edge.consumer)) for edge in edges)
+        group = _Group(frozenset(Counter(self.op_costs[node] for node in nodes).items()), frozenset(paths.items()))
         axes, shape = frozenset(axis for op in ops for axis in op.live_axes), ops[0].outputs[0]
         first = any_batch or shape[:1] == (1,) or any(0 in op.anchors for op in ops)
         batches = tuple(axis for axis in sorted(axes) if (first and axis == 0) or 1 < shape[axis] == self.batch)
@@ -125,58 +125,59 @@ class _Problem:
 
 
 def choose_layouts(
-    graph: ir.Graph, dla: Dla, is_free: Callable[[ir.Node], bool], pinned: Callable[[ir.Node], bool]
+    graph: ir.Graph, dla: Dla, is_free: Callable[[ir.Node], bool], excluded: Callable[[ir.Node], bool]
 ) -> Layouts:
-    """A layout for each free node that has a rank-4 form."""
+    """Returns a layout for each free node that can be rebuilt in rank 4."""
     ops: dict[ir.Node, Op] = {}
     for node in graph:
         if has_a_layout(node, dla) and is_free(node):
             with contextlib.suppress(MatchFailure):
                 ops[node] = describe_for(node, dla)
     leading = (shape[0] for shape in map(static_shape, graph.inputs) if shape)
-    problem = _Problem(ops, {node: work_of(op, dla) for node, op in ops.items()}, next(leading, 1))
-    for edge in _edges(graph, ops, pinned):
-        for end in {edge.source, edge.reader}:
+    problem = _Problem(ops, {node: op_cost(op, dla) for node, op in ops.items()}, next(leading, 1))
+    for edge in _edges(graph, ops, excluded):
+        for end in {edge.source, edge.consumer}:
             problem.edges[end].append(edge)
 
     layouts = problem.solve(any_batch=True)
     rebatched = any(layout.physical(ops[node].outputs[0])[0] != problem.batch for node, layout in layouts.items())
-    if rebatched and problem.total(layouts) >= REFUSED:  # neighbours with time in N cannot leave it one by one
+    if rebatched and problem.total(layouts) >= UNSUPPORTED:  # ops with time in N cannot change that one at a time
         layouts = min(layouts, problem.solve(any_batch=False), key=problem.total)
     if all(op.is_in(NCHW) for op in ops.values()) and problem.total(dict.fromkeys(ops, NCHW)) <= problem.total(layouts):
         return {}
-    return {node: layout for node, layout in layouts.items() if problem.works[node].cost(layout) < IMPOSSIBLE}
+    return {node: layout for node, layout in layouts.items() if problem.op_costs[node].cost(layout) < IMPOSSIBLE}
 
 
-def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], pinned: Callable[[ir.Node], bool]) -> Iterator[_Edge]:
-    reads: list[tuple[ir.Value, ir.Node | None, Shape | None]] = [(value, None, None) for value in graph.outputs]
+def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], excluded: Callable[[ir.Node], bool]) -> Iterator[_Edge]:
+    uses: list[tuple[ir.Value, ir.Node | None, Shape | None]] = [(value, None, None) for value in graph.outputs]
     for node in graph:
         if node in ops:
-            reads += [(operand(node, index), node, shape) for index, shape in ops[node].inputs.items()]
-        elif not is_shuffle(node) or pinned(node):
-            reads += [(value, None, None) for value in live_inputs(node)]
-    for value, reader, shape in reads:
-        start, chain = chain_to(value, pinned)
+            uses += [(operand(node, index), node, shape) for index, shape in ops[node].inputs.items()]
+        elif not is_shuffle(node) or excluded(node):
+            uses += [(value, None, None) for value in live_inputs(node)]
+    for value, consumer, shape in uses:
+        start, chain = chain_to(value, excluded)
         source = start.producer() if start.producer() in ops else None
-        if (source or reader) is not None and not is_weight(start):
-            made = sizes_of(start) if source is None else ops[source].outputs[start.index() or 0]
+        if (source or consumer) is not None and not is_weight(start):
+            produced = sizes_of(start) if source is None else ops[source].outputs[start.index() or 0]
             steps = tuple(step for each in chain for step in steps_of(each))
-            fuses = is_op(source, *PRODUCTS) and is_op(reader, *POINTWISE)
-            yield _Edge(source, way_of(made, steps, sizes_of(value) if shape is None else shape, fuses), reader)
+            fuses = is_op(source, *PRODUCTS) and is_op(consumer, *POINTWISE)
+            read = sizes_of(value) if shape is None else shape
+            yield _Edge(source, edge_cost(produced, steps, read, fuses), consumer)
 
 
 def _regions(nodes: Sequence[ir.Node], problem: _Problem) -> list[list[ir.Node]]:
-    """The anchored ops, each alone, and then the others, joined wherever one reads another as it was made."""
-    loose = {node for node in nodes if not problem.ops[node].anchors}
-    regions = [[node] for node in nodes if node not in loose]
+    """Groups the ops: each anchored op alone, then the others, joined wherever no shuffle lies between them."""
+    unanchored = {node for node in nodes if not problem.ops[node].anchors}
+    regions = [[node] for node in nodes if node not in unanchored]
     for start in nodes:
-        if start in loose:
-            loose.remove(start)
+        if start in unanchored:
+            unanchored.remove(start)
             regions.append(region := [start])
             for node in region:
                 for edge in problem.edges[node]:
-                    for other in (edge.source, edge.reader) if edge.way.is_direct else ():
-                        if other is not None and other in loose:
-                            loose.remove(other)
+                    for other in (edge.source, edge.consumer) if edge.path.is_direct else ():
+                        if other is not None and other in unanchored:
+                            unanchored.remove(other)
                             region.append(other)
     return regions

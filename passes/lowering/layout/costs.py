@@ -1,6 +1,6 @@
-"""What a layout costs: for an op that works in it, and for a tensor that moves from one to another.
+"""The cost of a layout: for an op that runs in it, and for a tensor that moves from one layout to another.
 
-A network repeats a few blocks many times. So costs are asked of plain values, not of nodes, and each is found once.
+A network repeats a few blocks many times. So costs are keyed by plain values, not by nodes, and each is computed once.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from surgery.passes.lowering.layout.layouts import Layout
 from surgery.passes.lowering.layout.ops import BROADCASTING, Op
 from surgery.passes.lowering.strides import Shape, Step, shuffles_of
 
-# Costs are in reshapes. Each of these outweighs any number of the one before it.
-_ELEMENT, REFUSED, IMPOSSIBLE = 2**16, 2**64, 2**96
+# A reshape costs 1. Each of these outweighs any number of the one before it.
+_ELEMENT, UNSUPPORTED, IMPOSSIBLE = 2**16, 2**64, 2**96
 
 
 class _Facts(NamedTuple):
     live_axes: frozenset[int]
     axes: Shape
     anchors: tuple[tuple[int, Shape], ...]
-    homes: Shape
+    native_slots: Shape
     together: bool
     broadcasts: int
     live: tuple[Shape, ...]  # of the inputs that are computed
@@ -36,11 +36,11 @@ class _Facts(NamedTuple):
     outputs: tuple[Shape, ...]
     weighted: bool  # it multiplies one input by constant weights, so it must fit the convolution buffer
     kernel: Shape | None  # for a Conv: one filter's shape
-    reach: int  # and its window's along the first spatial axis
+    reach: int  # for a Conv: its window's extent along the first spatial axis
 
 
-class Work:
-    """What an op itself costs in each layout, beyond what it costs in any. Ops that are alike share one."""
+class OpCost:
+    """The extra cost of running an op in each layout. Ops that are alike share one instance."""
 
     def __init__(self, facts: _Facts, dla: Dla) -> None:
         self._facts, self._dla = facts, dla
@@ -48,10 +48,10 @@ class Work:
 
     def cost(self, layout: Layout) -> int:
         if (found := self._costs.get(layout)) is None:
-            found = self._costs[layout] = self._worked_out(layout)
+            found = self._costs[layout] = self._compute(layout)
         return found
 
-    def _worked_out(self, layout: Layout) -> int:
+    def _compute(self, layout: Layout) -> int:
         op, dla, anchors = self._facts, self._dla, dict(self._facts.anchors)
         slots = [[axis for axis in axes if axis in op.live_axes] for axes in layout.slots]
         for axis in (*op.axes, *anchors):
@@ -60,23 +60,23 @@ class Work:
             if not alone or slot not in anchors.get(axis, (CHANNELS, HEIGHT, WIDTH)):
                 return IMPOSSIBLE
         full = layout.physical(op.outputs[0])
-        passes = 2 * sum(layout.slot_of(axis) not in op.homes for axis in op.axes)
+        passes = 2 * sum(layout.slot_of(axis) not in op.native_slots for axis in op.axes)
         shared = [slot for slot, axes in enumerate(slots) if all(axis < op.broadcasts for axis in axes)]
         if any(layout.physical(shape)[slot] not in (1, full[slot]) for shape in op.live for slot in shared):
             return IMPOSSIBLE
         for shape in op.spread:
             spread = [1 if size == 1 else full[slot] for slot, size in enumerate(layout.physical(shape))]
             passes += not broadcasts(spread, full)
-        if op.weighted and not self._is_buffered(layout):
+        if op.weighted and not self._fits_the_buffer(layout):
             passes += 2
         shapes = [layout.physical(shape) for shape in (*op.live, *op.outputs)]
-        refused = any(
+        unsupported = any(
             shape[0] != full[0] or shape[0] > dla.max_batch or max(shape[HEIGHT:]) > dla.max_dim for shape in shapes
         )
-        passes += 4 * any(shape[CHANNELS] > dla.max_dim for shape in shapes)  # it can still go in pieces
-        return REFUSED * refused + _ELEMENT * passes * max(map(math.prod, shapes))
+        passes += 4 * any(shape[CHANNELS] > dla.max_dim for shape in shapes)  # it can still be split by channels
+        return UNSUPPORTED * unsupported + _ELEMENT * passes * max(map(math.prod, shapes))
 
-    def _is_buffered(self, layout: Layout) -> bool:
+    def _fits_the_buffer(self, layout: Layout) -> bool:
         op = self._facts
         _, channels, _, width = layout.physical(op.live[0])
         if op.kernel is None:
@@ -85,51 +85,51 @@ class Work:
         return len(op.outputs[0]) == 4 or fits_the_buffer(channels, width, op.kernel, rows, self._dla)
 
 
-_shared_work = functools.lru_cache(maxsize=2**12)(Work)
+_shared_op_cost = functools.lru_cache(maxsize=2**12)(OpCost)
 
 
-def work_of(op: Op, dla: Dla) -> Work:
+def op_cost(op: Op, dla: Dla) -> OpCost:
     node = op.node
     live = tuple(shape for index, shape in op.inputs.items() if not is_constant(node.inputs[index]))
     weighted = is_op(node, "Conv", "Gemm", "MatMul") and len(op.inputs) == len(live) == 1
     is_conv = weighted and is_op(node, "Conv")
     facts = _Facts(
         op.live_axes, tuple(op.axes), tuple((axis, tuple(slots)) for axis, slots in op.anchors.items()),
-        tuple(op.homes), op.together, op.broadcasts, live,
+        tuple(op.native_slots), op.together, op.broadcasts, live,
         spread=tuple(op.inputs.values()) if is_op(node, *BROADCASTING) else (),
         outputs=tuple(op.outputs),
         weighted=weighted,
         kernel=sizes_of(node.inputs[1])[1:] if is_conv else None,
         reach=windows_of(node)[0].reach if is_conv and op.rank != 4 else 1,
     )  # fmt: skip
-    return _shared_work(facts, dla)
+    return _shared_op_cost(facts, dla)
 
 
-class Way:
-    """What it costs a tensor to go through some shuffles, between two layouts. None is an op that has no layout."""
+class EdgeCost:
+    """The cost of passing a tensor through shuffles between two layouts. None stands for an op with no layout."""
 
     def __init__(self, made: Shape, steps: tuple[Step, ...], read: Shape, fuses: bool) -> None:
         self._made, self._steps, self._read = made, steps, read
-        self._fuses = fuses  # an activation after a layer with weights, which a transpose between them would keep apart
+        self._fuses = fuses  # a weighted layer and its activation, which a transpose between them would stop fusing
         self._costs: dict[tuple[Layout | None, Layout | None], int] = {}
         self.is_direct = not steps and made == read
 
     def cost(self, before: Layout | None, after: Layout | None) -> int:
         if (found := self._costs.get((before, after))) is None:
-            found = self._costs[before, after] = self._worked_out(before, after) * (5 if self._fuses else 4) // 4
+            found = self._costs[before, after] = self._compute(before, after) * (5 if self._fuses else 4) // 4
         return found
 
-    def _worked_out(self, before: Layout | None, after: Layout | None) -> int:
+    def _compute(self, before: Layout | None, after: Layout | None) -> int:
         made, read = self._made, self._read
         start, end = (made if before is None else before.physical(made)), (after.physical(read) if after else read)
         batches = {shape[0] for shape, layout in ((start, before), (end, after)) if layout is not None}
         whole = (*([before.leaving(made)] if before else []), *self._steps, *([after.entering(read)] if after else []))
         passes, crosses_batch = _passes(whole, max(batches))
         reshapes = sorted(start) != sorted(end) if passes else start != end
-        return REFUSED * (len(batches) > 1 or crosses_batch) + _ELEMENT * passes * math.prod(made) + reshapes
+        return UNSUPPORTED * (len(batches) > 1 or crosses_batch) + _ELEMENT * passes * math.prod(made) + reshapes
 
 
-way_of = functools.lru_cache(maxsize=2**12)(Way)
+edge_cost = functools.lru_cache(maxsize=2**12)(EdgeCost)
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -1,4 +1,4 @@
-"""Ops of which Orin's DLA has no form, as layout assignment sees them. They keep their types, and get rank 4."""
+"""Describes, for layout assignment, the ops that cannot be lowered for Orin's DLA. They only get rank 4."""
 
 from __future__ import annotations
 
@@ -19,30 +19,30 @@ from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.layout.layouts import Layout, to_physical
-from surgery.passes.lowering.layout.ops import DESCRIBED, Op, axis_of, copy_of, describe, on_first_input, registrar
+from surgery.passes.lowering.layout.ops import DESCRIBED, Op, axis_of, copy_of, on_first_input, registrar
 from surgery.passes.lowering.strides import Shape
 
-# Between layers that the DLA runs, these are better in rank 4 on any target: the reshapes around them go.
+# Between DLA layers, these ops are better in rank 4 on any target, because the reshapes around them then cancel.
 LIFTED_EVERYWHERE = ("InstanceNormalization", *sorted(QUANTIZERS))
-_DESCRIBERS: dict[str, Callable[[ir.Node], Op]] = {}
-_describes = registrar(_DESCRIBERS)
+FOREIGN: dict[str, Callable[[ir.Node], Op]] = {}
+_describes = registrar(FOREIGN)
 
 
 def has_a_layout(node: ir.Node, dla: Dla) -> bool:
-    """With no GPU to fall back to, every op may be the DLA's."""
-    return is_op(node, *DESCRIBED, *(LIFTED_EVERYWHERE if dla.gpu_fallback else _DESCRIBERS))
+    """Returns whether the node gets a layout. With no GPU fallback, all of this module's ops do."""
+    return is_op(node, *DESCRIBED, *(LIFTED_EVERYWHERE if dla.gpu_fallback else FOREIGN))
 
 
 def describe_for(node: ir.Node, dla: Dla) -> Op:
-    """The form that Orin's DLA runs, or else the op's own in rank 4. Declines if it has neither."""
+    """Describes the node's lowering for Orin's DLA, or else the same op in rank 4, or raises MatchFailure."""
     if is_op(node, *DESCRIBED):
         try:
             need(node.outputs[0].dtype in DLA_TYPES or not is_op(node, *PRODUCTS), "it does not work on floats")
-            return describe(node)
+            return DESCRIBED[node.op_type](node)
         except MatchFailure:
-            if dla.gpu_fallback or not is_op(node, *_DESCRIBERS):
+            if dla.gpu_fallback or not is_op(node, *FOREIGN):
                 raise
-    return _DESCRIBERS[node.op_type](node)
+    return FOREIGN[node.op_type](node)
 
 
 @_describes(
@@ -58,7 +58,7 @@ def _on_inputs(
     node: ir.Node, shapes: Sequence[Shape], result: Shape, attributes: Callable[[Layout], dict[str, int]],
     own_axes: int = 0,
 ) -> Op:  # fmt: skip
-    """An op whose inputs all have a layout. They broadcast along all but their last `own_axes`."""
+    """Describes an op whose inputs all have a layout. They broadcast along all but their last `own_axes` axes."""
     shared = len(result) - own_axes
 
     def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
@@ -100,7 +100,7 @@ def _by_elements(node: ir.Node) -> Op:
 
 @_describes("Gather")
 def _gather(node: ir.Node) -> Op:
-    """A Gather adds its indices' rank to its data's, so they alone are a vector."""
+    """Describes a Gather. Its indices are flattened to a vector, as their rank adds to that of the result."""
     axis, shape, count = axis_of(node), sizes_of(operand(node)), math.prod(sizes_of(node.inputs[1]))
 
     def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
@@ -112,7 +112,7 @@ def _gather(node: ir.Node) -> Op:
 
 @_describes("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "LpNormalization", "TopK")
 def _along_an_axis(node: ir.Node) -> Op:
-    need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, its axis means another thing")
+    need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, its axis has another meaning")
     picks, shape = is_op(node, "ArgMax", "ArgMin"), sizes_of(operand(node))
     axis = axis_of(node, 0 if picks else -1)
 
@@ -146,7 +146,7 @@ def _reduction(node: ir.Node) -> Op:
 
 @_describes("LayerNormalization", "RMSNormalization")
 def _layer_norm(node: ir.Node) -> Op:
-    """The axes that it normalizes become the width."""
+    """Describes a normalization whose normalized axes are merged into the width."""
     shape, axis = sizes_of(operand(node)), axis_of(node, -1)
     lead, inner = shape[:axis], shape[axis:]
     merged, parameters = (*lead, math.prod(inner)), [value for value in node.inputs[1:] if value is not None]
@@ -180,7 +180,7 @@ def _triangle(node: ir.Node) -> Op:
 
 @_describes(*QUANTIZERS)
 def _quantizer(node: ir.Node) -> Op:
-    need(not attribute(node, "block_size"), "its scales are by block")
+    need(not attribute(node, "block_size"), "it uses block quantization")
     if math.prod(sizes_of(input_at(node, 1))) == 1:
         return on_first_input(node, copy_of(node))
     axis = axis_of(node, 1)
@@ -189,6 +189,3 @@ def _quantizer(node: ir.Node) -> Op:
         return b.node(node.op_type, x, *node.inputs[1:], **{**node.attributes, "axis": layout.slot_of(axis)})
 
     return on_first_input(node, make, axes=[axis])
-
-
-FOREIGN = tuple(_DESCRIBERS)

@@ -1,4 +1,4 @@
-"""A layout says which of a tensor's own axes sit in N, C, H and W."""
+"""A layout says which of a tensor's own axes sit in each of the four slots N, C, H and W."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from surgery.graph.shapes import sizes_of
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.strides import Shape, Step
 
-_MOST_AXES = 6  # beside the batch. With more, their order is kept
+_MAX_AXES = 6  # not counting the batch. With more, their order is kept
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ NCHW = Layout(((0,), (1,), (2,), (3,)))
 
 
 def candidates(rank: int, axes: Collection[int], batches: Sequence[int]) -> Iterator[Layout]:
-    """The layouts of these axes, the natural one first. N holds one of the `batches`, or nothing."""
+    """Yields the layouts of these axes, the natural one first. N holds one of the `batches`, or nothing."""
     natural = {4: (0, 1, 2, 3), 3: (0, 1, 3), 2: (0, 1), 1: (1,)}.get(rank)
     if natural is not None:
         yield Layout(tuple(tuple(axis for axis in sorted(axes) if natural[axis] == slot) for slot in range(4)))
@@ -66,11 +66,11 @@ def candidates(rank: int, axes: Collection[int], batches: Sequence[int]) -> Iter
 
 
 def _orders(axes: list[int]) -> list[Shape]:
-    """Every order of up to three axes. Of more, those that move one."""
+    """Returns every order of up to three axes. For more axes, it returns the orders that move only one."""
     if len(axes) <= 3:
         return list(itertools.permutations(axes))
     orders = [tuple(axes)]
-    for axis, place in itertools.product(axes, range(len(axes))) if len(axes) <= _MOST_AXES else ():
+    for axis, place in itertools.product(axes, range(len(axes))) if len(axes) <= _MAX_AXES else ():
         others = [each for each in axes if each != axis]
         orders.append((*others[:place], axis, *others[place:]))
     return list(dict.fromkeys(orders))
@@ -79,7 +79,7 @@ def _orders(axes: list[int]) -> list[Shape]:
 def to_physical(
     b: LoweringBuilder, value: ir.Value, shape: Shape, layout: Layout, full: Shape | None = None
 ) -> ir.Value:
-    """A value, read as this shape, in the layout. A constant that broadcasts to `full` within a slot is repeated."""
+    """Puts a value, viewed as `shape`, in the layout. A constant that broadcasts to `full` in a slot is repeated."""
     order = layout.order(len(shape))
     if not is_constant(value):
         if is_weight(value) and (weight := _quantized_in(b, value, shape, layout, full)) is not None:
@@ -99,7 +99,7 @@ def to_physical(
 def _quantized_in(
     b: LoweringBuilder, weight: ir.Value, shape: Shape, layout: Layout, full: Shape | None
 ) -> ir.Value | None:
-    """The stored numbers take the layout, and their Q/DQ follow. None if the scales have no axis of their own there."""
+    """Puts a quantized weight and its Q/DQ in the layout. Returns None if its scales would have no axis there."""
     node, rank = weight.producer(), len(sizes_of(weight))
     assert node is not None
     attributes, scales = dict[str, Any](node.attributes), math.prod(sizes_of(node.inputs[1]))

@@ -1,6 +1,6 @@
-"""Each op as layout assignment sees it: the axes that it works along, where it wants them, and its rank-4 form.
+"""Describes each op for layout assignment: the axes it works along, the slots they need, and how to build it in rank 4.
 
-An op is indifferent to its axes, carries some, or is anchored to fixed slots. Any other is opaque.
+An op takes any layout, needs a slot for some axes, or is anchored to fixed slots. An op not listed has no layout.
 """
 
 from __future__ import annotations
@@ -18,15 +18,16 @@ from surgery.graph.indexing import pad_sizes, reduced_axes, slice_ranges
 from surgery.graph.nodes import attribute, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import known, need, need_unfrozen
 from surgery.graph.shapes import aligned, sizes_of
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, SPATIAL, WIDTH
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, to_physical
-from surgery.passes.lowering.resizing import resize_scales, resized_axes, restated
+from surgery.passes.lowering.resizing import resize_arguments, resize_scales, resized_axes
 from surgery.passes.lowering.strides import Shape
 
 Emit = Callable[[LoweringBuilder, Layout], Sequence[ir.Value]]
-_SPATIAL, _ANYWHERE = (HEIGHT, WIDTH), (CHANNELS, HEIGHT, WIDTH)
+_ANYWHERE = (CHANNELS, HEIGHT, WIDTH)
+_WINDOW_ATTRIBUTES = {"kernel_shape", "strides", "dilations", "output_shape", "pads", "output_padding"}
 _VARIABLE = "its parameters are not constant"
 
 
@@ -36,8 +37,8 @@ class Op:
     inputs: Mapping[int, Shape]  # the data inputs by index. All these shapes have one rank: that of the op
     outputs: Sequence[Shape]
     emit: Emit
-    axes: Sequence[int] = ()  # those that it works along. Each needs a slot of its own, other than N
-    homes: Sequence[int] = _ANYWHERE  # the slots where that takes no transposes
+    axes: Sequence[int] = ()  # the axes that it works along. Each needs a slot of its own, other than N
+    native_slots: Sequence[int] = _ANYWHERE  # the slots in which the DLA works along those axes with no transpose
     anchors: Mapping[int, Sequence[int]] = field(default_factory=dict)  # axes that must be in certain slots
     together: bool = False  # its axes may share a slot
     broadcasts: int = 0  # along this many of its first axes, its inputs may broadcast
@@ -54,29 +55,22 @@ class Op:
         )
 
     def is_in(self, layout: Layout) -> bool:
-        """Whether the node is already what it would be in the layout."""
+        """Returns whether rebuilding the node in this layout would change nothing."""
         becomes_a_conv = is_op(self.node, "MatMul") and len(self.inputs) == 1
         if self.rank != 4 or becomes_a_conv or any(layout.slot_of(a) != a for a in self.live_axes):
             return False
         inputs = ((operand(self.node, index), shape) for index, shape in self.inputs.items())
-        ports = (
-            *(port for port in inputs if not is_constant(port[0])),
-            *zip(self.node.outputs, self.outputs, strict=False),
-        )
-        return all(sizes_of(value) == shape for value, shape in ports)
+        computed = (each for each in inputs if not is_constant(each[0]))
+        tensors = (*computed, *zip(self.node.outputs, self.outputs, strict=False))
+        return all(sizes_of(value) == shape for value, shape in tensors)
 
 
-Describer = Callable[[ir.Node], Op]
-_DESCRIBERS: dict[str, Describer] = {}
-
-
-def describe(node: ir.Node) -> Op:
-    """For a float node with static shapes. Declines if it has no rank-4 form."""
-    return _DESCRIBERS[node.op_type](node)
+Describer = Callable[[ir.Node], Op]  # takes a float node with static shapes. Fails to match if rank 4 is impossible
+DESCRIBED: dict[str, Describer] = {}
 
 
 def registrar(table: dict[str, Describer]) -> Callable[..., Callable[[Describer], Describer]]:
-    """A decorator that enters a describer in the table, under each op type that it is given."""
+    """Returns a decorator that enters a describer in the table, under each op type that it is given."""
 
     def register(op_types: Sequence[str], describer: Describer) -> Describer:
         table.update(dict.fromkeys(op_types, describer))
@@ -85,14 +79,14 @@ def registrar(table: dict[str, Describer]) -> Callable[..., Callable[[Describer]
     return lambda *op_types: functools.partial(register, op_types)
 
 
-_describes = registrar(_DESCRIBERS)
+_describes = registrar(DESCRIBED)
 
 
 def on_first_input(
     node: ir.Node, make: Callable[[LoweringBuilder, ir.Value, Layout], ir.Value | Sequence[ir.Value]], *,
-    result: Shape | None = None, **wants: Any,
+    result: Shape | None = None, **constraints: Any,
 ) -> Op:  # fmt: skip
-    """An op with one data input. `result` is its output's shape with the rank of that input, if it has another."""
+    """Describes an op with one data input. `result` is its output shape in the input's rank, if the ranks differ."""
     need(all(value is None or is_weight(value) for value in node.inputs[1:]), _VARIABLE)
     outputs = [sizes_of(value) for value in node.outputs if value.name] if result is None else [result]
     shape = aligned(sizes_of(operand(node)), len(outputs[0]))
@@ -101,7 +95,7 @@ def on_first_input(
         made = make(b, to_physical(b, operand(node), shape, layout), layout)
         return [made] if isinstance(made, ir.Value) else made
 
-    return Op(node, {0: shape}, outputs, emit, **wants)
+    return Op(node, {0: shape}, outputs, emit, **constraints)
 
 
 def copy_of(node: ir.Node) -> Callable[[LoweringBuilder, ir.Value, Layout], ir.Value]:
@@ -127,20 +121,16 @@ BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", 
 
 @_describes(*BROADCASTING, "Concat")
 def _many_inputs(node: ir.Node) -> Op:
-    need(
-        not is_op(node, "Div") or is_constant(node.inputs[1]),
-        "the DLA has no FP16 division, and its divisor is not constant",
-    )
-    need(
-        not is_op(node, "Pow") or scalar_of(node.inputs[1]) is not None,
-        "the DLA has no FP16 power, and its exponent is not one number",
-    )
+    if is_op(node, "Div"):
+        need(is_constant(node.inputs[1]), "the DLA has no FP16 division, and its divisor is not constant")
+    if is_op(node, "Pow"):
+        need(scalar_of(node.inputs[1]) is not None, "the DLA has no FP16 power, and its exponent is not one number")
     full, axes = sizes_of(node.outputs[0]), [axis_of(node)] if is_op(node, "Concat") else []
     shapes = {index: aligned(sizes_of(value), len(full)) for index, value in enumerate(node.inputs)}
 
     def emit(b: LoweringBuilder, layout: Layout) -> list[ir.Value]:
-        ports = {operand(node, index): shape for index, shape in shapes.items()}
-        made = {each: to_physical(b, each, shape, layout, None if axes else full) for each, shape in ports.items()}
+        inputs = {operand(node, index): shape for index, shape in shapes.items()}
+        made = {each: to_physical(b, each, shape, layout, None if axes else full) for each, shape in inputs.items()}
         attributes = {"axis": layout.slot_of(axes[0])} if axes else {}
         return [b.node(node.op_type, *(made[operand(node, index)] for index in shapes), **attributes)]
 
@@ -156,7 +146,7 @@ def _batchnorm(node: ir.Node) -> Op:
 
 @_describes("Softmax")
 def _softmax(node: ir.Node) -> Op:
-    need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, it works through rank 2")
+    need(node.graph is not None and node.graph.opset_imports[""] >= 13, "before opset 13, it flattens its input to 2-D")
     axis = axis_of(node, -1)
     return on_first_input(node, lambda b, x, layout: b.Softmax(x, axis=layout.slot_of(axis)), axes=[axis])
 
@@ -182,7 +172,7 @@ def _slice(node: ir.Node) -> Op:
         return b.Slice(x, *np.array(cuts, np.int32).T) if cuts else x
 
     strided = any(kept.step > 1 for kept in ranges.values())
-    return on_first_input(node, make, axes=list(ranges), homes=_SPATIAL if strided else _ANYWHERE)
+    return on_first_input(node, make, axes=list(ranges), native_slots=SPATIAL if strided else _ANYWHERE)
 
 
 @_describes("Gather")
@@ -194,7 +184,7 @@ def _gather(node: ir.Node) -> Op:
         lambda b, x, layout: b.Gather(x, index, axis=layout.slot_of(axis)),
         result=(*shape[:axis], len(index), *shape[axis + 1 :]),
         axes=[axis],
-        homes=_ANYWHERE if (np.diff(index) == 1).all() else [CHANNELS],
+        native_slots=_ANYWHERE if (np.diff(index) == 1).all() else [CHANNELS],
     )
 
 
@@ -209,7 +199,9 @@ def _pad(node: ir.Node) -> Op:
             pads[:, layout.slot_of(axis)] = borders[axis]
         return b.Pad(x, pads.ravel(), b.numbers(fill, x), mode=mode)
 
-    return on_first_input(node, make, axes=axes, homes=_ANYWHERE if (mode, fill) == ("constant", 0) else [CHANNELS])
+    return on_first_input(
+        node, make, axes=axes, native_slots=_ANYWHERE if (mode, fill) == ("constant", 0) else [CHANNELS]
+    )
 
 
 @_describes("Tile", "Expand")
@@ -229,10 +221,10 @@ def _resize(node: ir.Node) -> Op:
 
     def make(b: LoweringBuilder, x: ir.Value, layout: Layout) -> ir.Value:
         by_slot = {layout.slot_of(axis): axis for axis in axes}
-        parameters, attributes = restated(node, [by_slot.get(slot) for slot in range(4)], sizes_of(x))
+        parameters, attributes = resize_arguments(node, [by_slot.get(slot) for slot in range(4)], sizes_of(x))
         return b.Resize(x, *parameters, **attributes)
 
-    return on_first_input(node, make, anchors=dict.fromkeys(axes, _SPATIAL if len(axes) <= 2 else _ANYWHERE))
+    return on_first_input(node, make, anchors=dict.fromkeys(axes, SPATIAL if len(axes) <= 2 else _ANYWHERE))
 
 
 REDUCTIONS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
@@ -257,7 +249,7 @@ def _windowed(node: ir.Node) -> Op:
     rank = len(sizes_of(operand(node)))
     need(all(value is None or is_weight(value) for value in node.inputs[1:]), "its weights are not constant")
     need(not any(map(is_used, node.outputs[1:])), "its indices are used")
-    need(rank == 4 or (rank == 3 and not is_op(node, "LRN")), "the DLA's windows have two dimensions")
+    need(rank == 4 or (rank == 3 and not is_op(node, "LRN")), "the DLA supports windows of two dimensions only")
     dilated_pool = is_op(node, "MaxPool", "AveragePool") and max(attribute(node, "dilations", [1])) > 1
     need(not (dilated_pool and "SAME" in attribute(node, "auto_pad", "")), "runtimes disagree on its auto_pad")
 
@@ -266,28 +258,21 @@ def _windowed(node: ir.Node) -> Op:
             return [own, other] if layout.slot_of(2) == HEIGHT else [other, own]
 
         attributes: dict[str, Any] = dict(node.attributes)
-        for name in attributes.keys() & {
-            "kernel_shape",
-            "strides",
-            "dilations",
-            "output_shape",
-            "pads",
-            "output_padding",
-        }:
+        for name in attributes.keys() & _WINDOW_ATTRIBUTES:
             attributes[name] = [size for own in attribute(node, name) for size in pair(own, int("pad" not in name))]
         parameters = list(node.inputs[1:])
         if parameters:
-            slots = ((0,), (1,), *((2,) if layout.slot_of(2) == slot else () for slot in _SPATIAL))
+            slots = ((0,), (1,), *((2,) if layout.slot_of(2) == slot else () for slot in SPATIAL))
             parameters[0] = to_physical(b, operand(node, 1), sizes_of(parameters[0]), Layout(slots))
         return b.node(node.op_type, x, *parameters, **attributes)
 
-    anchors = {0: (0,), 1: (CHANNELS,), 2: _SPATIAL} if rank == 3 else {axis: (axis,) for (axis,) in NCHW.slots}
+    anchors = {0: (0,), 1: (CHANNELS,), 2: SPATIAL} if rank == 3 else {axis: (axis,) for (axis,) in NCHW.slots}
     return on_first_input(node, make, result=sizes_of(node.outputs[0]), anchors=anchors)
 
 
 @_describes("Gemm", "MatMul")
 def _dense(node: ir.Node) -> Op:
-    """x @ W sums over x's last axis, and W @ x over the one before it. That axis goes to the channels."""
+    """Describes x @ W or W @ x as a 1x1 Conv. The axis of x that is summed over goes to the channels."""
     left = is_constant(node.inputs[0]) and is_op(node, "MatMul")
     x, weight = operand(node, int(left)), operand(node, int(not left))
     need(is_constant(weight) or _is_a_quantized_matrix(node), "its weights are not constant")
@@ -313,9 +298,8 @@ def _dense(node: ir.Node) -> Op:
             offset = b.numbers(bias, x, f"{offset.name}.conv", [offset])
         return [b.Conv(to_physical(b, x, shape, layout), kernel, offset, kernel_shape=[1, 1])]
 
-    return Op(
-        node, {int(left): shape}, [(*shape[:axis], filters, *shape[axis + 1 :])], emit, anchors={axis: [CHANNELS]}
-    )
+    result = (*shape[:axis], filters, *shape[axis + 1 :])
+    return Op(node, {int(left): shape}, [result], emit, anchors={axis: [CHANNELS]})
 
 
 def _is_a_quantized_matrix(node: ir.Node) -> bool:
@@ -324,7 +308,7 @@ def _is_a_quantized_matrix(node: ir.Node) -> bool:
 
 
 def _bias(gemm: ir.Node, filters: int) -> Array | None:
-    """A Gemm's bias as a Conv's, if it is not that already."""
+    """Returns a Gemm's bias as a Conv's, or None if it has none or it needs no change."""
     value, beta = input_at(gemm, 2), attribute(gemm, "beta", 1.0)
     if value is None:
         return None
@@ -333,6 +317,3 @@ def _bias(gemm: ir.Node, filters: int) -> Array | None:
     bias = known(array_of(value), "its bias is not constant")
     need(bias.ndim < 2 or len(bias) == 1, "its bias differs from row to row")
     return np.broadcast_to(bias.astype(np.float64).ravel() * beta, filters)
-
-
-DESCRIBED = tuple(_DESCRIBERS)

@@ -1,4 +1,4 @@
-"""The forms that are chosen: what each costs, and what TensorRT's parser makes of it."""
+"""The lowerings that are chosen: what each costs, and what TensorRT's parser makes of it."""
 
 import numpy as np
 import pytest
@@ -111,7 +111,7 @@ SHUFFLED = "r = Reshape(a, five) s = Transpose <perm=[0,2,1,3,4]> (r) b = Reshap
         ("b = ConvTranspose <strides=[2,2], pads=[1,1,1,1]> (a, k)", {"k": noise(8, 8, 4, 4)}, "ConvTranspose Slice"),
     ],
 )
-def test_the_cheapest_form_is_chosen(body, constants, expected):
+def test_the_cheapest_lowering_is_chosen(body, constants, expected):
     assert lowered_ops(between_convs(body, **constants)) == f"Conv Tanh {expected} Tanh Conv"
 
 

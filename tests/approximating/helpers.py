@@ -1,4 +1,4 @@
-"""Approximating a model, and running the result as the DLA would: with every layer's result rounded to FP16."""
+"""Helpers that approximate a model, and run the result as the DLA would: with every layer's result rounded to FP16."""
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ EVERYTHING = {"place-layers": {"dla": "*"}}  # or the cost model would leave a t
 
 
 def approximated(model, samples=None, folder=None, *, target="orin-jp6", verify=False, **options):
-    """The lowered result, and the report of approximate."""
+    """Returns the lowered result, and the report of the approximate pass."""
     data = None
     if samples is not None:
         (data := folder / "samples").mkdir(exist_ok=True)
@@ -38,7 +38,7 @@ def halved(array):
 
 
 def run_in_fp16(model, feeds):
-    """ONNX Runtime's own FP16 keeps FP32 between layers, which would hide an overflow."""
+    """Rounds each layer's result to FP16. ONNX Runtime's own FP16 keeps FP32 between layers, hiding overflows."""
     rounded = onnx.shape_inference.infer_shapes(model)
     graph, nodes = rounded.graph, []
     floats = {v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type == TensorProto.FLOAT}
@@ -57,6 +57,6 @@ def run_in_fp16(model, feeds):
 
 
 def error(want, got, floor):
-    """The largest difference, as a share of max(|want|, floor)."""
+    """Returns the largest difference, relative to max(|want|, floor)."""
     assert np.isfinite(got).all()
     return float((np.abs(got - want) / np.maximum(np.abs(want), floor)).max())
