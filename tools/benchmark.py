@@ -1,6 +1,6 @@
-"""Time and peak memory, as ratios beside the tools that people use otherwise. Linux only.
+"""Measures time and peak memory, as ratios to those of comparable tools. Linux only.
 
-Each contender is a process of its own, so start-up and imports count. They take turns, and the median round is shown.
+Each tool runs in its own process, so start-up and imports count. They take turns, and the median round is shown.
 A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": {"shape": [1, 3, 224, 224]}}}.
 """
 
@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
 
 def measure(arguments: Sequence[str], folder: Path) -> Cost:
-    """Of Python with these arguments, in a folder that is emptied first."""
+    """Measures one run of Python with these arguments, in a folder that is emptied first."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     os.sync()  # or this one would wait for the writes of the one before
@@ -54,7 +54,7 @@ def measure(arguments: Sequence[str], folder: Path) -> Cost:
 
 
 def compile_ours() -> None:
-    """pip wrote the peers' bytecode. An editable install has none, and gets none under PYTHONDONTWRITEBYTECODE."""
+    """Compiles dla-surgery's bytecode, as pip did for the other tools. An editable install may have none."""
     spec = importlib.util.find_spec("surgery")
     if spec is None or spec.origin is None:
         raise SystemExit("dla-surgery is not installed. Run: pip install '.[peers]'")
@@ -73,8 +73,8 @@ def shapes_for(path: Path) -> dict[str, list[int]]:
 
 
 def _ours(model: Path) -> dict[str, list[str]]:
-    pins = [f"--shape={name}={'x'.join(map(str, sizes))}" for name, sizes in shapes_for(model).items()]
-    convert = ["-m", "surgery", "convert", str(model), "-o", "out.onnx", *pins]
+    shapes = [f"--shape={name}={'x'.join(map(str, sizes))}" for name, sizes in shapes_for(model).items()]
+    convert = ["-m", "surgery", "convert", str(model), "-o", "out.onnx", *shapes]
     return {_UNVERIFIED: [*convert, "--no-verify"], _OURS: convert}
 
 
@@ -137,7 +137,7 @@ def saving(mib: int, folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     tasks = parser.add_subparsers(dest="task", required=True)
-    peers = tasks.add_parser("peers", help="convert these models, beside three simplifiers")
+    peers = tasks.add_parser("peers", help="convert these models, and compare with three simplifiers")
     peers.add_argument("models", nargs="+", type=lambda path: Path(path).absolute())
     scale = tasks.add_parser("scale", help="convert generated models, at one size and at a tenth of it")
     scale.add_argument("--nodes", type=int, default=50_000)

@@ -1,4 +1,4 @@
-"""A converted model with its calibration cache, as a Q/DQ model that plain ONNX Runtime can run.
+"""Turns a converted model and its calibration cache into a Q/DQ model that plain ONNX Runtime can run.
 
 It reads the files as a board would, and shares no code with the product's simulation, so each checks the other.
 """
@@ -23,23 +23,24 @@ def scales_of(model: Path) -> dict[str, float]:
 
 
 def precisions_of(model: Path) -> dict[str, str]:
-    """What the build script passes as --layerPrecisions."""
+    """Returns what the build script passes as --layerPrecisions."""
     lines = [line for line in model.with_suffix(".build.sh").read_text().splitlines() if "--layerPrecisions=" in line]
     flags = [shlex.split(line.removesuffix("\\"))[0].partition("=")[2] for line in lines]
     return {name: word for flag in flags for name, _, word in (each.rpartition(":") for each in flag.split(","))}
 
 
 def as_qdq(path: Path) -> onnx.ModelProto:
-    model, scales, pinned = onnx.load(path), scales_of(path), precisions_of(path)
+    model, scales, precisions = onnx.load(path), scales_of(path), precisions_of(path)
     graph, nodes = model.graph, list(model.graph.node)
-    constants, readers = {tensor.name: tensor for tensor in graph.initializer}, defaultdict(list)
+    constants, consumers = {tensor.name: tensor for tensor in graph.initializer}, defaultdict(list)
     for node in nodes:
         for name in node.input:
-            readers[name].append(node)
+            consumers[name].append(node)
 
     def in_int8(node: onnx.NodeProto) -> bool:
-        ports = [name for name in (*node.input, *node.output) if name and name not in constants]
-        return node.name not in pinned and node.op_type not in ("Sigmoid", "Tanh") and all(n in scales for n in ports)
+        tensors = [name for name in (*node.input, *node.output) if name and name not in constants]
+        is_float = node.name in precisions or node.op_type in ("Sigmoid", "Tanh")
+        return not is_float and all(name in scales for name in tensors)
 
     def pair(source: str, result: str, scale: float) -> list[onnx.NodeProto]:
         grid = [f"{result}/scale", f"{result}/zero"]
@@ -61,12 +62,12 @@ def as_qdq(path: Path) -> onnx.ModelProto:
                 result[-1:-1] = pair(name, copy.input[index], scales[name])
         if node.op_type in ("Conv", "ConvTranspose"):
             weights = numpy_helper.to_array(constants[node.input[1]])
-            steps = np.abs(weights).max((int(node.op_type == "Conv"), 2, 3), keepdims=True) / 127 + np.float32(1e-30)
+            scale = np.abs(weights).max((int(node.op_type == "Conv"), 2, 3), keepdims=True) / 127 + np.float32(1e-30)
             copy.input[1] = f"weights/{number}"
-            graph.initializer.append(numpy_helper.from_array(np.rint(weights / steps) * steps, copy.input[1]))
+            graph.initializer.append(numpy_helper.from_array(np.rint(weights / scale) * scale, copy.input[1]))
         written.update(node.output)
         for index, name in enumerate(node.output):
-            after = [each.op_type for each in readers[name] if in_int8(each) or len(readers[name]) > 1]
+            after = [each.op_type for each in consumers[name] if in_int8(each) or len(consumers[name]) > 1]
             fused = node.op_type in _FUSING and after in (["Relu"], ["Clip"], ["LeakyRelu"])
             if not fused or any(output.name == name for output in graph.output):
                 copy.output[index] = f"{name}/unrounded"

@@ -24,11 +24,11 @@ from surgery.dla.targets import DEFAULT_TARGET
 from surgery.graph.nodes import VIEWS, is_op
 from surgery.pipeline.settings import default_passes
 
-COLUMNS = ("Model", "Loadables", "GPU nodes", "Multiply-adds", "Traffic", "Error", "DLA parts")
+COLUMNS = ("Model", "DLA subgraphs", "GPU nodes", "MACs", "Traffic", "Error", "DLA parts")
 
 
 def work_of(model: ir.Model) -> tuple[int, int]:
-    """The multiply-adds, and the elements that nodes other than casts and reshapes write."""
+    """Returns the MACs, and the number of elements that nodes other than casts and reshapes write."""
     written = (value for node in model.graph if not is_op(node, "Cast", *VIEWS) for value in node.outputs)
     return total_macs(model.graph), sum(map(elements, written))
 

@@ -20,19 +20,17 @@ _TOO_SLOW = 10  # seconds
 
 
 def faults_of(case: Callable[[int], None], seeds: Iterable[int]) -> dict[str, list[tuple[int, str]]]:
-    """By where they were raised."""
+    """Returns the failing seeds with their messages, grouped by where the error was raised."""
     found = defaultdict(list)
     for seed in seeds:
         started = time.perf_counter()
         try:
             case(seed)
         except Exception as problem:
-            *_, last = (
-                each for each in traceback.extract_tb(problem.__traceback__) if "site-packages" not in each.filename
-            )
-            found[f"{type(problem).__name__} at {Path(last.filename).name}:{last.lineno}"].append(
-                (seed, brief(problem))
-            )
+            frames = traceback.extract_tb(problem.__traceback__)
+            *_, last = (frame for frame in frames if "site-packages" not in frame.filename)
+            place = f"{type(problem).__name__} at {Path(last.filename).name}:{last.lineno}"
+            found[place].append((seed, brief(problem)))
         if (seconds := time.perf_counter() - started) > _TOO_SLOW:
             found["Slow"].append((seed, f"{seconds:.0f} s"))
     return found

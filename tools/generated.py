@@ -29,7 +29,7 @@ class _Net:
         return value
 
     def weight(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> ir.Value:
-        """Drawn only when it is saved."""
+        """Adds a random weight, whose values are generated only when it is saved."""
         seed = next(self._seeds)
 
         def draw() -> ir.TensorProtocol:
@@ -65,21 +65,21 @@ def _repeated(block: Callable[[_Net, ir.Value], ir.Value]) -> Callable[[int], ir
 
 
 def _convolution(net: _Net, x: ir.Value) -> ir.Value:
-    """It needs folding, and rewrites for the DLA."""
+    """Adds a block that needs BatchNorm folding and lowering for the DLA."""
     statistics = (net.weight(8, scale=0.1, mean=mean) for mean in (1, 0.5, 0, 1))
     y = net.add("HardSwish", net.add("BatchNormalization", net.conv(x), *statistics))
     return net.add("Mul", y, net.add("Sigmoid", net.conv(net.add("GlobalAveragePool", y))))
 
 
 def _tokens(net: _Net, x: ir.Value) -> ir.Value:
-    """It needs layouts, and its Erf leaves an island in each block."""
+    """Adds a block that needs layout changes. Its Erf stays on the GPU, so each block adds a DLA subgraph."""
     y = net.add("Transpose", net.add("Reshape", x, [1, 8, 64]), perm=[0, 2, 1])
     y = net.add("Erf", net.add("Add", net.add("MatMul", y, net.weight(8, 8, scale=0.1)), net.weight(8)))
     return net.add("Reshape", net.add("Transpose", y, perm=[0, 2, 1]), [1, 8, 8, 8])
 
 
 def weights(mib: int) -> ir.Model:
-    """A chain of matrix products."""
+    """Returns a chain of MatMuls with this many MiB of weights."""
     net = _Net([1, _SIDE])
     y = net.x
     for _ in range(max(mib // 16, 1)):

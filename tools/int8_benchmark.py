@@ -1,4 +1,4 @@
-"""INT8 accuracy, time and memory beside onnxruntime.quantization, on crops of photographs. Linux only.
+"""Compares INT8 accuracy, time and memory with onnxruntime.quantization, on crops of photographs. Linux only.
 
 It needs scikit-image, which ships the photographs. With no models named, it also needs torch and timm, and
 exports pretrained ResNet-18 and ResNet-50. Both tools get the same image files and the same constraints:
@@ -41,7 +41,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def aside(work: Callable[..., T], *arguments: Any) -> T:
+def in_child(work: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -55,7 +55,7 @@ def export(name: str, path: Path) -> None:
 
 
 def write_crops(folder: Path, number: int, seed: int) -> None:
-    """Seeded squares of 40% to 100% of a photograph's shorter side."""
+    """Writes seeded square crops, each 40% to 100% of a photograph's shorter side."""
     import numpy as np
     import skimage
     from PIL import Image
@@ -122,7 +122,7 @@ def score(expected: Sequence[Sequence[float]], actual: Sequence[Sequence[float]]
 
 
 def ours(model: Path, data: Path | None, *, verify: bool, **options: Any) -> list[str]:
-    """Python's arguments for what `convert --precision int8` runs."""
+    """Returns Python's arguments for running what `convert --precision int8` runs."""
     code = (
         "import json, sys; from surgery import Pipeline; from surgery.pipeline.settings import default_passes; "
         "settings, options = map(json.loads, sys.argv[1:]); "
@@ -134,7 +134,7 @@ def ours(model: Path, data: Path | None, *, verify: bool, **options: Any) -> lis
 
 
 def compare(model: Path, folder: Path, peers: Sequence[str], rounds: int, variants: bool) -> None:
-    calibration, test, name = folder / "calibration", folder / "test", aside(input_name, model)
+    calibration, test, name = folder / "calibration", folder / "test", in_child(input_name, model)
     peer = [str(Path(__file__).resolve()), "--peer", str(model), str(calibration), name]
     contenders = {
         "dla-surgery, `--no-verify`": ours(model, calibration, verify=False),
@@ -148,10 +148,10 @@ def compare(model: Path, folder: Path, peers: Sequence[str], rounds: int, varian
             if not (number and arguments[-1] in _HISTOGRAMS):
                 runs[title].append(measure(arguments, places[title]))
     medians = {title: list(map(statistics.median, zip(*each, strict=True))) for title, each in runs.items()}
-    expected = aside(logits, model, test)
+    expected = in_child(logits, model, test)
 
     def scored(place: Path) -> str:
-        return aside(score, expected, aside(logits, place / "out.onnx", test))
+        return in_child(score, expected, in_child(logits, place / "out.onnx", test))
 
     print(f"\n{model.name}\n\n| Tool | Top-1 agreement | SNR, dB | Seconds | Time ratio | Peak MiB | Memory ratio |")
     print("|---|---|---|---|---|---|---|")
@@ -164,8 +164,8 @@ def compare(model: Path, folder: Path, peers: Sequence[str], rounds: int, varian
     manifest = json.loads((place / "out.manifest.json").read_text())
     off = sum(node["device"] == "gpu" for node in manifest["placement"]["nodes"])
     print(
-        f"\nstrip-qdq of the last: {scored(place)}. Predicted: {manifest['placement']['loadables']} loadable, "
-        f"{off} GPU nodes, {manifest['int8']['mac_share']:.1%} of the multiply-adds in INT8.\n"
+        f"\nstrip-qdq of the last: {scored(place)}. Predicted: {manifest['placement']['loadables']} DLA subgraph(s), "
+        f"{off} GPU nodes, {manifest['int8']['mac_share']:.1%} of the MACs in INT8.\n"
     )
     for title, options in _VARIANTS.items() if variants else ():
         measure(ours(model, calibration, verify=False, **options), place)
@@ -183,17 +183,16 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=_METHODS, default=_METHODS, help="ONNX Runtime's methods")
     parser.add_argument("--variants", action="store_true", help="also score calibrate's other options")
     given = parser.parse_args()
-    if missing := [
-        n for n in ("skimage", *(() if given.models else ("torch", "timm"))) if not importlib.util.find_spec(n)
-    ]:
+    needed = ("skimage",) if given.models else ("skimage", "torch", "timm")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         parser.error(f"Python cannot import {', '.join(missing)}. Run: pip install scikit-image torch timm")
     with tempfile.TemporaryDirectory() as scratch:
         folder, models = Path(scratch), [model.resolve() for model in given.models]
         for name in () if models else ("resnet18.a1_in1k", "resnet50.a1_in1k"):
             models.append(folder / f"{name}.onnx")
-            aside(export, name, models[-1])
-        aside(write_crops, folder / "calibration", given.calibration, 0)
-        aside(write_crops, folder / "test", given.test, 1)
+            in_child(export, name, models[-1])
+        in_child(write_crops, folder / "calibration", given.calibration, 0)
+        in_child(write_crops, folder / "test", given.test, 1)
         for model in models:
             compare(model, folder, given.peers, max(given.rounds, 1), given.variants)
     return None

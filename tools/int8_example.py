@@ -1,4 +1,4 @@
-"""The example model's accuracy on its 360 test digits, in FP32 and in simulated INT8. Needs scikit-learn.
+"""Prints the example model's accuracy on its 360 test digits, in FP32 and in simulated INT8. Needs scikit-learn.
 
 The digits are "Optical Recognition of Handwritten Digits", by E. Alpaydin, from the UCI Machine Learning Repository.
 """
@@ -23,7 +23,7 @@ _HELD_OUT, _CALIBRATION = 360, 256
 
 
 def digits() -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Training images to calibrate on, and the test images with their labels, as make_example.py divided them."""
+    """Returns the calibration images, the test images and their labels, split as in make_example.py."""
     pixels, labels = load_digits(return_X_y=True)
     order = np.arange(len(labels))
     # torch.randperm after torch.manual_seed(0): the same generator, and one swap for each place.
@@ -35,7 +35,7 @@ def digits() -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
 
 
 def accuracies(folder: Path, target: str = "orin-jp6") -> tuple[float, float]:
-    """In FP32 and in INT8. The goal is set so low that the test digits have no say in the choice of layers."""
+    """Returns the FP32 and INT8 accuracy. The goal is zero, so the test digits do not affect which layers are INT8."""
     calibration, test, labels = digits()
     np.save(folder / "calibration.npy", calibration)
     np.save(folder / "test.npy", test)

@@ -1,4 +1,4 @@
-"""How far `check` agrees with a real build, for a verbose TensorRT 10 log whose model is not at hand.
+"""Measures how well `check` agrees with a real build, from a verbose TensorRT 10 log whose model is not available.
 
 Such a log lists every ONNX node with its shapes. This rebuilds the graph from those lines, with weights of zero, and
 audits the log against it. A Transpose's order and a pool's window are not logged, so they follow from the shapes.
@@ -39,17 +39,16 @@ def _ints(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _attributes(op: str, said: str, source: tuple[int, ...], result: tuple[int, ...]) -> dict[str, Any]:
-    """`said` is what the parser logged between the node's inputs and its outputs."""
-    if found := _KERNEL.search(said):
+def _attributes(op: str, logged: str, source: tuple[int, ...], result: tuple[int, ...]) -> dict[str, Any]:
+    """Returns a node's attributes, from what the parser `logged` between its inputs and its outputs."""
+    if found := _KERNEL.search(logged):
         strides, before, after, dilations, groups = map(_ints, found.groups())
         return {"strides": strides, "pads": before + after, "dilations": dilations, "group": groups[0]}
-    if op == "Gemm" and (found := _GEMM.search(said)):
+    if op == "Gemm" and (found := _GEMM.search(logged)):
         return {"transA": int(found[1]), "transB": int(found[2])}
     if op == "Transpose":
-        orders = [
-            each for each in itertools.permutations(range(len(source))) if tuple(source[a] for a in each) == result
-        ]
+        permutations = itertools.permutations(range(len(source)))
+        orders = [each for each in permutations if tuple(source[axis] for axis in each) == result]
         return {"perm": next((each for each in orders if list(each) != sorted(each)), orders[0])}
     if op in ("MaxPool", "AveragePool"):
         return {"kernel_shape": (3, 3), "pads": (1, 1, 1, 1), "strides": (round(source[-1] / result[-1]),) * 2}
@@ -57,18 +56,18 @@ def _attributes(op: str, said: str, source: tuple[int, ...], result: tuple[int, 
 
 
 def rebuild(log: str) -> onnx.ModelProto:
-    nodes, constants, said = [], dict[str, Any](), ""
+    nodes, constants, logged = [], dict[str, Any](), ""
     known: dict[str, Tensor] = {}
     inputs: list[Tensor] = []
     fed = set(_INPUT.findall(log))
     for line in log.splitlines():
         if not (found := _SIDE.search(line)):
-            said += line
+            logged += line
             continue
         name, op, side, listed = found.groups()
         tensors = [(tensor, _ints(shape), kind) for tensor, shape, kind in _TENSOR.findall(listed)]
         if side == "inputs":
-            inputs, said = tensors, ""
+            inputs, logged = tensors, ""
             continue
         if op == "Reshape":  # the log has no numbers, and one constant with a -1 in it may serve many shapes
             inputs[1] = (f"{name}.shape", inputs[1][1], inputs[1][2])
@@ -77,16 +76,13 @@ def rebuild(log: str) -> onnx.ModelProto:
             if tensor not in known and tensor not in fed:
                 constants.setdefault(tensor, np.zeros(shape, _type(kind)))
         known |= {each[0]: each for each in (*inputs, *tensors)}
-        attributes = _attributes(op, said, inputs[0][1], tensors[0][1])
-        nodes.append(
-            helper.make_node(op, [each[0] for each in inputs], [each[0] for each in tensors], name, **attributes)
-        )
+        attributes = _attributes(op, logged, inputs[0][1], tensors[0][1])
+        input_names, output_names = [each[0] for each in inputs], [each[0] for each in tensors]
+        nodes.append(helper.make_node(op, input_names, output_names, name, **attributes))
 
     def declared(names: Any) -> list[onnx.ValueInfoProto]:
-        types = (helper.np_dtype_to_tensor_dtype(_type(known[name][2])) for name in names)
-        return [
-            helper.make_tensor_value_info(name, kind, known[name][1]) for name, kind in zip(names, types, strict=True)
-        ]
+        types = {name: helper.np_dtype_to_tensor_dtype(_type(known[name][2])) for name in names}
+        return [helper.make_tensor_value_info(name, types[name], known[name][1]) for name in names]
 
     weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
     graph = helper.make_graph(nodes, "logged", declared(sorted(fed)), declared(_OUTPUT.findall(log)), weights)
@@ -101,11 +97,9 @@ def _type(word: str) -> np.dtype[Any]:
 
 
 def agreement_of(log: Path) -> Audited:
-    content = log.read_bytes()
+    content = gzip.decompress(log.read_bytes()) if log.suffix == ".gz" else log.read_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(
-            rebuild((gzip.decompress(content) if log.suffix == ".gz" else content).decode()), f"{folder}/net.onnx"
-        )
+        onnx.save(rebuild(content.decode()), f"{folder}/net.onnx")
         return audit_log(log, f"{folder}/net.onnx")
 
 
@@ -116,12 +110,10 @@ def main() -> None:
         found = agreement_of(log)
         audit, agreement = found.audit, found.agreement
         assert agreement is not None
-        print(f"{log.name}: {agreement.predicted_loadables} loadables predicted, {audit.loadables} built")
+        print(f"{log.name}: {agreement.predicted_loadables} DLA subgraphs predicted, {audit.loadables} built")
         print(f"  {agreement.compared - len(agreement.misses)} of {agreement.compared} nodes agree")
-        wrong = Counter(miss.actual for miss in agreement.misses)
-        print(
-            f"  of the {len(audit.dla_layers)} on the DLA, {len(audit.dla_layers) - wrong['dla']} were predicted there"
-        )
+        on_dla, missed = len(audit.dla_layers), sum(miss.actual == "dla" for miss in agreement.misses)
+        print(f"  of the {on_dla} on the DLA, {on_dla - missed} were predicted there")
         for (op, device, why), times in Counter((m.op, m.actual, m.reason) for m in agreement.misses).most_common():
             print(f"  {times} {op} on the {device.upper()}: {why}")
 

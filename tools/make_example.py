@@ -47,7 +47,7 @@ class Digits(nn.Module):
 
 
 class Wrapper(nn.Module):
-    """As a training framework wraps a network, which gives every weight the prefix `model_.`."""
+    """Wraps the network as a training framework does, which gives every weight the prefix `model_.`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,10 +78,8 @@ def main() -> None:
     torch.set_num_threads(1)
     pixels, digits = load_digits(return_X_y=True)
     order = torch.randperm(len(digits))
-    images, labels = (
-        torch.tensor(pixels / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)[order],
-        torch.tensor(digits)[order],
-    )
+    images = torch.tensor(pixels / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)[order]
+    labels = torch.tensor(digits)[order]
     model = train(images[_HELD_OUT:], labels[_HELD_OUT:])
     right = int((model(images[:_HELD_OUT]).argmax(1) == labels[:_HELD_OUT]).sum())
     print(f"{right} of {_HELD_OUT} held-out digits are right")
@@ -105,7 +103,7 @@ def main() -> None:
 
 
 def drawn_digits() -> np.ndarray:
-    """The digits 0 to 9 in the data's format, from seven-segment strokes."""
+    """Returns the digits 0 to 9 in the data's format, drawn with seven-segment strokes."""
     strokes = {
         "a": np.s_[0, 2:6], "b": np.s_[0:4, 5], "c": np.s_[3:8, 5], "d": np.s_[7, 2:6],
         "e": np.s_[3:8, 2], "f": np.s_[0:4, 2], "g": np.s_[3, 2:6],

@@ -1,7 +1,7 @@
 """Load a second checkpoint into PyTorch exports, and compare each with a fresh export of that checkpoint.
 
 Usage: retraining.py [NAME...], where a name is 'example' or one of torchvision's models.
-Needs torch and onnxscript, and torchvision for its models. The peer writes each tensor over the
+Needs torch and onnxscript, and torchvision for its models. The baseline writes each tensor over the
 initializer of its name, as a script would.
 """
 
@@ -25,7 +25,7 @@ from torch import nn
 
 from surgery import PassManager
 
-FORMS: dict[str, dict[str, Any]] = {
+EXPORTS: dict[str, dict[str, Any]] = {
     "TorchScript, folded": {"dynamo": False, "opset_version": 17},
     "TorchScript, unfolded": {"dynamo": False, "opset_version": 17, "do_constant_folding": False},
     "dynamo, folded": {"dynamo": True},
@@ -34,7 +34,7 @@ FORMS: dict[str, dict[str, Any]] = {
 
 
 def redraw(model: nn.Module, seed: int) -> nn.Module:
-    """Give every parameter and statistic new numbers, such that a signal still gets through."""
+    """Gives every parameter and statistic new values, such that a signal still gets through."""
     torch.manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and tensor.ndim > 1 and name.endswith("weight"):
@@ -46,20 +46,20 @@ def redraw(model: nn.Module, seed: int) -> nn.Module:
     return model.eval()
 
 
-def export(model: nn.Module, shape: tuple[int, ...], form: str, stem: Path) -> Path:
-    """Write the model and its checkpoint."""
+def export(model: nn.Module, shape: tuple[int, ...], kind: str, stem: Path) -> Path:
+    """Writes the model and its checkpoint."""
     torch.save(model.state_dict(), stem.with_suffix(".pt"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(model, (torch.zeros(shape),), stem.with_suffix(".onnx"), verbose=False, **FORMS[form])
+        torch.onnx.export(model, (torch.zeros(shape),), stem.with_suffix(".onnx"), verbose=False, **EXPORTS[kind])
     return stem.with_suffix(".onnx")
 
 
 def error(model: onnx.ModelProto, wanted: onnx.ModelProto) -> float:
-    """The largest difference between their outputs on noise, over the second's largest."""
+    """Returns the largest difference between their outputs on noise, relative to the second's largest value."""
     sessions = [ort.InferenceSession(each.SerializeToString()) for each in (model, wanted)]
-    (port,) = sessions[1].get_inputs()
-    feeds = {port.name: np.random.default_rng(0).standard_normal(port.shape, np.float32)}
+    (model_input,) = sessions[1].get_inputs()
+    feeds = {model_input.name: np.random.default_rng(0).standard_normal(model_input.shape, np.float32)}
     got, want = (session.run(None, feeds)[0] for session in sessions)
     return float(np.abs(got - want).max() / np.abs(want).max())
 
@@ -86,17 +86,17 @@ def main() -> None:
     print("| Model | Export | Error by name | Error with `--base` | Time over an export's |\n|---|---|---|---|---|")
     for name in parser.parse_args().names:
         model, shape = _build(name)
-        for form in FORMS:
+        for kind in EXPORTS:
             with tempfile.TemporaryDirectory() as folder:
-                old = export(redraw(model, 1), shape, form, Path(folder, "old"))
+                old = export(redraw(model, 1), shape, kind, Path(folder, "old"))
                 started = time.perf_counter()
-                new = export(redraw(model, 2), shape, form, Path(folder, "new"))
+                new = export(redraw(model, 2), shape, kind, Path(folder, "new"))
                 exported = time.perf_counter()
                 options = {"checkpoint": new.with_suffix(".pt"), "base": old.with_suffix(".pt")}
                 loaded = ir.to_proto(PassManager([{"load-weights": options}], verify=False).run(old).model)
                 ratio = (time.perf_counter() - exported) / (exported - started)
                 naive, ours = (error(each, onnx.load(new)) for each in (by_name(old, options["checkpoint"]), loaded))
-                print(f"| {name} | {form} | {naive:.2g} | {ours:.2g} | {ratio:.2f} |", flush=True)
+                print(f"| {name} | {kind} | {naive:.2g} | {ours:.2g} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

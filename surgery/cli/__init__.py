@@ -22,8 +22,8 @@ _YOUNG_OBJECTS = 400_000
 
 
 def start() -> NoReturn:
-    """`main`, in a process of its own, where it may spare the collector its walks over modules and graphs."""
-    logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # a refusal says what its warnings would
+    """Runs `main` as the whole process, which makes it safe to run the garbage collector less often."""
+    logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # our own errors cover what it warns of
     gc.set_threshold(_YOUNG_OBJECTS, 10, 100)
     try:
         main()
@@ -33,15 +33,15 @@ def start() -> NoReturn:
                 stream.flush()
             except OSError:  # Python would try again at exit, and replace our status with 120
                 discard(stream)
-        gc.freeze()  # or the last walk, at exit, would take a tenth of a small model's time
+        gc.freeze()  # the collection at exit would otherwise take a tenth of a small model's time
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run a command and exit: 0 done, 1 a verification or a requirement failed, 2 anything else was refused."""
-    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    previous = {each: signal.getsignal(each) for each in endings if signal.getsignal(each) != signal.SIG_IGN}
+    """Runs a command and exits: 0 on success, 1 if a verification or a requirement failed, 2 on any other error."""
+    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {each: signal.getsignal(each) for each in signals if signal.getsignal(each) != signal.SIG_IGN}
     for each in previous:
-        signal.signal(each, lambda number, _: sys.exit(128 + number))  # so that temporary files go
+        signal.signal(each, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
     try:
         sys.exit(_run(arguments))
     finally:
@@ -59,23 +59,23 @@ def _run(arguments: Sequence[str] | None) -> int:
         return 2
     except Exception as problem:
         if _is_interrupt(problem):
-            _complain("Interrupted.")
+            _print_error("Interrupted.")
             return 130
         if os.environ.get(_DEBUG):
             raise
-        _complain(f"Error: {_explain(problem)}")
+        _print_error(f"Error: {_explain(problem)}")
         return problem.exit_status if isinstance(problem, SurgeryError) else 2
 
 
-def _complain(text: str) -> None:
-    """Where standard error cannot be written either, the exit status is all that can be said."""
+def _print_error(text: str) -> None:
+    """Prints to standard error. If that fails too, only the exit status reports the problem."""
     with contextlib.suppress(SurgeryError):
         say(text, error=True)
 
 
 def _is_interrupt(problem: BaseException | None) -> bool:
-    """A library that Ctrl-C reaches, as it is imported or as it calls back, may raise an error of its own."""
-    seen: list[BaseException] = []  # `raise error from error` makes a circle
+    """Returns whether Ctrl-C caused the error. A library that it interrupts may raise an error of its own."""
+    seen: list[BaseException] = []  # `raise error from error` makes a cycle
     while problem is not None and problem not in seen:
         seen.append(problem)
         problem = problem.__cause__ or problem.__context__
@@ -86,10 +86,10 @@ def _explain(problem: Exception) -> str:
     if isinstance(problem, SurgeryError):
         return str(problem)
     if isinstance(problem, MemoryError):
-        return "Out of memory. Pin smaller shapes, give smaller samples, or use a machine with more."
+        return "Out of memory. Pin smaller shapes, give smaller samples, or use a machine with more memory."
     if isinstance(problem, OSError):
         return f"{brief(problem)}{f': {problem.filename}' if problem.filename else ''}. Check the path and the disk."
     return (
-        f"dla-surgery met something that it does not handle ({type(problem).__name__}: {brief(problem)}). "
+        f"dla-surgery hit a case that it does not handle ({type(problem).__name__}: {brief(problem)}). "
         f"Check the model with onnx.checker. If it is valid, please report this; {_DEBUG}=1 shows the traceback."
     )

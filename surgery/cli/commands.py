@@ -1,4 +1,4 @@
-"""The commands and their flags. Each imports what it needs when it runs."""
+"""The commands and their flags. Each command imports what it needs only when it runs, to keep start-up fast."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Program(click.Group):
 def program() -> None:
     """Rewrite an ONNX model for NVIDIA's DLA, verify the result, and build the TensorRT engine.
 
-    Exit status: 0 done; 1 a verification or a requirement failed; 2 bad input, usage or environment.
+    Exit status: 0 success; 1 a verification or a requirement failed; 2 bad input, usage or environment.
     """
 
 
@@ -60,10 +60,10 @@ def run(
     file: str, overrides: tuple[str, ...], target: str | None, shape: tuple[str, ...], data: str | None,
     preprocess: tuple[str, ...], dump_passes: str | None, as_json: bool, verbose: bool, **switches: bool,
 ) -> None:  # fmt: skip
-    """Run a pipeline file: load, passes, verify, save, build.
+    """Run a pipeline file: load, run the passes, verify, save, build.
 
     \b
-    --set reaches into sections and passes, and its paths are relative to the file:
+    --set takes dotted keys for sections and passes. Paths in its values are relative to the pipeline file:
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
     from surgery.commands.pipeline import Pipeline
@@ -96,7 +96,7 @@ def run(
 @flags.manifest_as_json
 @flags.verbose
 def convert(model: str, output: str, as_json: bool, verbose: bool, **given: Any) -> None:
-    """Run the default pipeline on a model, with no file to write."""
+    """Convert a model with the default pipeline. No YAML is needed."""
     _execute(_default_pipeline(model, output, **given), as_json, verbose)
 
 
@@ -105,7 +105,7 @@ def convert(model: str, output: str, as_json: bool, verbose: bool, **given: Any)
 @click.option("-o", "--output", metavar="OUT", help="The model that the pipeline will write. The default is in build/.")
 @flags.of_a_conversion
 def init(model: str, output: str | None, **given: Any) -> None:
-    """Print the commented pipeline file that convert would run."""
+    """Print the pipeline that convert would run, as commented YAML."""
     from surgery.commands.template import commented_file, default_output
 
     pipeline = _default_pipeline(model, output or default_output(model), **given)
@@ -119,12 +119,10 @@ def init(model: str, output: str | None, **given: Any) -> None:
 @flags.pinning_data
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document, with every node.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every cause, and name every node.")
-def check(
-    model: str, target: str | None, shape: tuple[str, ...], data: str | None, as_json: bool, verbose: bool
-) -> None:
-    """Predict what falls back to the GPU, why, and which pass would help.
+def check(model: str, shape: tuple[str, ...], as_json: bool, verbose: bool, **options: Any) -> None:
+    """Predict what falls back to the GPU, why, and what would help.
 
-    Writes nothing. The manifest beside a converted model gives its target and its pinned layers.
+    It writes no files. The manifest next to a converted model supplies its target and its layer constraints.
     """
     from surgery.cli.findings import show_findings
     from surgery.commands.check.examining import check_model
@@ -132,7 +130,7 @@ def check(
 
     shapes = parse_shapes(shape)
     with only_json(as_json), Terminal() as terminal:
-        findings = check_model(model, target=target, shapes=shapes, data=data, observer=terminal)
+        findings = check_model(model, shapes=shapes, observer=terminal, **options)
     if as_json:
         say(json.dumps(findings.summary(), indent=1))
     else:
@@ -145,7 +143,7 @@ for _command in (compare, build, audit):
 
 @program.group(cls=_Program, commands=[list_, load])
 def weights() -> None:
-    """List a model's weights, or put a new checkpoint into an exported model."""
+    """List a model's weights, or load a new checkpoint into it."""
 
 
 @program.command()
@@ -164,13 +162,13 @@ def passes(name: str | None) -> None:
         return
     for each in PASSES.values():
         show_pass(each, full=False)
-    say("\n'surgery passes NAME' says more.")
+    say("\n'surgery passes NAME' describes a pass and its options.")
 
 
 @program.command()
 @click.argument("kind", type=click.Choice(["pipeline", "target"]), default="pipeline")
 def schema(kind: str) -> None:
-    """Print the JSON Schema of a pipeline file or of a target file, for editors."""
+    """Print the JSON Schema of a pipeline or target file, for editors."""
     from surgery.pipeline.schema import json_schema, target_schema
 
     say(json.dumps(target_schema() if kind == "target" else json_schema(), indent=1))
@@ -190,8 +188,7 @@ def _default_pipeline(
         raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")
     if keep_fp32 and precision in ("keep", "fp32"):
         raise SurgeryError(
-            f"--keep-fp32 exempts nodes from a narrower type, and --precision {precision} narrows none. "
-            "Remove one of the two."
+            f"--keep-fp32 has no effect with --precision {precision}, which lowers no precision. Remove one of the two."
         )
     keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
     keys |= dict(pair for flag, pair in _SWITCHES.items() if switches[flag])

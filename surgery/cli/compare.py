@@ -16,31 +16,36 @@ if TYPE_CHECKING:
     from surgery.commands.compare import Compared
     from surgery.verify.contrast import Row
 
-_MOST_LAYERS = 10
+_MAX_LAYERS = 10
 
 
 @click.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@click.option("--target", metavar="T", help="Whose INT8 to simulate for a calibration cache. Default: the manifest's.")
+@click.option("--target", metavar="T", help="The target to simulate a calibration cache for. Default: the manifest's.")
 @flags.shape
 @flags.data
 @click.option("--load-inputs", metavar="PATH", help="Polygraphy's name for --data.")
 @flags.preprocess
-@click.option("--layers", is_flag=True, help="Also compare the tensors inside, under whatever names they have in B.")
-@click.option("--tolerance", type=click.FloatRange(min=0), metavar="E", help="The most error, over an output's scale.")
-@click.option("--min-snr", type=float, metavar="DB", help="Judge by signal-to-noise instead, as suits INT8.")
+@click.option("--layers", is_flag=True, help="Also compare intermediate tensors, even if B has renamed them.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    metavar="E",
+    help="The largest error allowed, relative to an output's scale.",
+)
+@click.option("--min-snr", type=float, metavar="DB", help="Use a minimum signal-to-noise ratio instead, for INT8.")
 @click.option("--save-inputs", metavar="FILE", help="Write the samples, for 'polygraphy run --load-inputs'.")
-@click.option("--save-outputs", metavar="FILE", help="Write the results of A and B, for --load-outputs there.")
+@click.option("--save-outputs", metavar="FILE", help="Write the outputs of A and B, for Polygraphy's --load-outputs.")
 @flags.as_json
-@click.option("-v", "--verbose", is_flag=True, help="With --layers: list them all, and not only the worst.")
+@click.option("-v", "--verbose", is_flag=True, help="With --layers: list every tensor, not only the worst.")
 def compare(
     first: str, second: str, shape: tuple[str, ...], data: str | None, load_inputs: str | None,
     preprocess: tuple[str, ...], as_json: bool, verbose: bool, **options: Any,
 ) -> int:  # fmt: skip
     """Compare two models, or a model and an engine, through Polygraphy.
 
-    A is taken to be right. Each is an ONNX model, an engine that this machine can run, or a file or folder that
+    A is the reference. Each is an ONNX model, an engine that this machine can run, or a file or folder that
     Polygraphy's --save-outputs wrote. The exit status is 1 if an output differs.
     """
     from surgery.pipeline.settings import Work, parse_shapes
@@ -65,10 +70,10 @@ def _lines(compared: Compared, verbose: bool) -> Iterator[str]:
     found, bound = compared.found, compared.bound
     yield from (f"Notice: {sentence}" for sentence in found.notices)
     if layers := found.layers:
-        worst = set(sorted(layers, key=lambda row: -row.error)[: None if verbose else _MOST_LAYERS])
+        worst = set(sorted(layers, key=lambda row: -row.error)[: None if verbose else _MAX_LAYERS])
         renamed = sum(row.paired_by != "name" for row in layers)
-        paired = f"{len(layers)} of {count(found.tensors, 'tensor')} paired" if found.tensors else "Tensors"
-        shown = "" if len(worst) == len(layers) else f". The {len(worst)} worst, in running order (-v lists all)"
+        paired = f"{len(layers)} of {count(found.tensors, 'tensor')} matched" if found.tensors else "Tensors"
+        shown = "" if len(worst) == len(layers) else f". The {len(worst)} worst, in execution order (-v lists all)"
         yield f"{paired}{f', {renamed} under another name' if renamed else ''}{shown}:"
         yield from _table([row for row in layers if row in worst])
     yield "Outputs:"
@@ -78,17 +83,14 @@ def _lines(compared: Compared, verbose: bool) -> Iterator[str]:
         yield f"{compared.second} agrees with {compared.first} {on}."
         return
     failure = compared.failures[0]
-    detail = (
-        failure.detail
-        if bound.min_snr is None or not failure.other or failure.as_set
-        else f"has {failure.snr or 0:.1f} dB"
-    )
+    by_snr = bound.min_snr is not None and failure.other and not failure.as_set
+    detail = f"has {failure.snr or 0:.1f} dB" if by_snr else failure.detail
     yield f"{compared.second} differs from {compared.first} {on}: '{failure.name}' {detail}."
     if row := compared.first_divergence:
-        maker = f", from {row.op} node '{row.node}'" if row.op else ""
-        yield f"The first tensor that diverges is '{row.name}'{maker}: it {row.detail}."
+        producer = f", from {row.op} node '{row.node}'" if row.op else ""
+        yield f"The first tensor that diverges is '{row.name}'{producer}: it {row.detail}."
     elif not layers:
-        yield "--layers finds the first tensor that diverges."
+        yield "Add --layers to find the first tensor that diverges."
 
 
 def _table(rows: Sequence[Row]) -> Iterator[str]:

@@ -1,22 +1,18 @@
-"""Showing what `check` found."""
+"""Prints what `check` found."""
 
 from __future__ import annotations
 
 import shutil
 import textwrap
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from surgery.cli.printing import say
+from surgery.commands.check.findings import NO_EVIDENCE, Finding, Findings, count_ops
 from surgery.commands.summary import describe_placement
 from surgery.errors import count, listing
 
-if TYPE_CHECKING:
-    from surgery.commands.check.findings import Finding, Findings
-
-_MOST_CAUSES = 12
-_TITLES = {"gpu": "Off the DLA", "unknown": "Not known", "dla": "On the DLA, with a caveat"}
+_MAX_CAUSES = 12
+_TITLES = {"gpu": "Not on the DLA", "unknown": "Device unknown", "dla": "On the DLA, with a caveat"}
 _HEADER = ("Nodes", "Cause", "Evidence", "Would help")
 
 
@@ -29,12 +25,11 @@ def show_findings(findings: Findings, *, verbose: bool) -> None:
         return
     say(f"Predicted for {placement.target}: {describe_placement(placement)}.")
     causes = findings.causes()
-    shown = causes if verbose else causes[:_MOST_CAUSES]
+    shown = causes if verbose else causes[:_MAX_CAUSES]
     for device, title in _TITLES.items():
         if rows := [_row(group, verbose) for group in shown if group[0].place.device == device]:
             say(f"\n{title}:\n" + "\n".join(_table([_HEADER, *rows])))
-    remarks = list(_remarks(findings, len(causes) - len(shown)))
-    if remarks:
+    if remarks := list(_remarks(findings, len(causes) - len(shown))):
         say("\n" + "\n".join(remarks))
 
 
@@ -45,36 +40,33 @@ def _remarks(findings: Findings, hidden: int) -> Iterator[str]:
         yield f"--verbose shows {count(hidden, 'more cause')}, and names every node."
     if lost := sum(each.past_the_limit for each in findings.nodes):
         yield (
-            f"That is {len(placement.loadables)} loadables, and a DLA core holds {dla.max_loadables}: "
+            f"There are {len(placement.loadables)} DLA subgraphs, but a DLA core holds {dla.max_loadables} loadables: "
             f"TensorRT is likely to move {count(lost, 'more node')} to the GPU."
         )
     if placement.on("gpu") and not dla.gpu_fallback:
-        yield f"Target {placement.target} has no GPU fallback, so a node that is off the DLA fails the build."
+        yield f"Target {placement.target} has no GPU fallback, so any node that is not on the DLA fails the build."
     helps = {each.help for each in findings.nodes} - {None}
     if after is not None and (helps - {"approximate"} or after.segments != placement.segments):
         flags = " --precision int8" if "strip-qdq" in helps else ""
         yield f"Predicted after 'surgery convert{flags}', if no node has to stay FP32: {describe_placement(after)}."
     if "approximate" in helps:
-        yield "'surgery convert --approximate' may move more to the DLA, in forms that are close but not exact."
+        yield "'surgery convert --approximate' may move more nodes to the DLA, by approximating them."
     if after is not None and after.advice:
-        yield f"Without that: {after.advice}" if "approximate" in helps else after.advice
+        yield f"Without --approximate: {after.advice}" if "approximate" in helps else after.advice
 
 
 def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:
     first = group[0]
     why = first.why
     assert why is not None
-    ops = listing(
-        (f"{times} {op}" for op, times in Counter(each.place.op for each in group).most_common()), 99 if verbose else 3
-    )
     names = listing((each.place.name for each in group), len(group)) if verbose else first.place.name
     cause = why.text + (f". Not rewritten, because {first.why_not_rewritten}" if first.why_not_rewritten else "")
-    cause += f" ({'as at ' if len(group) > 1 and not verbose else ''}{names})"
-    return ops, cause, why.evidence or "a choice", first.help or "none"
+    cause += f" ({'such as ' if len(group) > 1 and not verbose else ''}{names})"
+    return count_ops(group, 99 if verbose else 3), cause, why.evidence or NO_EVIDENCE, first.help or "none"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Aligned columns. The first two wrap, to fit the terminal."""
+    """Yields the rows in aligned columns. The first two columns wrap, to fit the terminal."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADER))]
     widths[0] = min(widths[0], 24)
     room = shutil.get_terminal_size((120, 24)).columns - sum(widths) + widths[1] - 2 * len(widths)

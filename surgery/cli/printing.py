@@ -1,4 +1,4 @@
-"""Showing a run. Names from a model or a file are printed as text, never as markup or control codes."""
+"""Prints a run. Names from a model or a file are printed as plain text, never as markup or control codes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from surgery.commands.summary import inert, pass_lines, result_lines
+from surgery.commands.summary import pass_lines, printable, result_lines
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, brief, shown
 from surgery.report import Observer, PassReport
@@ -31,15 +31,15 @@ _QUIET_SECONDS = 5.0  # between progress lines, where there is no terminal to re
 
 
 def say(text: str, *, error: bool = False) -> None:
-    """Print a line. A closed pipe or a narrow encoding does not stop the run. Any other failure to write does."""
+    """Prints a line. A closed pipe or a narrow encoding does not stop the run, but any other write error does."""
     stream = sys.stderr if error else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     with _writing(stream):
-        print(inert(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def discard(stream: TextIO) -> None:
-    """Send what the stream still holds, and whatever is written to it later, nowhere."""
+    """Sends the stream's buffered and future output to the null device."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -60,18 +60,18 @@ def _writing(stream: TextIO | None) -> Iterator[None]:
 
 
 def check_output() -> None:
-    """Refuse a standard output that is already known to take nothing, before a command replaces any file."""
+    """Raises if standard output is already unwritable, so that a command fails before it replaces any file."""
     with _writing(sys.stdout), contextlib.suppress(io.UnsupportedOperation):
         os.write(sys.stdout.fileno(), b"")
 
 
 def only_json(as_json: bool) -> contextlib.AbstractContextManager[object]:
-    """With --json, all that is printed in this block goes to standard error, even by a user's pass or loader."""
+    """Returns a context that, with --json, sends all printing to standard error, even that of a user's code."""
     return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
 
 
 class Terminal(Observer):
-    """Prints each pass as it ends, and progress on standard error: a spinner, or a line now and then in a log."""
+    """Prints each pass as it ends. Progress goes to standard error, as a spinner or (in a log) as occasional lines."""
 
     def __init__(self, *, verbose: bool = False) -> None:
         self._verbose = verbose
@@ -99,7 +99,7 @@ class Terminal(Observer):
         if self._status is not None:
             from rich.text import Text
 
-            self._status.update(Text(inert(self._progress)))
+            self._status.update(Text(printable(self._progress)))
             self._status.start()
 
     def finished(self, report: PassReport) -> None:
@@ -117,11 +117,11 @@ class Terminal(Observer):
             self._status.stop()
 
     def _report_long_work(self) -> None:
-        stream = sys.stderr  # not the one into which a library's log may be captured later
+        stream = sys.stderr  # saved, because sys.stderr may later be replaced to capture a library's log
         while not self._done.wait(_QUIET_SECONDS):
             if self._task and (seconds := time.monotonic() - self._since) >= _QUIET_SECONDS / 2:
                 with contextlib.suppress(OSError, ValueError):
-                    print(f"... {inert(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
+                    print(f"... {printable(self._progress)} ({seconds:.0f} s)", file=stream, flush=True)
 
 
 def show_result(result: Result, target: Target, *, verbose: bool = False) -> None:
@@ -129,7 +129,8 @@ def show_result(result: Result, target: Target, *, verbose: bool = False) -> Non
     show_files(result.files)
     if result.engine is None:
         script = next(path for path in result.files if path.name.endswith(".build.sh"))
-        say(f"To build the engine, copy them to the {'board' if target.dla else 'GPU machine'} and run {script.name}.")
+        machine = "board" if target.dla else "GPU machine"
+        say(f"To build the engine, copy these files to the {machine} and run {script.name}.")
     if result.check_command is not None:
         say(f"To check the engine against the original, run this in its folder:\n  {result.check_command}")
 

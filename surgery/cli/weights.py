@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 @click.command("list")
 @click.argument("model")
 @click.argument("patterns", nargs=-1, metavar="[PATTERN]...")
-@click.option("--filter", "filters", multiple=True, metavar="PATTERN", help="As a PATTERN. Repeatable.")
+@click.option(
+    "--filter", "filters", multiple=True, metavar="PATTERN", help="The same as a PATTERN argument. Repeatable."
+)
 @flags.as_json
-@click.option("--stubs", is_flag=True, help="Print rename rules to paste under a pipeline file's 'passes', and edit.")
+@click.option("--stubs", is_flag=True, help="Print a rename-initializers entry to paste into a pipeline file and edit.")
 def list_(model: str, patterns: tuple[str, ...], filters: tuple[str, ...], as_json: bool, stubs: bool) -> None:
     """List the weights by path, with shape, type, size and origin.
 
-    A PATTERN, such as 'layer1/*' or 'bias', keeps those whose name, path or source matches or contains it.
+    A PATTERN, such as 'layer1/*' or 'bias', selects the weights whose name, path or source matches or contains it.
     """
     from surgery.storage.load import load_onnx_model
     from surgery.weights.listing import list_weights
@@ -50,20 +52,20 @@ def list_(model: str, patterns: tuple[str, ...], filters: tuple[str, ...], as_js
 @click.argument("checkpoint")
 @click.option("-o", "--output", required=True, metavar="OUT", help="The model to write.")
 @click.option("--base", metavar="OLD", help="The checkpoint that MODEL was exported from. Folded weights need it.")
-@click.option("--ignore", multiple=True, metavar="PATTERN", help="Tensors not to load, or weights to keep. Repeatable.")
-@click.option("--frozen", multiple=True, metavar="PATTERN", help="Weights whose bytes must stay. Repeatable.")
-@click.option("--map", "pairs", multiple=True, metavar="TENSOR=WEIGHT", help="Pair two names. Repeatable.")
-@click.option("--strip-prefix", multiple=True, metavar="PREFIX", help="Take it off the checkpoints' names. Repeatable.")
+@click.option("--ignore", multiple=True, metavar="PATTERN", help="Tensors to skip, or weights to keep. Repeatable.")
+@click.option("--frozen", multiple=True, metavar="PATTERN", help="Weights that must not change. Repeatable.")
+@click.option("--map", "pairs", multiple=True, metavar="TENSOR=WEIGHT", help="Match two names. Repeatable.")
+@click.option("--strip-prefix", multiple=True, metavar="PREFIX", help="Remove it from checkpoint names. Repeatable.")
 @click.option("--key", metavar="KEY", help="Which weights to take from a checkpoint that holds several sets.")
-@click.option("--epsilon", multiple=True, metavar="E", help="The BatchNorms', if the base leaves it open. Repeatable.")
+@click.option("--epsilon", multiple=True, metavar="E", help="BatchNorm epsilon, if --base is ambiguous. Repeatable.")
 @click.option("-v", "--verbose", is_flag=True, help="Also list each weight with the tensors that it came from.")
 def load(
     model: str, output: str, frozen: tuple[str, ...], pairs: tuple[str, ...], verbose: bool, **options: Any
 ) -> None:
-    """Put a new checkpoint into an exported model.
+    """Load a new checkpoint into an exported model.
 
-    CHECKPOINT is safetensors, .npz or a PyTorch file, of which no code is run. Every tensor on both sides must
-    be accounted for. Convert the result as you did the export.
+    CHECKPOINT is a safetensors, .npz or PyTorch file; no code in it is run. Every tensor in the checkpoint and every
+    weight in the model must be matched or ignored. Then convert the result in the same way as the original export.
     """
     from surgery.commands.pipeline import Pipeline
     from surgery.commands.run.execution import execute
@@ -92,7 +94,7 @@ def _table(weights: Sequence[Weight]) -> Iterator[str]:
 
 
 def _stubs(weights: Sequence[Weight]) -> Iterator[str]:
-    """Each name maps to itself until it is edited."""
+    """Yields a `rename-initializers` entry in which each name maps to itself, for the user to edit."""
     from surgery.documents.syntax import quoted
 
     if not weights:
@@ -101,10 +103,10 @@ def _stubs(weights: Sequence[Weight]) -> Iterator[str]:
     yield "  - rename-initializers:"
     yield "      map:"
     for name, weight in {each.name: each for each in weights}.items():
-        readers = f", read by {ascii(listing(weight.readers, 2))[1:-1]}" if weight.readers else ""
+        consumers = f", read by {ascii(listing(weight.readers, 2))[1:-1]}" if weight.readers else ""
         key = quoted(name)
         key = key if len(key) < 1000 else f"? {key}\n        "  # YAML's plain keys end at 1024 characters
-        yield f"        {key}: {quoted(name)}  # {_shape(weight)}{readers}"
+        yield f"        {key}: {quoted(name)}  # {_shape(weight)}{consumers}"
 
 
 def _shape(weight: Weight) -> str:

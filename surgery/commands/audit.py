@@ -1,4 +1,4 @@
-"""What `audit` finds: a real build's placement, and where the prediction for its model was wrong."""
+"""The `audit` command, which finds a real build's placement and where the prediction for its model was wrong."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ from surgery.storage.paths import as_path
 if TYPE_CHECKING:
     from surgery.commands.check.findings import Finding, Findings
 
+_PAST_THE_LIMIT = "it was predicted to exceed the limit on loadables"
+
 
 def audit_log(
     log: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, *, target: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None, data: str | None = None, observer: Observer | None = None,
 ) -> Audited:  # fmt: skip
-    """The model's target is `target`, else its manifest's, else the one that the log shows."""
+    """Audits a build log. The prediction is for `target`, else the manifest's target, else the one in the log."""
     record = read_record(as_path(log))
     if model is None:
         return Audited(judge(record))
@@ -41,57 +43,57 @@ def audit_log(
     findings = check_model(
         model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, fixes=False
     )
-    return against(record, findings)
+    return audit_against(record, findings)
 
 
 def _shapes_of(record: Record) -> dict[str, tuple[int, ...]]:
-    """Those with which trtexec pinned a dynamic model."""
+    """Returns the shapes that trtexec was given with --shapes."""
     return parse_shapes(re.findall(r"--shapes=(\S+)", record.command or "")[:1])
 
 
-def against(record: Record, findings: Findings) -> Audited:
+def audit_against(record: Record, findings: Findings) -> Audited:
     nodes = {_layer_name(each): each for each in findings.nodes}
-    doubts = _check_same_model(record, nodes)
+    mismatches = _check_same_model(record, nodes)
     ops = {name: each.place.op for name, each in nodes.items()}
     audit = judge(record, ops, (name for name, each in nodes.items() if each.folded))
-    notices, target = [*audit.notices, *findings.notices, *doubts], findings.target
+    notices, target = [*audit.notices, *findings.notices, *mismatches], findings.target
     if record.tensorrt and not runs_on(target, record.tensorrt):
         notices.append(f"The prediction is for {target.name}, which does not have TensorRT {record.tensorrt}.")
 
     actual = dict.fromkeys(audit.dla_layers, "dla") | dict.fromkeys(audit.gpu_layers, "gpu")
     compared = {name: each for name, each in nodes.items() if name in actual and each.place.device != "io"}
-    misses, pins = [], {"gpu": list[str](), "dla": list[str]()}
+    misses, constraints = [], {"gpu": list[str](), "dla": list[str]()}
     for name, each in compared.items():
         place = each.place
         predicted = "gpu" if each.past_the_limit else place.device
         if predicted != actual[name]:
-            reason = (
-                audit.gpu_layers.get(name) or str(place.reason or "") or "it was expected past the limit of loadables"
-            )
+            reason = audit.gpu_layers.get(name) or str(place.reason or "") or _PAST_THE_LIMIT
             misses.append(Miss(name, place.op, predicted, actual[name], reason))
             if actual[name] == "gpu" or place.pinned or each.past_the_limit:  # `dla` cannot overrule a support check
-                pins[actual[name]].append(glob.escape(each.addressed_as))
+                constraints[actual[name]].append(glob.escape(each.addressed_as))
     most = target.dla.max_loadables if target.dla else 0
     loadables = min(len(findings.placement.loadables), most)
-    return Audited(replace(audit, notices=notices), Agreement(target.name, len(compared), loadables, misses, pins))
+    return Audited(
+        replace(audit, notices=notices), Agreement(target.name, len(compared), loadables, misses, constraints)
+    )
 
 
 def _layer_name(finding: Finding) -> str:
-    """TensorRT calls a node that has no name after its first output."""
+    """Returns the node's name in TensorRT, which names an unnamed node after its first output."""
     place = finding.place
     unnamed = re.fullmatch(rf"{re.escape(place.op)}\((.*)\)", place.name, re.DOTALL)
     return f"node_of_{unnamed[1]}" if unnamed else place.name
 
 
 def _check_same_model(record: Record, nodes: Iterable[str]) -> list[str]:
-    """Notices. A few strange names are no proof: they may be from a subgraph, or helpers that we do not know."""
+    """Raises if the log is for another model. A few unknown layers may be nested or helpers, so they get a notice."""
     bare, known = judge(record), set(nodes)
     named = [*bare.dla_layers, *bare.gpu_layers]
-    strangers = [name for name in named if name not in known and name.rpartition("_")[0] not in known]
+    unknown = [name for name in named if name not in known and name.rpartition("_")[0] not in known]
     sentence = (
-        f"The log names {count(len(strangers), 'layer')} that the model lacks, such as {listing(strangers, 2)}. "
-        "Give --model the very file that was built."
+        f"The log names {count(len(unknown), 'layer')} that the model lacks, such as {listing(unknown, 2)}. "
+        "Give --model the exact file that was built."
     )
-    if len(strangers) > min(len(named) / 2, max(len(named) / 10, 2)):
+    if len(unknown) > min(len(named) / 2, max(len(named) / 10, 2)):
         raise SurgeryError(sentence)
-    return [sentence] if strangers else []
+    return [sentence] if unknown else []

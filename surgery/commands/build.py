@@ -1,4 +1,4 @@
-"""Building an engine for a model that is already converted."""
+"""The `build` command, which builds an engine from a model without running any passes."""
 
 from __future__ import annotations
 
@@ -9,24 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.commands.builders import Here, OnBoard, on_board, ready_tensorrt
+from surgery.commands.builders import BoardBuilder, LocalBuilder, on_board, ready_tensorrt
 from surgery.data.preparing import prepare
 from surgery.deploy.audit.agreement import Audited
 from surgery.deploy.companions import cache_path, manifest_path, script_path
 from surgery.deploy.manifest import originals_of
 from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.deploy.options import EngineOptions
-from surgery.deploy.planning import (
-    Piece,
-    check_formats,
-    check_replace_no_model,
-    files_of,
-    limits_of,
-    on_the_gpu,
-    plan_for,
-)
+from surgery.deploy.planning import BuildUnit, check_formats, check_replace_no_model, files_of, on_the_gpu, plan_for
 from surgery.deploy.staleness import record_for
-from surgery.deploy.trtexec import check_script_formats
+from surgery.deploy.trtexec import check_script_formats, script_limits
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, target_for
@@ -55,9 +47,9 @@ def build_from(
     measure: bool = True, options: Mapping[str, Any] | None = None, observer: Observer | None = None,
     data: str | None = None,
 ) -> Outcome:  # fmt: skip
-    """Build a model as it is, here or on a `host`. Its manifest gives the target, the pins and the options.
+    """Builds a model as it is, here or on a `host`. Its manifest supplies the target, constraints and options.
 
-    `options` are keys of a pipeline's `build` section, which replace the manifest's.
+    `options` are keys of a pipeline's `build` section, which override the manifest's.
     """
     observer, engine = observer or Observer(), as_path(engine)
     given = EngineOptions.parse(options or {}, "the build's options")
@@ -66,58 +58,55 @@ def build_from(
     observer.working("Loading the model")
     source = load_source(model)
     if (stored := read_build_needs(source)) is None:
-        _refuse_if_converted(source)
+        _check_not_converted(source)
     with contextlib.ExitStack() as stack:
         board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
         platform = platform or (stored.target if stored else _target_of(board))
         stored = stored or BuildNeeds(platform)
-        needs, use_dla = _settle(stored, given, source, platform, device)
+        needs, use_dla = _merge_options(stored, given, source, platform, device)
         _check_files(source, needs, engine, remote=board is not None)
         if board is not None:
             board.check(platform)
         core = needs.options.dla_core
-        builder = board or Here(ready_tensorrt(use_dla=use_dla, dla_core=core, observer=observer), observer)
+        builder = board or LocalBuilder(ready_tensorrt(use_dla=use_dla, dla_core=core, observer=observer), observer)
 
         prepare(source.model, shapes or {}, observer, data).declare_outputs(source.model)
         check_formats(given, [source.model])
         plan = plan_for(source.model, platform, needs, read_quantization(source, needs), use_dla=use_dla)
         if plan.no_fallback and (off := predict(source.model, platform).placement().on("gpu")):
-            observer.notice(
-                f"This build has no GPU fallback, and {listing(p.name for p in off)} is predicted to need it."
-            )
-        pieces = [Piece("", source.model, plan)]
+            observer.notice(f"This build has no GPU fallback, but {listing(p.name for p in off)} is likely to need it.")
         if board is not None and not plan.dynamic_inputs:
             check_script_formats(plan)
-            for sentence in limits_of(pieces):
+            for sentence in script_limits(plan):
                 observer.notice(sentence)
-        made = builder.build(pieces, [engine])
+        made = builder.build([BuildUnit("", source.model, plan)], [engine])
     hashes = {source.path.name: source.sha256} | source.sidecar_hashes()
     files = [*made.files, record_for(made.files[0], source.path, hashes, stored)]
     write_files({each.path: each.content for each in files})
     return Outcome([each.path for each in files], made.audits)
 
 
-def _refuse_if_converted(source: Source) -> None:
-    """For a model with no manifest. Its own record tells, or else the build script that was written for it."""
+def _check_not_converted(source: Source) -> None:
+    """Raises if a model without a manifest was converted, as its metadata or the build script beside it shows."""
     script = script_path(source.path)
     has_script = script.is_file() and source.sha256.encode() in script.read_bytes()
     if has_script or _NEED_THE_MANIFEST.intersection(passes_on_record(source.model)):
         raise SurgeryError(
-            f"{source.path.name} was converted, but its manifest is not beside it, so its target, pinned layers, build "
-            "options and INT8 scales are unknown. Copy the manifest along with the model, under the same stem, or "
-            "convert the original again. From Python, a Pipeline writes the manifest, and save_onnx_model does not."
+            f"{source.path.name} was converted, but its manifest is not beside it, so its target, layer constraints, "
+            "build options and INT8 scales are unknown. Copy the manifest along with the model, under the same stem, "
+            "or convert the original again. In Python, a Pipeline writes the manifest, but save_onnx_model does not."
         )
 
 
-def _target_of(board: OnBoard | None) -> Target:
+def _target_of(board: BoardBuilder | None) -> Target:
     found = board and board.connection.board
     return (found and found.tensorrt and target_for(found.tensorrt, found.model)) or load_target(DEFAULT_TARGET)
 
 
-def _settle(
+def _merge_options(
     needs: BuildNeeds, given: EngineOptions, source: Source, target: Target, device: str | None
 ) -> tuple[BuildNeeds, bool]:
-    """The manifest's needs under the caller's options, and whether the build is for the DLA."""
+    """Returns the manifest's build needs with the caller's options applied, and whether the build is for the DLA."""
     if device == "dla" and target.dla is None:
         raise SurgeryError(f"Target {target.name} has no DLA. Change --device or --target.")
     use_dla = target.dla is not None and (device or needs.part) != "gpu"
@@ -133,13 +122,13 @@ def _settle(
         raise SurgeryError(conflict[1])
     if needs.in_parts and options.is_strict:
         raise SurgeryError(
-            f"{source.path.name} was converted to be built in parts. Build each of those, as its .build.sh does, "
-            f"or build the whole with {'--no-standalone' if options.standalone else '--gpu-fallback'}."
+            f"{source.path.name} was converted to be built in parts. Build each part, as its .build.sh does, "
+            f"or build the whole model with {'--no-standalone' if options.standalone else '--gpu-fallback'}."
         )
     graph, shared = source.model.graph, dict(needs.shared if options.is_strict or not use_dla else {})
-    for wish, side in ((given.input_format, graph.inputs), (given.output_format, graph.outputs)):
-        for value in side:
-            if isinstance(wish, str) or value.name in (wish or ()):
+    for formats, values in ((given.input_format, graph.inputs), (given.output_format, graph.outputs)):
+        for value in values:
+            if isinstance(formats, str) or value.name in (formats or ()):
                 shared.pop(value.name or "", None)
     return replace(needs, options=options, shared=shared), use_dla
 

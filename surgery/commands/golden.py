@@ -1,4 +1,4 @@
-"""Holding a run's result against its reference once more: for the golden files, and for the report's layers."""
+"""Compares a run's result with its reference again, for the golden files and for the report's per-layer errors."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ from surgery.verify.own_rounding import MOST_IN_FP32
 from surgery.verify.sides import ModelSide
 from surgery.verify.verifier import IN_FP16, rounding_tolerance
 
-_RESULTS = ".board.json"  # what the engine gives, as the check saves it
-_IN_TF32 = 5e-3  # TensorRT multiplies FP32 numbers with ten bits, unless it is told not to
+_RESULTS = ".board.json"  # the engine's outputs, as the check saves them
+_IN_TF32 = 5e-3  # by default TensorRT multiplies FP32 numbers in TF32, with a 10-bit mantissa
 
 
 @dataclass(frozen=True)
@@ -45,34 +45,34 @@ class Golden:
     outputs: bytes
     relative: float
     absolute: dict[str, float]  # by output
-    coarse: list[str]  # the outputs that one tolerance cannot judge, such as boxes beside scores
-    chosen: list[str]  # those of them that follow a choice, such as TopK, and are judged as sets
+    coarse: list[str]  # the outputs that a single tolerance cannot check, such as boxes beside scores
+    chosen: list[str]  # those of them that follow a choice, such as TopK, and are compared as sets
     error: float  # of the result itself, with each slice of an output on its own scale
 
     def check(self, stem: str, target: Target) -> tuple[str, list[str]]:
-        """The shell command that checks the engine, and the notices that go with it."""
+        """Returns the shell command that checks the engine, and the notices that go with it."""
         files = f"{stem}.engine", stem + INPUTS, stem + OUTPUTS
         if not self.coarse:
             return check_command(*files, self.relative, self.absolute), []
         tolerance, results = slice_tolerance(self.error, self.relative), stem + _RESULTS
-        run, judge = compare_commands(*files, results, tolerance)
+        run, compare = compare_commands(*files, results, tolerance)
         notices = []
         if not target.runs_surgery:
             notices.append(
-                f"Polygraphy alone cannot judge {listing(map(repr, self.coarse))}, and dla-surgery needs a later "
+                f"Polygraphy alone cannot check {listing(map(repr, self.coarse))}, and dla-surgery needs a later "
                 f"Python than {target.name} has. Run the golden check up to its '&&' on the board, copy {results} to "
                 "the folder of the model on this machine, and run the rest here."
             )
         if self.error > tolerance:
             notices.append(
-                f"Even as simulated here, the result is off by {self.error:.2g} in part of an output, so its engine "
+                f"Even in simulation, the result is off by {self.error:.2g} in part of an output, so its engine "
                 "is likely to fail the golden check. Keep the last layers out of INT8."
             )
-        return f"{run} && {judge}", notices
+        return f"{run} && {compare}", notices
 
 
 def against_the_reference(result: Result, target: Target, *, layers: bool, keep: Keep | None = None) -> Contrast:
-    """On the samples of the result's trace. INT8 is simulated."""
+    """Compares the result with its reference, on the samples in its trace. INT8 is simulated."""
     assert result.trace is not None
     snapshot, reference = Snapshot.of(result.model), result.trace.reference
     if result.int8 is not None and not result.int8.explicit:
@@ -85,7 +85,7 @@ def against_the_reference(result: Result, target: Target, *, layers: bool, keep:
 
 
 def golden_of(result: Result, target: Target) -> Golden:
-    """What the original computes, in the forms in which the engine takes and gives it."""
+    """Returns the original's inputs and outputs, in the types and shapes that the engine uses."""
     assert result.trace is not None
     names = [value.name or "" for value in result.model.graph.outputs]
     expected: list[dict[str, Array]] = []
@@ -94,8 +94,8 @@ def golden_of(result: Result, target: Target) -> Golden:
     def keep(wants: Mapping[str, Any], gots: Mapping[str, Any]) -> None:
         if odd := [n for n in names if not all(np.asarray(each.get(n)).dtype.kind in "fiub" for each in (wants, gots))]:
             raise SurgeryError(
-                f"There can be no golden output for {listing(odd)}: a plugin op computes it, or it is not numbers. "
-                "Leave golden out."
+                f"There can be no golden output for {listing(odd)}: a plugin op computes it, or it is not numeric. "
+                "Turn golden off."
             )
         seen.append({name: gots[name] for name in names})
         alike = (name for name in names if wants[name].size == gots[name].size)  # NMS may find another number of boxes
@@ -103,11 +103,11 @@ def golden_of(result: Result, target: Target) -> Golden:
 
     against_the_reference(result, target, layers=False, keep=keep)
     dtypes = {value.name: value.dtype for value in result.model.graph.inputs}
-    ports = {port.name: port for port in result.ports.inputs} if result.ports else {}
+    adapted = {each.name: each for each in result.ports.inputs} if result.ports else {}
 
     def fed(name: str, array: Array) -> Array:
         half = (dtype := dtypes[name]) is not None and dtype.name == "FLOAT16"
-        return _restated(array, ports[name]) if name in ports else array.astype(np.float16) if half else array
+        return _adapt(array, adapted[name]) if name in adapted else array.astype(np.float16) if half else array
 
     inputs = [{name: fed(name, feeds[name]) for name in map(str, dtypes)} for feeds in result.trace.samples]
     checks = result.verification.checks if result.verification else ()
@@ -117,10 +117,7 @@ def golden_of(result: Result, target: Target) -> Golden:
     chosen = [value.name or "" for value in result.model.graph.outputs if value in after]
     plain = [{name: each[name] for name in names if name not in chosen} for each in expected]
     tolerances = absolute_tolerances(plain, seen, relative)
-    coarse = [
-        *chosen,
-        *(name for name, bound in tolerances.items() if hides_small_values(plain, name, relative, bound)),
-    ]
+    coarse = chosen + [name for name, bound in tolerances.items() if hides_small_values(plain, name, relative, bound)]
     errors = [slice_error(plain, seen, name) for name in tolerances] if coarse else []
     errors += [set_error(expected, seen, name) for name in chosen] if result.int8 is not None else []
     relative = max(relative, 2 * MOST_IN_FP32) if chosen else relative  # `compare` allows for ties only above that
@@ -128,7 +125,7 @@ def golden_of(result: Result, target: Target) -> Golden:
     return Golden(*files, relative, tolerances, coarse, chosen, max(errors, default=0))
 
 
-def _restated(array: Array, port: AdaptedTensor) -> Array:
-    """Polygraphy has no BF16, and cannot scale floats to INT8."""
-    dtype = port.model.dtype if port.engine.dtype == "int8" else port.engine.dtype
-    return (array if dtype == "bfloat16" else array.astype(dtype)).reshape(port.engine.shape or array.shape)
+def _adapt(array: Array, tensor: AdaptedTensor) -> Array:
+    """Returns the array as the engine takes it, except that Polygraphy has no BF16 and cannot scale floats to INT8."""
+    dtype = tensor.model.dtype if tensor.engine.dtype == "int8" else tensor.engine.dtype
+    return (array if dtype == "bfloat16" else array.astype(dtype)).reshape(tensor.engine.shape or array.shape)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Pipeline(Definition):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pipeline:
-        """Read a pipeline file. `overrides` are `KEY=VALUE`, as `--set` takes them."""
+        """Reads a pipeline file. `overrides` are `KEY=VALUE`, as `--set` takes them."""
         path = Path(os.path.expanduser(path))
         return cls.from_document(read_document(path, overrides), path)
 
@@ -32,11 +32,11 @@ class Pipeline(Definition):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Pipeline:
-        """A pipeline from the keys of a pipeline file. `passes` may also hold `Pass` objects and functions."""
+        """Makes a pipeline from the keys of a pipeline file. `passes` may also hold `Pass` objects and functions."""
         return cls(*validate(settings, Path(folder).absolute()), Path(folder).absolute())
 
     def run(self, observer: Observer | None = None) -> Result:
-        """Load, run the passes, verify, build and save. If any step fails, no file changes."""
+        """Loads the model, runs the passes, verifies, builds and saves. If any step fails, no file changes."""
         from surgery.commands.run.execution import execute
 
         return execute(self, observer or Observer())

@@ -1,4 +1,4 @@
-"""A run in sentences, for the terminal and the report alike. Importing this does not import onnx."""
+"""Describes a run in sentences, for both the terminal and the report. Importing this does not import onnx."""
 
 from __future__ import annotations
 
@@ -17,35 +17,37 @@ if TYPE_CHECKING:
     from surgery.pipeline.result import Result
     from surgery.quant.outcome import Quantization
 
-_MOST_REASONS = 8
+_MAX_REASONS = 8
+# The manifest stores these keys of `changes`, so they keep their wording there and are reworded only for display.
+_LABELS = {"sent an island to the GPU": "moved a DLA subgraph to the GPU", "pinned to the GPU": "kept on the GPU"}
 
 
-def inert(text: str) -> str:
-    """With its control characters spelled out: in a name, one could hide or reorder the text around it."""
+def printable(text: str) -> str:
+    """Returns the text with its control characters escaped. In a name, one could hide or reorder the text around it."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def pass_lines(report: PassReport, *, verbose: bool) -> Iterator[str]:
-    yield from (f"{what}: {times}" for what, times in report.changes.items())
+    yield from (f"{_LABELS.get(what, what)}: {times}" for what, times in report.changes.items())
     yield from _approximations(report.approximations, verbose)
     yield from _grouped(report.declines, verbose)
     yield from report.notes
 
 
 def _approximations(made: Sequence[Approximation], verbose: bool) -> Iterator[str]:
-    """One line for all that share a function and a range, or with `verbose` for each."""
+    """Yields one line for the approximations that share a function and a range, or with `verbose` one for each."""
     groups = defaultdict(list)
     for index, each in enumerate(made):
         groups[each.function, each.range, index * verbose].append(each)
-    for group in list(groups.values())[: None if verbose else _MOST_REASONS]:
-        first, ends = group[0], [end for each in group for end in each.measured_range or ()]
-        seen = f" (the samples reach {min(ends):.3g} to {max(ends):.3g})" if ends else ""
+    for group in list(groups.values())[: None if verbose else _MAX_REASONS]:
+        first, bounds = group[0], [end for each in group for end in each.measured_range or ()]
+        seen = f" (the samples range from {min(bounds):.3g} to {max(bounds):.3g})" if bounds else ""
         yield (
             f"{first.function} at {listing((each.node for each in group), 1)}: worst error "
             f"{max(each.worst_error for each in group):.2g} in FP16, "
             f"for {first.range_of}s from {first.range[0]:.5g} to {first.range[1]:.5g}{seen}"
         )
-    if not verbose and len(groups) > _MOST_REASONS:
+    if not verbose and len(groups) > _MAX_REASONS:
         yield "and more: --verbose and the manifest list every approximation"
 
 
@@ -54,9 +56,9 @@ def _grouped(declines: Mapping[str, str], verbose: bool) -> Iterator[str]:
     for name, sentence in declines.items():
         nodes[sentence].append(name)
     groups = list(nodes.items())
-    for sentence, names in groups if verbose else groups[:_MOST_REASONS]:
+    for sentence, names in groups if verbose else groups[:_MAX_REASONS]:
         yield f"{listing(names, len(names) if verbose else 3)}{': each' if len(names) > 1 else ''} {sentence}"
-    if not verbose and (hidden := sum(len(names) for _, names in groups[_MOST_REASONS:])):
+    if not verbose and (hidden := sum(len(names) for _, names in groups[_MAX_REASONS:])):
         yield f"and {hidden} more: --verbose and the manifest list them all"
 
 
@@ -76,14 +78,14 @@ def result_lines(result: Result, target: Target, *, verbose: bool) -> Iterator[s
 
 def _int8_lines(int8: Quantization, uncounted: Sequence[str], verbose: bool) -> Iterator[str]:
     work = f" ({_share(int8.mac_share, uncounted)})" if int8.mac_share else ""
-    form = "as Q/DQ" if int8.explicit else "by calibration cache"
+    form = "as Q/DQ" if int8.explicit else "with a calibration cache"
     yield f"Chosen for INT8: {count(len(int8.int8_nodes), 'node')}{work}, {form}."
     for line in _grouped({name: f"stays FP16 because {why}" for name, why in int8.reasons.items()}, verbose):
         yield f"    {line}"
     if (simulation := int8.simulation) is None:
         return
     goal = f" That meets the goal ({bounds})." if (bounds := simulation.goal.describe()) else ""
-    yield f"INT8 simulation on {count(simulation.samples, 'sample')} of {simulation.data}, with no hardware.{goal}"
+    yield f"INT8 simulation on {count(simulation.samples, 'sample')} of {simulation.data}, not on hardware.{goal}"
     yield from (f"    {line}" for line in simulation.outputs.lines())
     layers = simulation.layers
     if verbose:
@@ -95,16 +97,15 @@ def _int8_lines(int8: Quantization, uncounted: Sequence[str], verbose: bool) -> 
 
 def _share(share: float, uncounted: Sequence[str]) -> str:
     if uncounted:
-        return f"an unknown share of the multiply-adds, as the work of {listing(uncounted, 1)} cannot be counted"
-    return f"{math.floor(share * 1000) / 10:g}% of the multiply-adds"
+        return f"an unknown share of the MACs, as those of {listing(uncounted, 1)} cannot be counted"
+    return f"{math.floor(share * 1000) / 10:g}% of the MACs"
 
 
 def describe_placement(placement: Placement) -> str:
     unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
-    loadables = f" in {len(placement.loadables)} loadables" if len(placement.loadables) > placement.segments else ""
+    subgraphs = len(placement.loadables)
+    longest = f" ({placement.segments} on the longest path)" if placement.segments < subgraphs else ""
     return (
-        f"{count(placement.segments, 'DLA segment')}{loadables}; "
-        f"{count(len(placement.on('dla')), 'node')} on the DLA "
-        f"({_share(placement.dla_mac_share, placement.uncounted)}), "
-        f"{len(placement.on('gpu'))} on the GPU{unknown}"
+        f"{count(subgraphs, 'DLA subgraph')}{longest}; {count(len(placement.on('dla')), 'node')} on the DLA "
+        f"({_share(placement.dla_mac_share, placement.uncounted)}), {len(placement.on('gpu'))} on the GPU{unknown}"
     )

@@ -24,14 +24,14 @@ output: {output}
 # One of: {targets}; or a target file of your own.
 target: {target}
 
-# Sizes for dynamic inputs. The DLA needs them all.
+# Shapes for dynamic inputs. The DLA needs a static shape for every input.
 {shapes}
 
 # Samples for verification, FP16 ranges and INT8: an .npz, an .npy, Polygraphy's .json, a folder, or loader.py:name.
-# Images need their preprocessing: {{path: photos, preset: imagenet}}. Without samples, seeded noise, and no INT8.
+# Images need preprocessing: {{path: photos, preset: imagenet}}. The default is seeded noise, which rules out INT8.
 {data}
 
-# Weights whose bytes nothing may change. 'surgery weights list' shows their names.
+# Weights that no pass may change. 'surgery weights list' shows their names.
 # frozen: ["stem.*"]
 
 # 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
@@ -40,29 +40,29 @@ passes:
 {strip}  - simplify
   - fold-batchnorm
   # - rename-initializers: {{strip_prefix: model_.}}
-  {approximate}- approximate  # GELU, normalizations and the like, in forms that are close but not exact
+  {approximate}- approximate  # GELU, normalizations and similar ops; the result is close but not exact
   - lower-for-dla
 {calibrate}  - convert-dtype: {{to: {precision}{keep_fp32}}}
   - place-layers
 
-# Fail, and write nothing, unless the predicted placement is this good.
+# Fail, and write nothing, if the predicted DLA subgraphs on the longest path, or the GPU nodes, exceed these limits.
 # require: {{max_segments: 1, max_gpu_nodes: 0}}
 
 verify: {verify}
 save: {{external_data: auto}}
 
-# Also write the model as a chain of parts, one for each DLA loadable and the GPU's between them.
+# Also write the model as a chain of parts, one for each DLA subgraph, and the GPU parts between them.
 split: {split}
 
-# 'dla' makes the inputs and outputs FP16 and rank 4, as a build with no GPU fallback needs.
+# 'dla' makes the inputs and outputs FP16 and rank 4, which a build without GPU fallback needs.
 {io}
 
-# Also write inputs and outputs with which the engine is checked, and a page that shows the conversion.
+# Also write reference inputs and outputs for checking the engine, and an HTML report of the conversion.
 golden: {golden}
 report: {report}
 {dump_passes}
 # Build the engine on this machine, or with 'host: user@jetson' on the board. Where there is no DLA, add 'device: gpu'.
-# With no such section, or with 'script_only: true', copy the .build.sh script to the board with the model.
+# Without this section, or with 'script_only: true', copy the .build.sh script to the board with the model.
 {build}
 """
 _CALIBRATE = """\
@@ -76,33 +76,18 @@ def default_pipeline(
     output: str,
     *,
     target: str,
-    shapes: Mapping[str, Sequence[int]],
-    data: str | Mapping[str, Any] | None,
     precision: str,
-    verify: bool,
-    split: bool = False,
     goal: Mapping[str, float] | None = None,
     approximate: bool = False,
     keep_fp32: Sequence[str] = (),
     **keys: Any,
 ) -> Pipeline:
-    """`keys` are further keys of a pipeline file."""
-    files = {"input": model, "output": output, "data": data}
+    """Returns the pipeline that `convert` runs. `keys` are further keys of a pipeline file."""
     passes = default_passes(precision, target, approximate=approximate, **(goal or {}))
     for step in passes:
         if keep_fp32 and isinstance(step, dict) and ConvertDtype.pass_name in step:
             step[ConvertDtype.pass_name]["keep_fp32"] = list(keep_fp32)
-    return Pipeline.from_dict(
-        {
-            **files,
-            "target": target,
-            "shapes": shapes,
-            "passes": passes,
-            "verify": verify,
-            "split": split,
-            **keys,
-        }
-    )
+    return Pipeline.from_dict({"input": model, "output": output, "target": target, "passes": passes, **keys})
 
 
 def default_output(model: str) -> str:
@@ -111,7 +96,7 @@ def default_output(model: str) -> str:
 
 
 def commented_file(pipeline: Pipeline) -> str:
-    """The file for a default pipeline. The model is read, to check the shapes and to list its dynamic inputs."""
+    """Returns the text of a default pipeline. It reads the model, to check the shapes and list the dynamic inputs."""
     from surgery.deploy.companions import beside
     from surgery.graph.interface import normalize
     from surgery.graph.shapes import dynamic_inputs, pin_shapes, show
@@ -138,9 +123,7 @@ def commented_file(pipeline: Pipeline) -> str:
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
         strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
         approximate="" if any(isinstance(step, Approximate) for step in pipeline.passes) else "# ",
-        calibrate=""
-        if calibrate is None
-        else _CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)),
+        calibrate=_CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)) if calibrate else "",
         precision=conversion.to,
         keep_fp32=f", keep_fp32: [{', '.join(map(quoted, conversion.keep_fp32))}]" if conversion.keep_fp32 else "",
         verify="{each_pass: false}" if settings.verify.enabled else "false",

@@ -28,8 +28,8 @@ def verification_lines(result: Result) -> Iterator[str]:
         for name, choice in checks[-1].choices.items():
             if choice["differing"]:
                 yield (
-                    f"    The choice of '{name}' is judged as a set: {choice['differing']} of its {choice['members']} "
-                    f"members differ, {choice['ties']} of them by near ties."
+                    f"    The choice of '{name}' is compared as a set: {choice['differing']} of its "
+                    f"{choice['members']} members differ, {choice['ties']} of them by near ties."
                 )
 
 

@@ -1,4 +1,4 @@
-"""The type and memory format in which an engine takes each input and gives each output."""
+"""Chooses the data type and memory format of each input and output of an engine."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Binding:
     shape: tuple[int, ...] | None
     dtype: str  # in trtexec's words
     format: str
-    scale: float | None = None  # of INT8 that stands for floats
+    scale: float | None = None  # if floats are bound as INT8
 
     @property
     def numpy_type(self) -> str:
@@ -48,34 +48,34 @@ class Binder:
     scales: Mapping[str, float] = field(default_factory=dict)
 
     def bind(self, values: Sequence[ir.Value], given: str | Mapping[str, str] | None, side: str) -> tuple[Binding, ...]:
-        """For every tensor, or for none if each is as the model has it: trtexec takes no formats for a few."""
-        wishes = [self._wish(value, given) for value in values]
-        if not any(wishes):
+        """Returns a binding for every tensor, or none if no format is requested: trtexec takes all formats or none."""
+        requests = [self._request(value, given) for value in values]
+        if not any(requests):
             return ()
-        return tuple(self._binding(value, wish or "linear", side) for value, wish in zip(values, wishes, strict=True))
+        return tuple(self._binding(value, each or "linear", side) for value, each in zip(values, requests, strict=True))
 
-    def _wish(self, value: ir.Value, given: str | Mapping[str, str] | None) -> str | None:
+    def _request(self, value: ir.Value, given: str | Mapping[str, str] | None) -> str | None:
         name = value.name or ""
-        if wish := self.shared.get(name) or (given.get(name) if isinstance(given, Mapping) else given):
-            return wish
+        if request := self.shared.get(name) or (given.get(name) if isinstance(given, Mapping) else given):
+            return request
         return FOR_THE_DLA if self.strict else "fp16:linear" if name in self.halves else None
 
-    def _binding(self, value: ir.Value, wish: str, side: str) -> Binding:
+    def _binding(self, value: ir.Value, request: str, side: str) -> Binding:
         name, own, shape = value.name or "", type_word(value), static_shape(value)
-        kind, _, word = wish.rpartition(":")
+        kind, _, word = request.rpartition(":")
         kind = kind or ("fp16" if name in self.halves else own)
 
         def need(holds: object, why: str) -> None:
             if not holds:
                 raise SurgeryError(f"The {side} '{name}' ({own} {show(value.shape)}) cannot be {kind}:{word}. {why}")
 
-        need(self.use_dla or FORMATS[word].on_gpu, "That format is the DLA's, and this is a GPU build. Use linear.")
+        need(self.use_dla or FORMATS[word].on_gpu, "That format is DLA-only, and this is a GPU build. Use linear.")
         need(not self.strict or FORMATS[word].on_dla, f"With no GPU fallback, use {FOR_THE_DLA} or another DLA format.")
         need(kind == own or value.dtype in FLOATS, "Only floats can change their type. Name the others in a mapping.")
         need(word == "linear" or rank_of(value) == 4, "That format is for rank 4. Convert with --dla-io.")
         need(kind == own or not self.typed, "A strongly typed build keeps the model's type. Convert with --dla-io.")
         if word == "dla_hwc4":
-            need(side == "input" and shape and shape[1] in (1, 3, 4), "That is for inputs with 1, 3 or 4 channels.")
+            need(side == "input" and shape and shape[1] in (1, 3, 4), "It is for inputs with 1, 3 or 4 channels.")
         rounded = kind == "int8" != own
         need(not rounded or name in self.scales, "It has no INT8 scale, as no INT8 layer is next to it. Use fp16.")
         return Binding(name, shape, kind, word, self.scales[name] if rounded else None)
@@ -84,9 +84,9 @@ class Binder:
 def check_image_inputs(
     model: ir.Model, inputs: Sequence[Binding], target: Target, gpu_nodes: Collection[str], int8_nodes: Collection[str]
 ) -> None:
-    """Only a convolution on the DLA reads dla_hwc4, in its own precision. Any other layer needs a GPU reformat."""
+    """Checks that each dla_hwc4 input feeds only Convs on the DLA, in its precision. Others need a GPU reformat."""
 
-    def obstacle(binding: Binding, node: ir.Node, *, quantized: bool) -> str | None:
+    def why_not(binding: Binding, node: ir.Node, *, quantized: bool) -> str | None:
         assert target.dla is not None
         if not is_op(node, "Conv"):
             return f"is a {node.op_type}. Use {FOR_THE_DLA}, or fold that into the first Conv"
@@ -104,15 +104,15 @@ def check_image_inputs(
 
     for binding, value in zip(inputs, model.graph.inputs, strict=False):  # there may be no bindings
         for node, quantized in _first_layers(value) if binding.format == "dla_hwc4" else ():
-            if why := obstacle(binding, node, quantized=quantized):
+            if why := why_not(binding, node, quantized=quantized):
                 raise SurgeryError(
                     f"The input '{binding.name}' cannot be {binding.dtype}:dla_hwc4. Only a Conv on the DLA reads that "
-                    f"format, in its own precision, and its reader '{label(node)}' {why}."
+                    f"format, in its own precision, and its consumer '{label(node)}' {why}."
                 )
 
 
 def _first_layers(value: ir.Value, *, quantized: bool = False) -> Iterator[tuple[ir.Node, bool]]:
-    """The readers of a tensor behind any casts and Q/DQ, each with whether it reads it through Q/DQ."""
+    """Yields the consumers of a tensor, looking through casts and Q/DQ, each with whether it reads through Q/DQ."""
     for node in value.consumers():
         if is_op(node, "Cast", "Identity", "QuantizeLinear", "DequantizeLinear"):
             yield from _first_layers(node.outputs[0], quantized=quantized or is_op(node, "DequantizeLinear"))
@@ -123,4 +123,4 @@ def _first_layers(value: ir.Value, *, quantized: bool = False) -> Iterator[tuple
 def check_names(given: str | Mapping[str, str] | None, names: Collection[str], key: str) -> None:
     for name in given if isinstance(given, Mapping) else ():
         if name not in names:
-            raise SurgeryError(f"'{key}' names '{name}', which is no such tensor of the model. {suggest(name, names)}")
+            raise SurgeryError(f"'{key}' names '{name}', but the model has no such I/O tensor. {suggest(name, names)}")

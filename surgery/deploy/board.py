@@ -1,7 +1,7 @@
-"""Running a build script on another machine, over one connection of the user's own OpenSSH.
+"""Runs a build script on another machine, over one connection of the user's own OpenSSH.
 
-The board needs only a POSIX shell and coreutils. It works in a folder of its own, which goes when the connection
-does. No text of the user's is in any command that it runs.
+The board needs only a POSIX shell and coreutils. It works in a temporary folder, which is removed when the
+connection ends. No command that it runs contains text from the user.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _MARK = b"@surgery "
 _BLOCK = 2**20
 # One line in single quotes, which every login shell reads alike.
 _START = """sh -c 'read -r size && eval "$(head -c "$size")"'"""
-# A heartbeat that cannot be written is how it learns of a dropped connection: there is no terminal to hang up.
+# With no terminal there is no hang-up signal, so the agent detects a dropped connection when a heartbeat write fails.
 _AGENT = f"""\
 say() {{ printf '\\n{_MARK.decode()}%s\\n' "$*"; }}
 {FIND_TRTEXEC}
@@ -71,14 +71,14 @@ class Board:
 
 
 @dataclass(frozen=True)
-class Returned:
+class RemoteResult:
     status: str  # the script's; empty if it was killed
-    said: str  # its standard error
+    stderr: str
     files: dict[str, bytes]
 
 
 class Connection:
-    """Made by `connect`. It serves one build."""
+    """A connection to a board, which `connect` opens. It serves one build."""
 
     def __init__(self, host: str, ssh: subprocess.Popen[bytes], errors: IO[bytes], observer: Observer) -> None:
         assert ssh.stdin is not None
@@ -99,8 +99,8 @@ class Connection:
             facts.get("model", ""),
         )
 
-    def build(self, files: Sequence[Path], *, measure: bool) -> Returned:
-        """Copy the files, one of which is the SCRIPT, run that, and bring back what it made."""
+    def build(self, files: Sequence[Path], *, measure: bool) -> RemoteResult:
+        """Copies the files to the board, runs the SCRIPT among them, and fetches what that produced."""
         total, sent = sum(path.stat().st_size for path in files), 0
         for path in files:
             self._send(f"{path.stat().st_size} {path.name}\n".encode())
@@ -122,7 +122,7 @@ class Connection:
                 returned[name] = self._out.read(int(size))
                 if hashlib.sha256(returned[name]).hexdigest() != sha256:
                     raise self._lost()
-        return Returned(message[1], returned.pop("said", b"").decode(errors="replace"), returned)
+        return RemoteResult(message[1], returned.pop("said", b"").decode(errors="replace"), returned)
 
     def _send(self, content: bytes) -> None:
         try:
@@ -132,7 +132,7 @@ class Connection:
             raise self._lost() from None
 
     def _message(self) -> tuple[str, str]:
-        """The agent's next line. A login script may print others."""
+        """Returns the agent's next message, skipping other lines such as those of a login script."""
         while line := self._out.readline(_BLOCK):
             if line.startswith(_MARK) and line.endswith(b"\n"):
                 self._reached = True
@@ -143,8 +143,8 @@ class Connection:
     def _lost(self) -> SurgeryError:
         _end(self._ssh)
         self._errors.seek(0)
-        said = " ".join(self._errors.read().decode(errors="replace").strip().splitlines()[-3:]).rstrip(".")
-        cause = f": {brief(RuntimeError(said))}" if said else ""
+        stderr = " ".join(self._errors.read().decode(errors="replace").strip().splitlines()[-3:]).rstrip(".")
+        cause = f": {brief(RuntimeError(stderr))}" if stderr else ""
         if not self._reached:
             return SurgeryError(f"Cannot reach {self.host}{cause}. Check that 'ssh {self.host}' works by itself.")
         return SurgeryError(
@@ -155,9 +155,9 @@ class Connection:
 
 @contextlib.contextmanager
 def connect(host: str, observer: Observer) -> Iterator[Connection]:
-    """`host` is anything that ssh takes: USER@HOST, an alias from its config, or ssh://USER@HOST:PORT."""
+    """Connects to anything that ssh accepts: USER@HOST, an alias from its config, or ssh://USER@HOST:PORT."""
     if not re.fullmatch(r"[\w@.:%/\[\]+=][\w@.:%/\[\]+=-]*", host):
-        raise SurgeryError(f"{host!r} is not a host. Give USER@HOST, ssh://USER@HOST:PORT, or an alias of your ssh.")
+        raise SurgeryError(f"{host!r} is not a host. Give USER@HOST, ssh://USER@HOST:PORT, or an ssh config alias.")
     observer.notice(f"Connecting to {host}.")  # which also clears the terminal for ssh's own questions
     with tempfile.TemporaryFile() as errors:
         try:
@@ -176,10 +176,9 @@ def connect(host: str, observer: Observer) -> Iterator[Connection]:
 
 
 def _end(ssh: subprocess.Popen[bytes]) -> None:
-    """Closed pipes end the agent, which clears up after itself."""
-    for pipe in (ssh.stdin, ssh.stdout):
+    """Closes the pipes, which makes the agent clean up and exit."""
+    for pipe in filter(None, (ssh.stdin, ssh.stdout)):
         with contextlib.suppress(OSError):
-            assert pipe is not None
             pipe.close()
     try:
         ssh.wait(3)

@@ -15,7 +15,7 @@ CACHE_SUFFIX = ".calib.cache"
 
 
 def encode_cache(scales: Mapping[str, float], target: Target) -> bytes:
-    """The DLA takes only this calibrator's header, whichever method chose the scales."""
+    """Returns the cache file. The DLA accepts only the EntropyCalibration2 header, whatever chose the scales."""
     lines = [f"{name}: {struct.pack('>f', scale).hex()}\n" for name, scale in scales.items()]
     return "".join([f"TRT-{target.cache_version}-EntropyCalibration2\n", *lines]).encode()
 
@@ -25,7 +25,7 @@ def cache_sha256(scales: Mapping[str, float], target: Target) -> str:
 
 
 def decode_cache(content: bytes, name: str = "The calibration cache") -> dict[str, float]:
-    """Refuses anything of which a scale could be misread or lost."""
+    """Returns the scales by tensor name. Rejects a file from which a scale could be misread or lost."""
 
     def error(why: str) -> SurgeryError:
         return SurgeryError(f"{name} {why}. Copy it along with the model, or convert the model again.")
@@ -35,7 +35,7 @@ def decode_cache(content: bytes, name: str = "The calibration cache") -> dict[st
     except UnicodeDecodeError:
         raise error("is not UTF-8 text") from None
     if not re.fullmatch(r"TRT-[0-9]+-\w+", header):
-        raise error("does not begin as a calibration cache does")
+        raise error("does not start with a calibration cache header")
     scales: dict[str, float] = {}
     for number, line in enumerate(lines, start=2):
         if found := re.fullmatch(r"(.+): ([0-9a-fA-F]{8})", line):

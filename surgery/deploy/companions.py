@@ -12,7 +12,7 @@ PART_TAG = r"\.[0-9]+\.(dla|gpu)"  # as a regular expression, what follows the s
 
 
 def stem_of(model: Path) -> str:
-    """What the names of a model's companions begin with."""
+    """Returns the prefix of the names of a model's companion files."""
     return model.stem if model.suffix.lower() == ".onnx" else model.name
 
 

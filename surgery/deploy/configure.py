@@ -1,4 +1,4 @@
-"""A build plan as calls on TensorRT's network and config: what trtexec does with the same plan's flags."""
+"""Applies a build plan to TensorRT's network and config, as trtexec does with the same plan's flags."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def configure(trt: Any, builder: Any, network: Any, config: Any, plan: BuildPlan
 
 
 def not_taken(trt: Any, config: Any, plan: BuildPlan) -> list[str]:
-    """The settings that TensorRT has dropped. It logs that at most, and would build without them."""
+    """Returns the settings that TensorRT dropped. It would build without them, and at most log that."""
     limit = config.get_memory_pool_limit
     dropped = [pool for pool, size in plan.pools.items() if limit(getattr(trt.MemoryPoolType, _POOLS[pool])) != size]
     return ["dla_core"] * (plan.use_dla and config.DLA_core != plan.dla_core) + dropped
 
 
 def configure_dla(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
-    """What trtexec's --useDLACore does. Polygraphy's own option knows only core 0, and no per-layer device."""
+    """Does what trtexec's --useDLACore does. Polygraphy's own option has only core 0, and no per-layer device."""
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = plan.dla_core
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK if plan.gpu_fallback else trt.BuilderFlag.DIRECT_IO)
@@ -49,14 +49,14 @@ def configure_dla(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     if plan.standalone:
         config.engine_capability = trt.EngineCapability.DLA_STANDALONE
-    pinned = set(plan.gpu_nodes)
-    for layer, node in plan.layers.owners(network) if pinned else ():
-        if node in pinned:
+    on_gpu = set(plan.gpu_nodes)
+    for layer, node in plan.layers.owners(network) if on_gpu else ():
+        if node in on_gpu:
             config.set_device_type(layer, trt.DeviceType.GPU)
 
 
 def configure_precision(trt: Any, network: Any, config: Any, plan: BuildPlan) -> None:
-    """What trtexec's --layerPrecisions and --calib do, in a weakly typed build."""
+    """Does what trtexec's --layerPrecisions and --calib do, in a weakly typed build."""
     precisions = plan.precisions
     dtypes = {"fp32": (trt.float32, [trt.float32]), "fp16": (trt.float16, [trt.float32, trt.float16])}
     for layer, node in plan.layers.owners(network) if precisions else ():
@@ -75,7 +75,7 @@ def configure_precision(trt: Any, network: Any, config: Any, plan: BuildPlan) ->
 
 
 def configure_bindings(trt: Any, network: Any, plan: BuildPlan) -> None:
-    """What --inputIOFormats and --outputIOFormats do."""
+    """Does what trtexec's --inputIOFormats and --outputIOFormats do."""
     for bindings, tensor_at in ((plan.inputs, network.get_input), (plan.outputs, network.get_output)):
         for index, binding in enumerate(bindings):
             tensor = tensor_at(index)

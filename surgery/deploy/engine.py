@@ -36,13 +36,13 @@ class TensorRT:
         return bool(self.trt.__name__ == "tensorrt_rtx")
 
     def builds_typed(self, *, use_dla: bool) -> bool:
-        """The model's types are followed exactly wherever that is possible. The DLA before 11 needs flags instead."""
+        """Returns whether a build is strongly typed. It is wherever possible, but the DLA allows that only from 11."""
         major = int(self.trt.__version__.partition(".")[0])
         return self.is_rtx or major >= 11 or (major == 10 and not use_dla)
 
 
 def find_tensorrt() -> TensorRT:
-    """`tensorrt` where it is installed, else `tensorrt_rtx`, which builds with no GPU."""
+    """Imports `tensorrt` if it is installed, and otherwise `tensorrt_rtx`, which builds without a GPU."""
     package = next((name for name in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)), None)
     if package is None:
         raise SurgeryError(
@@ -60,7 +60,7 @@ def find_tensorrt() -> TensorRT:
 
 
 def check_can_build(tensorrt: TensorRT, *, use_dla: bool, dla_core: int) -> None:
-    """Refuse a DLA build where there is no DLA: TensorRT would make a GPU engine and say nothing."""
+    """Rejects a DLA build on a machine without that DLA core: TensorRT would silently build a GPU engine."""
     with logged("TensorRT cannot start", "It needs an NVIDIA GPU and its driver; tensorrt-rtx builds without one."):
         cores = tensorrt.backend.create_network()[0].num_DLA_cores
     if use_dla and not cores:
@@ -76,7 +76,7 @@ def check_can_build(tensorrt: TensorRT, *, use_dla: bool, dla_core: int) -> None
 @dataclass(frozen=True)
 class Built:
     engine: bytes
-    timing_cache: bytes | None = None  # brought up to date, if TensorRT took the one that it was given
+    timing_cache: bytes | None = None  # the updated cache, if TensorRT accepted the one that it was given
 
 
 def build_with_cache(snapshot: Snapshot, plan: BuildPlan, tensorrt: TensorRT, timing_cache: bytes | None) -> Built:
@@ -96,13 +96,11 @@ def build_with_cache(snapshot: Snapshot, plan: BuildPlan, tensorrt: TensorRT, ti
         config = backend.create_config(builder, network, **settings)
         configure(trt, builder, network, config, plan, typed=typed)
         if dropped := not_taken(trt, config, plan):
-            raise SurgeryError(f"{tensorrt.name} does not accept that {listing(dropped)}. Give a value that it has.")
+            raise SurgeryError(f"{tensorrt.name} does not accept that {listing(dropped)}. Give a supported value.")
         if plan.use_dla and not any(
             config.can_run_on_DLA(layer) and node not in plan.gpu_nodes for layer, node in plan.layers.owners(network)
         ):
-            raise SurgeryError(
-                "TensorRT can put no layer of this model on the DLA. Lower it first, or build for the GPU."
-            )
+            raise SurgeryError("TensorRT can put no layer of this model on the DLA. Convert it, or build for the GPU.")
         cache = None if timing_cache is None else config.create_timing_cache(timing_cache)
         taken = cache is not None and config.set_timing_cache(cache, False)  # not if it is from another device
         engine = bytes(backend.engine_bytes_from_network((builder, network, parser), config))

@@ -28,7 +28,7 @@ def record_path(engine: Path) -> Path:
 
 
 def read_engine_record(engine: Path) -> EngineRecord | None:
-    """None if the engine has no readable record, or if its record was written for another engine."""
+    """Returns the engine's record, or None if it is unreadable or was written for another engine."""
     try:
         record = json.loads(record_path(engine).read_bytes())
         if record["format_version"] != FORMAT_VERSION or record["engine_sha256"] != file_sha256(engine):

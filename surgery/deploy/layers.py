@@ -29,7 +29,7 @@ _METADATA = re.compile(r"\[ONNX Layer: (.*?)(?: \| .*)?\]", re.DOTALL)  # Tensor
 
 @dataclass(frozen=True)
 class LayerNames:
-    """What the parser will call the layers of a model. Nodes go by their labels."""
+    """The names that TensorRT's parser will give to a model's layers. Nodes are identified by their labels."""
 
     nodes: Mapping[str, str] = field(default_factory=dict)  # by the name of the node's first layer
     producers: Mapping[str, str] = field(default_factory=dict)  # the node that computes each tensor
@@ -49,31 +49,31 @@ class LayerNames:
         )
 
     def first_layers(self, words: Mapping[str, str]) -> dict[str, str]:
-        """The same mapping, by the name of each node's first layer."""
+        """Returns a mapping by node as a mapping by the name of each node's first layer."""
         names = {node: name for name, node in self.nodes.items()}
         return {names.get(node, node): word for node, word in words.items()}
 
     def has_own_prefix(self, name: str) -> bool:
-        """Whether the pattern NAME_* matches the layers of this node alone."""
+        """Returns whether the pattern NAME_* matches the layers of this node alone."""
         return not any(other.startswith(f"{name}_") for other in (*self.nodes, *self.weights))
 
     def owners(self, network: Iterable[Any]) -> list[tuple[Any, str]]:
-        """Each layer of a parsed network, with the node that it was made from."""
+        """Returns each layer of a parsed network, with the node that it was made from."""
         layers = [(layer, self._named_owner(layer)) for layer in network]
         if all(owner for _, owner in layers):
             return layers
-        # A layer with no name, whose result has none either, is a step inside the node that reads that result.
-        readers: dict[str, str] = {}
+        # An unnamed layer with an unnamed output belongs to the node that consumes that output.
+        consumers: dict[str, str] = {}
         found = []
         for layer, named in reversed(layers):
-            owner = named or next((readers[name] for name in _outputs(layer) if name in readers), "")
+            owner = named or next((consumers[name] for name in _outputs(layer) if name in consumers), "")
             inputs = (layer.get_input(index) for index in range(layer.num_inputs))
-            readers |= {tensor.name: owner for tensor in inputs if tensor is not None}
+            consumers |= {tensor.name: owner for tensor in inputs if tensor is not None}
             found.append((layer, owner))
         return found[::-1]
 
     def _named_owner(self, layer: Any) -> str:
-        """By the layer's name, its metadata (from TensorRT 8.6) or its result. Empty if none of them tells."""
+        """Returns the layer's node, found by its name, its metadata (from TensorRT 8.6) or its output; else ""."""
         name: str = layer.name
         if name in self.nodes:
             return self.nodes[name]

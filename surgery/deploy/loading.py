@@ -1,4 +1,4 @@
-"""Opening a built engine, to run it. That needs the TensorRT and the GPU that it was built for."""
+"""Loads a built engine in order to run it, which needs the TensorRT and the GPU that it was built for."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Engine:
     runner: Any  # Polygraphy's
     inputs: list[Input]
     outputs: list[str]
-    tuned: dict[str, tuple[int, ...]]  # for each dynamic input, sizes that are sure to be in the profile
+    opt_shapes: dict[str, tuple[int, ...]]  # for each dynamic input, the optimal shape of the first profile
 
 
 def load_engine(path: Path) -> Engine:
@@ -32,8 +32,8 @@ def load_engine(path: Path) -> Engine:
         raise SurgeryError(f"Cannot read the engine {path}: {brief(problem)}. Check the path.") from None
     tensorrt = find_tensorrt()
     fix = (
-        "An engine runs only on the kind of GPU, and with the TensorRT, that built it. Compare there; or convert with "
-        "--golden, and run the line that it prints there."
+        "An engine runs only on the kind of GPU, and with the TensorRT, that built it. Compare on that machine, or "
+        "convert with --golden and run the printed command there."
     )
     with logged(f"{tensorrt.name} cannot load {path.name} on this machine", fix):
         engine = tensorrt.backend.engine_from_bytes(content)
@@ -47,11 +47,9 @@ def load_engine(path: Path) -> Engine:
             if engine.get_tensor_mode(name) != tensorrt.trt.TensorIOMode.INPUT:
                 found.outputs.append(name)
                 continue
-            kind, sizes = (
-                engine.get_tensor_dtype(name).name,
-                [size if size >= 0 else None for size in engine.get_tensor_shape(name)],
-            )
+            kind = engine.get_tensor_dtype(name).name
+            sizes = [size if size >= 0 else None for size in engine.get_tensor_shape(name)]
             found.inputs.append(Input(name, ir.DataType[_TYPES.get(kind, kind)], ir.Shape(sizes)))
             if None in sizes:
-                found.tuned[name] = tuple(engine.get_tensor_profile_shape(name, 0)[1])
+                found.opt_shapes[name] = tuple(engine.get_tensor_profile_shape(name, 0)[1])
         return found

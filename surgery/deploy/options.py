@@ -1,4 +1,4 @@
-"""What a user may say of an engine. Importing this does not import onnx."""
+"""The options that a user can set for an engine. Importing this does not import onnx."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Format:
     types: tuple[str, ...]  # that it can hold, the usual one first
     on_dla: bool = False  # the DLA reads and writes it with no reformat
     on_gpu: bool = True
-    in_trtexec: Release = (0, 0)  # the first release whose trtexec has a word for it
+    in_trtexec: Release = (0, 0)  # the first release whose trtexec supports it
 
 
 FORMATS = {
@@ -42,7 +42,7 @@ FORMATS = {
 
 
 def _format_from(given: Any) -> str:
-    """`TYPE:FORMAT`. A linear tensor keeps its own type unless one is given."""
+    """Returns the format as `TYPE:FORMAT`. A linear tensor keeps its own type unless one is given."""
     kind, _, word = str(given).strip().lower().replace("-", "_").rpartition(":")
     kind, word = type_word(kind), {"chw": "linear", "hwc4": "dla_hwc4"}.get(word, word)
     if word not in FORMATS:
@@ -54,7 +54,7 @@ def _format_from(given: Any) -> str:
 
 
 def _bytes_from(given: Any) -> int:
-    """A bare number is MiB, as it is to trtexec."""
+    """Returns a size in bytes. A bare number means MiB, as it does in trtexec."""
     found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,20})?)\s*(b|[kmg](?:i?b)?)?", str(given).strip().lower())
     if found is None:
         raise ValueError(f"{given!r} is not a size. Write it like 512KiB, 64MiB or 1GiB")
@@ -71,13 +71,13 @@ Size = Annotated[
 
 class Memory(Options):
     dla_sram: Size | None = None
-    """For each loadable: a power of two from 4KiB. A bare number is MiB. By default, TensorRT's own."""
+    """The managed SRAM per loadable: a power of two, at least 4KiB. A bare number is MiB. Default: TensorRT's."""
     dla_local_dram: Size | None = None
-    """For each loadable, written like `dla_sram`."""
+    """The local DRAM per loadable, written like `dla_sram`."""
     dla_global_dram: Size | None = None
-    """For each loadable, written like `dla_sram`."""
+    """The global DRAM per loadable, written like `dla_sram`."""
     workspace: Size | None = None
-    """The GPU's pool, of any size."""
+    """The GPU workspace, which may have any size."""
 
     @field_validator("dla_sram", "dla_local_dram", "dla_global_dram")
     @classmethod
@@ -89,7 +89,7 @@ class Memory(Options):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """In bytes, those that are given."""
+        """The sizes that are set, in bytes."""
         return {pool: size for pool, size in self if size is not None}
 
 
@@ -97,23 +97,23 @@ class EngineOptions(Options):
     """The keys of a `build` section that describe the engine, wherever and however it is built."""
 
     dla_core: Count = 0
-    """The DLA core."""
+    """The DLA core to build for."""
     gpu_fallback: bool = True
-    """With false, nothing may run on the GPU, not even a reformat."""
+    """If false, nothing may run on the GPU, not even a reformat."""
     standalone: bool = False
-    """Build a loadable for cuDLA, which has no fallback either."""
+    """Build a loadable for cuDLA, which also rules out GPU fallback."""
     input_format: Any = None
     """`TYPE:FORMAT` for all the inputs, or a mapping by name. By default, linear in the model's type."""
     output_format: Any = None
-    """For the outputs, written like `input_format`."""
+    """The format of the outputs, written like `input_format`."""
     memory: Memory = Field(default_factory=Memory)
     """Limits for TensorRT's memory pools."""
     sparsity: bool = False
-    """Use sparse kernels for weights that are 2:4 already. No weight changes. Not on Xavier."""
+    """Use sparse kernels for weights that are already 2:4 sparse. No weight is changed. Not available on Xavier."""
     timing_cache: PathText | None = None
-    """A file of timings to reuse and bring up to date. The script keeps one of that name beside the model."""
+    """A timing cache to reuse and update. The build script uses a file of that name beside the model."""
     profile: dict[str, Range] = Field(default_factory=dict)
-    """For the GPU, by input: `{min: 1x3x64x64, opt: 4x3x64x64, max: 8x3x64x64}`."""
+    """For GPU builds, the shape range of each dynamic input: `{min: 1x3x64x64, opt: 4x3x64x64, max: 8x3x64x64}`."""
 
     @field_validator("input_format", "output_format")
     @classmethod
@@ -128,16 +128,16 @@ class EngineOptions(Options):
         return self.standalone or not self.gpu_fallback
 
     def stored(self) -> dict[str, Any]:
-        """The engine's own keys that differ from the defaults, as they may be read again."""
+        """Returns the engine options that differ from the defaults, in a form that can be parsed again."""
         return self.model_dump(mode="json", include=set(EngineOptions.model_fields), exclude_defaults=True)
 
     def for_the_gpu(self) -> EngineOptions:
-        """For a GPU engine of a model whose options are meant for the DLA."""
+        """Returns only the options that also apply to a GPU engine."""
         kept = {key: value for key, value in self if key in ("sparsity", "timing_cache", "profile")}
         return EngineOptions.model_construct(**kept, memory=Memory.model_construct(workspace=self.memory.workspace))
 
     def conflict(self, target: Target, *, use_dla: bool) -> tuple[str, str] | None:
-        """A key that such a build cannot follow, and why, with the fix."""
+        """Returns a key that this build cannot honour, and a message with the cause and the fix."""
         if use_dla and self.profile:
             return "profile", "The DLA needs static shapes. Pin them instead, or build for the GPU."
         if use_dla and self.sparsity and target.dla is not None and not target.dla.sparsity:
@@ -145,5 +145,5 @@ class EngineOptions(Options):
         pools = self.memory.sizes.keys() - {"workspace"}
         for key, given in (("standalone", self.standalone), ("gpu_fallback", not self.gpu_fallback), ("memory", pools)):
             if given and not use_dla:
-                return key, f"That '{key}' is for the DLA, and this is a GPU build. Leave it out."
+                return key, f"'{key}' applies only to the DLA, and this is a GPU build. Leave it out."
         return None

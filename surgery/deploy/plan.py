@@ -1,4 +1,4 @@
-"""One description of a build, which the script and the API both follow."""
+"""The build plan: one description of a build, which both the build script and the API build follow."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ class BuildPlan:
     target: Target
     use_dla: bool
     dla_core: int = 0
-    gpu_nodes: tuple[str, ...] = ()  # pinned there; the rest go wherever TensorRT can put them
+    gpu_nodes: tuple[str, ...] = ()  # kept on the GPU; the rest go wherever TensorRT can put them
     fp32_nodes: tuple[str, ...] = ()  # a weakly typed build would otherwise be free to run them in FP16
     fp16: bool = False
     bf16: bool = False
     quantized: bool = False
     dynamic_inputs: tuple[str, ...] = ()  # those that `profile` does not cover
     int8: Quantization | None = None  # for a float model that is built with a calibration cache
-    no_fallback: bool = False  # by the user's wish, where the target has one
+    no_fallback: bool = False  # the user has turned GPU fallback off
     standalone: bool = False
     inputs: tuple[Binding, ...] = ()  # all of them, or none if each is as the model has it
     outputs: tuple[Binding, ...] = ()
-    retypes: bool = False  # a binding has another type than the model's tensor
+    retypes: bool = False  # a binding has a different type from the model's tensor
     pools: Mapping[str, int] = field(default_factory=dict)  # bytes, by the pipeline's key
     sparsity: bool = False
     timing_cache: str | None = None
     profile: Mapping[str, Range] = field(default_factory=dict)
     partly_named: tuple[str, ...] = ()  # the FP32 nodes that also compute in a layer with no name
-    layers: LayerNames = field(default_factory=LayerNames)  # empty if no node is pinned
+    layers: LayerNames = field(default_factory=LayerNames)  # empty if no node has a constraint
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -57,47 +57,44 @@ class BuildPlan:
 
     @property
     def suffix(self) -> str:
-        """Of the file that the build makes."""
+        """The suffix of the file that the build writes."""
         return ".loadable" if self.standalone else ".engine"
 
 
 def plan_build(
-    model: ir.Model, target: Target, *, use_dla: bool, dla_core: int = 0,
+    model: ir.Model, target: Target, *, use_dla: bool,
     gpu_nodes: Collection[str] = (), fp32_nodes: Collection[str] = (), int8: Quantization | None = None,
     options: EngineOptions | None = None, halves: Collection[str] = (), shared: Mapping[str, str] | None = None,
 ) -> BuildPlan:  # fmt: skip
-    """`options` replace `dla_core`. `halves` and `shared` are as a `Binder` has them."""
-    options, graph = options or EngineOptions(dla_core=dla_core), model.graph
+    """Returns the plan for building a model. `Binder` describes `halves` and `shared`."""
+    options, graph = options or EngineOptions(), model.graph
     names = dict.fromkeys(map(label, walk(graph)))
     has_cache = int8 is not None and not int8.explicit
     int8 = _within(int8, graph) if int8 is not None and has_cache else None
-    fp32 = (
-        set()
-        if target.strongly_typed
-        else {*fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
-    )
+    fp32 = set[str]()
+    if not target.strongly_typed:
+        fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
     fp32 |= {label(node) for node in _bodies(graph, fp32) if _computes_in_fp32(node)}
     off_dla = {*gpu_nodes, *fp32, *map(label, _bodies(graph, gpu_nodes))} if use_dla else set()
-    pinned = tuple(name for name in names if name in off_dla)
-    if pinned and options.is_strict:
+    on_gpu = tuple(name for name in names if name in off_dla)
+    if on_gpu and options.is_strict:
         raise SurgeryError(
-            f"This build has no GPU fallback, and {listing(pinned)} must stay on the GPU. Allow the fallback, "
+            f"This build has no GPU fallback, and {listing(on_gpu)} must stay on the GPU. Allow the fallback, "
             "or convert with --split --standalone."
         )
     types = {value.dtype for node in graph for value in node.outputs} & HALVES
-    binder = Binder(
-        use_dla, options.is_strict, target.strongly_typed, halves, shared or {}, int8.scales if int8 else {}
-    )
+    scales = int8.scales if int8 else {}
+    binder = Binder(use_dla, options.is_strict, target.strongly_typed, halves, shared or {}, scales)
     inputs = binder.bind(graph.inputs, options.input_format, "input")
     outputs = binder.bind(graph.outputs, options.output_format, "output")
-    check_image_inputs(model, inputs, target, pinned, int8.int8_nodes if int8 else ())
+    check_image_inputs(model, inputs, target, on_gpu, int8.int8_nodes if int8 else ())
     own = {value.name: type_word(value) for value in (*graph.inputs, *graph.outputs)}
     _check_profile(model, options.profile)
     return BuildPlan(
         target,
         use_dla,
         options.dla_core,
-        gpu_nodes=pinned,
+        gpu_nodes=on_gpu,
         fp32_nodes=tuple(name for name in names if name in fp32),
         fp16=use_dla or has_cache or ir.DataType.FLOAT16 in types,
         bf16=ir.DataType.BFLOAT16 in types,
@@ -114,12 +111,12 @@ def plan_build(
         timing_cache=options.timing_cache,
         profile=options.profile,
         partly_named=tuple(label(n) for n in walk(graph) if label(n) in fp32 and has_unnamed_layers(n, target)),
-        layers=LayerNames.of(graph) if pinned or fp32 or (int8 and int8.fp16_nodes) else LayerNames(),
+        layers=LayerNames.of(graph) if on_gpu or fp32 or (int8 and int8.fp16_nodes) else LayerNames(),
     )
 
 
 def _bodies(graph: ir.Graph, nodes: Collection[str]) -> list[ir.Node]:
-    """The nodes inside these Ifs, Loops and Scans, whose layers have names of their own."""
+    """Returns the nodes inside these Ifs, Loops and Scans, whose layers have names of their own."""
     chosen = set(nodes)
     return [inner for node in graph if label(node) in chosen for body in subgraphs(node) for inner in walk(body)]
 
@@ -136,7 +133,7 @@ def check_static(plan: BuildPlan) -> None:
 
 
 def check_release(target: Target, version: str, machine: str, device: str = "") -> None:
-    """Refuse a TensorRT that the model was not converted for."""
+    """Rejects a TensorRT release that the model was not converted for."""
     if not runs_on(target, version):
         other = target_for(version, device)
         fix = f"Convert it with --target {other.name}." if other else "No DLA target has that release."
@@ -145,8 +142,8 @@ def check_release(target: Target, version: str, machine: str, device: str = "") 
         )
 
 
-def check_read_rightly(model: ir.Model, target: Target | None) -> None:
-    """Refuse a model of which this target's TensorRT is known to build a wrong engine, with no error."""
+def check_not_misread(model: ir.Model, target: Target | None) -> None:
+    """Rejects a model from which the target's TensorRT is known to build a wrong engine without any error."""
     if target is not None and target.parser.is_certain:
         if misread := {node: each for node, each in find_problems(model, target).items() if each.kind == "misread"}:
             fix = f"'surgery convert --target {target.name}' rewrites most such nodes."
@@ -154,9 +151,9 @@ def check_read_rightly(model: ir.Model, target: Target | None) -> None:
 
 
 def _within(int8: Quantization, graph: ir.Graph) -> Quantization | None:
-    """For a part of the model. The scales stay whole, as the parts share one cache.
+    """Returns the quantization of one part of the model. It keeps all the scales, as the parts share one cache.
 
-    A part in which no tensor has a scale is no INT8 build: TensorRT would fail with "no scaling factors detected".
+    A part in which no tensor has a scale is not built in INT8: TensorRT would fail with "no scaling factors detected".
     """
     if not any(value.name in int8.scales for value in (*graph.inputs, *(v for node in graph for v in node.outputs))):
         return None
@@ -168,7 +165,7 @@ def _check_profile(model: ir.Model, profile: Mapping[str, Range]) -> None:
     dynamic = {value.name or "": value.shape for value in dynamic_inputs(model)}
     for name, sizes in profile.items():
         if name not in dynamic:
-            raise SurgeryError(f"The profile names '{name}', which is no dynamic input. {suggest(name, dynamic)}")
+            raise SurgeryError(f"The profile names '{name}', which is not a dynamic input. {suggest(name, dynamic)}")
         if misfit := next((each for each in (sizes.min, sizes.max) if not fits(dynamic[name], each)), None):
             raise SurgeryError(
                 f"Input '{name}' is {show(dynamic[name])}, so its profile cannot have {show(misfit)}. "

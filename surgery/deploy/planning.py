@@ -1,4 +1,4 @@
-"""The builds that a model needs: one, or one for each part where the DLA's parts may not use the GPU."""
+"""Plans the builds that a model needs: one, or one for each part if the DLA parts may not use the GPU."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ ENGINE_SUFFIXES = (".engine", ".loadable", ".plan", ".trt")
 
 
 @dataclass(frozen=True)
-class Piece:
-    tag: str  # what follows the stem in its files' names: nothing, or as ".0.dla"
+class BuildUnit:
+    """A model that is built into one engine: the whole model, or one of its parts."""
+
+    tag: str  # what follows the stem in its file names: "" for the whole model, or such as ".0.dla"
     model: ir.Model
     plan: BuildPlan
 
@@ -40,39 +42,39 @@ class Piece:
 def plan_for(
     model: ir.Model, target: Target, needs: BuildNeeds, int8: Quantization | None, *, use_dla: bool
 ) -> BuildPlan:
-    shared = needs.shared if use_dla else {name: _for_the_gpu(wish, target) for name, wish in needs.shared.items()}
-    pins: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
+    shared = needs.shared if use_dla else {name: _for_the_gpu(each, target) for name, each in needs.shared.items()}
     options = needs.options.model_copy(update={"profile": {}}) if use_dla else needs.options
-    return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **pins)
+    layers: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
+    return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **layers)
 
 
-def _for_the_gpu(wish: str, target: Target) -> str:
-    kind, _, word = wish.rpartition(":")
+def _for_the_gpu(request: str, target: Target) -> str:
+    kind, _, word = request.rpartition(":")
     only_dla = not FORMATS[word].on_gpu or (word == "chw16" and target.releases[0] >= (11, 0))
-    return f"{kind}:linear" if only_dla else wish
+    return f"{kind}:linear" if only_dla else request
 
 
 def on_the_gpu(needs: BuildNeeds, *, as_a_part: bool) -> BuildNeeds:
-    """For a GPU engine of a model for the DLA. Only a part must meet the DLA's tensors."""
+    """Returns the needs for a GPU engine of a DLA model. Only a part must match the DLA parts' tensor formats."""
     needs = replace(needs, options=needs.options.for_the_gpu())
     return needs if as_a_part else replace(needs, halves=(), shared={})
 
 
-def plan_pieces(
+def plan_units(
     model: ir.Model, parts: Sequence[Part], target: Target, needs: BuildNeeds, int8: Quantization | None
-) -> list[Piece]:
-    """For the target itself."""
+) -> list[BuildUnit]:
+    """Plans the builds on the target itself, whichever device this machine builds for."""
     options = needs.options
     if not (parts and options.is_strict):
-        pieces = [Piece("", model, plan_for(model, target, needs, int8, use_dla=target.dla is not None))]
+        units = [BuildUnit("", model, plan_for(model, target, needs, int8, use_dla=target.dla is not None))]
     else:
-        pieces = []
+        units = []
         for index, part in enumerate(parts):
             own = needs if part.device == "dla" else on_the_gpu(needs, as_a_part=True)
             plan = plan_for(part.model, target, own, int8, use_dla=part.device == "dla")
-            pieces.append(Piece(f".{index}.{part.device}", part.model, plan))
-    check_formats(options, [piece.model for piece in pieces])
-    return pieces
+            units.append(BuildUnit(f".{index}.{part.device}", part.model, plan))
+    check_formats(options, [unit.model for unit in units])
+    return units
 
 
 def check_formats(options: EngineOptions, models: Collection[ir.Model]) -> None:
@@ -81,7 +83,7 @@ def check_formats(options: EngineOptions, models: Collection[ir.Model]) -> None:
 
 
 def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, str]:
-    """Of the tensors that a DLA part exchanges with another. Both get the same where they can, to share a buffer."""
+    """Returns the formats of tensors between a DLA part and another. Both use one if they can, to share a buffer."""
     if not options.is_strict:
         return {}
     named = [each for each in (options.input_format, options.output_format) if isinstance(each, Mapping)]
@@ -92,9 +94,9 @@ def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, 
     }
 
 
-def limits_of(pieces: Sequence[Piece]) -> list[str]:
-    """What the script cannot do for them, each sentence once."""
-    return list(dict.fromkeys(sentence for piece in pieces for sentence in script_limits(piece.plan)))
+def limits_of(units: Sequence[BuildUnit]) -> list[str]:
+    """Returns what the build script cannot do for these builds, each sentence once."""
+    return list(dict.fromkeys(sentence for unit in units for sentence in script_limits(unit.plan)))
 
 
 def with_suffix(engine: Path, suffix: str) -> Path:
@@ -103,14 +105,14 @@ def with_suffix(engine: Path, suffix: str) -> Path:
 
 
 def check_replace_no_model(files: Mapping[str, Path]) -> None:
-    """Refuse an engine or a timing cache, given by role, that would take the place of an ONNX file."""
+    """Rejects an engine or a timing cache, given by role, that would replace an ONNX file."""
     for role, path in files.items():
         if path.suffix.lower() == ".onnx" and path.exists():
             raise SurgeryError(f"{path} is a model, and {role} would replace it. Choose another path for {role}.")
 
 
 def files_of(engine: Path, role: str, *, remote: bool) -> dict[str, Path]:
-    """What building this engine may write, by role."""
+    """Returns the files that building this engine may write, by role."""
     kinds = {"log": LOG, "layers": LAYERS, "timings": TIMES, "failed log": FAILED} if remote else {}
     own = {role: engine, f"{role}'s record": record_path(engine)}
     return own | {f"{role}'s {kind}": with_suffix(engine, suffix) for kind, suffix in kinds.items()}

@@ -1,4 +1,4 @@
-"""The shell script that builds the engine on the board. It needs only trtexec."""
+"""Generates the shell script that builds the engine on the board. The script needs only trtexec."""
 
 from __future__ import annotations
 
@@ -10,14 +10,7 @@ from dataclasses import dataclass
 from surgery.deploy.cache import cache_sha256
 from surgery.deploy.engine_record import RECORD_SUFFIX, STALE, EngineRecord
 from surgery.deploy.plan import BuildPlan
-from surgery.deploy.trtexec import (
-    needs_lookup,
-    newest_format,
-    pin_flags,
-    script_obstacles,
-    timing_flags,
-    trtexec_flags,
-)
+from surgery.deploy.trtexec import layer_flags, needs_lookup, newest_format, script_errors, timing_flags, trtexec_flags
 from surgery.dla.target import describe_releases
 
 LOG, LAYERS, TIMES = ".build.log", ".layers.json", ".times.json"
@@ -32,8 +25,8 @@ code=$("$trtexec" --help 2>&1 </dev/null |
 _SCRIPT = """\
 #!/bin/sh
 # Builds the TensorRT engine on the target: {summary}.
-# Copy it there with the model. Arguments are passed on to trtexec; TRTEXEC says where that is.
-# MEASURE=1 also times the engine. ANY_TENSORRT=1 builds with another release than the target's.
+# Copy it there with the model. Arguments are passed on to trtexec; set TRTEXEC to its path if it is not found.
+# MEASURE=1 also times the engine. ANY_TENSORRT=1 allows a TensorRT release other than the target's.
 set -eu
 case $0 in */*) cd -- "${{0%/*}}/" ;; esac
 
@@ -45,14 +38,14 @@ check() {{
     [ -f "$1" ] || fail "$1 is missing. Copy it along with this script."
     found=$(sha256sum <"$1")
     [ "${{found%% *}}" = "$2" ] ||
-        fail "$1 is not the file that this script was written for. Convert again, and copy both."
+        fail "$1 is not the file that this script was written for. Convert again, and copy both files."
 }}
 {checks}
 
 {find}
 command -v "$trtexec" >/dev/null || fail "Found no trtexec. Run this on the target, or set TRTEXEC to its path."
 if [ -z "$code" ]; then
-    printf '%s does not say which TensorRT it is, so that is not checked.\\n' "$trtexec" >&2
+    printf '%s does not report its TensorRT version, so the version is not checked.\\n' "$trtexec" >&2
     major={first_major} minor=
 else
     if [ "$code" -lt 10000 ]; then unit=1000; else unit=10000; fi
@@ -70,7 +63,7 @@ trap 'exit 130' HUP INT TERM
 build() {{
     engine=$1$2 log=$1{log} layers=$1{layers}$partial model=$3
     shift 3
-    case $engine in *.engine) # trtexec refuses a flag that is given twice
+    case $engine in *.engine) # trtexec rejects a flag that is given twice
         case $* in *--profilingVerbosity=*) ;; *) set -- --profilingVerbosity=detailed "$@" ;; esac
         case $* in *--exportLayerInfo=*) ;; *) set -- --exportLayerInfo="$layers" "$@" ;; esac
         ;;
@@ -103,10 +96,10 @@ measure() {{
 """
 _FORMATS = """\
 formats() {
-    if [ "$major" -lt 11 ]; then printf %s "$1"; else printf %s "$2"; fi # from 11, with no types
+    if [ "$major" -lt 11 ]; then printf %s "$1"; else printf %s "$2"; fi # from TensorRT 11, formats have no types
 }
 """
-# The build does not read these files, so they need not be there. But one from another run may be the one meant.
+# The build does not read these files, so they may be absent. But one from another run means that runs were mixed up.
 _SAME_RUN = """\
 also() {{ [ ! -e "$1" ] || check "$1" "$2"; }}
 {checks}
@@ -116,13 +109,13 @@ is_stray() {{
 }}
 for number in '[0-9]' '[0-9][0-9]' '[0-9][0-9][0-9]'; do
     for file in {stem}.$number.dla.onnx {stem}.$number.gpu.onnx; do
-        ! is_stray "$file" || fail "$file is a part of another model, and would pass for one of this. Move it away."
+        ! is_stray "$file" || fail "$file is a part of another model, and could be mistaken for this one's. Move it."
     done
 done
 for file in {optional}; do
     ! is_stray "$file" || printf '%s was not written with this script, and is not used.\\n' "$file" >&2
 done"""
-# An engine is current if its record is for that very file, and names one of this run's conversions.
+# An engine is current if its record is for that exact file, and names one of this run's conversions.
 _RECORDS = """\
 is_current() {{
     [ -f "$1{record}" ] && grep -q -F {conversions} -- "$1{record}" &&
@@ -142,7 +135,7 @@ record() {{
     mv -f -- "$1{record}$partial" "$1{record}"
 }}
 """
-# Those of parts that this model does not have, for example. The brackets match both dla and gpu.
+# Moves other stale engines aside, such as those of parts that this model lacks. The brackets match dla and gpu.
 _OTHER_ENGINES = """\
 for number in '' '.[0-9].[dg][lp][au]' '.[0-9][0-9].[dg][lp][au]' '.[0-9][0-9][0-9].[dg][lp][au]'; do
     for file in {stem}$number.engine {stem}$number.loadable; do
@@ -193,8 +186,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Neighbours:
-    """The files that are written with a script, from which it tells those of another run."""
+class Siblings:
+    """The files that are written with a script, which let it detect files from another run."""
 
     stem: str
     model: str  # the name of the whole model
@@ -204,18 +197,18 @@ class Neighbours:
     conversions: Collection[str]  # of the model and its parts, as an engine's record has them
 
 
-def script_for(jobs: Sequence[Job], cache: str, neighbours: Neighbours | None = None) -> str:
-    """The script for models of one target, which share a calibration cache. It replaces every engine, or none."""
+def script_for(jobs: Sequence[Job], cache: str, siblings: Siblings | None = None) -> str:
+    """Returns the script for models that share a target and a calibration cache. It replaces every engine, or none."""
     target = jobs[0].plan.target
     hashes = {name: digest for job in jobs for name, digest in job.hashes.items()}
     # Without its cache, trtexec calibrates on random numbers and succeeds.
     int8 = next((job.plan.int8 for job in jobs if job.plan.int8), None)
     hashes |= {} if int8 is None else {cache: cache_sha256(int8.scales, target)}
     checks = [f"check {_here(name)} {digest}" for name, digest in hashes.items()]
-    checks += [] if neighbours is None else [_same_run(neighbours, hashes)]
-    checks += [shlex.join(["fail", sentence]) for job in jobs for sentence in script_obstacles(job.plan)]
+    checks += [] if siblings is None else [_same_run(siblings, hashes)]
+    checks += [shlex.join(["fail", sentence]) for job in jobs for sentence in script_errors(job.plan)]
     timed = [job for job in jobs if not job.plan.standalone]  # trtexec cannot run a loadable
-    functions = _MEASURE * bool(timed) + _FORMATS * any(_has_two_spellings(job.plan) for job in jobs)
+    functions = _MEASURE * bool(timed) + _FORMATS * any(_spans_format_change(job.plan) for job in jobs)
     functions += _LOOKUP * any(_looks_up(job.plan) for job in jobs)
     steps = [] if int8 is None else [_CACHE_HEADER.format(version=target.cache_version, cache=_here(cache))]
     (major, minor), word = max(newest_format(job.plan) for job in jobs)
@@ -227,10 +220,10 @@ def script_for(jobs: Sequence[Job], cache: str, neighbours: Neighbours | None = 
     for job in jobs:
         source = [] if job.source is None else [job.source.encode("").removesuffix('"}\n')]  # the hash comes last
         steps.append(shlex.join(["keep", f"./{job.stem}", job.plan.suffix, *source]))
-    if neighbours is not None:
-        conversions = " ".join(f"-e {each}" for each in neighbours.conversions)
+    if siblings is not None:
+        conversions = " ".join(f"-e {each}" for each in siblings.conversions)
         functions += _RECORDS.format(record=RECORD_SUFFIX, stale=STALE, conversions=conversions)
-        steps.append(_OTHER_ENGINES.format(stem=_here(neighbours.stem), record=RECORD_SUFFIX))
+        steps.append(_OTHER_ENGINES.format(stem=_here(siblings.stem), record=RECORD_SUFFIX))
     steps += [shlex.join(["measure", f"./{job.stem}", *timing_flags(job.plan)]) for job in timed]
     (first_major, first_minor), (last_major, last_minor) = target.releases
     return _SCRIPT.format(
@@ -251,36 +244,36 @@ def script_for(jobs: Sequence[Job], cache: str, neighbours: Neighbours | None = 
 
 def _build(job: Job, cache: str) -> Iterator[str]:
     yield f"build {_here(job.stem)} {job.plan.suffix} {_here(next(iter(job.hashes)))}"
-    pins = pin_flags(job.plan)
+    constraints = layer_flags(job.plan)
     for flag in trtexec_flags(job.plan, cache):
         key, _, value = flag.partition("=")
-        if key.endswith("IOFormats") and _has_two_spellings(job.plan):
+        if key.endswith("IOFormats") and _spans_format_change(job.plan):
             yield f'{key}="$(formats {value} {re.sub("[a-z0-9]+:", "", value)})"'
         elif key == "--calib":
             yield f'{shlex.quote(flag)}"$copy"'
         else:
-            unknown = ((name, word) for name, word in pins.get(key, {}).items() if needs_lookup(job.plan, name))
+            unknown = (pair for pair in constraints.get(key, {}).items() if needs_lookup(job.plan, pair[0]))
             yield shlex.quote(flag) + "".join(f'"$(further {shlex.quote(name)} {word})"' for name, word in unknown)
     yield '"$@"'
 
 
 def _looks_up(plan: BuildPlan) -> bool:
-    return any(needs_lookup(plan, name) for words in pin_flags(plan).values() for name in words)
+    return any(needs_lookup(plan, name) for words in layer_flags(plan).values() for name in words)
 
 
-def _same_run(neighbours: Neighbours, checked: Collection[str]) -> str:
-    others = {name: digest for name, digest in neighbours.hashes.items() if name not in checked}
-    sidecars = f"{_here(neighbours.model)}.{'?' * 16}.data"
+def _same_run(siblings: Siblings, checked: Collection[str]) -> str:
+    others = {name: digest for name, digest in siblings.hashes.items() if name not in checked}
+    sidecars = f"{_here(siblings.model)}.{'?' * 16}.data"
     return _SAME_RUN.format(
         checks="\n".join(f"also {_here(name)} {digest}" for name, digest in others.items()),
-        known=" | ".join(map(_here, (*neighbours.hashes, *neighbours.inputs))),
-        stem=_here(neighbours.stem),
-        optional=" ".join([*(_here(neighbours.stem + suffix) for suffix in neighbours.optional), sidecars]),
+        known=" | ".join(map(_here, (*siblings.hashes, *siblings.inputs))),
+        stem=_here(siblings.stem),
+        optional=" ".join([*(_here(siblings.stem + suffix) for suffix in siblings.optional), sidecars]),
     )
 
 
-def _has_two_spellings(plan: BuildPlan) -> bool:
-    """Whether the target spans the release at which the I/O formats lost their types."""
+def _spans_format_change(plan: BuildPlan) -> bool:
+    """Returns whether the target spans the release at which the I/O formats lost their types."""
     first, last = plan.target.releases
     return bool(plan.inputs or plan.outputs) and first < (11, 0) <= last
 

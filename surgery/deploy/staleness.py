@@ -22,7 +22,7 @@ from surgery.storage.save import Companion
 
 
 def engine_record_of(model: Path, hashes: Mapping[str, str], needs: BuildNeeds, folder: Path) -> EngineRecord:
-    """For an engine in `folder`. `hashes` are of the model's files, the model first."""
+    """Returns the record for an engine in `folder`. `hashes` are those of the model's files, the model first."""
     path = relative(os.path.join(os.path.realpath(model.parent), model.name), Path(os.path.realpath(folder)))
     return EngineRecord(path, next(iter(hashes.values())), needs.conversion(hashes.values()))
 
@@ -33,7 +33,7 @@ def record_for(engine: Companion, model: Path, hashes: Mapping[str, str], needs:
 
 
 def stale_engines(model: Path, conversions: Collection[str], replaced: Collection[Path]) -> list[Path]:
-    """The engines that would pass for those of a new model, which is about to be saved as `model`.
+    """Returns the engines that could be mistaken for those of a new model, which is about to be saved as `model`.
 
     `conversions` are the new model's and its parts'. `replaced` are the engines that the run itself writes.
     """
@@ -59,7 +59,7 @@ def stale_engines(model: Path, conversions: Collection[str], replaced: Collectio
 
 
 def moves_aside(engines: Collection[Path]) -> dict[Path, Path]:
-    """A free name for each engine, with the same number for its record and its logs."""
+    """Returns an unused name for each engine, with the same number for its record and its logs."""
     moves: dict[Path, Path] = {}
     for engine in engines:
         logs = (with_suffix(engine, suffix) for suffix in (LOG, LAYERS, TIMES))
@@ -75,12 +75,12 @@ def _numbered(engine: Path, files: Collection[Path]) -> Iterator[dict[Path, Path
 
 
 def _is_same_entry(one: Path, other: Path) -> bool:
-    """Whether two paths are spellings of one name. A link to a file is another name."""
+    """Returns whether two paths name the same directory entry. A link to a file is a different entry."""
     return one.name == other.name and same_file(one.parent, other.parent)
 
 
 def _earlier_run(model: Path) -> tuple[set[str], list[Path]]:
-    """From the manifest that is there now: its conversions, and the engine that its run built under a given name."""
+    """Returns the conversion hashes in the existing manifest, and the engine that its run built at a given path."""
     with contextlib.suppress(SurgeryError):
         if (manifest := Manifest.beside(model)) is not None:
             needs, files = needs_in(manifest, model), [manifest.output, *manifest.parts]

@@ -1,4 +1,4 @@
-"""A build plan in the flags that the target's trtexec has, and what those cannot say."""
+"""Translates a build plan into the flags of the target's trtexec, and reports what those cannot express."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from surgery.dla.target import Release
 from surgery.errors import SurgeryError, listing
 from surgery.graph.names import addressable
 
-_MOST_ARGUMENT = 120_000  # bytes; Linux refuses a single argument of 128 KiB
+_MOST_ARGUMENT = 120_000  # bytes; Linux rejects a single argument of 128 KiB
 _POOLS = {
     "dla_sram": "dlaSRAM", "dla_local_dram": "dlaLocalDRAM", "dla_global_dram": "dlaGlobalDRAM",
     "workspace": "workspace",
@@ -23,19 +23,12 @@ _TYPES_BEFORE_10 = ("fp32", "fp16", "int8", "int32")
 
 
 def trtexec_flags(plan: BuildPlan, cache: str = "net" + CACHE_SUFFIX) -> list[str]:
-    """The flags for the plan that the target's trtexec has."""
-    return [
-        *_devices(plan),
-        *_precision(plan, cache),
-        *_pins(plan),
-        *_rest(plan),
-        plan.target.build_only_flag,
-        "--verbose",
-    ]
+    flags = [*_devices(plan), *_precision(plan, cache), *_constraints(plan), *_rest(plan)]
+    return [*flags, plan.target.build_only_flag, "--verbose"]
 
 
 def timing_flags(plan: BuildPlan) -> list[str]:
-    """For a run of the built engine."""
+    """Returns the flags for running the built engine."""
     shapes = ["--shapes=" + _shapes(plan, "opt")] if plan.profile else []
     return [*([f"--useDLACore={plan.dla_core}"] if plan.use_dla else []), *shapes]
 
@@ -51,28 +44,27 @@ def _precision(plan: BuildPlan, cache: str) -> Iterator[str]:
     if plan.target.strongly_typed:
         yield "--stronglyTyped"
     else:
-        yield from (
-            flag for flag, on in (("--fp16", plan.fp16), ("--bf16", plan.bf16), ("--int8", plan.quantized)) if on
-        )
+        flags = {"--fp16": plan.fp16, "--bf16": plan.bf16, "--int8": plan.quantized}
+        yield from (flag for flag, on in flags.items() if on)
     if plan.int8 is not None:
         yield f"--calib=./{cache}"
 
 
-def pin_flags(plan: BuildPlan) -> dict[str, dict[str, str]]:
-    """For each flag that constrains layers, the constraint of each node, by the name of its first layer."""
+def layer_flags(plan: BuildPlan) -> dict[str, dict[str, str]]:
+    """Returns, for each flag that constrains layers, each node's constraint by the name of its first layer."""
     devices = dict.fromkeys(plan.gpu_nodes if plan.target.layer_device_flag else (), "GPU")
     flags = {"--layerPrecisions": plan.precisions, "--layerDeviceTypes": devices}
     return {flag: plan.layers.first_layers(words) for flag, words in flags.items() if words}
 
 
 def needs_lookup(plan: BuildPlan, name: str) -> bool:
-    """Whether the node has further layers that no wildcard can match, so that the script must look their names up."""
+    """Returns whether the node has further layers that no wildcard can match, whose names the script must look up."""
     return name in plan.layers.several and not (plan.target.wildcards and plan.layers.has_own_prefix(name))
 
 
-def _pins(plan: BuildPlan) -> Iterator[str]:
+def _constraints(plan: BuildPlan) -> Iterator[str]:
     yield from ["--precisionConstraints=obey"] * bool(plan.precisions)
-    for flag, words in pin_flags(plan).items():
+    for flag, words in layer_flags(plan).items():
         wild = {f"{n}_*": word for n, word in words.items() if n in plan.layers.several and not needs_lookup(plan, n)}
         yield f"{flag}=" + ",".join(f"{name}:{word}" for name, word in (words | wild).items())
 
@@ -82,9 +74,8 @@ def _rest(plan: BuildPlan) -> Iterator[str]:
         if bindings:
             yield f"{flag}={_formats(plan, bindings)}"
     if plan.pools:  # in MiB, the one unit that every release takes
-        yield "--memPoolSize=" + ",".join(
-            f"{_POOLS[pool]}:{Decimal(size) / MIB:f}" for pool, size in plan.pools.items()
-        )
+        sizes = (f"{_POOLS[pool]}:{Decimal(size) / MIB:f}" for pool, size in plan.pools.items())
+        yield "--memPoolSize=" + ",".join(sizes)
     yield from ["--sparsity=enable"] * plan.sparsity
     if plan.timing_cache is not None:
         yield f"--timingCacheFile=./{os.path.basename(plan.timing_cache)}"
@@ -93,7 +84,7 @@ def _rest(plan: BuildPlan) -> Iterator[str]:
 
 
 def _formats(plan: BuildPlan, bindings: Sequence[Binding]) -> str:
-    """From TensorRT 11, a format comes with no type."""
+    """Returns the value of an I/O formats flag. From TensorRT 11, a format has no type."""
     typed = plan.target.releases[0] < (11, 0)
     return ",".join(f"{each.dtype}:" * typed + {"linear": "chw"}.get(each.format, each.format) for each in bindings)
 
@@ -103,40 +94,40 @@ def _shapes(plan: BuildPlan, end: str) -> str:
 
 
 def newest_format(plan: BuildPlan) -> tuple[Release, str]:
-    """The first release whose trtexec knows all of the plan's formats, and the format that asks for it."""
+    """Returns the first release whose trtexec knows all of the plan's formats, and the format that asks for it."""
     words = (each.format for each in (*plan.inputs, *plan.outputs))
     return max(((FORMATS[word].in_trtexec, word) for word in words), default=((0, 0), ""))
 
 
-def script_obstacles(plan: BuildPlan) -> list[str]:
-    """Why trtexec cannot build the plan rightly, as sentences. The script stops with these."""
+def script_errors(plan: BuildPlan) -> list[str]:
+    """Returns the reasons why trtexec cannot build the plan correctly. The script stops with these messages."""
     target, found = plan.target, []
-    pinned = dict.fromkeys(name for words in pin_flags(plan).values() for name in words)
-    if unreadable := [name for name in pinned if name != addressable(name)]:
+    constrained = dict.fromkeys(name for words in layer_flags(plan).values() for name in words)
+    if unreadable := [name for name in constrained if name != addressable(name)]:
         found.append(
             f"trtexec cannot address {listing(map(repr, unreadable))}. Add the simplify pass, which renames such nodes."
         )
     if plan.partly_named:
         found.append(
             f"trtexec cannot keep all of {listing(map(repr, plan.partly_named))} in FP32, because TensorRT gives some "
-            "of its layers no name, so the script refuses to build. Run 'surgery build' on the board, which reaches "
+            "of its layers no name, so the script will not build. Run 'surgery build' on the board, which reaches "
             "every layer, or cut that node off with the extract pass."
         )
     if unreadable := [name for name in plan.profile if name != addressable(name)]:
         found.append(f"trtexec cannot give a profile to {listing(map(repr, unreadable))}. Rename that input.")
     untyped = [each.name for each in (*plan.inputs, *plan.outputs) if each.dtype not in _TYPES_BEFORE_10]
     if untyped and target.releases[0] < (10, 0):
-        found.append(f"trtexec {target.tensorrt} has no word for the type of {listing(untyped)}. Give no formats.")
+        found.append(f"trtexec {target.tensorrt} cannot express the type of {listing(untyped)}. Give no formats.")
     return found
 
 
 def script_limits(plan: BuildPlan) -> list[str]:
-    """What the plan asks for that the script cannot do, as sentences."""
-    target, limits = plan.target, script_obstacles(plan)
-    if not target.layer_device_flag and (unpinned := [n for n in plan.gpu_nodes if n not in plan.fp32_nodes]):
+    """Returns a sentence for each thing that the plan asks for and the script cannot do."""
+    target, limits = plan.target, script_errors(plan)
+    if not target.layer_device_flag and (unconstrained := [n for n in plan.gpu_nodes if n not in plan.fp32_nodes]):
         limits.append(
             f"trtexec {target.tensorrt} has no --layerDeviceTypes, "
-            f"so the build script cannot keep {listing(unpinned)} on the GPU."
+            f"so the build script cannot keep {listing(unconstrained)} on the GPU."
         )
     if (newest := newest_format(plan))[0] > target.releases[0]:
         (major, minor), word = newest
@@ -147,18 +138,15 @@ def script_limits(plan: BuildPlan) -> list[str]:
             "Set TRTEXEC to one that has the patch from NVIDIA's cuDLA-samples."
         )
     if any(len(flag.encode(errors="surrogateescape")) > _MOST_ARGUMENT for flag in trtexec_flags(plan)):
-        limits.append(
-            "The build script names more layers than fit on a command line. Use 'surgery build' on the board."
-        )
+        limits.append("The script names more layers than fit on a command line. Use 'surgery build' on the board.")
     if plan.dynamic_inputs:
-        limits.append(
-            f"Input {listing(map(repr, plan.dynamic_inputs))} is dynamic, so the build script needs trtexec's --shapes."
-        )
+        names = listing(map(repr, plan.dynamic_inputs))
+        limits.append(f"Input {names} is dynamic, so the build script needs trtexec's --shapes.")
     return limits
 
 
 def check_script_formats(plan: BuildPlan) -> None:
-    """Refuse a build that only trtexec would make, with a format that the target's trtexec does not have."""
+    """Rejects a build through trtexec that uses a format which the target's trtexec does not support."""
     (major, minor), word = newest_format(plan)
     if (major, minor) > plan.target.releases[1]:
         raise SurgeryError(

@@ -1,4 +1,4 @@
-"""What a run gives back."""
+"""The result of a run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from surgery.weights.freezing import Freezing
 
 @dataclass(frozen=True)
 class Trace:
-    """What a result can be held against once the run is over."""
+    """What is kept so that a result can be compared with its original after the run."""
 
     original: Snapshot  # with its shapes pinned
     reference: Snapshot  # what the result must compute: the original, unless a pass changed that on purpose
@@ -40,8 +40,8 @@ class Result:
     engine: Path | None = None
     parts: list[Part] = field(default_factory=list)  # the model as a chain, if it was split
     int8: Quantization | None = None
-    frozen: Freezing | None = None  # if the run had such patterns
-    ports: IoMapping | None = None  # if the inputs and outputs were made the DLA's
+    frozen: Freezing | None = None  # if the run had `frozen` patterns
+    ports: IoMapping | None = None  # if the inputs and outputs were adapted for the DLA
     trace: Trace | None = None
     audits: list[Audited] = field(default_factory=list)  # of a build on a board
     check_command: str | None = None  # checks the engine against the golden files

@@ -22,7 +22,7 @@ _YES, _NO = ("true", "yes", "on"), ("false", "no", "off")
 def default_passes(
     precision: str = "fp16", target: str = DEFAULT_TARGET, *, approximate: bool = False, **calibrate: Any
 ) -> list[Any]:
-    """What `convert` runs. `calibrate` are that pass's options, for INT8."""
+    """Returns the passes that `convert` runs. `calibrate` holds that pass's options, for INT8."""
     rewrites = ["simplify", "fold-batchnorm", *["approximate"] * approximate, "lower-for-dla"]
     if precision != "int8":
         return [*rewrites, {"convert-dtype": {"to": precision}}, "place-layers"]
@@ -32,34 +32,34 @@ def default_passes(
 
 
 def _switch(given: Any) -> bool | None:
-    """True or false, if that is all that a section says."""
+    """Returns the boolean that was given in place of a section, or None for anything else."""
     word = str(given).lower() if isinstance(given, (bool, str)) else ""
     return True if word in _YES else False if word in _NO else None
 
 
 class Require(Options):
     max_segments: Count | None = None
-    """Fails if more DLA segments are predicted, or none at all."""
+    """The run fails if more DLA subgraphs than this are predicted on the longest path, or none at all."""
     max_gpu_nodes: Count | None = None
-    """Fails if more nodes are predicted off the DLA."""
+    """The run fails if more nodes than this are predicted not to run on the DLA."""
 
 
 class Verify(Options):
     enabled: bool = True
     """Compare the result with the original. `verify: false` is short for turning this off."""
     each_pass: bool = False
-    """Compare after every pass, so that a fault stops the run sooner."""
+    """Compare after every pass, so that a mismatch stops the run sooner."""
     tolerance: Annotated[Number, Field(ge=0)] | None = None
-    """Replaces the tolerance that the model's types would give."""
+    """Overrides the tolerance that is derived from the model's data types."""
     test_data: Samples | None = None
-    """Samples on which to judge INT8, written like `data`. By default, a share of `data`."""
+    """Samples on which to evaluate INT8, written like `data`. By default, a share of `data`."""
 
 
 class Save(Options):
     external_data: bool | None = None
-    """Whether the weights go to a sidecar. By default, or with `auto`, only past 2 GiB."""
+    """Whether the weights go to an external data file. By default, or with `auto`, only above 2 GiB."""
     external_data_name: PathText | None = None
-    """The sidecar's path from the output's folder. By default it is named after its content."""
+    """The external data file's path from the output's folder. By default it is named after its content's hash."""
 
     @field_validator("external_data", mode="before")
     @classmethod
@@ -71,7 +71,7 @@ class Save(Options):
     @model_validator(mode="after")
     def _name_is_used(self) -> Save:
         if self.external_data is False and self.external_data_name is not None:
-            raise ValueError("external_data is false, so external_data_name would name nothing. Remove one")
+            raise ValueError("external_data is false, so external_data_name has no effect. Remove one")
         return self
 
 
@@ -79,16 +79,16 @@ class Build(EngineOptions):
     engine: PathText | None = None
     """Where the engine goes. By default, beside the output."""
     device: Annotated[Literal["dla", "gpu"], Word] | None = None
-    """By default the DLA, if the target has one."""
+    """The device to build for. By default the DLA, if the target has one."""
     host: PathText | None = None
     """A board to build on, through ssh. By default, this machine."""
     script_only: bool = False
-    """Build nothing, and leave this section's options to the script and the manifest."""
+    """Build no engine, and only record this section's options in the build script and the manifest."""
 
     @model_validator(mode="after")
     def _one_place(self) -> Build:
         if self.script_only and (key := next((k for k in ("engine", "device", "host") if getattr(self, k)), None)):
-            raise ValueError(f"script_only builds nothing, so '{key}' would do nothing. Remove one")
+            raise ValueError(f"script_only builds nothing, so '{key}' has no effect. Remove one")
         return self
 
 
@@ -98,21 +98,21 @@ class Work(Options):
     target: PathText = DEFAULT_TARGET
     """The platform: the name of a packaged target, or a target file."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
-    """Sizes by input name. The DLA needs every input static."""
+    """Shapes by input name. The DLA needs a static shape for every input."""
     data: Samples | None = None
     """Samples for verification, FP16 ranges and INT8 scales: a path, or a section. By default, seeded noise."""
     frozen: Texts = ()
-    """Patterns for the weights whose bytes nothing may change."""
+    """Patterns for the weights that no pass may change."""
     passes: list[Any] = Field(default_factory=default_passes)
-    """Each a name or `name: {options}`; one of your own is `FILE.py:NAME`. By default, what `convert` runs."""
+    """Each entry is a name or `name: {options}`; your own pass is `FILE.py:NAME`. By default, what `convert` runs."""
     verify: Verify = Field(default_factory=Verify)
-    """A section, or `false`."""
+    """How the result is verified: a section, or `false`."""
     split: bool = False
-    """Also write each DLA loadable, and the rest, as models of their own."""
+    """Also write each DLA subgraph, and the GPU parts between them, as separate models."""
     io: Annotated[Literal["keep", "dla"], Word] | None = None
-    """`dla` makes the inputs and outputs FP16 and rank 4. That is the default only for a build with no GPU."""
+    """`dla` makes the inputs and outputs FP16 and rank 4. It is the default only for a build without GPU fallback."""
     require: Require = Field(default_factory=Require)
-    """Bounds on the predicted placement. On a target with no DLA, they are skipped with a notice."""
+    """Limits on the predicted placement. On a target with no DLA, they are skipped with a notice."""
     dump_passes: PathText | None = None
     """A folder in which to save the model after each pass, for debugging. No earlier file there is replaced."""
 
@@ -124,7 +124,7 @@ class Work(Options):
 
 class Settings(Work):
     version: Count = FORMAT_VERSION
-    """The format of this file."""
+    """The version of this file's format."""
     input: PathText
     """The model to read. Paths are relative to this file."""
     output: PathText
@@ -132,11 +132,11 @@ class Settings(Work):
     save: Save = Field(default_factory=Save)
     """How the weights are stored."""
     build: Build | None = None
-    """A section, or `true` for every default. Without it, no engine is built."""
+    """How the engine is built: a section, or `true` for the defaults. Without it, no engine is built."""
     golden: bool = False
-    """Also write inputs and outputs with which the engine is checked on the board."""
+    """Also write reference inputs and outputs, for checking the engine on the board."""
     report: bool = False
-    """Also write a page that shows the conversion."""
+    """Also write an HTML report of the conversion."""
 
     @field_validator("version")
     @classmethod
@@ -152,13 +152,13 @@ class Settings(Work):
 
 
 def parse_preprocessing(flags: Iterable[str]) -> dict[str, str]:
-    """Keys of the `data` section from `--preprocess` flags: a preset's name, or `KEY=VALUE`."""
+    """Returns keys of the `data` section from `--preprocess` flags, each a preset's name, or `KEY=VALUE`."""
     pairs = (flag.partition("=") for flag in flags)
     return {key_of(key) if equals else "preset": value if equals else key for key, equals, value in pairs}
 
 
 def parse_shapes(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """Shapes from `--shape` flags: `NAME=1x3x8x8`, or trtexec's `NAME:1x3x8x8,OTHER:1x4`."""
+    """Returns the shapes in `--shape` flags: `NAME=1x3x8x8`, or trtexec's `NAME:1x3x8x8,OTHER:1x4`."""
     shapes: dict[str, tuple[int, ...]] = {}
     for item in (item for flag in flags for item in re.split(r"(?<=[0-9\]]),(?=[^,]*[=:])", flag)):
         found = re.fullmatch(r"\s*'?(.+?)'?\s*[=:]([^=:]+)", item)

@@ -1,4 +1,4 @@
-"""Turning a pipeline's `passes` list into passes, in an order that they accept."""
+"""Turns a pipeline's `passes` list into pass objects, and checks their order."""
 
 from __future__ import annotations
 
@@ -26,11 +26,10 @@ def builtin_pass(name: str) -> type[Pass]:
 
 
 def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
-    """The passes. Raises one OptionError with every mistake, located from the `passes` key."""
+    """Returns the passes. Raises one OptionError that holds every mistake, each located under the `passes` key."""
     if len(entries) > _MOST_PASSES:
-        raise OptionError(
-            [(("passes",), f"There are {len(entries)} passes, and the limit is {_MOST_PASSES}. List fewer.")]
-        )
+        message = f"There are {len(entries)} passes, and the limit is {_MOST_PASSES}. List fewer."
+        raise OptionError([(("passes",), message)])
     steps: list[Pass] = []
     mistakes: list[tuple[Location, str]] = []
     for index, entry in enumerate(entries):

@@ -109,7 +109,7 @@ def test_8_5_names_only_the_ends_and_the_model_gives_the_rest(audit):
     )
     alone, found = audit(log), audit(log, *model())
     assert (alone["tensorrt"], alone["loadables"], alone["dla_layers"]) == ("8.5.2", 2, list("abcy"))
-    assert "With --model" in alone["text"]
+    assert "Give --model" in alone["text"]
     assert (found["dla_layers"], found["gpu_layers"], found["undetermined"]) == (list("arbcy"), ["e"], ["j"])
     assert (found["prediction"]["target"], found["prediction"]["misses"]) == ("orin-jp5", [])
 
@@ -119,7 +119,7 @@ def test_8_5_without_its_gpu_list_puts_nothing_on_the_dla_by_elimination(audit):
     assert (found["complete"], "e" in found["dla_layers"]) == (False, False)
 
 
-def test_8_5_gives_a_reason_that_names_no_layer_to_the_next_refusal(audit):
+def test_8_5_gives_a_reason_that_names_no_layer_to_the_next_unsupported_layer(audit):
     beside = "This version of DLA does not support reshape layers directly connected to Slice or Concat"
     found = audit(
         run_of(
@@ -132,7 +132,8 @@ def test_8_5_gives_a_reason_that_names_no_layer_to_the_next_refusal(audit):
         )
     )
     assert found["reasons"] == {
-        "q": "TensorRT refuses this SHUFFLE layer, and does not say why", "p": beside, "z": "the build pins it there",
+        "q": "TensorRT reports this SHUFFLE layer as unsupported, without a reason",
+        "p": beside, "z": "the build keeps it on the GPU",
     }  # fmt: skip
 
 
@@ -167,10 +168,10 @@ def test_exported_layers_tell_a_loadable_by_its_type(audit):
 @pytest.mark.parametrize(
     ("error", "words"),
     [
-        ("Layer 'e' is not supported on DLA but GPU fallback is not enabled.", "Only the first"),
-        ("checkDLASupport: [8] DLA validation failed for layer: e", "Only the first"),
-        ("Error Code 10: (Could not find any implementation for node {ForeignNode[a...b]}.)", "or a GPU kernel"),
-        ("DLA Compilation failed with error code 3", "each legal"),
+        ("Layer 'e' is not supported on DLA but GPU fallback is not enabled.", "only the first"),
+        ("checkDLASupport: [8] DLA validation failed for layer: e", "only the first"),
+        ("Error Code 10: (Could not find any implementation for node {ForeignNode[a...b]}.)", "and a GPU kernel"),
+        ("DLA Compilation failed with error code 3", "supports each layer"),
         ("BuilderFlag::kDIRECT_IO specified but no conformant implementation exists", "--dla-io"),
         ("Safe DLA is enabled but not all layers are running on DLA.", "--split"),
         ("Calibration failure occurred with no scaling factors detected.", ".calib.cache"),
@@ -239,13 +240,13 @@ def test_the_printed_lines_make_the_prediction_follow_the_build(audit, surgery):
     ("content", "flags", "words"),
     [
         (b"", "", "is empty"),
-        (b"hello\n", "", "no line of a TensorRT log"),
+        (b"hello\n", "", "is not a TensorRT log"),
         (b'{"Layers": [', "", "cut short"),
         (b'[{"count": 3}]', "", "not the layers"),
         (b'{"Layers": [3]}', "", "not the layers"),
         (gzip.compress(b"x" * 999)[:20], "", "Cannot read the log"),
         (None, "", "No such file"),
-        (run_of(VERBOSE_10).encode(), "--model net.onnx", "very file that was built"),
+        (run_of(VERBOSE_10).encode(), "--model net.onnx", "exact file that was built"),
         (run_of(VERBOSE_10).encode(), "--target xavier", "Name the model"),
     ],
     ids=range(9),

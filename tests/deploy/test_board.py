@@ -201,7 +201,7 @@ def test_the_jetson_guide_runs(surgery, jetson):
     assert (len(lines), "agrees with" in done.out, "--allowGPUFallback" in jetson.flags) == (7, True, True)
 
 
-def test_another_tensorrt_is_refused_before_anything_is_converted(convert, jetson):
+def test_another_tensorrt_is_rejected_before_anything_is_converted(convert, jetson):
     jetson.behave(CODE="8602")
     said = convert(status=2, build={"host": "jetson"})
     assert "jetson has TensorRT 8.6.2" in said

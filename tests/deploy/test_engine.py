@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from surgery.commands.builders import Here
+from surgery.commands.builders import LocalBuilder
 from surgery.deploy.configure import configure_dla
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.targets.loading import load_target
@@ -76,7 +76,7 @@ def test_builds_a_model_with_external_data(surgery, tensorrt):
 
 
 @pytest.mark.parametrize("command", ["build net.onnx -o net.engine", "run p.yaml"])
-def test_a_dla_build_without_a_dla_is_refused(surgery, no_dla, files, command):
+def test_a_dla_build_without_a_dla_is_rejected(surgery, no_dla, files, command):
     Path("p.yaml").write_text("input: net.onnx\noutput: out.onnx\nbuild: {engine: net.engine}\n")
     Path("net.engine").write_bytes(b"earlier")
     before = files()
@@ -133,7 +133,9 @@ def test_says_how_to_get_tensorrt(surgery, monkeypatch):
 def test_data_pins_a_dynamic_input_for_a_build(surgery, monkeypatch):
     onnx.save(parse("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"), "net.onnx")
     np.save("data.npy", np.zeros((3, 4), np.float32))
-    shapes, build = [], Here.build
-    monkeypatch.setattr(Here, "build", lambda *a: shapes.append(a[1][0].model.graph.inputs[0].shape) or build(*a))
+    shapes, build = [], LocalBuilder.build
+    monkeypatch.setattr(
+        LocalBuilder, "build", lambda *a: shapes.append(a[1][0].model.graph.inputs[0].shape) or build(*a)
+    )
     assert surgery("build", "net.onnx", "-o", "net.engine", "--device", "gpu", "--data", "data.npy").status == 0
     assert shapes == [[3, 4]]

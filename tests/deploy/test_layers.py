@@ -10,7 +10,7 @@ import pytest
 from surgery.deploy.configure import configure_dla, configure_precision
 from surgery.deploy.plan import plan_build
 from surgery.deploy.script import Job, script_for
-from surgery.deploy.trtexec import pin_flags
+from surgery.deploy.trtexec import layer_flags
 from surgery.dla.targets.loading import load_target
 from surgery.graph.shapes import infer_shapes
 from surgery.storage.transaction import file_sha256
@@ -49,7 +49,7 @@ class Layer:
 
 @pytest.mark.parametrize("release", ["8.5", "8.6", "unnamed"])
 @pytest.mark.parametrize("op", ["ReduceL2 <axes=[2]> (a)", "HardSwish(a)", "Sum(a, a, x)", "GlobalLpPool(a)"])
-def test_the_api_build_pins_every_layer_of_a_node_and_no_other(tensorrt, op, release):
+def test_the_api_build_constrains_every_layer_of_a_node_and_no_other(tensorrt, op, release):
     trt, model = tensorrt.trt, around(f"n = {op}")
     _builder, network, _parser = tensorrt.backend.network_from_onnx_bytes(model.SerializeToString())
     layers, on_gpu, flags = [Layer(each, release) for each in network], [], []
@@ -99,7 +99,7 @@ def run_script(board, model, plan):
     ("target", "before", "further"),
     [("orin-jp6", "b", "n_*"), ("orin-jp6", "n_1", "n_17"), ("orin-jp6.0", "b", "n_17"), ("orin-jp5", "b", "n_17")],
 )
-def test_the_script_pins_the_layers_that_have_a_counter(board, node, target, before, further):
+def test_the_script_constrains_the_layers_that_have_a_counter(board, node, target, before, further):
     model = around(f"{before} = Relu(a) {node.format(before)}", sizes=i64([4, 4]))
     flags = run_script(board, model, plan_of(model, target, fp32_nodes=["n"])).flags
     assert f"--layerPrecisions=n:fp32,{further}:fp32" in flags
@@ -107,13 +107,13 @@ def test_the_script_pins_the_layers_that_have_a_counter(board, node, target, bef
     assert not list(Path().glob(".*partial"))
 
 
-def test_a_node_with_no_name_is_pinned_under_the_parsers_name_for_it():
+def test_a_node_with_no_name_is_constrained_under_the_parsers_name_for_it():
     model = around("n = Relu(a)")
     model.graph.node[1].name = ""
-    assert pin_flags(plan_of(model, gpu_nodes=["Relu(n)"])) == {"--layerDeviceTypes": {"node_of_n": "GPU"}}
+    assert layer_flags(plan_of(model, gpu_nodes=["Relu(n)"])) == {"--layerDeviceTypes": {"node_of_n": "GPU"}}
 
 
-def test_the_nodes_inside_a_pinned_if_are_pinned():
+def test_the_nodes_inside_a_constrained_if_are_constrained():
     branches = (f"{key} = g () => ({SHAPE} {op}d) {{ {op}d = {op}(a) }}" for key, op in BRANCHES.items())
     model = around(f"n = If <{', '.join(branches)}> (c)", c=i64(1).astype(bool))
     for attribute in model.graph.node[1].attribute:
@@ -125,14 +125,14 @@ def test_the_nodes_inside_a_pinned_if_are_pinned():
 BRANCHES = {"then_branch": "Exp", "else_branch": "Neg"}
 
 
-def test_the_script_does_not_build_without_a_pin_that_trtexec_cannot_take(board):
+def test_the_script_does_not_build_without_a_constraint_that_trtexec_cannot_take(board):
     model = around("n = Exp(a)")
     model.graph.node[1].name = "it's"
     done = run_script(board, model, plan_of(model, fp32_nodes=["it's"]))
     assert (done.returncode, done.flags, "cannot address" in done.stderr) == (2, None, True)
 
 
-def test_the_script_does_not_build_where_an_fp32_pin_would_miss_a_layer(board):
+def test_the_script_does_not_build_where_an_fp32_constraint_would_miss_a_layer(board):
     model = around("n = CumSum(a, axis)", axis=i64(2))
     done = run_script(board, model, plan_of(model, fp32_nodes=["n"]))
     assert (done.returncode, done.flags, "cannot keep all of 'n' in FP32" in done.stderr) == (2, None, True)

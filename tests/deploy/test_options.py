@@ -12,7 +12,7 @@ import pytest
 
 from surgery import SurgeryError
 from surgery.commands.build import build_from
-from surgery.commands.builders import Here
+from surgery.commands.builders import LocalBuilder
 from surgery.deploy.configure import configure, not_taken
 from surgery.deploy.needs import read_build_needs
 from surgery.deploy.options import EngineOptions
@@ -118,7 +118,7 @@ def test_every_option_reaches_the_real_config_by_way_of_the_manifest(convert, te
     assert not_taken(trt, real, plan) == (forgotten if tensorrt.is_rtx else [])
 
 
-def test_the_script_and_the_api_pin_the_same_layers(convert, board, tensorrt):
+def test_the_script_and_the_api_constrain_the_same_layers(convert, board, tensorrt):
     convert(chain(), passes=PINS)
     network, config, _alive = configured(tensorrt, stored_plan())
     pinned = [layer.name for layer in network if config.real.is_device_type_set(layer)]
@@ -146,7 +146,7 @@ def test_a_gpu_script_spells_formats_for_the_release_that_it_finds(convert, boar
 
 
 def test_the_timing_cache_goes_through_the_real_config(convert, tensorrt, monkeypatch):
-    assert "keeps no timings" in convert(target="gpu", build={"timing_cache": "t.cache"}) or not tensorrt.is_rtx
+    assert "does not use a timing" in convert(target="gpu", build={"timing_cache": "t.cache"}) or not tensorrt.is_rtx
     assert Path("t.cache").exists() != tensorrt.is_rtx
     monkeypatch.setattr(type(tensorrt), "is_rtx", False)
     monkeypatch.setattr(type(tensorrt), "builds_typed", lambda *_, **__: True)
@@ -177,15 +177,15 @@ def test_a_gpu_engine_of_a_dla_model_leaves_the_dlas_options_out(convert, surger
         ({"build": {"host": "jetson"}}, "script_only builds nothing"),
         ({"build": {"timing_cache": "elsewhere/net.onnx"}}, "both the output and the timing cache"),
         ({"build": {"sparsity": True}, "target": "xavier"}, "has no sparsity"),
-        ({"build": {"standalone": True}, "target": "gpu"}, "is for the DLA"),
-        ({"build": {"input_format": "dla_linear"}, "target": "gpu"}, "That format is the DLA's"),
+        ({"build": {"standalone": True}, "target": "gpu"}, "applies only to the DLA"),
+        ({"build": {"input_format": "dla_linear"}, "target": "gpu"}, "That format is DLA-only"),
         ({"build": {"input_format": "chw16"}, "target": "orin-jp7"}, "Convert with --dla-io"),
-        ({"build": {"profile": RANGE}, "target": "gpu"}, "no dynamic input"),
+        ({"build": {"profile": RANGE}, "target": "gpu"}, "not a dynamic input"),
         ({"build": {"profile": {"x": {"min": [2], "opt": [1], "max": [2]}}}, "target": "gpu"}, "do not fall"),
         ({"build": {}, "save": {"external_data_name": "net.engine"}}, "both the external data and the script's"),
     ],
 )
-def test_what_cannot_be_built_is_refused_before_anything_is_written(convert, settings, words):
+def test_what_cannot_be_built_is_rejected_before_anything_is_written(convert, settings, words):
     assert words in convert(status=2, **settings | {"build": settings["build"] | {"script_only": True}})
     assert not Path("out").exists()
 
@@ -197,7 +197,7 @@ def test_what_cannot_be_built_is_refused_before_anything_is_written(convert, set
         ("--memory dla_sram=1 --memory dla_sram=2", "two values"),
         ("--profile x=1x3", "three shapes"),
         ("--input-format chw16 --input-format chw32", "is not NAME=VALUE"),
-        ("--standalone --device gpu", "is for the DLA"),
+        ("--standalone --device gpu", "applies only to the DLA"),
         ("--timing-cache net.onnx", "both the model and the timing cache"),
         ("--on -oProxyCommand=false", "is not a host"),
     ],
@@ -269,7 +269,7 @@ def test_a_part_is_built_by_the_manifest_of_the_whole(folder, monkeypatch):
         raise SurgeryError("far enough")
 
     monkeypatch.setattr("surgery.commands.build.ready_tensorrt", lambda **_: None)
-    monkeypatch.setattr(Here, "build", build)
+    monkeypatch.setattr(LocalBuilder, "build", build)
     for name, words in (("out.0.dla", "far enough"), ("out.1.gpu", "far enough"), ("out", "built in parts")):
         with pytest.raises(SurgeryError, match=words):
             build_from(f"{name}.onnx", "e.bin")
@@ -328,8 +328,8 @@ def test_a_script_for_any_gpu_stops_where_trtexec_lacks_a_format(convert, board)
         ("y = Conv(x, u)", "fp16", {}, None),
         ("y = Conv(x, u)", "int8", {"int8_nodes": ("y",)}, None),
         ("y = Conv <group=4> (x, k)", "fp16", {}, None),
-        ("m = Mul(x, x) y = Conv(m, u)", "fp16", {}, "its reader 'm' is a Mul"),
-        ("a = Conv(x, u) c = Concat <axis=1> (x, x) y = Add(a, c)", "fp16", {}, "its reader 'c' is a Concat"),
+        ("m = Mul(x, x) y = Conv(m, u)", "fp16", {}, "its consumer 'm' is a Mul"),
+        ("a = Conv(x, u) c = Concat <axis=1> (x, x) y = Add(a, c)", "fp16", {}, "its consumer 'c' is a Concat"),
         ("y = Conv(x, u)", "fp16", {"int8_nodes": ("y",)}, "computes in INT8. Use int8:dla_hwc4"),
         ("y = Conv(x, u)", "int8", {"int8_nodes": ()}, "computes in FP16. Use fp16:dla_hwc4"),
         ("y = Conv(x, u)", "fp16", {"gpu_nodes": ("y",)}, "must stay on the GPU"),

@@ -42,13 +42,13 @@ def test_each_target_gets_only_flags_that_its_trtexec_has(convert, board, target
     assert board("out/net.build.sh").flags[4:] == [*flags.split(), "--verbose"]
 
 
-def test_pins_reach_trtexec(convert, board):
+def test_constraints_reach_trtexec(convert, board):
     convert(chain(), passes=PINS)
     pins = {"--precisionConstraints=obey", "--layerPrecisions=b:fp32", "--layerDeviceTypes=b:GPU,c:GPU"}
     assert pins <= set(board("out/net.build.sh").flags)
 
 
-def test_a_pin_that_an_old_trtexec_cannot_take_is_reported(convert, board):
+def test_a_constraint_that_an_old_trtexec_cannot_take_is_reported(convert, board):
     assert "cannot keep c on the GPU" in convert(chain(), passes=PINS, target="orin-jp5")
     assert not any("layerDeviceTypes" in flag for flag in board("out/net.build.sh").flags)
 
@@ -65,7 +65,7 @@ def test_a_failed_build_keeps_the_earlier_engine(convert, board, failure):
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "w.bin"])
-def test_refuses_a_file_that_is_stale_or_missing(convert, board, name):
+def test_rejects_a_file_that_is_stale_or_missing(convert, board, name):
     convert(save={"external_data": True, "external_data_name": "w.bin"}, passes=[])
     with open(f"out/{name}", "ab") as file:
         file.write(b"\0")

@@ -5,7 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
+from surgery.commands.summary import describe_placement, pass_lines
+from surgery.dla.placement import Placement
 from surgery.dla.targets import TARGET_NAMES
+from surgery.report import PassReport
 from tests.models import f32, i64, noise, parse
 
 SHAPE = "float[1,4,20,20]"
@@ -63,10 +66,21 @@ def test_the_table_groups_by_cause_and_nothing_is_written(surgery, files, monkey
     before, done = files(), surgery("check", "net.onnx")
     assert (done.status, files()) == (0, before)
     rows = [" ".join(line.split()) for line in done.out.splitlines()]
-    assert rows[0].startswith("Predicted for orin-jp6: 2 DLA segments")
-    assert "2 MaxPool its window of 9 is over the limit of 8 (as at nine) documented lower-for-dla" in rows
+    assert rows[0].startswith("Predicted for orin-jp6: 2 DLA subgraphs")
+    assert "2 MaxPool its window of 9 is over the limit of 8 (such as nine) documented lower-for-dla" in rows
     assert "1 Erf the DLA has no Erf layer (y) observed approximate" in rows
     assert "(nine, more)" in surgery("check", "net.onnx", "-v").out
+
+
+def test_parallel_subgraphs_are_counted_apart_from_the_longest_path():
+    placement = Placement("orin-jp6", (), segments=2, dla_mac_share=1.0, loadables=(("a",), ("b",), ("c",)))
+    assert describe_placement(placement).startswith("3 DLA subgraphs (2 on the longest path); ")
+
+
+def test_a_stored_key_of_the_changes_is_shown_in_plain_words():
+    report = PassReport("place-layers")
+    report.changed("sent an island to the GPU")
+    assert list(pass_lines(report, verbose=False)) == ["moved a DLA subgraph to the GPU: 1"]
 
 
 @pytest.mark.parametrize("target", TARGET_NAMES)
@@ -98,7 +112,7 @@ def test_a_rewrite_that_would_not_be_made_is_not_promised(check):
     assert "join nothing" in node["declined"]
 
 
-def test_the_manifest_gives_the_pins_and_a_stale_one_is_set_aside(surgery, check):
+def test_the_manifest_gives_the_constraints_and_a_stale_one_is_set_aside(surgery, check):
     Path("p.yaml").write_text("{input: net.onnx, output: out.onnx, passes: [{place-layers: {gpu: c}}]}")
     assert surgery("run", "p.yaml").status == 0
     assert check("out.onnx")["nodes"]["c"]["pinned"]

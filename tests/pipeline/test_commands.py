@@ -105,7 +105,7 @@ def test_an_initializer_listed_as_an_input_gets_a_notice(surgery):
         ("--shape x=1x3x7x7", 2, "cannot be pinned"),
         ("--shape x", 2, "is not NAME=SIZES"),
         ("--data absent.npz", 2, "does not exist"),
-        ("--target nano", 2, "there is no target"),
+        ("--target nano", 2, "There is no target"),
         ("--precison fp16", 2, "No such option"),
     ],
 )
@@ -141,7 +141,7 @@ def test_a_model_and_its_companions_are_replaced_together_or_not_at_all(surgery,
         ("y = MatMul(x, x)", "is not valid on its inputs"),
     ],
 )
-def test_a_broken_graph_is_refused(surgery, body, words):
+def test_a_broken_graph_is_rejected(surgery, body, words):
     onnx.save(parse(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}"), "net.onnx")
     done = surgery("run", pipeline())
     assert done.status == 2
@@ -231,7 +231,7 @@ def test_init_writes_the_fp32_patterns_as_text(surgery):
 @pytest.mark.parametrize("precision", ["keep", "fp32"])
 def test_keep_fp32_needs_a_narrower_precision(surgery, precision):
     done = surgery("convert", "net.onnx", "-o", "out.onnx", "--keep-fp32", "y", "--precision", precision)
-    assert (done.status, "narrows none" in done.err) == (2, True)
+    assert (done.status, "lowers no precision" in done.err) == (2, True)
 
 
 def in_a_process(*arguments, **streams):

@@ -104,7 +104,7 @@ def test_a_stale_companion_stops_both_kinds_of_build(surgery, board, tensorrt, s
     assert (done.returncode, f"{stale} is not the file" in done.stderr, done.flags) == (2, True, None)
 
 
-def test_a_script_refuses_another_runs_manifest(convert, board):
+def test_a_script_rejects_another_runs_manifest(convert, board):
     convert(build={"script_only": True, "dla_core": 1})
     assert not board("out/net.build.sh", CODE="100300").stderr
     shutil.copy("out/net.build.sh", "old")
@@ -116,7 +116,7 @@ def test_a_script_refuses_another_runs_manifest(convert, board):
     assert not board("out/net.build.sh", CODE="100300").stderr
 
 
-def test_a_build_refuses_a_converted_model_that_has_lost_its_manifest(surgery, tensorrt):
+def test_a_build_rejects_a_converted_model_that_has_lost_its_manifest(surgery, tensorrt):
     in_int8(1).run()
     shutil.copytree(Path(__file__).parent / "stored/v1", "v1")  # from before a model had a record of its passes
     Path("v1/net.build.sh").write_text(f"check ./net.onnx {load_source('v1/net.onnx').sha256}")
@@ -159,7 +159,7 @@ def test_a_full_disk_leaves_the_earlier_run(folder):
     assert (contents(), len(os.listdir("out"))) == (before, len(before))
 
 
-def test_a_read_only_folder_is_refused_before_the_model_is_read(folder):
+def test_a_read_only_folder_is_rejected_before_the_model_is_read(folder):
     Path("out").mkdir(0o555)
     pipeline = Pipeline.from_dict({"input": "absent.onnx", "output": "/proc/self/cwd/out/deeper/net.onnx"})
     with contextlib.suppress(SurgeryError):

@@ -53,6 +53,7 @@ def test_every_key(read, tmp_path):
         "frozen": (),
         "save": {"external_data": None, "external_data_name": None},
         "io": None,
+        "dump_passes": None,
         "golden": False,
         "report": False,
     }

@@ -172,7 +172,7 @@ def test_a_version_1_record_and_journal_are_read(convert):
         ("convert link.onnx -o net.onnx", "convert-dtype cannot be undone"),
         ("convert net.onnx -o here/net.onnx --precision int8 --data d.npy", "cannot be undone"),
         ("convert net.onnx -o net.onnx --precision keep --no-verify", "nothing would verify it"),
-        ("convert net.onnx -o net.onnx --precision keep --shape x=1x4", "other shapes or types"),
+        ("convert net.onnx -o net.onnx --precision keep --shape x=1x4", "different shapes or types"),
         ("weights load net.onnx new.npz -o net.onnx", "load-weights cannot be undone"),
         ("convert out/net.onnx -o net.onnx", "is the original that out/net.onnx was made from"),
         ("build out/net.onnx -o net.onnx", "both the original model and the engine"),

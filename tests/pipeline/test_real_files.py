@@ -70,7 +70,7 @@ def test_a_file_for_each_tensor_in_a_hubs_cache(surgery):
     assert converted(surgery, "snapshots/abc/onnx/model.onnx") == converted(surgery, "net.onnx")
 
 
-def test_a_name_that_is_not_utf_8_is_refused(surgery):
+def test_a_name_that_is_not_utf_8_is_rejected(surgery):
     Path("net.onnx").write_bytes(conv_bn_relu().SerializeToString().replace(b"Relu", b"R\xe9lu"))
     assert "b'R\\xe9lu' is not UTF-8. Export it again" in surgery("check", "net.onnx").err
 

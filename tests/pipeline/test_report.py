@@ -48,7 +48,7 @@ def test_shows_the_verdict_first_and_then_what_the_manifest_has(convert, show):
     convert(split_by_erf(), report=True, golden=True)
     page, manifest = show(), json.loads(Path("out/net.manifest.json").read_text())
     assert page.locator("body > :first-child h1").inner_text() == (
-        "Verified on noise. Predicted: 2 DLA loadables, 1 node on the GPU."
+        "Verified on noise. Predicted: 2 DLA subgraphs, 1 node on the GPU."
     )
     devices = [node["device"] for node in manifest["placement"]["nodes"]]
     assert {each: page.locator(f"#after rect.{each}").count() for each in devices} == {
@@ -77,11 +77,11 @@ def test_a_node_on_the_gpu_leads_to_its_reason_and_fix(convert, show):
     assert all(words in page.inner_text("tr:target") for words in ("1 HardSwish", "The lower-for-dla pass"))
 
 
-def test_pins_and_fp32_have_their_own_fixes(convert, show):
+def test_constraints_and_fp32_have_their_own_fixes(convert, show):
     passes = [{"convert-dtype": {"keep_fp32": "b"}}, {"place-layers": {"gpu": "a", "dla": "y"}}]
     convert(net("a = Conv(x, u) b = Conv(a, v) y = Conv(b, w)"), report=True, passes=passes)
     text = show().inner_text("#fallbacks")
-    assert all(words in text for words in ("the pattern 'a' puts it there", "Take that pattern out", "'b' keeps it"))
+    assert all(words in text for words in ("the pattern 'a' puts it there", "Remove that pattern", "'b' keeps it"))
 
 
 def test_what_was_not_measured_is_not_claimed(convert, show):
@@ -95,7 +95,7 @@ def test_what_was_not_measured_is_not_claimed(convert, show):
 def test_int8_layers_show_their_simulated_error(folder, show, target):
     quantize(classifier(), target=target, settings={"report": True, "io": "dla"})
     page = show("out.report.html")
-    assert page.inner_text("h1") == "Verified; INT8 simulated. Predicted: 1 DLA loadable, nothing on the GPU."
+    assert page.inner_text("h1") == "Verified; INT8 simulated. Predicted: 1 DLA subgraph, nothing on the GPU."
     assert 0.003 < float(page.locator("#errors td").first.inner_text()) < 0.5
 
 

@@ -1,4 +1,4 @@
-"""An editor with the JSON Schema accepts what we write, and underlines what a run would refuse."""
+"""An editor with the JSON Schema accepts what we write, and underlines what a run would reject."""
 
 import json
 from pathlib import Path

@@ -30,7 +30,7 @@ def test_a_version_1_pipeline_runs_and_its_manifest_keeps_every_key(surgery, v1)
     assert (written["source"], written["build"]) == (stored["source"], stored["build"])
 
 
-def test_a_version_1_manifest_gives_a_build_its_pins(v1):
+def test_a_version_1_manifest_gives_a_build_its_constraints(v1):
     assert read_build_needs(load_source(v1 / "net.onnx")) == BuildNeeds(load_target("orin-jp6.0"), ("b", "c"), ("b",))
 
 
@@ -38,7 +38,7 @@ def test_a_version_1_manifest_gives_a_build_its_pins(v1):
     ("damage", "message"),
     [
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2.*Upgrade"),
-        (lambda text: text.replace('"gpu_nodes"', '"nodes"'), "it has no 'gpu_nodes'"),
+        (lambda text: text.replace('"gpu_nodes"', '"nodes"'), "it has no 'build.gpu_nodes'"),
         (lambda text: text[:100], "Cannot read the manifest"),
         (lambda _: "[]", "Cannot read the manifest"),
     ],
@@ -50,7 +50,7 @@ def test_an_unreadable_manifest_is_never_ignored(v1, damage, message):
         read_build_needs(load_source(v1 / "net.onnx"))
 
 
-def test_a_manifest_for_another_model_is_refused(v1):
+def test_a_manifest_for_another_model_is_rejected(v1):
     shutil.copy(v1 / "in.onnx", v1 / "net.onnx")
     with pytest.raises(SurgeryError, match="another version of net"):
         read_build_needs(load_source(v1 / "net.onnx"))

@@ -27,7 +27,7 @@ from surgery.reasons import Code, Reason
 from surgery.report import Observer
 from surgery.storage.load import load_source
 
-_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest pins it there")
+_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest keeps it on the GPU")
 _FP32_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest says so")
 
 
@@ -49,7 +49,7 @@ def check_model(
     default_target: str = DEFAULT_TARGET,
     fixes: bool = True,
 ) -> Findings:
-    """The manifest beside a converted model gives its target and its pins. The model is never run."""
+    """Predicts each node's device. The manifest next to a converted model supplies its target and constraints."""
     observer, notices = observer or Observer(), _Notices()
     platform = None if target is None else load_target(target)
     observer.working("Loading the model")
@@ -76,12 +76,15 @@ def constrain(model: ir.Model, gpu_nodes: Collection[str], fp32_nodes: Collectio
 
 
 def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True) -> Findings:
-    """Inlines the functions of a prepared model, and names its nodes. Finding the `fixes` takes most of the time."""
+    """Returns the findings for a prepared model, whose functions it inlines and whose nodes it names in place.
+
+    With `fixes`, it also finds the pass that helps each node, which takes most of the time.
+    """
     problems = inline_and_find_problems(model, target, fixes=fixes)
     notices = [*describe(problems, target), *[QDQ_PLACEMENT] * fuses_qdq(model, target)]
-    observer.working("Predicting")
+    observer.working("Predicting the placement")
     names = {node: label(node) for node in model.graph}
-    name_nodes(model)  # names may repeat, and the trial of the passes follows nodes by theirs
+    name_nodes(model)  # names may repeat, and `try_the_passes` tracks nodes by name
     prediction = predict(model, target)
     lost = {node for each in prediction.partition.past_the_limit() for node in prediction.own(each.nodes)}
     found = {
@@ -100,7 +103,7 @@ def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool 
 
 
 def _with_problem(finding: Finding, node: ir.Node, problems: Mapping[ir.Node, Problem]) -> Finding:
-    """A node that cannot be built, or that holds one in its body, is not just said to run on the GPU."""
+    """Attaches the problem, if any, of the node or of a node in its body. It replaces the reason of a GPU node."""
     place, nodes = finding.place, (node, *(held for body in subgraphs(node) for held in walk(body)))
     problem = next(filter(None, map(problems.get, nodes)), None)
     if problem is not None and problem.kind == "rejected" and place.device == "gpu":

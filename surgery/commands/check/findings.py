@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from surgery.dla.buildable import Problem
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
+from surgery.errors import listing
 from surgery.reasons import Code, Reason
 from surgery.report import Decline
+
+NO_EVIDENCE = "not a DLA limit"  # shown as the evidence for a reason that is a decision
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,8 @@ class Finding:
     place: Place
     help: str | None = None  # the pass, or the flag, that would move it to the DLA
     declined: Decline | None = None  # why no pass does
-    past_the_limit: bool = False  # TensorRT is likely to give up its subgraph, as a core holds too few loadables
-    addressed_as: str = ""  # its name once simplify has made that unique, and one that trtexec can address
+    past_the_limit: bool = False  # its DLA subgraph exceeds the limit on loadables, so it is likely to fall back
+    addressed_as: str = ""  # its name after simplify, which is unique and usable in trtexec's flags
     problem: Problem | None = None  # why TensorRT would misread or reject it, on any device
 
     @property
@@ -32,7 +36,7 @@ class Finding:
 
     @property
     def why_not_rewritten(self) -> Reason | None:
-        """Why the passes left the node alone, unless that only repeats what the DLA has against it."""
+        """Why the passes left the node alone, unless that only repeats why the DLA does not support it."""
         if self.declined is None or (self.why is not None and self.why.code is self.declined.reason.code):
             return None
         return self.declined.reason
@@ -55,6 +59,11 @@ class Finding:
         }
 
 
+def count_ops(group: Iterable[Finding], most: int) -> str:
+    """Returns the most common op types with their counts, such as "2 Erf, 1 Div"."""
+    return listing((f"{times} {op}" for op, times in Counter(each.place.op for each in group).most_common()), most)
+
+
 @dataclass(frozen=True)
 class Findings:
     target: Target
@@ -62,10 +71,10 @@ class Findings:
     nodes: list[Finding]
     converted: Placement | None  # after the default passes, if no node then has to stay FP32
     notices: list[str] = field(default_factory=list)
-    buildable: bool = True  # nothing is known that the target's TensorRT would misread or refuse
+    buildable: bool = True  # no node is known to be misread or rejected by the target's TensorRT
 
     def causes(self) -> list[list[Finding]]:
-        """The nodes that fall back or have a caveat, grouped by cause and fix. The largest fallback is first."""
+        """Returns the nodes that fall back or have a caveat, grouped by cause and fix, the largest fallback first."""
         groups = defaultdict(list)
         for each in self.nodes:
             if each.why is not None and not each.folded:

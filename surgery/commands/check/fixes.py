@@ -30,7 +30,7 @@ _OTHER_FLOATS = {ir.DataType.DOUBLE, ir.DataType.BFLOAT16}
 
 
 def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding]) -> Placement | None:
-    """Enters in `found` the pass that helps each node. Returns the placement after all, if that can be predicted."""
+    """Records in `found` the pass that helps each node. Returns the placement after the passes, if predictable."""
     fallbacks = {label(node): node for node, each in found.items() if _could_be_better(each)}
 
     def fixed(names: Iterable[str], by: str) -> None:
@@ -62,7 +62,7 @@ def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding
     if any(value.dtype in _OTHER_FLOATS for node in model.graph for value in node.outputs):
         return None
     converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True)).placement()
-    if not (converted.advice and any(map(is_attention, trial.graph))):  # attention would still cut it up
+    if not (converted.advice and any(map(is_attention, trial.graph))):  # attention would still fragment it
         fixed(approximable & fallbacks.keys(), Approximate.pass_name)
     return converted
 

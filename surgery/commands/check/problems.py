@@ -1,4 +1,4 @@
-"""Finds what TensorRT would misread or refuse in a model as it is, and whether `convert` would fix that."""
+"""Finds what TensorRT would misread or reject in a model as it is, and whether `convert` would fix that."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.resources
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -14,10 +15,11 @@ from surgery.commands.golden import against_the_reference
 from surgery.commands.report.causes import causes_of
 from surgery.commands.report.chart import chart_of
 from surgery.commands.report.network import draw
-from surgery.commands.summary import describe_placement, inert, pass_lines, result_lines
+from surgery.commands.summary import describe_placement, pass_lines, printable, result_lines
 from surgery.deploy.cache import CACHE_SUFFIX
+from surgery.deploy.companions import stem_of
 from surgery.deploy.needs import BuildNeeds
-from surgery.deploy.planning import Piece, limits_of
+from surgery.deploy.planning import BuildUnit, limits_of
 from surgery.deploy.trtexec import trtexec_flags
 from surgery.errors import SurgeryError, count
 from surgery.graph.shapes import infer_shapes
@@ -27,18 +29,10 @@ from surgery.version import __version__
 
 
 def render_report(
-    result: Result,
-    pieces: Sequence[Piece],
-    needs: BuildNeeds,
-    observer: Observer,
-    *,
-    source: str,
-    output: str,
-    stem: str,
+    result: Result, units: Sequence[BuildUnit], needs: BuildNeeds, observer: Observer, *, source: Path, output: Path
 ) -> bytes:
-    """`source` and `output` are the models' file names, and `stem` what those of the output's companions begin with."""
     assert result.trace is not None
-    target, placement = needs.target, result.placement
+    target, placement, stem = needs.target, result.placement, stem_of(output)
     before, after = result.trace.original.model(), result.model.clone()
     infer_shapes(before)
     was, now = examine(before, target, observer), examine(after, target, observer, fixes=bool(placement.on("gpu")))
@@ -49,7 +43,7 @@ def render_report(
     }
     verification = result.verification
     text = _template().render(
-        source=source,
+        source=source.name,
         stem=stem,
         target=target,
         version=__version__,
@@ -59,9 +53,9 @@ def render_report(
         earlier=earlier,
         remaining=remaining,
         passes=[(report, list(pass_lines(report, verbose=False))) for report in result.reports],
-        commands=[_command(piece, stem, output) for piece in pieces],
+        commands=[_command(unit, stem, output.name) for unit in units],
         script=shlex.quote(f"./{stem}.build.sh"),
-        limits=limits_of(pieces),
+        limits=limits_of(units),
         check=result.check_command,
         **_layers(result, needs, observer),
     )
@@ -70,8 +64,8 @@ def render_report(
 
 def _template() -> jinja2.Template:
     def visible(value: Any) -> Any:
-        """A macro's result is markup, whose values have been through here."""
-        return inert(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+        """Escapes control characters. A macro's result is markup whose values have already been escaped."""
+        return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=visible, trim_blocks=True, lstrip_blocks=True
@@ -89,16 +83,16 @@ def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
     if result.int8 is not None:
         simulated = result.int8.simulation is not None
         proof, sound = f"{proof}; INT8 {'simulated' if simulated else 'not simulated'}", sound and simulated
-    off, unknown, loadables = len(placement.on("gpu")), len(placement.on("unknown")), len(placement.loadables)
+    off, unknown, subgraphs = len(placement.on("gpu")), len(placement.on("unknown")), len(placement.loadables)
     if not has_dla:
         where = "The target is a GPU."
     elif unknown:
         where = f"Where {count(unknown, 'node')} will run is not known."
-    elif not loadables:
+    elif not subgraphs:
         where = "Nothing is predicted to run on the DLA."
     else:
-        where = f"Predicted: {count(loadables, 'DLA loadable')}, {count(off, 'node') if off else 'nothing'} on the GPU."
-    fits = not has_dla or (loadables == 1 and not off and not unknown)
+        where = f"Predicted: {count(subgraphs, 'DLA subgraph')}, {count(off, 'node') if off else 'nothing'} on the GPU."
+    fits = not has_dla or (subgraphs == 1 and not off and not unknown)
     return {"text": f"{proof}. {where}", "grade": "good" if sound and fits else "fair" if sound else "open"}
 
 
@@ -109,9 +103,9 @@ def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, 
         observer.working("Measuring each layer's error")
         try:
             found = against_the_reference(result, needs.target, layers=True)
-            why = "No tensor inside the result stands for one of the original's."
+            why = "No intermediate tensor of the result corresponds to one in the original."
         except SurgeryError as problem:
-            why = f"It could not be measured. {problem}"
+            why = f"The error could not be measured. {problem}"
     rows = found.layers if found else []
     return {
         "found": found,
@@ -122,7 +116,7 @@ def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, 
     }
 
 
-def _command(piece: Piece, stem: str, output: str) -> str:
-    model = f"{stem}{piece.tag}.onnx" if piece.tag else output
-    files = [f"--onnx=./{model}", f"--saveEngine=./{stem}{piece.tag}{piece.plan.suffix}"]
-    return shlex.join(["trtexec", *files, *trtexec_flags(piece.plan, stem + CACHE_SUFFIX)])
+def _command(unit: BuildUnit, stem: str, output: str) -> str:
+    model = f"{stem}{unit.tag}.onnx" if unit.tag else output
+    files = [f"--onnx=./{model}", f"--saveEngine=./{stem}{unit.tag}{unit.plan.suffix}"]
+    return shlex.join(["trtexec", *files, *trtexec_flags(unit.plan, stem + CACHE_SUFFIX)])

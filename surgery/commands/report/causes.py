@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 
-from surgery.commands.check.findings import Finding, Findings
+from surgery.commands.check.findings import NO_EVIDENCE, Finding, Findings, count_ops
 from surgery.commands.check.fixes import PIN_SHAPES
 from surgery.dla.placement import Place
-from surgery.errors import listing
 from surgery.reasons import Code
 
 _BY_HELP = {
     PIN_SHAPES: "Pin the inputs' shapes with --shape.",
-    "approximate": "The approximate pass (--approximate) has a close form for it.",
+    "approximate": "The approximate pass (--approximate) can replace it with an approximation.",
 }
-_INSIST = "To have it on the DLA whatever that costs, name it in the 'dla' of place-layers."
-_SMALLER = "Bring that size down, as with a smaller input, or cut the layer off with extract or --split."
+_FORCE = "To put it on the DLA regardless of the cost, name it in the 'dla' option of place-layers."
+_SMALLER = "Reduce that size, for example with a smaller input, or cut the layer off with extract or --split."
 _BY_HAND = "No pass moves it. Change this layer in the model, or cut it off with extract or --split."
 
 
@@ -36,16 +34,16 @@ def key_of(place: Place) -> str:
 
 
 def causes_of(findings: Findings, prefix: str) -> list[Cause]:
-    """Returns one cause for each group of nodes that is off the DLA, the largest first."""
+    """Returns one cause for each group of nodes that is not on the DLA, the largest first."""
     groups = [group for group in findings.causes() if group[0].place.device != "dla"] if findings.target.dla else []
     return [
         Cause(
             f"{prefix}-{index}",
             key_of(group[0].place),
-            listing((f"{times} {op}" for op, times in Counter(each.place.op for each in group).most_common()), 4),
+            count_ops(group, 4),
             [each.place.name for each in group],
             why.text,
-            why.evidence or "a choice",
+            why.evidence or NO_EVIDENCE,
             suggested_fix(group[0]),
         )
         for index, group in enumerate(groups)
@@ -61,9 +59,9 @@ def suggested_fix(finding: Finding) -> str:
         return "Build it, and give the log to 'surgery audit'."
     if place.is_due_to(Code.NEEDS_FP32):
         cause = f"It stays FP32 because {place.reason.cause}. " if place.reason and place.reason.cause else ""
-        return f"{cause}Bring its numbers into FP16's range, and take it out of any keep_fp32 or frozen pattern."
+        return f"{cause}Bring its values into FP16's range, and remove it from any keep_fp32 or frozen pattern."
     if place.pinned:
-        return "Take that pattern out of place-layers." if place.is_due_to(Code.USER_PATTERN) else _INSIST
+        return "Remove that pattern from place-layers." if place.is_due_to(Code.USER_PATTERN) else _FORCE
     if (why := finding.why_not_rewritten) is None:
         return _SMALLER if place.is_due_to(Code.OVER_LIMIT) else _BY_HAND
-    return f"It was not rewritten, because {why}. {_INSIST if why.code is Code.NOT_PROFITABLE else _BY_HAND}"
+    return f"It was not rewritten, because {why}. {_FORCE if why.code is Code.NOT_PROFITABLE else _BY_HAND}"

@@ -1,4 +1,4 @@
-"""Each layer's error as bars on a logarithmic scale."""
+"""Lays out each layer's error as bars on a logarithmic scale."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Bar:
     y: float
     width: float
     height: float
-    row: Row  # the worst of those that it stands for
+    row: Row  # the worst of the rows that the bar covers
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A network as a map: its depth runs from left to right and wraps like text, and its branches are lanes."""
+"""Draws a network as a map: its depth runs from left to right and wraps like text, and its branches are lanes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from surgery.graph.nodes import label, reads
 from surgery.reasons import Code
 
 WIDTH = 1080
-_LANES = 8  # a wider step of the graph takes several columns
+_LANES = 8  # a wider level of the graph takes several columns
 _PITCHES = (8, 26)  # the least and the most pixels from one node to the next
-_HEIGHT = 330  # that a map keeps to, until its nodes would get too small
+_HEIGHT = 330  # the height limit, which is exceeded only if the nodes would get too small
 _MOST_LABELS = 40
-_MOST_NODES_WITH_EDGES = 1500  # past this, only those between devices are drawn: the others would be a grey wash
+_MOST_NODES_WITH_EDGES = 1500  # past this, only the edges between devices are drawn, to keep the map readable
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Map:
     cells: list[Cell]
     edges: str  # SVG paths
     crossings: str
-    marks: str  # before each node that reads from another device or loadable
+    marks: str  # before each node that reads from another device or DLA subgraph
     boundaries: int  # their number
-    labels: list[tuple[int, int, int]]  # where each loadable begins, and its number
+    labels: list[tuple[int, int, int]]  # where each DLA subgraph begins, and its number
 
 
 def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
@@ -53,13 +53,13 @@ def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
         found = (each for one in producers for each in ([one] if one in places else sources.get(one, ())))
         sources[node] = list(dict.fromkeys(found))
     sources = {node: sources[node] for node in places}
-    loadable = {name: number for number, names in enumerate(placement.loadables, 1) for name in names}
+    subgraph = {name: number for number, names in enumerate(placement.loadables, 1) for name in names}
     pitch, spots, height = _wrap(_columns(sources))
     size, anchors = pitch - max(2, pitch // 3), {cause.key: cause.anchor for cause in reversed(causes)}
 
     def crosses(source: ir.Node, node: ir.Node) -> bool:
         one, other = places[source], places[node]
-        return "io" not in (one.device, other.device) and loadable.get(one.name) != loadable.get(other.name)
+        return "io" not in (one.device, other.device) and subgraph.get(one.name) != subgraph.get(other.name)
 
     def lines(*, crossing: bool) -> str:
         pairs = (
@@ -68,12 +68,12 @@ def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
         return "".join(_edge(start, end, size, pitch) for start, end in pairs if start[2] == end[2])
 
     entered = [spots[node] for node in places if any(crosses(each, node) for each in sources[node])]
-    starts = {loadable[places[node].name]: spots[node] for node in reversed(spots) if places[node].name in loadable}
+    starts = {subgraph[places[node].name]: spots[node] for node in reversed(spots) if places[node].name in subgraph}
     return Map(
         WIDTH,
         height,
         size,
-        [_cell(place, spots[node], loadable.get(place.name), anchors) for node, place in places.items()],
+        [_cell(place, spots[node], subgraph.get(place.name), anchors) for node, place in places.items()],
         edges=lines(crossing=False) if len(places) <= _MOST_NODES_WITH_EDGES else "",
         crossings=lines(crossing=True),
         marks="".join(f"M{x - 1} {y - 2}v{size + 4}" for x, y, _ in entered),
@@ -82,15 +82,15 @@ def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
     )
 
 
-def _cell(place: Place, spot: tuple[int, int, int], loadable: int | None, anchors: Mapping[str, str]) -> Cell:
-    where = f"DLA, loadable {loadable}" if loadable else {"io": "adapts an input or output"}.get(place.device)
-    title = f"{place.name} ({place.op}): {where or f'{place.device.upper()}, as {place.reason}'}"
-    style = place.device + " even" * (loadable is not None and loadable % 2 == 0)
+def _cell(place: Place, spot: tuple[int, int, int], subgraph: int | None, anchors: Mapping[str, str]) -> Cell:
+    where = f"DLA subgraph {subgraph}" if subgraph else {"io": "adapts an input or output"}.get(place.device)
+    title = f"{place.name} ({place.op}): {where or f'{place.device.upper()}, because {place.reason}'}"
+    style = place.device + " even" * (subgraph is not None and subgraph % 2 == 0)
     return Cell(spot[0], spot[1], style, title, anchors.get(key_of(place)))
 
 
 def _columns(sources: Mapping[ir.Node, Sequence[ir.Node]]) -> list[dict[ir.Node, int]]:
-    """Each with the lanes of its nodes. A node keeps as near to the lane of its sources as it can."""
+    """Returns the columns, each with the lanes of its nodes. A node stays as near its producers' lane as it can."""
     depth: dict[ir.Node, int] = {}
     steps = defaultdict(list)
     for node, own in sources.items():
@@ -110,7 +110,7 @@ def _columns(sources: Mapping[ir.Node, Sequence[ir.Node]]) -> list[dict[ir.Node,
 
 
 def _wrap(columns: Sequence[Mapping[ir.Node, int]]) -> tuple[int, dict[ir.Node, tuple[int, int, int]], int]:
-    """The largest pitch that fits; each node's corner, with the top of its row; and the height."""
+    """Returns the largest pitch that fits, each node's corner with the top of its row, and the total height."""
     for pitch in range(_PITCHES[1], _PITCHES[0] - 1, -1):
         rows = list(_rows(columns, pitch))
         if (height := sum(tall for _, _, tall in rows)) <= _HEIGHT:
@@ -126,7 +126,7 @@ def _wrap(columns: Sequence[Mapping[ir.Node, int]]) -> tuple[int, dict[ir.Node, 
 def _rows(
     columns: Sequence[Mapping[ir.Node, int]], pitch: int
 ) -> Iterator[tuple[Sequence[Mapping[ir.Node, int]], dict[int, int], int]]:
-    """Each row's columns, its lanes with the empty ones closed up, and its height."""
+    """Yields each row's columns, its lanes renumbered without the empty ones, and its height."""
     across = (WIDTH - 4) // pitch
     for start in range(0, len(columns), across):
         row = columns[start : start + across]

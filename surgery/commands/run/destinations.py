@@ -1,4 +1,4 @@
-"""The files that a run writes, kept off each other and off everything that it reads."""
+"""Checks that the files a run writes collide neither with each other nor with any file that it reads."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from surgery.deploy.companions import (
     stem_of,
 )
 from surgery.deploy.manifest import earlier_parts
-from surgery.deploy.planning import Piece, check_replace_no_model, files_of
+from surgery.deploy.planning import BuildUnit, check_replace_no_model, files_of
 from surgery.deploy.staleness import moves_aside, stale_engines
 from surgery.dla.parts import Part
 from surgery.dla.targets.loading import is_file_name
@@ -40,7 +40,7 @@ _ENGINE, _SIDECAR, _TIMING = "the engine", "the external data", "the timing cach
 
 
 class Destinations:
-    """Making one checks every file that is known before the model is read."""
+    """The paths that a run writes, by role. The constructor checks those that are known before the model is read."""
 
     def __init__(self, pipeline: Definition, data_files: Iterable[Path]) -> None:
         settings, self._build = pipeline.settings, pipeline.settings.build or Build(script_only=True)
@@ -55,8 +55,9 @@ class Destinations:
         self._read |= {pipeline.file: "the pipeline file"} if pipeline.file else {}
         self._read |= {Path(pipeline.path(settings.target)): "the target file"} if is_file_name(settings.target) else {}
         self._read |= {} if self.in_place else {self.model: "the input model"}
-        self._spared = list(self._read)
+        self._protected = list(self._read)
         self._written: dict[str, Path] = {}
+        self._build_roles = {_TIMING}  # the roles of the files that an engine build writes
         in_int8 = any(isinstance(step, (Calibrate, StripQdq)) for step in pipeline.passes)
         wanted = {
             "the output": self.output,
@@ -74,9 +75,8 @@ class Destinations:
         if in_parts and self._engine is not None:
             raise SurgeryError("Each part gets an engine of its own, beside the output. Remove 'build.engine'.")
         if not (self._build.script_only or in_parts):
-            self._claim_engine(
-                _ENGINE, ".loadable" if self._build.standalone and self._build.device != "gpu" else ".engine"
-            )
+            is_loadable = self._build.standalone and self._build.device != "gpu"
+            self._claim_engine(_ENGINE, ".loadable" if is_loadable else ".engine")
 
     def __getitem__(self, role: str) -> Path:
         return self._written[role]
@@ -88,18 +88,19 @@ class Destinations:
         self._written |= paths
 
     def _claim_engine(self, role: str, suffix: str) -> Path:
-        self._claim(files_of(self._engine or beside(self.output, suffix), role, remote=self._build.host is not None))
+        files = files_of(self._engine or beside(self.output, suffix), role, remote=self._build.host is not None)
+        self._claim(files)
+        self._build_roles.update(files)
         check_replace_no_model({key: self[key] for key in (role, _TIMING) if key in self._written})
         return self[role]
 
-    def spare(self, source: Source) -> None:
-        """The input's weights, which are known once it is loaded. A model that is replaced may lose its own."""
+    def protect(self, source: Source) -> None:
+        """Protects the input's external data, known once it is loaded. A run in place may replace that model's own."""
         sidecars = {file.path: "the input model's weights" for file in source.sidecars.values()}
-        check_distinct(
-            {k: path for k, path in self._written.items() if not (self.in_place and k == _SIDECAR)}, sidecars
-        )
+        written = {role: path for role, path in self._written.items() if not (self.in_place and role == _SIDECAR)}
+        check_distinct(written, sidecars)
         self._read |= sidecars
-        self._spared += [] if self.in_place else sidecars
+        self._protected += [] if self.in_place else sidecars
 
     def claim_parts(self, parts: Sequence[Part]) -> dict[Path, ir.Model]:
         paths = {part_path(self.output, index, part.device): part.model for index, part in enumerate(parts)}
@@ -107,28 +108,26 @@ class Destinations:
             self._claim({f"part {index} of the output": path})
         return paths
 
-    def claim_engines(self, pieces: Sequence[Piece]) -> list[Path]:
-        return [self._claim_engine(_ENGINE + piece.tag, piece.tag + piece.plan.suffix) for piece in pieces]
+    def claim_engines(self, units: Sequence[BuildUnit]) -> list[Path]:
+        return [self._claim_engine(_ENGINE + unit.tag, unit.tag + unit.plan.suffix) for unit in units]
 
-    def check_products(self, pieces: Sequence[Piece]) -> None:
-        """What the script will write beside the model must not be the model's weights, or an input."""
-        kept = self._read | {
-            path: role for role, path in self._written.items() if not role.startswith((_ENGINE, _TIMING))
-        }
+    def check_products(self, units: Sequence[BuildUnit]) -> None:
+        """Checks that the files the build script will write replace neither the model's weights nor an input."""
+        kept = self._read | {path: role for role, path in self._written.items() if role not in self._build_roles}
         products = {} if self.timing_cache is None else {_TIMING: self.output.with_name(self.timing_cache.name)}
-        for piece in pieces:
-            engine = beside(self.output, piece.tag + piece.plan.suffix)
-            products |= files_of(engine, f"the script's engine{piece.tag}", remote=True)
+        for unit in units:
+            engine = beside(self.output, unit.tag + unit.plan.suffix)
+            products |= files_of(engine, f"the script's engine{unit.tag}", remote=True)
         check_distinct(products, kept)
 
     def inputs_beside(self) -> list[str]:
-        """The names of the files that the run reads in the output's folder, if they begin as the output's name does."""
-        alike = (path for path in self._spared if path.name.startswith(stem_of(self.output)))
+        """Returns the names of the run's input files that are in the output's folder and start with its stem."""
+        alike = (path for path in self._protected if path.name.startswith(stem_of(self.output)))
         return [path.name for path in alike if same_file(path.parent, self.output.parent)]
 
     def earlier(self, conversions: Collection[str], engines: Collection[Path]) -> Earlier:
-        """An earlier run's parts, companions and engines would pass for this one's. `engines` are those it built."""
-        kept = Earlier(spared=self._spared)
+        """Returns an earlier run's files that could be mistaken for this run's. `engines` are those this run built."""
+        kept = Earlier(spared=self._protected)
         stale = [path for path in stale_engines(self.output, conversions, engines) if not kept.spares(path)]
         aside = {path: new for path, new in moves_aside(stale).items() if not kept.spares(path)}
-        return Earlier(earlier_parts(self.output), self._spared, aside)
+        return Earlier(earlier_parts(self.output), self._protected, aside)

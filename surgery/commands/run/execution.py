@@ -1,4 +1,4 @@
-"""A pipeline from start to end. Whatever can be refused is refused before the long work."""
+"""Runs a pipeline from start to end. Errors that can be detected early are raised before the slow steps."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinations
-from surgery.commands.run.originals import check_is_equivalent, ports_of
+from surgery.commands.run.originals import check_is_equivalent, io_signature
 from surgery.commands.run.recording import describe_run, record_files
-from surgery.commands.run.retraining import refuse_if_transformed
+from surgery.commands.run.retraining import check_not_transformed
 from surgery.data.declaration import moved
 from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
 from surgery.deploy.manifest import GoldenRecord
 from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.options import EngineOptions
-from surgery.deploy.planning import Piece, formats_between, limits_of, on_the_gpu, plan_for, plan_pieces
-from surgery.deploy.script import Job, Neighbours, script_for
+from surgery.deploy.planning import BuildUnit, formats_between, limits_of, on_the_gpu, plan_for, plan_units
+from surgery.deploy.script import Job, Siblings, script_for
 from surgery.deploy.staleness import engine_record_of, record_for
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.int8 import QDQ_PLACEMENT
@@ -37,27 +37,27 @@ from surgery.storage.load import Source, load_source
 from surgery.storage.save import Companion, Hashes, save_with_companions
 
 if TYPE_CHECKING:
-    from surgery.commands.builders import Here, OnBoard
+    from surgery.commands.builders import BoardBuilder, LocalBuilder
 
 _KEPT_SAMPLES = 3  # for the golden files and the report
 
 
 def execute(pipeline: Definition, observer: Observer, *, to_build: bool = True) -> Result:
-    """A model that is not meant `to_build` from, but to convert, gets no script."""
+    """Runs a pipeline. Without `to_build`, the result is an input for a later conversion and gets no build script."""
     manager = _manager_of(pipeline, for_tensorrt=to_build)
     places = Destinations(pipeline, manager.data_files)
     with contextlib.ExitStack() as stack:
         builder = _builder_of(pipeline, observer, stack)
         observer.working(f"Loading {places.model.name}")
         source = load_source(places.model)
-        places.spare(source)
+        places.protect(source)
         if any(isinstance(step, LoadWeights) for step in pipeline.passes):
-            refuse_if_transformed(source)
-        ports = ports_of(source.model)
+            check_not_transformed(source)
+        signature = io_signature(source.model)
         result = manager.run_in_place(source.model, observer)
         if places.in_place:
-            check_is_equivalent(result, ports, places.model)
-        run = _Delivery(pipeline, places, source, result, observer)
+            check_is_equivalent(result, signature, places.model)
+        run = _RunOutputs(pipeline, places, source, result, observer)
         if to_build:
             run.warn()
         if pipeline.settings.golden:
@@ -86,21 +86,23 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
     )
 
 
-def _builder_of(pipeline: Definition, observer: Observer, stack: contextlib.ExitStack) -> Here | OnBoard | None:
+def _builder_of(
+    pipeline: Definition, observer: Observer, stack: contextlib.ExitStack
+) -> LocalBuilder | BoardBuilder | None:
     build, target = pipeline.settings.build, pipeline.target
     if build is None or build.script_only:
         return None
-    from surgery.commands.builders import Here, on_board, ready_tensorrt
+    from surgery.commands.builders import LocalBuilder, on_board, ready_tensorrt
 
     if build.host is None:
         use_dla = target.dla is not None and build.device != "gpu"
-        return Here(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
+        return LocalBuilder(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
     board = stack.enter_context(on_board(build.host, observer))
     board.check(target)
     return board
 
 
-class _Delivery:
+class _RunOutputs:
     """A result, and the files that go with it. Nothing is written before `save`."""
 
     def __init__(
@@ -111,37 +113,35 @@ class _Delivery:
         options = EngineOptions.model_validate(self._build.stored())
         if places.timing_cache is not None:
             options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
-        self._needs = BuildNeeds(
+        needs = BuildNeeds(
             pipeline.target, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
             halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
         )  # fmt: skip
         if (int8 := result.int8) is not None and not int8.explicit:
             sha256 = cache_sha256(int8.scales, pipeline.target)
-            self._needs = replace(
-                self._needs, int8_nodes=int8.int8_nodes, fp16_nodes=int8.fp16_nodes, cache_sha256=sha256
-            )
+            needs = replace(needs, int8_nodes=int8.int8_nodes, fp16_nodes=int8.fp16_nodes, cache_sha256=sha256)
+        self._needs = needs
         # The script is for the board, whichever device an engine is built for here.
-        self._pieces = plan_pieces(result.model, result.parts, pipeline.target, self._needs, result.int8)
+        self._units = plan_units(result.model, result.parts, pipeline.target, self._needs, result.int8)
         if self._build.script_only or self._build.host is not None:
-            for piece in self._pieces:
-                check_script_formats(piece.plan)
+            for unit in self._units:
+                check_script_formats(unit.plan)
         if result.ports is not None:
-            bindings = (each for piece in self._pieces for each in (*piece.plan.inputs, *piece.plan.outputs))
-            self._result = result = replace(
-                result, ports=result.ports.bound_as({b.name: b.numpy_type for b in bindings})
-            )
+            bindings = (each for unit in self._units for each in (*unit.plan.inputs, *unit.plan.outputs))
+            io = result.ports.bound_as({each.name: each.numpy_type for each in bindings})
+            self._result = result = replace(result, ports=io)
         self._parts = places.claim_parts(result.parts)
-        places.check_products(self._pieces)
+        places.check_products(self._units)
         self._manifest = describe_run(pipeline, places.output, source, result, self._needs.record(places.output.parent))
-        if any(piece.plan.inputs or piece.plan.outputs for piece in self._pieces):
-            self._manifest.build.engines = [piece.summary(self._stem) for piece in self._pieces]
+        if any(unit.plan.inputs or unit.plan.outputs for unit in self._units):
+            self._manifest.build.engines = [unit.summary(self._stem) for unit in self._units]
         self._companions: dict[str, bytes] = {}  # by suffix
         self._built: list[Companion] = []  # the engines first
-        self._built_tags: list[str] = []  # of each engine's piece
+        self._built_tags: list[str] = []  # of each engine's unit
 
     def warn(self) -> None:
-        cautions = _cautions(self._result) if self._pipeline.target.dla is not None else []
-        for sentence in (*limits_of(self._pieces), *cautions):
+        cautions = _precision_warnings(self._result) if self._pipeline.target.dla is not None else []
+        for sentence in (*limits_of(self._units), *cautions):
             self._observer.notice(sentence)
 
     def add_golden(self) -> None:
@@ -154,7 +154,7 @@ class _Delivery:
         chosen = {"chosen_outputs": golden.chosen} if golden.chosen else {}
         self._manifest.golden = GoldenRecord.model_validate({"command": command} | chosen)
         self._result = replace(self._result, check_command=command)
-        if advice := _why_no_check(self._pieces, self._places.output.name, stem):
+        if advice := _golden_check_advice(self._units, self._places.output.name, stem):
             self._observer.notice(advice)
         for sentence in notices:
             self._observer.notice(sentence)
@@ -163,18 +163,18 @@ class _Delivery:
         from surgery.commands.report import render_report
 
         self._observer.working("Writing the report")
-        names = {"source": self._places.model.name, "output": self._places.output.name, "stem": self._stem}
-        self._companions[REPORT] = render_report(self._result, self._pieces, self._needs, self._observer, **names)
+        paths = {"source": self._places.model, "output": self._places.output}
+        self._companions[REPORT] = render_report(self._result, self._units, self._needs, self._observer, **paths)
 
-    def build(self, builder: Here | OnBoard) -> None:
-        pieces, target, result = self._pieces, self._pipeline.target, self._result
+    def build(self, builder: LocalBuilder | BoardBuilder) -> None:
+        units, target, result = self._units, self._pipeline.target, self._result
         if target.dla is not None and self._build.device == "gpu":
             needs = on_the_gpu(self._needs, as_a_part=False)
-            pieces = [Piece("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
-        made = builder.build(pieces, engines := self._places.claim_engines(pieces))
-        device = "dla" if any(piece.plan.use_dla for piece in pieces) else "gpu"
+            units = [BuildUnit("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
+        made = builder.build(units, engines := self._places.claim_engines(units))
+        device = "dla" if any(unit.plan.use_dla for unit in units) else "gpu"
         self._manifest.engine = {"builder": builder.name, "device": device}
-        self._built_tags = [piece.tag for piece in pieces]
+        self._built_tags = [unit.tag for unit in units]
         self._built, self._result = made.files, replace(result, engine=engines[0], audits=made.audits)
 
     def save(self, *, script: bool) -> Result:
@@ -212,51 +212,48 @@ class _Delivery:
             self._observer.notice(f"The result has replaced the input, {output.name}.")
         if aside:
             moves = (f"{shown(path)} is now {new.name}" for path, new in aside.items())
-            self._observer.notice(f"What was built from an earlier model has been moved aside: {listing(moves)}.")
+            self._observer.notice(f"Files built from an earlier model have been moved aside: {listing(moves)}.")
         return replace(result, files=written)
 
     def _script(
         self, paths: Mapping[str, Path], hashes: Mapping[str, Hashes], needs: BuildNeeds, files: Sequence[Companion]
     ) -> bytes:
-        """`paths` and `hashes` are those of the model and its parts, by tag. `files` are written with them."""
+        """Returns the build script. `paths` and `hashes` are by tag, and `files` are the others that the run writes."""
         output = self._places.output
         sources = {tag: engine_record_of(path, hashes[tag], needs, output.parent) for tag, path in paths.items()}
-        jobs = [Job(self._stem + each.tag, each.plan, hashes[each.tag], sources[each.tag]) for each in self._pieces]
+        jobs = [Job(self._stem + each.tag, each.plan, hashes[each.tag], sources[each.tag]) for each in self._units]
         written = {name: sha256 for own in hashes.values() for name, sha256 in own.items()}
         written |= {each.path.name: _sha256(each.content) for each in files}
-        neighbours = Neighbours(
+        siblings = Siblings(
             self._stem, output.name, written, (CACHE_SUFFIX, *COMPANIONS), self._places.inputs_beside(),
             [each.conversion for each in sources.values()],
         )  # fmt: skip
-        return script_for(jobs, cache_path(output).name, neighbours).encode(errors="surrogateescape")
+        return script_for(jobs, cache_path(output).name, siblings).encode(errors="surrogateescape")
 
 
 def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _why_no_check(pieces: Sequence[Piece], model: str, stem: str) -> str | None:
-    plan, ends = pieces[0].plan, [each for piece in pieces for each in (*piece.plan.inputs, *piece.plan.outputs)]
-    odd = any(each.format not in ("linear", "chw16") or each.scale for each in ends)
-    if not (odd or plan.standalone or pieces[0].tag):
+def _golden_check_advice(units: Sequence[BuildUnit], model: str, stem: str) -> str | None:
+    plan, bindings = units[0].plan, [each for unit in units for each in (*unit.plan.inputs, *unit.plan.outputs)]
+    odd = any(each.format not in ("linear", "chw16") or each.scale for each in bindings)
+    if not (odd or plan.standalone or units[0].tag):
         return None
     flags = ["--no-standalone" if plan.standalone else "--gpu-fallback"] * plan.no_fallback
     flags += ["--input-format", "linear", "--output-format", "linear"] * odd
     command = shlex.join(["surgery", "build", model, "-o", f"{stem}.engine", *flags])
     return (
-        "Polygraphy runs only a whole engine, with linear or chw16 floats at its ends. For the golden check, make one "
-        f"on the board, or with --on: {command}"
+        "Polygraphy runs only a whole engine, with linear or chw16 float inputs and outputs. For the golden check, "
+        f"build one on the board, or with --on: {command}"
     )
 
 
-def _cautions(result: Result) -> list[str]:
+def _precision_warnings(result: Result) -> list[str]:
     if result.int8 is not None:
         return [QDQ_PLACEMENT] if result.int8.explicit and result.int8.int8_nodes else []
     on_dla = {place.name for place in result.placement.on("dla")}
     nodes = (node for node in result.model.graph if node.name in on_dla)
     if any(value.dtype is not None and value.dtype.name == "FLOAT" for node in nodes for value in node.outputs):
-        return [
-            "The model is FP32 and the DLA will compute it in FP16, which was not verified. "
-            "convert-dtype to fp16 checks that."
-        ]
+        return ["The model is FP32, but the DLA computes in FP16, which was not verified. Add convert-dtype to fp16."]
     return []

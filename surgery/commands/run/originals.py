@@ -1,4 +1,4 @@
-"""Refusing a run whose result would replace the only copy of the model that it came from."""
+"""Rejects a run whose result would replace the only copy of the model that it came from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from surgery.storage.paths import same_file
 
 
 def check_original_survives(pipeline: Definition, model: Path, output: Path) -> None:
-    """Before the run. Only an exact result may replace its input, and none may replace that input's own original."""
+    """Checks before a run that only an exact result replaces its input, and that none replaces the input's original."""
     if not same_file(model, output):
         if unchanged(each for each in originals_of(model).items() if same_file(each[0], output)):
             raise SurgeryError(
@@ -25,25 +25,25 @@ def check_original_survives(pipeline: Definition, model: Path, output: Path) -> 
                 "it. Choose another path for the output."
             )
     elif lossy := next(filter(_is_lossy, pipeline.passes), None):
-        raise _refusal(model, f"{lossy.title()} cannot be undone")
+        raise _cannot_replace(model, f"{lossy.title()} cannot be undone")
     elif not pipeline.settings.verify.enabled:
-        raise _refusal(model, "nothing would verify it")
+        raise _cannot_replace(model, "nothing would verify it")
 
 
-def ports_of(model: ir.Model) -> list[tuple[str | None, ir.DataType | None, list[int | None] | None]]:
-    """The name and type of each input and output, and the static sizes of each input."""
+def io_signature(model: ir.Model) -> list[tuple[str | None, ir.DataType | None, list[int | None] | None]]:
+    """Returns the name and type of each input and output, and the static sizes of each input."""
     graph = model.graph
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     sizes = {v: [d if isinstance(d, int) and d >= 0 else None for d in v.shape] for v in inputs if v.shape is not None}
     return [(value.name, value.dtype, sizes.get(value)) for value in (*inputs, *graph.outputs)]
 
 
-def check_is_equivalent(result: Result, ports: object, model: Path) -> None:
-    """After a run that is to replace its input, whose `ports_of` are given."""
-    if ports_of(result.model) != ports:
-        raise _refusal(model, "it has other shapes or types at its inputs or outputs")
+def check_is_equivalent(result: Result, signature: object, model: Path) -> None:
+    """Checks that a result may replace its input: it is verified, and has the input's I/O `signature`."""
+    if io_signature(result.model) != signature:
+        raise _cannot_replace(model, "it has different shapes or types at its inputs or outputs")
     if result.verification is None or not result.verification.verified:
-        raise _refusal(model, "it is not verified")
+        raise _cannot_replace(model, "it is not verified")
 
 
 def _is_lossy(step: Pass) -> bool:
@@ -52,7 +52,5 @@ def _is_lossy(step: Pass) -> bool:
     return step.effect != "exact" or isinstance(step, Calibrate)
 
 
-def _refusal(model: Path, why: str) -> SurgeryError:
-    return SurgeryError(
-        f"The result would replace its input, {shown(model)}, and {why}. Choose another path for the output."
-    )
+def _cannot_replace(model: Path, why: str) -> SurgeryError:
+    return SurgeryError(f"The result would replace its input, {shown(model)}, and {why}. Choose another output path.")

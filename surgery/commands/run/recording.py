@@ -1,4 +1,4 @@
-"""The record that goes beside a model: where it came from, what was done, and what its build needs."""
+"""Creates the manifest of a run: where the model came from, what was done to it, and what its build needs."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def checkpoints_of(pipeline: Definition) -> list[Path]:
 
 
 def record_files(manifest: Manifest, parts: Sequence[Part], hashes: Sequence[Mapping[str, str]]) -> None:
-    """Enters the files that were written. `hashes` are those of the model's files, and then those of each part's."""
+    """Records the files that were written. `hashes` are those of the model's files, and then those of each part's."""
     manifest.output = FileRecord(**_file(hashes[0]))
     if parts:
         chain = zip(parts, map(_file, hashes[1:]), strict=True)

@@ -1,4 +1,4 @@
-"""Keeping a checkpoint out of a model that has been transformed, and saying where it belongs."""
+"""Rejects loading a checkpoint into a model that has been transformed, and says which model to load it into."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from surgery.storage.paths import same_file
 from surgery.weights.record import passes_on_record
 
 
-def refuse_if_transformed(source: Source) -> None:
-    """The model's own record tells. So does its manifest, which is all that the first releases left."""
+def check_not_transformed(source: Source) -> None:
+    """Raises if the model's metadata, or its manifest (all that the first releases wrote), shows a transformation."""
     passes, origin = _from_the_manifest(source)
     if not (done := transforming([*passes_on_record(source.model), *passes])):
         return
@@ -32,7 +32,7 @@ def refuse_if_transformed(source: Source) -> None:
 
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:
-    """Its passes and its source, if it can be read and is this very model's."""
+    """Returns the manifest's pass names and source path, if it is readable and belongs to this model."""
     manifest = Manifest.if_readable(source.path)
     if manifest is None or manifest.output.sha256 != source.sha256:
         return [], None

@@ -15,7 +15,7 @@ class Miss:
     op: str
     predicted: str
     actual: str
-    reason: str  # for the GPU, from whichever side has it there
+    reason: str  # why it is on the GPU, according to the build or else the prediction
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class Agreement:
     compared: int  # nodes for which both the prediction and the build give a device
     predicted_loadables: int
     misses: list[Miss]
-    place_layers: dict[str, list[str]]  # that pass's options, after which the prediction follows the build
+    place_layers: dict[str, list[str]]  # that pass's options, with which the prediction matches the build
 
     def lines(self) -> list[str]:
-        """For the pipeline file."""
-        options = ([f"      {key}:", *(f"        - {quoted(name)}" for name in names)] for key, names in self._given())
-        return ["  - place-layers:", *(line for lines in options for line in lines)] if any(self._given()) else []
-
-    def _given(self) -> list[tuple[str, list[str]]]:
-        return [(key, names) for key, names in self.place_layers.items() if names]
+        """Returns the `place-layers` entry to add to the pipeline file."""
+        lines = []
+        for key, names in self.place_layers.items():
+            if names:
+                lines += [f"      {key}:", *(f"        - {quoted(name)}" for name in names)]
+        return ["  - place-layers:", *lines] if lines else []
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,16 @@ _MEANINGS = (
     ),
     (
         r"GPU fallback is not enabled|falling back to GPU is not enabled|DLA validation failed for layer",
-        f"The DLA refuses that layer, and this build has no GPU fallback. Only the first is named. {_TO_THE_DLA}",
+        f"The DLA does not support that layer (only the first is named), and there is no GPU fallback. {_TO_THE_DLA}",
     ),
     (
         r"Safe DLA is enabled but not all layers|not allowed for (DLA standalone|safe DLA)",
-        f"A standalone loadable takes no layer on the GPU. {_TO_THE_DLA}",
+        f"A standalone loadable cannot have layers on the GPU. {_TO_THE_DLA}",
     ),
     (
         r"Could not find any implementation for node \{ForeignNode",
-        "A group of layers did not compile. It may be a loadable or a GPU kernel: the text is the same. Try a smaller "
-        "batch or larger memory pools, or keep part of it on the GPU with place-layers.",
+        "A group of layers did not compile. The message is the same for a DLA subgraph and a GPU kernel. Try a "
+        "smaller batch or larger memory pools, or keep part of it on the GPU with place-layers.",
     ),
     (
         r"Could not find any implementation",
@@ -35,8 +35,8 @@ _MEANINGS = (
     ),
     (
         r"DLA Compilation failed",
-        "The DLA compiler refused a subgraph whose layers are each legal. Enlarge the memory pools, or divide it by "
-        "keeping a layer on the GPU with place-layers.",
+        "The DLA compiler rejected a subgraph although it supports each layer. Enlarge the memory pools, or split the "
+        "subgraph by keeping a layer on the GPU with place-layers.",
     ),
     (
         r"kDIRECT_IO specified but no conformant|I/O formats for safe DLA",
@@ -50,12 +50,12 @@ _MEANINGS = (
     (
         r"Failure to submit program to DLA",
         "The engine was built, and the DLA failed to run it. Check that the core is free and the driver matches "
-        "TensorRT: dmesg has the driver's side.",
+        "TensorRT: dmesg shows the driver's messages.",
     ),
     (
         r"Cannot create DLA engine",
         "TensorRT finds no such DLA core. Orin Nano and Thor have none, Orin NX 8GB has only core 0, TensorRT 10.8 "
-        "to 11.3 see none, and a container needs --runtime nvidia.",
+        "to 11.3 detects none, and a container needs --runtime nvidia.",
     ),
     (
         r"Safety is not supported|Unknown option: --buildDLAStandalone",
@@ -85,7 +85,7 @@ _NOTICES = (
     ),
     (r"Missing scale and zero-point", "Some tensors have no INT8 scale, so their layers were free to leave INT8."),
     (r"less than 4 dimensions", "Some layers read a tensor below rank 4, which costs reshapes on the GPU."),
-    (r"mismatched batch size", "A change of batch size divided a subgraph into more loadables."),
+    (r"mismatched batch size", "A change of batch size split a DLA subgraph, so there are more loadables."),
     (r"Softmax optimization is enabled", "The DLA's Softmax over a tensor with several rows is approximate."),
     (r"no layer in the network can run on DLA", "No layer can run on the DLA, so this is a GPU engine."),
     (r"requests all profiles have same", "The shapes are dynamic, so every layer fell back to the GPU. Pin them."),
@@ -99,13 +99,13 @@ class Failure:
 
 
 def explain_errors(errors: Iterable[str]) -> list[Failure]:
-    """Each once, without those that only say that an earlier one ended the build."""
+    """Returns each distinct error with its meaning, omitting those that are only consequences of an earlier one."""
     every = list(dict.fromkeys(errors))
     causes = [text for text in every if not _CONSEQUENCES.search(text)] or every
     return [Failure(text, next((why for sign, why in _MEANINGS if re.search(sign, text)), "")) for text in causes]
 
 
 def explain_warnings(warnings: Iterable[str]) -> list[str]:
-    """Those that are no fallback by themselves, but worth knowing."""
+    """Returns a notice for each warning that is worth knowing about although it reports no fallback itself."""
     text = "\n".join(warnings)
     return [sentence for phrase, sentence in _NOTICES if phrase in text]

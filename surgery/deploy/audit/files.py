@@ -1,4 +1,4 @@
-"""Opening a log or exported layers, as people save them: gzipped, in UTF-16, with colours or Windows line ends."""
+"""Opens a log or layer JSON however it was saved: gzipped, in UTF-16, with colour codes or Windows line endings."""
 
 from __future__ import annotations
 
@@ -32,20 +32,19 @@ def record_of(content: bytes, name: str) -> Record:
         return _exported(name, text)
     record = read_log(_COLOUR.sub("", text))
     if record is None:
-        raise SurgeryError(f"{name} {'holds no line of a TensorRT log' if text.strip() else 'is empty'}. {GET_A_LOG}")
+        raise SurgeryError(f"{name} {'is not a TensorRT log' if text.strip() else 'is empty'}. {GET_A_LOG}")
     return record
 
 
 def _content_of(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(
-                MOST_BYTES + 1
-            )
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            content = stream.read(MOST_BYTES + 1)
     except (OSError, EOFError, zlib.error) as problem:
         raise SurgeryError(f"Cannot read the log {path}: {brief(problem)}. Check the path, or copy it again.") from None
     if len(content) > MOST_BYTES:
-        raise SurgeryError(f"{path} holds more than {MOST_BYTES >> 30} GiB, so it is no build's log. Name the log.")
+        raise SurgeryError(f"{path} holds more than {MOST_BYTES >> 30} GiB, so it is not a build log. Check the path.")
     return content
 
 

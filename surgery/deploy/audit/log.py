@@ -1,4 +1,4 @@
-"""Gathering the facts in a TensorRT log. The dialect shows in the lines, so nothing here asks for the version."""
+"""Parses a TensorRT log. Each release's wording is recognised line by line, so nothing here depends on the version."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import replace
 from surgery.deploy.audit.record import EngineLayer, Record, Timing
 from surgery.dla.target import DLA_COMPILER, release_of
 
-PINNED = "the build pins it there"
 _LONGEST_LINE = 2**16  # only a command line is longer, and its end says nothing that the options do not repeat
 # Where the two streams interleave, a prefix is repeated or stands in the middle of a line.
 _PREFIX = re.compile(
@@ -22,7 +21,7 @@ _HANDLERS: list[tuple[str, re.Pattern[str], _Handler]] = []
 
 
 def read_log(text: str) -> Record | None:
-    """The last build in the text, with the timing of any run after it. None if no line is TensorRT's."""
+    """Returns the last build in the text, with the timing of any later run, or None if no line is from TensorRT."""
     reader = _Reader()
     for prefix, message in _messages(text):
         reader.read(prefix, message)
@@ -38,7 +37,7 @@ def _messages(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _on(phrase: str, pattern: str) -> Callable[[_Handler], _Handler]:
-    """Handle the messages that hold the phrase and then match the pattern from their start."""
+    """Registers a handler for the messages that contain the phrase and match the pattern from their start."""
 
     def register(handler: _Handler) -> _Handler:
         _HANDLERS.append((phrase, re.compile(pattern), handler))
@@ -52,7 +51,7 @@ class _Reader:
         self.record, self.recognised = Record(), False
         self._only_runs = False  # this trtexec loads an engine, so it adds nothing but timing and errors
         self._loadable: dict[str, str] | None = None  # whose layers are being listed
-        self._said = ""  # the latest warning, which may be the reason for the next
+        self._last_warning = ""  # the latest warning, which may be the reason for the next
 
     def read(self, prefix: str, message: str) -> None:
         self.recognised |= "TRT]" in prefix or "TensorRT]" in prefix
@@ -65,7 +64,7 @@ class _Reader:
         if "[E]" in prefix or "ERROR" in prefix or _BARE_ERROR.match(message):
             self.record.errors.append(message)
         elif "[W]" in prefix or "WARNING" in prefix:
-            self.record.warnings[message], self._said = None, message
+            self.record.warnings[message], self._last_warning = None, message
 
     @_on("&&&& ", r".*?&&&& (RUNNING|PASSED|FAILED) TensorRT\.\w+(?: \[TensorRT v(\d{4,6})\])?[^#]*(?:# (.*))?")
     def _banner(self, found: re.Match[str]) -> None:
@@ -113,53 +112,50 @@ class _Reader:
         name, kind = found.groups()
         if kind == "CONSTANT":  # most are folded into a DLA layer afterwards
             self.record.constants.add(name)
-        self._refuse(name, f"TensorRT refuses this {kind} layer, and does not say why")
+        self._fall_back(name, f"TensorRT reports this {kind} layer as unsupported, without a reason")
 
     @_on("Default DLA is enabled", r"Default DLA is enabled but layer (.*) is not \w+ on DLA, falling back to GPU")
-    def _unsupported_of_old(self, found: re.Match[str]) -> None:
-        self._refuse(found[1], "TensorRT refuses it, and does not say why")
-
-    @_on("Validation failed", r"Validation failed for DLA layer: (.*)\. Switching to GPU fallback")
-    def _invalid(self, found: re.Match[str]) -> None:
-        self._refuse(found[1], "it is refused among its neighbours, and the log does not say why", any_reason=True)
+    def _unsupported_legacy(self, found: re.Match[str]) -> None:
+        self._fall_back(found[1], "TensorRT reports it as unsupported, without a reason")
 
     @_on("Splitting DLA subgraph", r"Splitting DLA subgraph at: (.*) because DLA validation failed")
-    def _split(self, found: re.Match[str]) -> None:
-        self._invalid(found)
+    @_on("Validation failed", r"Validation failed for DLA layer: (.*)\. Switching to GPU fallback")
+    def _invalid(self, found: re.Match[str]) -> None:
+        self._fall_back(found[1], "it failed validation in its DLA subgraph, for no stated reason", any_reason=True)
 
     @_on("cannot be compiled", r"(.*?),? cannot be compiled by DLA")
     def _not_compiled(self, found: re.Match[str]) -> None:
-        self._refuse(found[1], "the DLA compiler refused its whole subgraph", any_reason=True)
+        self._fall_back(found[1], "the DLA compiler rejected its whole subgraph", any_reason=True)
 
     @_on("subgraphs per DLA core", r"DLA supports only (\d{1,4}) subgraphs per DLA core\. .*? for layer (.*)")
     def _over_the_cap(self, found: re.Match[str]) -> None:
-        self.record.cap, self._said = int(found[1]), ""
-        self._refuse(found[2], over_the_cap(self.record.cap))
+        self.record.cap, self._last_warning = int(found[1]), ""
+        self._fall_back(found[2], over_the_cap(self.record.cap))
 
     @_on(" to device type ", r"Set layer (.*) to device type (\w+)")
-    def _pinned(self, found: re.Match[str]) -> None:
+    def _device_type(self, found: re.Match[str]) -> None:
         if found[2] in ("GPU", "0"):  # 8.6 prints the enum's number
-            self.record.refusals[found[1]] = PINNED
+            self.record.gpu_reasons[found[1]] = "the build keeps it on the GPU"
 
-    def _refuse(self, layer: str, otherwise: str, *, any_reason: bool = False) -> None:
-        """The warning before is the reason if it names the layer. Among neighbours, one that names none is too."""
-        said, self._said = self._said, ""
-        named = said.startswith(f"{layer}: ") or f" {layer} " in said
-        unnamed = said.startswith(("DLA only supports", "Dimension: ")) or (any_reason and "DLA does not" in said)
-        if (named and "less than 4 dimensions" not in said) or unnamed:
-            self.record.warnings.pop(said, None)
-            otherwise = said.removeprefix(f"{layer}: ").rstrip(".")
-        self.record.refusals.setdefault(layer, otherwise)
+    def _fall_back(self, layer: str, otherwise: str, *, any_reason: bool = False) -> None:
+        """Records a GPU layer. The last warning is the reason if it names the layer, or is a known kind naming none."""
+        warning, self._last_warning = self._last_warning, ""
+        named = warning.startswith(f"{layer}: ") or f" {layer} " in warning
+        unnamed = warning.startswith(("DLA only supports", "Dimension: ")) or (any_reason and "DLA does not" in warning)
+        if (named and "less than 4 dimensions" not in warning) or unnamed:
+            self.record.warnings.pop(warning, None)
+            otherwise = warning.removeprefix(f"{layer}: ").rstrip(".")
+        self.record.gpu_reasons.setdefault(layer, otherwise)
         self.record.use_dla = True
 
     @_on("-- Layers ", r"-+ Layers [Rr]unning on DLA")
-    def _lists(self, _: re.Match[str]) -> None:
+    def _dla_list(self, _: re.Match[str]) -> None:
         """An INT8 build lists its calibration engine first, so only the last lists count."""
         record = self.record
         record.has_lists, record.listed_on_dla, record.listed_on_gpu, record.engine = False, [], [], []
 
     @_on("-- Layers ", r"-+ Layers [Rr]unning on GPU")
-    def _second_list(self, _: re.Match[str]) -> None:
+    def _gpu_list(self, _: re.Match[str]) -> None:
         self.record.has_lists = True
 
     @_on("[DlaLayer] ", r".*?\[DlaLayer\] (.*?),?$")
@@ -181,7 +177,7 @@ class _Reader:
         self.record.kept = int(found[1])
 
     @_on("DLA Network Layer Information", r"(\{ForeignNode\[.*\]\}): DLA Network Layer Information")
-    def _inside(self, found: re.Match[str]) -> None:
+    def _loadable_layers(self, found: re.Match[str]) -> None:
         self._loadable = self.record.offloaded.setdefault(found[1], {})
 
     @_on("Engine Layer Information", r"Engine Layer Information")
@@ -202,11 +198,8 @@ class _Reader:
 
     @_on("median = ", r"(Latency|GPU Compute Time): min = .*median = (\d+(?:\.\d+)?(?:e[-+]\d\d)?) ms")
     def _median(self, found: re.Match[str]) -> None:
-        timing, median = self.record.timing or Timing(), float(found[2])
-        is_latency = found[1] == "Latency"
-        self.record.timing = (
-            replace(timing, median_latency_ms=median) if is_latency else replace(timing, median_compute_ms=median)
-        )
+        key = "median_latency_ms" if found[1] == "Latency" else "median_compute_ms"
+        self.record.timing = replace(self.record.timing or Timing(), **{key: float(found[2])})
 
 
 def over_the_cap(cap: int) -> str:

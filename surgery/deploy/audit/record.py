@@ -33,14 +33,14 @@ class Record:
     earlier_builds: int = 0  # in the same file
     ops: dict[str, str] = field(default_factory=dict)  # by node, as the parser met them
     constants: set[str] = field(default_factory=set)
-    refusals: dict[str, str] = field(default_factory=dict)  # why, by layer, in the log's order
-    cap: int | None = None  # the most loadables, if the build reached that
-    has_lists: bool = False  # both of them
+    gpu_reasons: dict[str, str] = field(default_factory=dict)  # by layer, in the log's order
+    cap: int | None = None  # the limit on loadables, if the build reached it
+    has_lists: bool = False  # the log lists both the DLA layers and the GPU layers
     listed_on_dla: list[str] = field(default_factory=list)  # loadables before TensorRT 10, then candidate layers
     listed_on_gpu: list[str] = field(default_factory=list)
     offloaded: dict[str, dict[str, str]] = field(default_factory=dict)  # by loadable, each layer's precision
     kept: int | None = None  # the number of loadables, as the summary gives it
     engine: list[EngineLayer] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    warnings: dict[str, None] = field(default_factory=dict)  # the others, each once
+    warnings: dict[str, None] = field(default_factory=dict)  # those that are not a layer's reason, each once
     timing: Timing | None = None

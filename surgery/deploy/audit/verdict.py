@@ -1,4 +1,4 @@
-"""Where each node really ran, by the best evidence that a record holds, and no further than it goes."""
+"""Works out where each node really ran from the best evidence in a record, without guessing beyond it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from surgery.deploy.audit.names import NodeFinder, is_group
 from surgery.deploy.audit.record import Record, Timing
 from surgery.errors import count
 
-# They can vanish on the GPU too, so that no list names them.
-_TRACELESS = frozenset((
+# TensorRT can optimize these ops away on the GPU too, and then no list names them.
+_ELIDABLE = frozenset((
     "Concat", "Slice", "Split", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast", "Dropout"
 ))  # fmt: skip
-_UNEXPLAINED = "the log gives no reason"
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,13 @@ class Loadable:
 
 @dataclass(frozen=True)
 class Audit:
-    """Layers go by the names of their ONNX nodes. TensorRT's own helpers and the constants are left out."""
+    """What a build did. Layers are named after their ONNX nodes, and TensorRT's helpers and constants are left out."""
 
     tensorrt: str | None
     device: str | None
     passed: bool | None
     loadables: int | None  # None if the record cannot tell
-    complete: bool  # whether it shows where the nodes ended up, and not only what was refused
+    complete: bool  # whether it shows where the nodes ended up, and not only the unsupported ones
     groups: list[Loadable]
     dla_layers: list[str]
     gpu_layers: dict[str, str]  # each with the reason
@@ -48,7 +47,7 @@ class Audit:
     timing: Timing | None
 
     def fallbacks(self) -> list[tuple[str, list[str]]]:
-        """The nodes on the GPU by reason, the commonest first."""
+        """Returns the nodes on the GPU grouped by reason, the most common first."""
         nodes = defaultdict(list)
         for name, reason in self.gpu_layers.items():
             nodes[reason].append(name)
@@ -59,7 +58,7 @@ class Audit:
 
 
 def judge(record: Record, ops: Mapping[str, str] | None = None, weights: Iterable[str] = ()) -> Audit:
-    """`ops` are the op types of the model's nodes by name, and `weights` the nodes that only compute constants."""
+    """Returns the audit of a record. `ops` maps node names to op types, and `weights` only compute constants."""
     ops = record.ops or ops or {}
     idle = {*weights, *(name for name, op in ops.items() if op == "Constant")}
     find = NodeFinder(ops, record.constants)
@@ -71,7 +70,7 @@ def judge(record: Record, ops: Mapping[str, str] | None = None, weights: Iterabl
     if complete and not record.exported and all(group.precisions for group in groups):  # every DLA layer is named
         # With each layer listed by itself, a node that is in no list was erased. Else a group on the GPU may hold it.
         listed = any(not is_group(layer) for layer in record.listed_on_dla)
-        removed = [name for name in rest if name in erased or (listed and ops[name] in _TRACELESS)]
+        removed = [name for name in rest if name in erased or (listed and ops[name] in _ELIDABLE)]
     elif complete:
         on_dla |= dict.fromkeys(_by_elimination(record, rest, ops, bool(groups)))
     elif record.use_dla is False:
@@ -104,7 +103,7 @@ def judge(record: Record, ops: Mapping[str, str] | None = None, weights: Iterabl
 
 
 def _loadables(record: Record, find: NodeFinder) -> tuple[list[Loadable], int | None, bool]:
-    """The loadables that are named, how many there are, and whether that is the final placement."""
+    """Returns the loadables that are named, how many there are, and whether that is the final placement."""
     members = {layer.name: layer.nodes for layer in record.engine if layer.kind == "DLA"}
     final_lists = record.has_lists and all(map(is_group, record.listed_on_dla)) and not _is_cut_in_the_lists(record)
     dumped = bool(record.engine) and all(layer.kind or not is_group(layer.name) for layer in record.engine)
@@ -123,15 +122,15 @@ def _loadables(record: Record, find: NodeFinder) -> tuple[list[Loadable], int | 
 
 
 def _is_cut_in_the_lists(record: Record) -> bool:
-    """Empty lists may be a build with no layer on the DLA, but then it has some on the GPU."""
+    """Returns whether both lists are empty. A complete log has layers in at least one of them."""
     return not (record.listed_on_dla or record.listed_on_gpu)
 
 
 def _on_the_gpu(
     record: Record, find: NodeFinder, on_dla: Mapping[str, None], complete: bool
 ) -> tuple[dict[str, str], set[str]]:
-    """The nodes that are seen there, each with the reason; and those that were refused, and then erased."""
-    reasons = {node: why for layer, why in reversed(record.refusals.items()) for node in find(layer)}
+    """Returns the nodes seen on the GPU with their reasons, and the unsupported nodes that were optimized away."""
+    reasons = {node: why for layer, why in reversed(record.gpu_reasons.items()) for node in find(layer)}
     reasons = dict(reversed(reasons.items()))
     candidates = [layer for layer in record.listed_on_dla if not is_group(layer)]
     dropped = {node for layer in candidates for node in find(layer)} if complete else set()
@@ -143,50 +142,50 @@ def _on_the_gpu(
     ]
     found: dict[str, str] = {}
     for nodes in seen:
-        refused = next((node for node in nodes if node in reasons), None)
+        unsupported = next((node for node in nodes if node in reasons), None)
         for node in nodes:
             if node in reasons:
                 found[node] = reasons[node]
             elif node in dropped:
                 found[node] = over_the_cap(record.cap) if record.cap else "its subgraph was not offloaded"
-            elif found.get(node, _UNEXPLAINED) == _UNEXPLAINED:
-                found[node] = "TensorRT merged it with a layer that is refused" if refused else _UNEXPLAINED
-    # Where each layer is listed by itself, one that is refused and then in no list was erased.
+            elif not found.get(node):
+                found[node] = "TensorRT merged it with an unsupported layer" if unsupported else ""
+    # Where each layer is listed by itself, one that is unsupported and then in no list was erased.
     erased = reasons.keys() - found.keys() if candidates and complete else set()
     found |= {node: why for node, why in reasons.items() if node not in erased}
-    return {node: why for node, why in found.items() if node not in on_dla}, erased
+    return {node: why or "the log gives no reason" for node, why in found.items() if node not in on_dla}, erased
 
 
 def _by_elimination(record: Record, rest: list[str], ops: Mapping[str, str], any_loadable: bool) -> list[str]:
-    """A loadable names only its ends, so it holds what the GPU does not, unless the GPU hides nodes too."""
+    """Returns the nodes that must be in a loadable because they are not on the GPU, unless a GPU kernel hides some."""
     others = [layer for layer in record.engine if layer.kind not in ("DLA", "Reformat") and not layer.nodes]
     on_gpu = [*record.listed_on_gpu, *(layer.name for layer in others if not layer.name.startswith("Reformat"))]
     hides = any(is_group(name) or "_myl" in name for name in on_gpu)
-    lost_unnamed = record.exported or record.cap is not None or any(map(is_group, record.refusals))
+    lost_unnamed = record.exported or record.cap is not None or any(map(is_group, record.gpu_reasons))
     if not any_loadable or (hides and lost_unnamed):
         return []
-    return [name for name in rest if not (on_gpu and ops[name] in _TRACELESS)]
+    return [name for name in rest if not (on_gpu and ops[name] in _ELIDABLE)]
 
 
 def _limits(record: Record, groups: list[Loadable], complete: bool, knows_nodes: bool) -> Iterable[str]:
-    """What this record cannot tell, and how to get one that can."""
+    """Yields notices on what this record cannot tell, and how to get one that can."""
     if record.earlier_builds:
         yield f"The log holds {count(record.earlier_builds + 1, 'build')}, and this is the last."
     if record.command is not None and record.passed is None:
-        yield "The log ends before trtexec did: it was cut short, or the build was killed, as for want of memory."
+        yield "The log ends before trtexec did: it was cut short, or the build was killed, perhaps for lack of memory."
     if record.use_dla is False:
         yield "This build did not ask for the DLA: trtexec had no --useDLACore."
     elif record.exported and not complete:
         yield f"These layers have no types, so a loadable cannot be told from a group of GPU layers. {GET_A_LOG}"
     elif not complete and (record.verbose or record.passed is False):
-        yield "The log does not reach the final placement. Any list of DLA layers in it is only of candidates."
+        yield "The log does not reach the final placement. Any list of DLA layers in it shows only candidates."
     elif not complete:
-        quiet = "" if record.refusals or record.warnings else " It has no warnings either, which a plain '>' loses."
+        quiet = "" if record.gpu_reasons or record.warnings else " It has no warnings either, which a plain '>' loses."
         yield (
-            "The log is not verbose, so it does not say what ran on the DLA. It names only what was refused, which "
-            f"misses layers that were merged or dropped with those.{quiet} {GET_A_LOG}"
+            "The log is not verbose, so it does not say what ran on the DLA. It names only the unsupported layers, "
+            f"and not those that were merged or dropped with them.{quiet} {GET_A_LOG}"
         )
     elif not knows_nodes and any(not group.precisions and "..." in group.name for group in groups):
-        yield "Only the first and last layers of a loadable may be named here. With --model, the rest follow."
+        yield "Only the first and last layers of a loadable may be named here. Give --model to infer the others."
     if record.exported and complete:
-        yield "Exported layers do not say why one fell back. The verbose log does."
+        yield "The layer JSON does not say why a layer fell back. The verbose log does."
