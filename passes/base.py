@@ -29,7 +29,7 @@ class Context:
     target: Target
     report: PassReport
     samples: Samples | None = None  # None if the model must not be run
-    profile_ends: Samples | None = None  # samples at the smallest and largest shapes of an optimization profile
+    profile_bounds: Samples | None = None  # samples at the smallest and largest shapes of an optimization profile
     real_data: bool = False  # the samples are the user's, not noise
     progress: Callable[[int, int | None], None] = lambda _done, _total: None
     off_dla: tuple[str, ...] = ()  # patterns for the nodes that later passes will keep off the DLA

@@ -177,9 +177,9 @@ class LowerForDla(Pass):
     """Assume that no input holds NaN or infinity and that nothing overflows. More logical ops can then be lowered."""
 
     def unmet_precondition(self, model: ir.Model, context: Context) -> str | None:
-        from surgery.passes.lowering import obstacle
+        from surgery.passes.lowering import skip_reason
 
-        return obstacle(model, context.target)
+        return skip_reason(model, context.target)
 
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.legalizing import split_ahead_of_placement

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from surgery.graph.constants import digest, dims, read
 from surgery.graph.nodes import QUANTIZERS, is_used
-from surgery.graph.provenance import frozen_among, is_frozen, touch
-from surgery.graph.weights import is_made_up, stood_for, stored, weights
+from surgery.graph.provenance import frozen_among, is_frozen, record_changed
+from surgery.graph.weights import aliased_initializer, is_made_up, stored, weights
 from surgery.report import PassReport
 from surgery.weights.aliases import merge
-from surgery.weights.clues import is_distinctive, is_learnt
+from surgery.weights.heuristics import is_distinctive, is_learnt
 
 _COPY = re.compile(r"([._]+(\d+|copy\d*|dup\d*|clone))+$")
 
@@ -22,7 +22,7 @@ _COPY = re.compile(r"([._]+(\d+|copy\d*|dup\d*|clone))+$")
 def dedupe_initializers(model: ir.Model, report: PassReport) -> None:
     saved = 0
     for value in list(weights(model.graph)):
-        if (source := stood_for(value)) is not None:
+        if (source := aliased_initializer(value)) is not None:
             _merge(source, value, report)
     for group in _equal(value for value in weights(model.graph) if _is_mergeable(value)):
         keepers: list[ir.Value] = []
@@ -47,7 +47,7 @@ def _merge(keeper: ir.Value, copy: ir.Value, report: PassReport) -> bool:
         report.declined(copy.name or "", "stays apart", frozen)
         return False
     merge(keeper, copy)
-    touch(keeper)
+    record_changed(keeper)
     report.changed("merged a copy")
     return True
 

@@ -132,9 +132,9 @@ class AdaptIO(FinalPass):
     def finish(self, model: ir.Model, context: RunContext) -> None:
         context.io, context.int8 = adapt_io(model, context.target, context.int8)
         context.record_placement(model)
-        if misfits := context.io.misfits():
+        if unadapted := context.io.unadapted():
             context.observer.notice(
-                f"{listing(map(repr, misfits))} cannot be FP16 in rank 4, because a plugin op makes it, the model "
+                f"{listing(map(repr, unadapted))} cannot be FP16 in rank 4, because a plugin op makes it, the model "
                 "needs it in another type, or its shape is not known. The DLA cannot take it by itself."
             )
 

@@ -12,12 +12,12 @@ from surgery.graph.provenance import provenance_or_own
 from surgery.graph.weights import weights
 from surgery.passes.base import Context
 from surgery.storage.checkpoint import open_checkpoint
-from surgery.weights.accounts import Problems
-from surgery.weights.aliases import parted
+from surgery.weights.aliases import unmerged
 from surgery.weights.checkpoints import Checkpoints
 from surgery.weights.freezing import Freezer
 from surgery.weights.loading import Load
 from surgery.weights.naming import Rules
+from surgery.weights.problems import Problems
 
 
 def load_weights(
@@ -42,12 +42,12 @@ def load_weights(
             f"The rule for '{rule}' matches no tensor of the checkpoint. {nearest(rule, given.tensors)}"
             for rule in rules.unused()
         ]
-        with parted(model):
+        with unmerged(model):
             _reject_lost_aliases(model)
             checkpoints = Checkpoints(new, base, ignore, problems)
             load = Load(model, checkpoints, problems, context.freezer or Freezer(), context.report)
             verbatim = {name for name, tensor in new.tensors.items() if given.tensors.get(name) is tensor}
-            load.run(load.by_name(verbatim) if base is None else load.by_proof(epsilon, context.progress))
+            load.run(load.by_name(verbatim) if base is None else load.by_value(epsilon, context.progress))
 
 
 def _reject_lost_aliases(model: ir.Model) -> None:

@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.nodes import graphs, input_at, values
-from surgery.graph.provenance import PROVENANCE, provenance_or_own, touch
+from surgery.graph.provenance import PROVENANCE, provenance_or_own, record_changed
 from surgery.graph.weights import own_uses, parts_of, weights
 from surgery.report import PassReport
 from surgery.storage.checkpoint import Checkpoint, open_checkpoint
-from surgery.weights.aliases import parted
-from surgery.weights.clues import is_learnt, layers_of
+from surgery.weights.aliases import unmerged
+from surgery.weights.heuristics import is_learnt, layers_of
 from surgery.weights.matching import match_weights, pair_weights
 from surgery.weights.naming import Rules
 from surgery.weights.recipes import Arranged, Folded, Recipe, all_sources, choices
@@ -27,7 +27,7 @@ def rename_initializers(
     checkpoint: str | None = None, key: str | None = None, separator: str | None = None,
 ) -> None:  # fmt: skip
     mapped, rules = Rules(exact=exact), Rules(prefixes, regex=regex)
-    with parted(model):
+    with unmerged(model):
         old_names = {value: value.name or "" for value in weights(model.graph)}
         restored = {}
         if checkpoint is not None:
@@ -68,7 +68,7 @@ def _rename(model: ir.Model, renames: Mapping[ir.Value, str]) -> None:
     for graph in held:  # remove all, then add all, because a new name may be another weight's old name
         graph.initializers.clear()
     for value, name in renames.items():
-        touch(value)
+        record_changed(value)
         value.name = name
     for graph, initializers in held.items():
         for value in initializers:

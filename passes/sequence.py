@@ -12,7 +12,7 @@ from surgery.passes.weight_passes import LoadWeights, RenameInitializers
 _AFTER_PLACEMENT = (RenameInitializers, LoadWeights, Legalize)  # load-weights has its own order check
 
 
-def coordinated(passes: Sequence[Pass]) -> list[Pass]:
+def with_fused_ops_kept(passes: Sequence[Pass]) -> list[Pass]:
     """Returns the passes with `keep_fused` set on each `simplify` before an `approximate`, which prefers fused ops."""
     last = max((index for index, each in enumerate(passes) if isinstance(each, Approximate)), default=0)
     return [
@@ -42,7 +42,7 @@ def device_patterns(passes: Sequence[Pass]) -> tuple[tuple[str, ...], tuple[str,
     return sum(off, ()), sum((each.dla for each in placements), ())
 
 
-def misordered(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
+def order_error_of(step: Pass, earlier: Sequence[Pass], target: Target) -> str | None:
     """Returns an error message if the pass cannot follow the earlier ones, and None if it can."""
     if places_layers(earlier) and not isinstance(step, _AFTER_PLACEMENT):
         return f"{step.title()} comes after place-layers and would invalidate it. Move place-layers to the end."

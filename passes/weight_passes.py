@@ -151,7 +151,7 @@ class LoadWeights(NamingPass):
         return self
 
     def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
-        if done := transforming(each.title() for each in earlier):
+        if done := weight_changing_passes(each.title() for each in earlier):
             return f"It would write raw weights into what {done[0]} has transformed. Move it before {done[0]}."
         return None
 
@@ -159,19 +159,19 @@ class LoadWeights(NamingPass):
         from surgery.passes.load import load_weights
         from surgery.weights.naming import Rules
 
-        if done := transforming(context.history):
-            raise SurgeryError(f"{transformed('this model', done)} {FROM_THE_SOURCE}")
+        if done := weight_changing_passes(context.history):
+            raise SurgeryError(f"{transformed_message('this model', done)} {FROM_THE_SOURCE}")
         rules = Rules(self.strip_prefix, self.map, self.regex)
         load_weights(model, context, rules, self.checkpoint, self.base, self.key, self.ignore, self.epsilon)
 
 
-def transforming(passes: Iterable[str]) -> list[str]:
+def weight_changing_passes(passes: Iterable[str]) -> list[str]:
     """Returns the passes, among those named, that may change weights from how the exporter stored them."""
     raw = (RenameInitializers.pass_name, DedupeInitializers.pass_name, LoadWeights.pass_name)
     return [name for name in passes if name not in raw]
 
 
-def transformed(model: str, passes: Iterable[str]) -> str:
+def transformed_message(model: str, passes: Iterable[str]) -> str:
     return (
         f"dla-surgery has transformed {model} ({listing(dict.fromkeys(passes), 6)}). "
         "Its weights may be folded, moved or converted, so a checkpoint's raw tensors would corrupt it."

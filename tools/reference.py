@@ -33,7 +33,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "build": Build,
     "build.memory": Memory,
 }
-_WHEN = {"refused": "needed", "cheaper": "no dearer", "always": "it helps"}
+_WHEN = {"unsupported": "needed", "cheaper": "no dearer", "always": "it helps"}
 _MOST_OPS = 16
 _HEAD = """\
 # Reference

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, array_of, is_constant, live_inputs, scalar_of
-from surgery.graph.nodes import attribute, dying_with, is_op, operand
+from surgery.graph.nodes import attribute, dead_without, is_op, operand
 from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import static_shape
 from surgery.passes.approximating.activations import match_activation
@@ -105,7 +105,7 @@ class Curves:
             return Site(name, expr.nodes, expr.source.name or "", lambda to: table_for(self._probed(expr)[0], to))
         if is_op(root, "Div") and is_unlowerable(root):
             divisor, guard = _Expression(operand(root, 1), ()), operand(root, 1).producer()
-            if guard is not None and _is_guard(guard) and guard in dying_with(root, {operand(root)}):
+            if guard is not None and _is_guard(guard) and guard in dead_without(root, {operand(root)}):
                 divisor = _Expression(live_inputs(guard)[0], [guard])
 
             def choose(required: Requirements) -> Approximation:
@@ -124,7 +124,7 @@ class Curves:
             latest = max(open_values, key=lambda value: self._order.get(value.producer(), -1))  # type: ignore[arg-type]
             unlowerable = {node for node in nodes if is_unlowerable(node)}
             if len(open_values) == 1 and unlowerable and latest.dtype in FLOATS:
-                if not unlowerable <= (dying := set(dying_with(root, {latest}))):
+                if not unlowerable <= (dying := set(dead_without(root, {latest}))):
                     return
                 if dying >= set(nodes):
                     yield _Expression(latest, tuple(nodes))

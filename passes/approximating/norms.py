@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import is_constant, live_inputs, scalar_of
 from surgery.graph.indexing import reduced_axes
-from surgery.graph.nodes import VIEWS, attribute, dying_with, input_at, is_op, is_used, operand
+from surgery.graph.nodes import VIEWS, attribute, dead_without, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating import deviations
@@ -103,7 +103,7 @@ def _inverse_of(found: _Match, like: ir.Value) -> Callable[[Requirements], Appro
 
 def _site(node: ir.Node, found: _Match, choose: Callable[[Requirements], Approximation]) -> Site:
     kept = {found.source, *(node.inputs[:1] if is_op(node, "Div") else ())}
-    nodes = [each for each in dying_with(node, kept) if not is_op(each, "Constant")]
+    nodes = [each for each in dead_without(node, kept) if not is_op(each, "Constant")]
     return Site(_DECOMPOSED, nodes, found.source.name or "", choose, found.spread.of)
 
 

@@ -25,9 +25,9 @@ from surgery.graph.origins import SOURCE_NODE, Origin, reset_source_nodes
 from surgery.graph.shapes import dynamic_inputs, static_shape
 from surgery.passes.base import MAX_STEPS, Context
 from surgery.passes.lowering.infinities import Infinities
+from surgery.passes.lowering.profitability import reached_by_masks, unprofitable_rewrites
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
-from surgery.passes.lowering.worth import reached_by_masks, unprofitable_rewrites
 from surgery.passes.opset import convert_opset
 from surgery.passes.selection import is_named
 from surgery.reasons import Reason, as_reason
@@ -39,7 +39,7 @@ _MAX_AXIS = 2**20  # rules enumerate an axis's positions, and cut it into pieces
 _NEWEST_OPSET = 29
 
 
-def obstacle(model: ir.Model, target: Target) -> str | None:
+def skip_reason(model: ir.Model, target: Target) -> str | None:
     """Returns why no rewrite could put any of this model on the DLA, or None."""
     if target.dla is None:
         return f"target {target.name} has no DLA"

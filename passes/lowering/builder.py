@@ -25,7 +25,7 @@ from surgery.runtime.session import RunError
 
 Candidate = Callable[[], ir.Value | None]  # returns None, or raises MatchFailure, where it does not apply
 # When a rule runs. refused: the node is unsupported or has a caveat. cheaper: the result costs no more than before.
-When = Literal["refused", "cheaper", "always"]
+When = Literal["unsupported", "cheaper", "always"]
 NodeTest = Callable[[ir.Node], bool]
 
 _HINT = "If the inputs never hold one, set assume_finite in lower-for-dla"
@@ -212,7 +212,7 @@ class Lowering:
 
 
 def lowering(
-    *op_types: str, when: When = "refused", any_rank: bool = False, any_type: bool = False
+    *op_types: str, when: When = "unsupported", any_rank: bool = False, any_type: bool = False
 ) -> Callable[[Apply], Lowering]:
     return lambda apply: Lowering(op_types, apply, when, any_rank, any_type)
 

@@ -15,7 +15,7 @@ from surgery.dla.support import DLA_TYPES, unsupported_reason
 from surgery.dla.target import Dla
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_inputs
-from surgery.graph.nodes import QUANTIZERS, connected, dying_with, is_op, is_used, schema_of
+from surgery.graph.nodes import QUANTIZERS, connected, dead_without, is_op, is_used, schema_of
 from surgery.graph.rewrite import Builder, MatchFailure, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering import (
@@ -142,7 +142,7 @@ class Lowerer:
         return made
 
     def _try(self, lowering: Lowering, dla: Dla, builder: Builder, node: ir.Node) -> Replacement:
-        if lowering.when == "refused" and node in self._supported:
+        if lowering.when == "unsupported" and node in self._supported:
             return None
         skipped = self._skipped_by(lifts=lowering.lifts)
         any_type = lowering.any_type or (lowering.lifts and (not dla.gpu_fallback or self._moves_quantized(node)))
@@ -151,7 +151,7 @@ class Lowerer:
             return None
         if not lowering.any_rank and any(len(sizes_of(value)) != 4 for value in (*live_inputs(node), node.outputs[0])):
             return None
-        if lowering.when == "refused" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
+        if lowering.when == "unsupported" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
             self._supported.add(node)
             return None
         b = LoweringBuilder(
@@ -164,7 +164,7 @@ class Lowerer:
                 b.keep_only([replacement])
                 if lowering.when == "cheaper":
                     need(_is_profitable(b, node), "it would cost more")
-                elif lowering.when == "refused" and not is_op(node, "Reshape"):
+                elif lowering.when == "unsupported" and not is_op(node, "Reshape"):
                     _need_progress(b, node)
             if replacement is not None:
                 b.absorbed(replacement)  # called here so that its MatchFailure is reported to the user
@@ -185,5 +185,5 @@ def _need_progress(b: LoweringBuilder, root: ir.Node) -> None:
 def _is_profitable(b: LoweringBuilder, root: ir.Node) -> bool:
     """Returns whether the DLA supports all the new nodes, and they cost no more than those that they replace."""
     unsupported, seconds = b.price(b.nodes)
-    dying = [node for node in dying_with(root) if not is_op(node, "Constant")]
+    dying = [node for node in dead_without(root) if not is_op(node, "Constant")]
     return not unsupported and seconds <= b.costs.dla_seconds(dying) * (1 + 1e-9)

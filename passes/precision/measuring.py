@@ -64,13 +64,13 @@ def measure_ranges(model: ir.Model, context: Context, to: str) -> Ranges:
 
 
 def _samples(context: Context) -> Iterator[Mapping[str, Array]]:
-    return itertools.chain.from_iterable(draw() for draw in (context.samples, context.profile_ends) if draw)
+    return itertools.chain.from_iterable(draw() for draw in (context.samples, context.profile_bounds) if draw)
 
 
 def _collector(model: ir.Model, context: Context, to: str) -> RangeCollector:
     variants = {}
     if not context.real_data and runs_in_fp16(context, to):
-        ends = list(context.profile_ends()) if context.profile_ends else []
+        ends = list(context.profile_bounds()) if context.profile_bounds else []
         variants = plausible_inputs(model.graph, ends[-1] if ends else next(_samples(context)), sizes_known=bool(ends))
     return RangeCollector(divisors(model.graph), variants)
 

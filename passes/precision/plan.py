@@ -14,7 +14,7 @@ import onnx_ir as ir
 from surgery.graph.constants import FLOATS, Array, as_tensor, constant_value, derive, tensor_of
 from surgery.graph.names import Names, addressable
 from surgery.graph.nodes import is_op, schema_of, values
-from surgery.graph.provenance import descend, touch
+from surgery.graph.provenance import record_changed, record_derived
 from surgery.graph.rewrite import rewrite
 from surgery.passes.simplifying.identities import removed_an_identity
 from surgery.report import PassReport
@@ -167,10 +167,10 @@ def _convert_constant(value: ir.Value, needs: _Needs, names: Names) -> None:
         if order == 0:
             value.const_value, value.type = tensor, ir.TensorType(dtype)
             if tensor is not source:
-                touch(value)
+                record_changed(value)
         else:
             graph.initializers.add(copy := constant_value(names.fresh(f"{value.name}.{_name(dtype)}"), tensor))
-            descend(copy, [value])
+            record_derived(copy, [value])
             for node, index in uses:
                 node.replace_input_with(index, copy)
 

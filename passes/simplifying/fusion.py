@@ -9,7 +9,7 @@ from surgery.graph.constants import dims, is_constant, read, tensor_of
 from surgery.graph.indexing import pad_sizes
 from surgery.graph.nodes import attribute, is_op, is_used, operand
 from surgery.graph.rewrite import Builder, MatchFailure, known, need, only_producer, rule
-from surgery.graph.shapes import aligned, disputed_axes, pool_sides, rank_of
+from surgery.graph.shapes import aligned, disputed_axes, pool_geometry, rank_of
 from surgery.passes.affine import (
     ARITHMETIC,
     LAYERS,
@@ -77,7 +77,7 @@ def settled_a_ceil_mode(b: Builder, pool: ir.Node) -> ir.Value | None:
     elif min(disputed.values()) >= 0:
         attributes["pads"] = [disputed.get(index - rank, size) for index, size in enumerate(pads)]
     else:  # those axes round down, so the others need the padding that `ceil_mode` gave them
-        sides = pool_sides(pool)
+        sides = pool_geometry(pool)
         more = {
             a: (reach - size - before - after) % stride for a, (size, before, after, reach, stride) in sides.items()
         }

@@ -14,7 +14,7 @@ from surgery.errors import VerificationError, count
 
 if TYPE_CHECKING:
     from surgery.commands.compare import Compared
-    from surgery.verify.contrast import Row
+    from surgery.verify.comparator import Row
 
 _MAX_LAYERS = 10
 

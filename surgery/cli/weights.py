@@ -103,7 +103,7 @@ def _stubs(weights: Sequence[Weight]) -> Iterator[str]:
     yield "  - rename-initializers:"
     yield "      map:"
     for name, weight in {each.name: each for each in weights}.items():
-        consumers = f", read by {ascii(listing(weight.readers, 2))[1:-1]}" if weight.readers else ""
+        consumers = f", read by {ascii(listing(weight.consumers, 2))[1:-1]}" if weight.consumers else ""
         key = quoted(name)
         key = key if len(key) < 1000 else f"? {key}\n        "  # YAML's plain keys end at 1024 characters
         yield f"        {key}: {quoted(name)}  # {_shape(weight)}{consumers}"

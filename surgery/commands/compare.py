@@ -38,11 +38,11 @@ from surgery.storage.paths import as_path, check_distinct
 from surgery.storage.transaction import check_destination, write_files
 from surgery.verify.accuracy import USUAL_SNR
 from surgery.verify.choices import compare_around_choices
-from surgery.verify.contrast import Bound, Contrast, Row, contrast
+from surgery.verify.comparator import Bound, Row, RunnerComparison, compare_runners
 from surgery.verify.exchange import encode_inputs, encode_outputs, read_outputs
 from surgery.verify.own_rounding import MOST_IN_FP32
+from surgery.verify.runners import ComparedRunner, EngineRunner, ModelRunner, SavedRunner
 from surgery.verify.sets import LEAST_SHARE
-from surgery.verify.sides import EngineSide, ModelSide, SavedSide, Side
 from surgery.verify.verifier import EXACT, IN_FP16, rounding_tolerance
 
 _ENGINE_STARTS, _ENGINE_SUFFIXES = (b"ftrt", b"ptrt", b"vtrt"), (".engine", ".plan", ".trt")
@@ -57,7 +57,7 @@ class Compared:
     second: str
     data: str  # "data", "noise", or "saved results"
     bound: Bound
-    found: Contrast
+    found: RunnerComparison
     files: list[Path] = field(default_factory=list)
 
     @property
@@ -128,7 +128,7 @@ def compare_files(
     lossy = bound.tolerance > MOST_IN_FP32 or min_snr is not None
     if min_snr is not None and dataset is None and any(side.inputs for side in sides):
         setup.notices.append("INT8 scales are fitted to real samples, so noise is a poor test. Give --data.")
-    if layers and not all(isinstance(side, ModelSide) for side in sides):
+    if layers and not all(isinstance(side, ModelRunner) for side in sides):
         setup.notices.append("An engine or a saved run shows only the tensors that were marked as its outputs.")
 
     fed: list[Mapping[str, Array]] = []
@@ -141,12 +141,12 @@ def compare_files(
     with contextlib.closing(dataset) if dataset else contextlib.nullcontext():
         draw = functools.partial(_samples, sides, dataset, shapes if dataset else {**setup.opt_shapes, **shapes})
         kind, samples = draw()
-        found = contrast(
+        found = compare_runners(
             one, other, _recorded(samples, fed) if save_inputs else samples, bound, layers=layers,
             keep=keep if save_outputs else None, progress=lambda done: observer.working("Comparing", done),
             chosen=setup.chosen if lossy else (),
         )  # fmt: skip
-        if isinstance(one, ModelSide) and isinstance(other, ModelSide) and min_snr is None:
+        if isinstance(one, ModelRunner) and isinstance(other, ModelRunner) and min_snr is None:
             _recheck_around_choices(found, one, other, draw, bound, setup.chosen)
     found.notices[:0] = setup.notices
     if saves:
@@ -156,9 +156,13 @@ def compare_files(
 
 
 def _recheck_around_choices(
-    found: Contrast, one: ModelSide, other: ModelSide, draw: Callable[[], tuple[str, Iterator[Mapping[str, Array]]]],
-    bound: Bound, chosen: Collection[str],
-) -> None:  # fmt: skip
+    found: RunnerComparison,
+    one: ModelRunner,
+    other: ModelRunner,
+    draw: Callable[[], tuple[str, Iterator[Mapping[str, Array]]]],
+    bound: Bound,
+    chosen: Collection[str],
+) -> None:
     """Rechecks the differing outputs that follow a choice (such as TopK) as verification does, using inner tensors."""
     failing = {row.name for row in found.outputs if row.name in chosen and row.other and row.error > bound.tolerance}
     if not failing:
@@ -185,7 +189,7 @@ def _recorded(samples: Iterable[Mapping[str, Array]], fed: list[Mapping[str, Arr
         yield fed[-1]
 
 
-def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Setup) -> Side:
+def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Setup) -> ComparedRunner:
     setup.read |= {path: "one side of the comparison", manifest_path(path): "a manifest"}
     if path.suffix.lower() == ".loadable":
         raise SurgeryError(
@@ -199,13 +203,13 @@ def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Se
         setup.tolerance = max(setup.tolerance, IN_FP16 * runner.startswith("trt"))
         if path.name.endswith(OUTPUTS):
             _apply_manifest(path.with_name(path.name.removesuffix(OUTPUTS) + ".onnx"), setup)
-        return SavedSide(name, results)
+        return SavedRunner(name, results)
     if _is_engine(path):
         setup.tolerance = max(setup.tolerance, IN_FP16)  # an engine's precision is not known
         _apply_manifest(path.with_suffix(".onnx"), setup)
         engine = load_engine(path)
         setup.opt_shapes |= engine.opt_shapes
-        return EngineSide(name, engine.runner, engine.inputs, engine.outputs)
+        return EngineRunner(name, engine.runner, engine.inputs, engine.outputs)
     return _model(path, name, shapes, setup)
 
 
@@ -219,7 +223,7 @@ def _is_engine(path: Path) -> bool:
     return False
 
 
-def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Setup) -> ModelSide:
+def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Setup) -> ModelRunner:
     source = load_source(path)
     setup.read |= {file.path: "a model's weights" for file in source.sidecars.values()}
     prepare(source.model, {}, Observer())
@@ -239,7 +243,7 @@ def _model(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _S
             setup.notices.append(f"{name} has a calibration cache, so INT8 is simulated with its scales.")
             snapshot = with_qdq(snapshot, int8, setup.target or needs.target)
     setup.stubs = setup.stubs or Stubs.of(runnable(snapshot), noise=False)
-    return ModelSide(name, snapshot, setup.stubs)
+    return ModelRunner(name, snapshot, setup.stubs)
 
 
 def _apply_manifest(model: Path, setup: _Setup) -> None:
@@ -260,10 +264,10 @@ def _apply_manifest(model: Path, setup: _Setup) -> None:
 
 
 def _samples(
-    sides: Sequence[Side], dataset: Dataset | None, shapes: Mapping[str, Sequence[int]]
+    sides: Sequence[ComparedRunner], dataset: Dataset | None, shapes: Mapping[str, Sequence[int]]
 ) -> tuple[str, Iterator[Mapping[str, Array]]]:
     running = [side.inputs for side in sides if side.inputs is not None]
-    saved = [side for side in sides if isinstance(side, SavedSide)]
+    saved = [side for side in sides if isinstance(side, SavedRunner)]
     if not running:
         return "saved results", iter([{}] * len(saved[0].results))
     inputs = [_with_static_shape(spec, running[-1], shapes.get(spec.name)) for spec in running[0]]

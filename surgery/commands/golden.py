@@ -19,7 +19,7 @@ from surgery.pipeline.result import Result
 from surgery.quant.outcome import with_qdq
 from surgery.runtime.runner import runnable
 from surgery.runtime.stubs import Stubs
-from surgery.verify.contrast import Bound, Contrast, Keep, contrast
+from surgery.verify.comparator import Bound, Keep, RunnerComparison, compare_runners
 from surgery.verify.exchange import (
     absolute_tolerances,
     check_command,
@@ -32,7 +32,7 @@ from surgery.verify.exchange import (
     slice_tolerance,
 )
 from surgery.verify.own_rounding import MOST_IN_FP32
-from surgery.verify.sides import ModelSide
+from surgery.verify.runners import ModelRunner
 from surgery.verify.verifier import IN_FP16, rounding_tolerance
 
 _RESULTS = ".board.json"  # the engine's outputs, as the check saves them
@@ -71,17 +71,19 @@ class Golden:
         return f"{run} && {compare}", notices
 
 
-def against_the_reference(result: Result, target: Target, *, layers: bool, keep: Keep | None = None) -> Contrast:
+def against_the_reference(
+    result: Result, target: Target, *, layers: bool, keep: Keep | None = None
+) -> RunnerComparison:
     """Compares the result with its reference, on the samples in its trace. INT8 is simulated."""
     assert result.trace is not None
     snapshot, reference = Snapshot.of(result.model), result.trace.reference
     if result.int8 is not None and not result.int8.explicit:
         snapshot = with_qdq(snapshot, result.int8, target)
     stubs = Stubs.of(runnable(reference), noise=False)
-    sides = ModelSide("the original", reference, stubs), ModelSide("the result", snapshot, stubs)
+    sides = ModelRunner("the original", reference, stubs), ModelRunner("the result", snapshot, stubs)
     for side in sides:
         side.reshapes = True
-    return contrast(*sides, result.trace.samples, Bound(float("inf")), layers=layers, keep=keep)
+    return compare_runners(*sides, result.trace.samples, Bound(float("inf")), layers=layers, keep=keep)
 
 
 def golden_of(result: Result, target: Target) -> Golden:

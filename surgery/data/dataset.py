@@ -16,7 +16,7 @@ from surgery.data.folders import IMAGES, sample_files
 from surgery.data.samples import Feeds, Input, read_samples, samples_in
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
-from surgery.graph.scratch import Spool
+from surgery.graph.scratch import DiskList
 from surgery.usercode import blamed_on, find_code
 
 Loader: TypeAlias = Callable[[], Iterable[Any]] | Iterable[Any]
@@ -98,7 +98,7 @@ class _CachedLoader:
     def __init__(self, loader: Loader) -> None:
         with blamed_on("The data loader"):
             self._source = iter(loader() if callable(loader) else loader)
-        self._items = Spool[Any]()
+        self._items = DiskList[Any]()
 
     def close(self) -> None:
         self._items.close()

@@ -126,7 +126,7 @@ def _path_or_declaration(given: Any) -> str | Data:
 Samples = Annotated[str | Data, BeforeValidator(_path_or_declaration)]
 
 
-def moved(data: str | Data, change: Callable[[str], str]) -> str | Data:
+def with_path(data: str | Data, change: Callable[[str], str]) -> str | Data:
     """Returns the same data with `change` applied to its path."""
     return change(data) if isinstance(data, str) else data.model_copy(update={"path": change(data.path)})
 

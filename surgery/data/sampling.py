@@ -46,7 +46,7 @@ class Sampler:
             return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
         return self._after_extract or (lambda: dataset.read(inputs, singly=self._singly))
 
-    def at_profile_ends(self, model: ir.Model) -> Samples | None:
+    def at_profile_bounds(self, model: ir.Model) -> Samples | None:
         """Returns the first sample tiled or cropped to the profile's min and max shapes, or None with no profile."""
         if not (shapes := profile_shapes(model, self._profile)):
             return None

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from surgery.deploy.companions import COMPANIONS, beside, cache_path, manifest_path, part_path
 from surgery.errors import SurgeryError, brief
-from surgery.storage.leftovers import Written
+from surgery.storage.leftovers import WrittenFile
 
 FORMAT_VERSION = 1
 COPY_BOTH = "Copy the two from the same run, or convert the model again."
@@ -154,7 +154,7 @@ def unreadable(path: Path, problem: Exception) -> SurgeryError:
     return SurgeryError(f"Cannot read the manifest {path}: {why}. {COPY_BOTH}")
 
 
-def earlier_parts(model: Path) -> list[Written]:
+def earlier_parts(model: Path) -> list[WrittenFile]:
     """Returns the parts and companions that the manifest beside a model lists, each with its SHA-256."""
     if (manifest := Manifest.if_readable(model)) is None:
         return []

@@ -28,7 +28,7 @@ from surgery.graph.nodes import (
     walk,
 )
 from surgery.graph.opsets import HARMLESS, REDUCTIONS, first_opset, has_default
-from surgery.graph.shapes import disputed_axes, pool_sides, rank_of, static_shape
+from surgery.graph.shapes import disputed_axes, pool_geometry, rank_of, static_shape
 
 # misread: the engine builds and is wrong. rejected: the build fails. doubtful: it fails unless the user
 # supplies a plugin or feeds the engine otherwise, which cannot be known here.
@@ -40,7 +40,7 @@ class Problem:
     kind: Kind
     cause: str  # completes "... because"
     fix: str  # a sentence
-    lasting: bool = False  # no built-in pass rewrites such a node, so a run can report it before the passes
+    unfixable: bool = False  # no built-in pass rewrites such a node, so a run can report it before the passes
 
 
 _T = ir.DataType
@@ -247,7 +247,7 @@ def _further_outputs(node: ir.Node, _target: Target, _: Mapping[str, int]) -> It
     if len(node.outputs) > 1 and is_op(node, "MaxPool"):
         needed = bool(node.outputs[1].uses()) or node.outputs[1].is_graph_output()
         fix = "Export it without return_indices. To find peaks, compare the pool's result with its input."
-        yield Problem("rejected", "its MaxPool gives no indices", fix, lasting=needed)
+        yield Problem("rejected", "its MaxPool gives no indices", fix, unfixable=needed)
     elif len(node.outputs) > 1 or (is_op(node, "Attention") and len(node.inputs) > 4):
         yield Problem("rejected", "its parser takes only the plain form, with one output", _EXPORT)
 
@@ -257,7 +257,7 @@ def _top_k(node: ir.Node, target: Target, _: Mapping[str, int]) -> Iterator[Prob
     parser, k = target.parser, attribute(node, "k", scalar_of(input_at(node, 1)))
     if is_op(node, "TopK") and k is not None and k > parser.max_k:
         fix = f"Export it with a K of at most {parser.max_k}, or cut it off with the extract pass and sort afterwards."
-        yield Problem("rejected", f"its K of {int(k)} is over the limit of {parser.max_k}", fix, lasting=True)
+        yield Problem("rejected", f"its K of {int(k)} is over the limit of {parser.max_k}", fix, unfixable=True)
     if is_op(node, "TopK") and k is None and not parser.computed_k:
         yield Problem("rejected", "its K must be a constant", "Pin the shapes with --shape, or export a fixed K.")
     if operand(node).dtype in (_T.INT32, _T.INT64) and not parser.integer_top_k:
@@ -372,7 +372,7 @@ def _pool(node: ir.Node, _target: Target, _: Mapping[str, int]) -> Iterator[Prob
     if attribute(node, "ceil_mode") and disputed_axes(node):
         cause = "with ceil_mode it counts a last window that starts past the input"
         yield Problem("misread", cause, "Export it with explicit padding in place of ceil_mode.")
-    sides = () if attribute(node, "ceil_mode") else pool_sides(node).values()
+    sides = () if attribute(node, "ceil_mode") else pool_geometry(node).values()
     if any(reach > size + before + after for size, before, after, reach, _ in sides):
         cause = "its window is larger than its padded input, and TensorRT gives an empty result for that"
         yield Problem("doubtful", cause, "Export it for a larger input, or with a smaller window.")

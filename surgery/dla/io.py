@@ -49,7 +49,7 @@ class IoMapping:
         )
         return IoMapping(inputs, outputs)
 
-    def misfits(self) -> list[str]:
+    def unadapted(self) -> list[str]:
         """Returns the names of the I/O tensors that could not be made FP16 and rank 4, as the DLA needs."""
         tensors = (*self.inputs, *self.outputs)
         return [each.name for each in tensors if each.engine.dtype != "float16" or len(each.engine.shape or ()) != 4]

@@ -95,7 +95,7 @@ def _profitable(found: Partition, policy: Policy) -> Partition:
 
 
 def _standalone(graph: ir.Graph, places: Mapping[ir.Node, Place], target: Target) -> list[Subgraph]:
-    """A loadable takes the rank-4 casts and reshapes at the model's edge with it. A Gemm has no rank-4 inputs."""
+    """A subgraph includes the rank-4 casts and reshapes at the model's edge, but no Gemm, whose inputs have rank 2."""
     max_dim = target.dla.max_dim if target.dla else 0
 
     def fits(node: ir.Node) -> bool:

@@ -69,14 +69,14 @@ def _generic_limits(node: ir.Node, dla: Dla) -> Iterator[Reason]:
         if static_shape(value) is None or value.dtype in FLOATS:
             yield from _static_floats([value])
             if not is_weight(value):
-                yield from misfits(sizes_of(value), dla.model_copy(update={"max_dim": sys.maxsize}))
+                yield from unsupported_shape_reasons(sizes_of(value), dla.model_copy(update={"max_dim": sys.maxsize}))
 
 
 def _general(node: ir.Node, dla: Dla) -> Iterator[Reason]:
     live = live_io(node)
     yield from _static_floats(live)
     for value in live:
-        yield from misfits(sizes_of(value), dla)
+        yield from unsupported_shape_reasons(sizes_of(value), dla)
     if len({sizes_of(value)[0] for value in live}) > 1:
         reason = "it changes the batch size, and a loadable has only one"
         yield Reason(Code.CHANGES_BATCH, reason, "documented", "one batch size")
@@ -90,7 +90,7 @@ def _static_floats(live: list[ir.Value]) -> Iterator[Reason]:
             yield _unsupported(f"it works on {value.dtype}, and the DLA computes in FP16 or INT8")
 
 
-def misfits(shape: Sequence[int], dla: Dla) -> Iterator[Reason]:
+def unsupported_shape_reasons(shape: Sequence[int], dla: Dla) -> Iterator[Reason]:
     """Yields the reasons why the DLA cannot hold a tensor of this shape."""
     if 0 in shape:
         yield _unsupported("it works on an empty tensor", "derived")
@@ -110,7 +110,7 @@ def _matrix_product(node: ir.Node, dla: Dla) -> Iterator[Reason]:
     yield from _computed_parameters(node)
     yield from _static_floats([operand(node), node.outputs[0]])
     for *rows, columns in map(sizes_of, (operand(node), node.outputs[0])):
-        yield from misfits((math.prod(rows), columns, 1, 1), dla)
+        yield from unsupported_shape_reasons((math.prod(rows), columns, 1, 1), dla)
 
 
 def _checks(*op_types: str) -> Callable[[Check], Check]:

@@ -57,7 +57,7 @@ def read_text(path: Path, kind: str, hint: str) -> str:
         raise SurgeryError(f"Cannot read the {kind} {path}: {brief(problem)}. Name a YAML file.") from None
     if content.startswith(b"\x08") or len(content) > _MAX_BYTES:
         why = "" if content.startswith(b"\x08") else f": the limit is {_MAX_BYTES >> 20} MiB"
-        raise SurgeryError(f"{path} is not a {kind}{why}. If it is a model, use: surgery convert MODEL -o OUT")
+        raise SurgeryError(f"{path} is not a {kind}{why}. A model goes to 'surgery convert MODEL -o OUT'. {hint}")
     try:
         return content.decode(json.detect_encoding(content))  # as for JSON; PowerShell's > writes UTF-16
     except UnicodeDecodeError as problem:

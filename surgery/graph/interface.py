@@ -159,7 +159,7 @@ class Interface:
                 )
 
 
-def checker_complaint(snapshot: Snapshot) -> str | None:
+def checker_error(snapshot: Snapshot) -> str | None:
     """Returns the error that ONNX's full checker finds in a model, if any. An output of unknown rank is allowed."""
     proto = onnx.ModelProto()
     proto.CopyFrom(snapshot.proto)

@@ -157,7 +157,7 @@ def is_pure(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return node.domain == "" and schema_of(node, opsets) is not None and not is_random(node) and not subgraphs(node)
 
 
-def dying_with(root: ir.Node, kept: Container[ir.Value | None] = ()) -> list[ir.Node]:
+def dead_without(root: ir.Node, kept: Container[ir.Value | None] = ()) -> list[ir.Node]:
     """Returns `root` and the nodes that would be dead without it. The producer of a `kept` value is left out."""
     dying, pending = {root: None}, [root]
     while pending:

@@ -11,7 +11,7 @@ from onnx.version_converter import ConvertError, convert_version
 
 from surgery.errors import SurgeryError, brief
 from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, scalar_of
-from surgery.graph.interface import checker_complaint, normalize
+from surgery.graph.interface import checker_error, normalize
 from surgery.graph.nodes import (
     attribute,
     connected,
@@ -136,7 +136,7 @@ def _keep_inputs(node: ir.Node, count: int) -> None:
 
 
 def _need_valid(result: ir.Model, before: Snapshot) -> None:
-    if (complaint := checker_complaint(Snapshot.of(result))) and not checker_complaint(before):
+    if (complaint := checker_error(Snapshot.of(result))) and not checker_error(before):
         raise MatchFailure(f"the converted model is not valid: {complaint}")
 
 

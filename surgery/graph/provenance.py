@@ -12,8 +12,8 @@ import onnx_ir as ir
 from surgery.graph.annotations import Annotation, dropped
 from surgery.reasons import Code, Reason
 
-Reader = tuple[str, int]  # a consumer: the name of its first output, and the index of its input
-Form = Literal["folded", "pieced"] | tuple[int, ...]
+Consumer = tuple[str, int]  # a consumer: the name of its first output, and the index of its input
+SourceRelation = Literal["folded", "pieced"] | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Provenance:
     sources: tuple[str, ...] = ()  # tensors of the exported model or of a checkpoint. Empty if a pass invented it
     passes: tuple[str, ...] = ()
     exported_as: str | None = None  # None if a pass made this weight
-    form: Form | None = None  # its relation to the source, as a checkpoint proved. A tuple is an axis order
+    form: SourceRelation | None = None  # its relation to the source, as a checkpoint proved. A tuple is an axis order
     aliases: Mapping[str, Provenance] = field(default_factory=dict)  # the weights merged into it
-    readers: tuple[Reader, ...] = ()  # for an alias: the consumers that it had before the merge
+    readers: tuple[Consumer, ...] = ()  # for an alias: the consumers that it had before the merge
     frozen: int = 0  # 0 if it is not frozen, or else an id that survives renaming
     fresh: bool = False  # the running pass made or changed it, and is not in `passes` yet
 
@@ -47,7 +47,7 @@ class _LazyProvenance:
             elif each not in seen:
                 seen.add(each)
                 pending += reversed(each.parents)
-        return descendant(found)
+        return derived_provenance(found)
 
 
 # It is not propagated: a replacement has other values, so the driver and the tracker compute its provenance again.
@@ -81,19 +81,19 @@ def copy_provenance(old: ir.Value, new: ir.Value) -> None:
         PROVENANCE.set(new, provenance)
 
 
-def descendant(parents: Iterable[Provenance | None]) -> Provenance:
+def derived_provenance(parents: Iterable[Provenance | None]) -> Provenance:
     known = [parent for parent in parents if parent is not None]
     sources = dict.fromkeys(itertools.chain.from_iterable(parent.sources for parent in known))
     return Provenance(tuple(sources), tuple(dict.fromkeys(name for each in known for name in each.passes)), fresh=True)
 
 
-def descend(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
+def record_derived(new: ir.Value, parents: Iterable[ir.Value | None]) -> ir.Value:
     """Records that the constant `new` is computed from `parents`, and returns it."""
     PROVENANCE.set(new, _LazyProvenance(tuple(filter(None, map(_annotation, parents)))))
     return new
 
 
-def touch(value: ir.Value) -> None:
+def record_changed(value: ir.Value) -> None:
     """Records that the running pass has changed a weight."""
     PROVENANCE.set(value, replace(provenance_or_own(value), fresh=True))
 

@@ -66,20 +66,20 @@ class NamedNodes(NamedTensors):
         if not (added and constrained):
             return
         groups = list(self._groups(added))
-        writers = {value.name: index for index, group in enumerate(groups) for n in group for value in n.outputs}
-        readers: dict[str | None, set[int]] = {}
+        producers = {value.name: index for index, group in enumerate(groups) for n in group for value in n.outputs}
+        consumers: dict[str | None, set[int]] = {}
         for index, group in enumerate(groups):
             for value in (value for node in group for value in live_reads(node)):
-                readers.setdefault(value.name, set()).add(index)
+                consumers.setdefault(value.name, set()).add(index)
         present, kept = (
             {value.name for value in values(graph)},
             {node.name for node in graph if node.name and node not in added},
         )
         sources, unplaced = [list[ir.Node]() for _ in groups], []
         for node, names in constrained.items():
-            found = {writers[name] for name in names.outputs if name in writers}
+            found = {producers[name] for name in names.outputs if name in producers}
             if present.isdisjoint(names.outputs) and node.graph is not graph and names.node not in kept:
-                found = {index for name in names.inputs for index in readers.get(name, ())}
+                found = {index for name in names.inputs for index in consumers.get(name, ())}
                 unplaced += [node] * present.isdisjoint(names.inputs)
             for index in found:
                 sources[index].append(node)

@@ -23,7 +23,7 @@ from surgery.graph.names import Names
 from surgery.graph.nodes import (
     PRODUCTS,
     VIEWS,
-    dying_with,
+    dead_without,
     is_op,
     is_used,
     label,
@@ -34,7 +34,7 @@ from surgery.graph.nodes import (
     values,
     walk,
 )
-from surgery.graph.provenance import PROVENANCE, descend, frozen_among, has_provenance, provenance_or_own
+from surgery.graph.provenance import PROVENANCE, frozen_among, has_provenance, provenance_or_own, record_derived
 from surgery.graph.scales import propagate_scale
 from surgery.graph.shapes import InvalidNodeError, infer_if_valid, infer_node, static_shape
 from surgery.reasons import Reason, as_reason
@@ -104,7 +104,7 @@ class Builder:
         tensor = as_tensor(data, dtype) if isinstance(data, (np.ndarray, np.generic, list, int, float)) else data
         self.constants.append(constant_value(name or f"{self.root.outputs[0].name}.const", tensor))
         self.parents.update(of)
-        return descend(self.constants[-1], of) if of else self.constants[-1]
+        return record_derived(self.constants[-1], of) if of else self.constants[-1]
 
     def node(self, op_type: str, /, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.several(op_type, 1, *inputs, **attributes)[0]
@@ -158,7 +158,7 @@ class Builder:
         results = _listed(replacement)
         self.keep_only(results)
         kept = {*results, *(value for node in self.nodes for value in node.inputs)}
-        dead = dying_with(self.root, kept)
+        dead = dead_without(self.root, kept)
         read = (value for node in dead for value in node.inputs[: _DATA_INPUTS.get(node.op_type)])
         lost = [value for value in dict.fromkeys(read) if value and value not in kept and has_provenance(value)]
         need_unfrozen(lost)
@@ -232,7 +232,7 @@ def _record_provenance(built: Builder, replacement: Replacement) -> None:
         if is_op(built.root, "Constant"):
             PROVENANCE.set(value, provenance_or_own(built.root.outputs[0]))
         elif parents := [each for each in unclaimed if (each.dtype in FLOATS) == (value.dtype in FLOATS)]:
-            descend(value, parents)
+            record_derived(value, parents)
 
 
 class _Splicer:

@@ -16,7 +16,7 @@ from surgery.graph.snapshot import Snapshot
 T = TypeVar("T")
 
 
-class Spool(Generic[T]):
+class DiskList(Generic[T]):
     """An append-only list that is stored in a temporary file."""
 
     def __init__(self) -> None:

@@ -242,7 +242,7 @@ def disputed_axes(pool: ir.Node) -> dict[int, int]:
     the end padding with which the remaining windows fit exactly; it may be negative.
     """
     disputed = {}
-    for axis, (size, before, after, reach, stride) in pool_sides(pool).items():
+    for axis, (size, before, after, reach, stride) in pool_geometry(pool).items():
         last_start = -(-(size + before + after - reach) // stride) * stride
         if last_start >= size + before:
             disputed[axis] = last_start - stride + reach - size - before
@@ -254,11 +254,11 @@ def outgrown_axes(pool: ir.Node) -> list[int]:
 
     ONNX defines no window there, and ONNX Runtime's result varies by opset.
     """
-    sides = {} if is_op(pool, "MaxPool") else pool_sides(pool)
+    sides = {} if is_op(pool, "MaxPool") else pool_geometry(pool)
     return [axis for axis, (size, before, after, reach, _) in sides.items() if reach > size + before + after]
 
 
-def pool_sides(pool: ir.Node) -> dict[int, tuple[int, int, int, int, int]]:
+def pool_geometry(pool: ir.Node) -> dict[int, tuple[int, int, int, int, int]]:
     """Returns, for each static spatial axis: its size, the padding before and after, the dilated kernel, the stride."""
     shape, kernel = operand(pool).shape, attribute(pool, "kernel_shape")
     if shape is None or attribute(pool, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):

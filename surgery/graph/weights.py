@@ -50,7 +50,9 @@ def weights(graph: ir.Graph) -> Iterator[ir.Value]:
     for scope in graphs(graph):
         yield from (value for value in scope.initializers.values() if value.const_value is not None)
         for node in scope:
-            if is_op(node, "Constant", "Identity") and (_is_constant_weight(node) or stood_for(node.outputs[0])):
+            if is_op(node, "Constant", "Identity") and (
+                _is_constant_weight(node) or aliased_initializer(node.outputs[0])
+            ):
                 yield node.outputs[0]
 
 
@@ -61,7 +63,7 @@ def _is_constant_weight(node: ir.Node) -> bool:
     return (tensor := tensor_of(value)) is not None and tensor.dtype in FLOATS
 
 
-def stood_for(value: ir.Value) -> ir.Value | None:
+def aliased_initializer(value: ir.Value) -> ir.Value | None:
     """Returns the initializer that this value is an Identity alias of, or None.
 
     PyTorch stores equal parameters once, and exports each of the others as an Identity of that one.
@@ -75,7 +77,7 @@ def stood_for(value: ir.Value) -> ir.Value | None:
 
 
 def stored(weight: ir.Value) -> ir.TensorProtocol:
-    source = stood_for(weight) or weight
+    source = aliased_initializer(weight) or weight
     tensor = source.const_value if source.is_initializer() else tensor_of(source)
     assert tensor is not None, f"{weight.name} is not a weight"
     return tensor
@@ -115,7 +117,9 @@ def set_bias(layer: ir.Node, bias: ir.Value) -> None:
 
 def own_uses(weight: ir.Value) -> list[tuple[ir.Node, int]]:
     """Returns a weight's uses, without the Identity nodes that alias it for other weights."""
-    return [(node, index) for node, index in weight.uses() if not (node.outputs and stood_for(node.outputs[0]))]
+    return [
+        (node, index) for node, index in weight.uses() if not (node.outputs and aliased_initializer(node.outputs[0]))
+    ]
 
 
 def is_read_as_parameter(value: ir.Value) -> bool:

@@ -24,7 +24,7 @@ from surgery.graph.snapshot import Snapshot
 from surgery.graph.sparse import densify
 from surgery.passes.base import Pass
 from surgery.passes.final import FinalPass, RunContext
-from surgery.passes.sequence import coordinated, device_patterns, places_layers
+from surgery.passes.sequence import device_patterns, places_layers, with_fused_ops_kept
 from surgery.pipeline.instruments.annotations import RestoreAnnotations
 from surgery.pipeline.instruments.base import Instrument
 from surgery.pipeline.instruments.buildability import EarlyBuildCheck
@@ -47,7 +47,7 @@ class PassManager:
     """Passes in a checked order. The arguments are the pipeline file's keys of the same names.
 
     `keep_samples` is how many samples the result's trace holds. `profile` is the build's, whose ends are verified.
-    With `for_tensorrt`, the run ends by making the model one that the target's TensorRT reads rightly, or refuses it.
+    With `for_tensorrt`, the run ends by making the model one that the target's TensorRT reads correctly, or fails.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class PassManager:
         self.profile = dict(profile or {})
         self._work = Work.parse(given, "PassManager")
         self.target = load_target(target)
-        self.passes = coordinated(resolve(self._work.passes, self.target, Path.cwd()))
+        self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))
         self._for_tensorrt = for_tensorrt
         self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
         source = cast("Loader", data) if is_loader(data) else self._work.data

@@ -80,18 +80,18 @@ def _check_requirements(require: Require, placement: Placement, target: Target, 
             f"'require' bounds the use of a DLA, and target {placement.target} has none, so it is not checked."
         )
         return
-    off = [*placement.on("gpu"), *placement.on("unknown")]
+    off, subgraphs = [*placement.on("gpu"), *placement.on("unknown")], count(placement.segments, "DLA subgraph")
     if require.max_segments is not None and placement.segments > require.max_segments:
-        missed = f"max_segments is {require.max_segments}, and {count(placement.segments, 'DLA segment')} predicted"
+        missed = f"max_segments is {require.max_segments}, and the longest path has {subgraphs}"
     elif require.max_segments and not placement.segments:
-        missed = f"max_segments is {require.max_segments}, and no node at all is predicted to run on the DLA"
+        missed = f"max_segments is {require.max_segments}, and no node at all is on the DLA"
     elif require.max_gpu_nodes is not None and len(off) > require.max_gpu_nodes:
-        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and {count(len(off), 'node')} predicted off the DLA"
+        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and the GPU has {count(len(off), 'node')}"
     else:
         return
     raise RequirementError(
-        f"A requirement failed: {missed}.{f' Off the DLA: {_causes(off)}.' if off else ''} Nothing was written. "
-        "Change those layers, or the bound in 'require'."
+        f"The predicted placement misses a requirement: {missed}.{f' Not on the DLA: {_causes(off)}.' if off else ''} "
+        "Nothing was written. Change those layers, or the bound in 'require'."
     )
 
 
@@ -103,7 +103,8 @@ def _check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
         )
     if not in_parts and (off := placement.on("gpu")):
         raise RequirementError(
-            f"The build has no GPU fallback, and {count(len(off), 'node')} predicted off the DLA: {_causes(off)}. "
+            f"The build has no GPU fallback, and the DLA is predicted not to run {count(len(off), 'node')}: "
+            f"{_causes(off)}. "
             "Nothing was written. Add --split, or 'split: true', to build the DLA's parts by themselves."
         )
 

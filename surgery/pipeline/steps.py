@@ -11,7 +11,7 @@ from surgery.errors import SurgeryError, listing, suggest
 from surgery.options import MOST_MISTAKES, Location, OptionError, key_of
 from surgery.passes.base import Pass
 from surgery.passes.catalog import PASSES, Calibrate
-from surgery.passes.sequence import misordered
+from surgery.passes.sequence import order_error_of
 from surgery.passes.user import as_pass, load_pass
 from surgery.passes.weight_passes import NamingPass
 
@@ -37,7 +37,7 @@ def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
             break
         try:
             step = _step(entry, folder)
-            if why := misordered(step, steps, target):
+            if why := order_error_of(step, steps, target):
                 raise SurgeryError(why)
             if isinstance(step, Calibrate):
                 step.load_metric(folder)

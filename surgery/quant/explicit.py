@@ -11,7 +11,7 @@ from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
 from surgery.graph.nodes import operand, remove_dead
 from surgery.graph.opsets import change_opset
-from surgery.graph.provenance import descend
+from surgery.graph.provenance import record_derived
 from surgery.graph.rewrite import MatchFailure
 from surgery.quant.scheme import Scheme, consumers_of
 from surgery.quant.weights import channel_axis, quantized, storable
@@ -63,8 +63,8 @@ def _dequantized(graph: ir.Graph, names: Names, node: ir.Node, axis: int) -> ir.
     assert tensor is not None
     integers = derive(tensor, lambda array: np.clip(np.rint(array.astype(np.float32) / scales), -127, 127), dtype=_INT8)
     constants = (
-        descend(after.constant(integers, "int8"), [weights]),
-        descend(after.constant(as_tensor(scales.ravel(), tensor.dtype), "scale"), [weights]),
+        record_derived(after.constant(integers, "int8"), [weights]),
+        record_derived(after.constant(as_tensor(scales.ravel(), tensor.dtype), "scale"), [weights]),
         after.constant(np.zeros(scales.size, np.int8), "zero"),
     )
     result = after.add("DequantizeLinear", *constants, dtype=tensor.dtype, axis=axis)

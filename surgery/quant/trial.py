@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from surgery.graph.scratch import Spool
+from surgery.graph.scratch import DiskList
 from surgery.graph.snapshot import Snapshot
 from surgery.quant.choices import FinalChoices
 from surgery.quant.layers import Layer
@@ -30,9 +30,9 @@ _ALL_FP16 = Scheme.of(())
 @contextlib.contextmanager
 def reference_cases(
     original: Snapshot, result: ir.Model, choices: FinalChoices, stubs: Stubs, samples: Iterable[tuple[int, Feeds]]
-) -> Iterator[Spool[Case]]:
+) -> Iterator[DiskList[Case]]:
     """Yields the reference outputs. A selection op's inputs come from the float `result`: `original` may lack them."""
-    with contextlib.closing(Spool[Case]()) as cases:
+    with contextlib.closing(DiskList[Case]()) as cases:
         with contextlib.ExitStack() as stack:
             runner, inner = stack.enter_context(open_runner(original, stubs, busy=True)), None
             if choices.entering:
@@ -45,7 +45,7 @@ def reference_cases(
 
 @dataclass(frozen=True)
 class Evaluator:
-    cases: Spool[Case]
+    cases: DiskList[Case]
     class_axis: int | None
     metric: Any
     choices: FinalChoices

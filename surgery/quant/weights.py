@@ -11,7 +11,7 @@ from surgery.graph.annotations import Annotation
 from surgery.graph.constants import FLOATS, Array, array_of, as_tensor, constant_value, is_constant, read, tensor_of
 from surgery.graph.names import Names
 from surgery.graph.nodes import PRODUCTS, attribute, input_at, is_op, operand
-from surgery.graph.provenance import descend
+from surgery.graph.provenance import record_derived
 from surgery.graph.scales import LEVELS
 from surgery.graph.weights import set_bias
 
@@ -92,5 +92,5 @@ def correct_bias(conv: ir.Node, names: Names) -> None:
     """Gives the Conv its corrected bias, as a new constant."""
     old, weights = input_at(conv, 2), operand(conv, 1)
     name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
-    set_bias(conv, descend(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
+    set_bias(conv, record_derived(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
     INPUT_MEANS.clear(conv)

@@ -16,15 +16,15 @@ from typing import TypeAlias
 from surgery.storage.paths import same_file
 from surgery.storage.transaction import file_sha256, hidden_files, hidden_path
 
-Written: TypeAlias = tuple[Path, str]  # a file beside the model, and the SHA-256 with which it was written
+WrittenFile: TypeAlias = tuple[Path, str]  # a file beside the model, and the SHA-256 with which it was written
 _JOURNAL, _FORMAT_VERSION = "journal", 1
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ExistingFiles:
     """What the caller knows about the files that already exist at the destination."""
 
-    written: Collection[Written] = ()  # to be removed, unless the user has changed them
+    written: Collection[WrittenFile] = ()  # to be removed, unless the user has changed them
     spared: Collection[Path] = ()  # never to be removed
     aside: Mapping[Path, Path] = field(default_factory=dict)  # to be renamed, each to a name that is free
 
@@ -32,7 +32,7 @@ class Earlier:
         return any(same_file(path, other) for other in self.spared)
 
 
-def written_before(model: Path, earlier: Earlier) -> set[Written]:
+def written_before(model: Path, earlier: ExistingFiles) -> set[WrittenFile]:
     """Returns the files of earlier saves: those that the caller knows of, and those in interrupted saves' journals."""
     found = set(earlier.written)
     for path in hidden_files(model, _JOURNAL):
@@ -42,7 +42,7 @@ def written_before(model: Path, earlier: Earlier) -> set[Written]:
     return found
 
 
-def unchanged(files: Iterable[Written]) -> list[Path]:
+def unchanged(files: Iterable[WrittenFile]) -> list[Path]:
     """Returns the files that still have the hash they were written with. A changed file belongs to the user."""
     found = []
     for path, sha256 in sorted(files):
@@ -51,7 +51,7 @@ def unchanged(files: Iterable[Written]) -> list[Path]:
     return found
 
 
-def new_journal(model: Path, files: Iterable[Written]) -> tuple[Path, bytes]:
+def new_journal(model: Path, files: Iterable[WrittenFile]) -> tuple[Path, bytes]:
     journal = {"format_version": _FORMAT_VERSION, "files": sorted((path.name, sha256) for path, sha256 in files)}
     return hidden_path(model, _JOURNAL), json.dumps(journal).encode()
 

@@ -18,7 +18,7 @@ from surgery.errors import SurgeryError, brief
 from surgery.graph import wire
 from surgery.graph.limits import check_nesting
 from surgery.graph.snapshot import Snapshot, proto_tensors, swap_tensors
-from surgery.storage.leftovers import Earlier, clear_journals, new_journal, unchanged, written_before
+from surgery.storage.leftovers import ExistingFiles, clear_journals, new_journal, unchanged, written_before
 from surgery.storage.paths import as_path, same_file, sidecar_path
 from surgery.storage.sidecar import Sidecars
 from surgery.storage.transaction import Staged, Transaction, check_destination, file_sha256, transaction
@@ -75,7 +75,7 @@ def save_with_companions(
     name: str | None,
     companions: Callable[..., list[Companion]] = lambda *_: [],
     parts: Mapping[Path, ir.Model] | None = None,
-    earlier: Callable[..., Earlier] = lambda *_: Earlier(),
+    earlier: Callable[..., ExistingFiles] = lambda *_: ExistingFiles(),
 ) -> list[Path]:
     """Saves a model, its `parts` and the files that describe them, all or none. Returns their paths.
 
@@ -184,7 +184,7 @@ def _content_hash(model: Path, name: str) -> str | None:
     return found[1] if found else None
 
 
-def _clear_old_sidecars(model: Path, current: Container[str], earlier: Earlier) -> None:
+def _clear_old_sidecars(model: Path, current: Container[str], earlier: ExistingFiles) -> None:
     """Deletes the sidecars of earlier saves. A file counts as ours only if its name holds the hash of its content."""
     for path in model.parent.iterdir():
         digest = _content_hash(model, path.name)

@@ -11,7 +11,7 @@ from typing import Any
 from surgery.data.samples import Samples
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
-from surgery.graph.scratch import Spool
+from surgery.graph.scratch import DiskList
 from surgery.graph.shapes import infer_shapes, pin_shapes, show
 from surgery.graph.snapshot import Snapshot
 from surgery.runtime.ranges import RangeCollector
@@ -43,7 +43,7 @@ class Reference:
         self._ends: Samples = ends or (lambda: iter(()))
         self._accepted: list[int] = []
         self.notes: list[str] = []
-        self._expected = Spool[dict[str, Any]]()
+        self._expected = DiskList[dict[str, Any]]()
         try:
             self._start()
         except BaseException:

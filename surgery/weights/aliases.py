@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import constant_value, same_numbers
 from surgery.graph.nodes import drop_if_unused, remove_if_dead, values
-from surgery.graph.provenance import PROVENANCE, Reader, is_frozen, provenance_or_own
+from surgery.graph.provenance import PROVENANCE, Consumer, is_frozen, provenance_or_own
 from surgery.graph.weights import stored, weights
 
 
@@ -46,7 +46,7 @@ def _unmerge(keeper: ir.Value, taken: set[str | None]) -> list[ir.Value]:
     return copies
 
 
-def part_all(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+def unmerge_all(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
     """Undoes the merges. Returns a pair of the kept weight and the restored copy for each one."""
     keepers = [value for value in weights(model.graph) if provenance_or_own(value).aliases and not is_frozen(value)]
     taken = {value.name for value in values(model.graph)} if keepers else set()
@@ -54,9 +54,9 @@ def part_all(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
 
 
 @contextlib.contextmanager
-def parted(model: ir.Model) -> Iterator[None]:
+def unmerged(model: ir.Model) -> Iterator[None]:
     """Undoes the merges for the duration of the block, then merges again the weights that are still equal."""
-    pairs = part_all(model)
+    pairs = unmerge_all(model)
     yield
     for keeper, copy in pairs:
         mergeable = all(each.is_initializer() and not is_frozen(each) for each in (keeper, copy))
@@ -64,5 +64,5 @@ def parted(model: ir.Model) -> Iterator[None]:
             merge(keeper, copy)
 
 
-def _use_key(node: ir.Node, index: int) -> Reader:
+def _use_key(node: ir.Node, index: int) -> Consumer:
     return next((value.name for value in node.outputs if value.name), ""), index

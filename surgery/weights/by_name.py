@@ -13,7 +13,7 @@ from surgery.graph.provenance import provenance_or_own
 from surgery.graph.shapes import static_shape
 from surgery.graph.weights import is_made_up, stored
 from surgery.storage.checkpoint import Checkpoint
-from surgery.weights.clues import filters_of, has_fold_traces, is_right_operand
+from surgery.weights.heuristics import filters_of, has_fold_traces, is_right_operand
 from surgery.weights.recipes import Arranged, Norm
 from surgery.weights.search import norms_in
 

@@ -11,11 +11,11 @@ from surgery.graph.constants import FLOATS, as_tensor, constant_value, dims, rea
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at
 from surgery.graph.provenance import PROVENANCE, Provenance, provenance_or_own
-from surgery.graph.weights import own_uses, set_bias, stood_for, store, stored, weights
+from surgery.graph.weights import aliased_initializer, own_uses, set_bias, store, stored, weights
 from surgery.report import PassReport
-from surgery.weights.accounts import BASE, EXPORT, REPAIR, RULES, Problems, show_shapes
 from surgery.weights.checkpoints import Checkpoints
-from surgery.weights.clues import filters_of, layers_of
+from surgery.weights.heuristics import filters_of, layers_of
+from surgery.weights.problems import BASE, EXPORT, REPAIR, RULES, Problems, show_shapes
 from surgery.weights.recipes import Arranged, Folded, Recipe
 
 
@@ -99,7 +99,7 @@ class Changes:
             PROVENANCE.set(value, replace(provenance, sources=sources, form=form, fresh=True))
             report.changed(_change_key(change.recipe))
         for value, tensor in final.items():
-            if (source := stood_for(value)) is None:
+            if (source := aliased_initializer(value)) is None:
                 if value in self.weights:
                     store(value, tensor)
             elif value not in self.copies and not same_numbers(tensor, final[source]):

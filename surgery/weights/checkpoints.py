@@ -10,8 +10,8 @@ import numpy as np
 from surgery.errors import nearest
 from surgery.graph.constants import Array
 from surgery.storage.checkpoint import Checkpoint
-from surgery.weights.accounts import EXPORT, RULES, Problems, show_shapes
 from surgery.weights.naming import Pairing, covers, pair_up
+from surgery.weights.problems import EXPORT, RULES, Problems, show_shapes
 
 
 class Checkpoints:

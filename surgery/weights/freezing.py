@@ -12,8 +12,8 @@ from surgery.errors import VerificationError, count, listing, nearest
 from surgery.graph.constants import digest, dims
 from surgery.graph.nodes import is_used
 from surgery.graph.provenance import PROVENANCE, is_frozen, provenance_or_own
-from surgery.graph.weights import stood_for, store, stored, weights
-from surgery.weights.aliases import parted
+from surgery.graph.weights import aliased_initializer, store, stored, weights
+from surgery.weights.aliases import unmerged
 from surgery.weights.naming import covers
 
 
@@ -62,7 +62,7 @@ class Freezer:
 
     def choose(self, model: ir.Model, later_names: Mapping[str, Sequence[str]]) -> None:
         """Freezes the weights that match under any name that they have had, or that later passes will give them."""
-        with parted(model):
+        with unmerged(model):
             for value in list(weights(model.graph)):
                 provenance, name = provenance_or_own(value), value.name or ""
                 earlier = (*provenance.sources, *filter(None, [provenance.exported_as]), *provenance.aliases)
@@ -72,7 +72,7 @@ class Freezer:
     def freeze(self, value: ir.Value) -> ir.Value:
         if is_frozen(value):
             return value
-        value = store(value, stored(value)) if stood_for(value) else value
+        value = store(value, stored(value)) if aliased_initializer(value) else value
         key, tensor, sources = next(self._keys), stored(value), frozenset(provenance_or_own(value).sources)
         PROVENANCE.set(value, replace(provenance_or_own(value), frozen=key))
         self._frozen[key] = _FrozenWeight(value.name or "", tensor, _fingerprint(tensor), is_used(value), sources)

@@ -11,7 +11,7 @@ from surgery.graph.constants import dims
 from surgery.graph.names import matches
 from surgery.graph.nodes import label
 from surgery.graph.provenance import Provenance, provenance_or_own
-from surgery.graph.weights import is_made_up, path_of, stood_for, stored, weights
+from surgery.graph.weights import aliased_initializer, is_made_up, path_of, stored, weights
 from surgery.weights.naming import in_numeric_order
 from surgery.weights.record import summary
 
@@ -23,7 +23,7 @@ class Weight:
     dtype: str
     nbytes: int  # 0 for an Identity copy of another weight
     provenance: Provenance
-    readers: tuple[str, ...]
+    consumers: tuple[str, ...]
     stands_for: str | None = None
 
     @property
@@ -58,7 +58,7 @@ def list_weights(model: ir.Model) -> list[Weight]:
 
 
 def _weight(value: ir.Value) -> Weight:
-    tensor, source = stored(value), stood_for(value)
+    tensor, source = stored(value), aliased_initializer(value)
     text = tensor.dtype == ir.DataType.STRING
     return Weight(
         value.name or "",

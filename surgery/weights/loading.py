@@ -12,15 +12,15 @@ from surgery.errors import listing
 from surgery.graph.constants import dims, read
 from surgery.graph.nodes import input_at
 from surgery.graph.provenance import frozen_among, is_frozen, provenance_or_own
-from surgery.graph.weights import is_made_up, is_parameter_name, own_uses, stood_for, stored, weights
+from surgery.graph.weights import aliased_initializer, is_made_up, is_parameter_name, own_uses, stored, weights
 from surgery.report import PassReport
-from surgery.weights.accounts import BASE, EPSILON, EXPORT, FROZEN, RULES, SAME_BASE, TRAINED, Problems, show_shapes
 from surgery.weights.by_name import raw_recipe, unsafe_to_load
 from surgery.weights.changes import Changes
 from surgery.weights.checkpoints import Checkpoints
-from surgery.weights.clues import filters_of, is_distinctive, is_learnt, is_private_to_module, layers_of
 from surgery.weights.freezing import Freezer
+from surgery.weights.heuristics import filters_of, is_distinctive, is_learnt, is_private_to_module, layers_of
 from surgery.weights.matching import Match, is_counter, match_weights, pair_weights
+from surgery.weights.problems import BASE, EPSILON, EXPORT, FROZEN, RULES, SAME_BASE, TRAINED, Problems, show_shapes
 from surgery.weights.recipes import Arranged, Folded, Recipe, all_sources, choices, folding_ulps
 from surgery.weights.search import bias_beside
 
@@ -28,9 +28,9 @@ _SAME_ULPS = 2**10  # in FP32, about 1e-4: two folds that differ by less are the
 _PARTLY_KEPT = "These weights are made of several tensors, of which only some are frozen or ignored"
 _OTHER_NUMBERS = "The base has these names, but no derivation from it gives the model's values"
 _UNEXPLAINED = "These weights are in the model, but no derivation from the base gives them"
-_UNIFORM = "These weights hold one repeated value, so their source cannot be identified"
+_UNIFORM = "These weights hold one repeated number, so their source cannot be identified"
 _AMBIGUOUS = "These weights have several possible sources in the base, which differ in the new checkpoint"
-_SHARED = "These weights hold one repeated value and have several consumers, so the exporter may have merged them"
+_SHARED = "These weights hold one repeated number and have several consumers, so the exporter may have merged them"
 _MERGED = "These tensors equal another tensor in the base, so the exporter may have merged them"
 
 
@@ -62,7 +62,7 @@ class Load:
                 del matches[value]
         return matches
 
-    def by_proof(self, epsilons: Sequence[float], progress: Callable[[int, int], None]) -> dict[ir.Value, Match]:
+    def by_value(self, epsilons: Sequence[float], progress: Callable[[int, int], None]) -> dict[ir.Value, Match]:
         base, ignored = self._checkpoints.reference, self._checkpoints.ignored
         named = self._left_out | self._named
         return match_weights(self._weights, base, named, unwanted=ignored, epsilons=epsilons, progress=progress)
@@ -127,7 +127,11 @@ class Load:
         elif name is not None:
             detail = show_shapes(shape, self._checkpoints.reference.shape(name))
             add(_OTHER_NUMBERS, value.name, detail, SAME_BASE, EXPORT)
-        elif stood_for(value) and not is_parameter_name(value.name or "") and is_distinctive(read(stored(value))):
+        elif (
+            aliased_initializer(value)
+            and not is_parameter_name(value.name or "")
+            and is_distinctive(read(stored(value)))
+        ):
             self._changes.copies.add(value)
         elif not is_learnt(value) or (unchanged and len(unchanged) == len(match.recipes)):
             self._constants.append(value)

@@ -14,7 +14,7 @@ from surgery.graph.nodes import input_at
 from surgery.graph.provenance import Provenance, provenance_or_own
 from surgery.graph.weights import stored
 from surgery.storage.checkpoint import Checkpoint
-from surgery.weights.clues import (
+from surgery.weights.heuristics import (
     closest_modules,
     filters_of,
     is_distinctive,

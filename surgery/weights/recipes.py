@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array
-from surgery.graph.provenance import Form
+from surgery.graph.provenance import SourceRelation
 from surgery.graph.weights import Filters
 
 Read = Callable[[str], Array]
@@ -49,7 +49,7 @@ class Recipe:
         raise NotImplementedError
 
     @property
-    def form(self) -> Form:
+    def form(self) -> SourceRelation:
         return "folded"
 
     def compute(self, read: Read) -> Array:
@@ -82,7 +82,7 @@ class Arranged(Recipe):
         return (self.source,)
 
     @property
-    def form(self) -> Form:
+    def form(self) -> SourceRelation:
         return self.order
 
     @property
@@ -108,7 +108,7 @@ class Pieced(Recipe):
         return tuple(dict.fromkeys(name for name, _, _ in self.pieces))
 
     @property
-    def form(self) -> Form:
+    def form(self) -> SourceRelation:
         return "pieced"
 
     def compute(self, read: Read) -> Array:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from surgery.graph.constants import Array
 from surgery.graph.weights import Filters
 from surgery.storage.checkpoint import Checkpoint
-from surgery.weights.clues import is_distinctive
+from surgery.weights.heuristics import is_distinctive
 from surgery.weights.recipes import Arranged, Folded, Gain, Norm, Pieced, Recipe, Shift, folding_ulps, is_near, vector
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from surgery.graph.constants import same_numbers
-from surgery.graph.provenance import PROVENANCE, Provenance, descendant, provenance_of, provenance_or_own
+from surgery.graph.provenance import PROVENANCE, Provenance, derived_provenance, provenance_of, provenance_or_own
 from surgery.graph.weights import stored, weights
 from surgery.weights.record import read_record, write_record
 
@@ -31,11 +31,11 @@ class ProvenanceTracker:
         self.passes = list(read_record(model))  # including the passes of earlier runs
         self._before: dict[str | None, _Entry] = {}
 
-    def remember(self, model: ir.Model) -> None:
-        """Records the weights before an untrusted pass runs, for `close` to compare with."""
+    def before_pass(self, model: ir.Model) -> None:
+        """Records the weights before an untrusted pass runs, for `after_pass` to compare with."""
         self._before = {value.name: _Entry.of(value) for value in weights(model.graph)}
 
-    def close(self, model: ir.Model, name: str, *, trusted: bool = True) -> None:
+    def after_pass(self, model: ir.Model, name: str, *, trusted: bool = True) -> None:
         """Updates provenance after a pass. A `trusted` pass annotates its changes; for others, values are compared."""
         self.passes += [] if name in self.passes else [name]
         present = {value.name: value for value in weights(model.graph)}
@@ -66,7 +66,7 @@ class ProvenanceTracker:
         alike = [old for old in removed if same_numbers(old.tensor, tensor)]
         if alike:
             return replace(max(alike, key=lambda old: len(old.consumers & consumers)).provenance, fresh=True)
-        return descendant(old.provenance for old in self._before.values() if old.consumers & consumers)
+        return derived_provenance(old.provenance for old in self._before.values() if old.consumers & consumers)
 
 
 def _consumers(value: ir.Value) -> frozenset[tuple[str, int]]:

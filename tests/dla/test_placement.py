@@ -126,7 +126,9 @@ def test_a_small_share_of_the_work_stays_if_it_outweighs_the_round_trip():
 def test_the_user_can_keep_a_dla_subgraph():
     assert place(BETWEEN, {"place-layers": {"dla": "c"}}).segments == 3
     assert pinned(place(BETWEEN, {"place-layers": {"dla": "*", "gpu": "c"}})) == ["c"]
-    assert transform(BETWEEN, {"place-layers": {"dla": "b"}})[1].notes == ["'dla' names b, which the DLA cannot take."]
+    assert transform(BETWEEN, {"place-layers": {"dla": "b"}})[1].notes == [
+        "'dla' names b, which the DLA does not support."
+    ]
 
 
 def test_a_bound_on_gpu_nodes_outranks_the_cost_model():
@@ -197,4 +199,4 @@ def test_share_counts_other_products_and_subgraphs(body, macs):
 def test_work_that_cannot_be_counted_is_said_to_be_unknown(body):
     placement = after_a_conv(body)
     assert (placement.summary()["uncounted_nodes"], placement.summary()["dla_mac_share"] < 1) == (["y"], True)
-    assert "an unknown share of the multiply-adds" in describe_placement(placement)
+    assert "an unknown share of the MACs" in describe_placement(placement)

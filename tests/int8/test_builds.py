@@ -147,7 +147,7 @@ def test_init_writes_the_pipeline_that_convert_runs(surgery):
         Image.fromarray(np.random.RandomState(seed).randint(0, 256, (9, 12, 3), np.uint8)).save(f"photos/{seed}.jpg")
     flags = "--precision=int8", "--data=photos", "--preprocess=imagenet", "--preprocess=channels=bgr", "--min-snr=25"
     done = surgery("convert", "net.onnx", "-o", "out.onnx", *flags)
-    assert "INT8 simulation on 5 samples of held-out data, with no hardware" in done.out
+    assert "INT8 simulation on 5 samples of held-out data, not on hardware" in done.out
     assert manifest()["int8"]["simulation"]["goal"] == {"min_snr": 25}
     Path("p.yaml").write_text(surgery("init", "net.onnx", *flags).out)
     assert surgery("run", "p.yaml", "--set", "output=again.onnx").status == 0

@@ -69,7 +69,7 @@ def test_folds_forward_only_into_an_unpadded_conv(conv, expected):
     ("inputs", "outputs", "body", "reason"),
     [
         ("", ", float[2,3,3,3] c", "c = Conv(x, w)  y = BN", "is also a graph output"),
-        ("", ", float[2,3,3,3] r", "c = Conv(x, w)  y = BN  r = Relu(c)", "has other readers"),
+        ("", ", float[2,3,3,3] r", "c = Conv(x, w)  y = BN  r = Relu(c)", "has other consumers"),
         ("", "", "c = Relu(x)  y = BN", "follows no Conv"),
         (", float[3,3,1,1] k", "", "c = Conv(x, k)  y = BN", "weights of the Conv are not constant"),
         (", float[3] k", "", "c = Conv(x, w, k)  y = BN", "bias of the Conv is not constant"),

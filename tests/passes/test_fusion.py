@@ -59,7 +59,7 @@ def test_fuses(body, expected):
         ("p = Pad(x, ring)  y = AveragePool <kernel_shape=[3,3], strides=[2,2], ceil_mode=1> (p)", "last window"),
         ("c = Conv(x, w)  y = Add(c, row)", "another axis"),
         ("c = Conv(x, w)  y = Div(c, zero)", "not finite"),
-        ("c = Conv(x, w)  h = Mul(c, two)  y = Add(h, c)", "other readers"),
+        ("c = Conv(x, w)  h = Mul(c, two)  y = Add(h, c)", "other consumers"),
         ("h = Sub(x, channel)  y = Conv <pads=[1,1,1,1]> (h, w)", "pads with zeros"),
         ("h = Mul(x, tiny)  y = Conv(h, w)", "would vanish in FP16"),
     ],

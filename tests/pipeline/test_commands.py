@@ -92,8 +92,8 @@ def test_an_initializer_listed_as_an_input_gets_a_notice(surgery):
     ("arguments", "status", "words"),
     [
         ("--set verify.tolerance=1e-5", 1, "Verification failed in pass 'convert-dtype'"),
-        ("--set require.max_segments=0", 1, "max_segments is 0, and 1 DLA segment predicted"),
-        ("--set require.max_gpu_nodes=0 --set passes.place-layers.gpu=y", 1, "Off the DLA: y"),
+        ("--set require.max_segments=0", 1, "max_segments is 0, and the longest path has 1 DLA subgraph"),
+        ("--set require.max_gpu_nodes=0 --set passes.place-layers.gpu=y", 1, "Not on the DLA: y"),
         ("--set require.max_segments=1 --set passes.place-layers.gpu=*", 1, "no node at all"),
         ("--set input=absent.onnx", 2, "does not exist"),
         ("--set output=p.yaml", 2, "both the pipeline file and the output"),

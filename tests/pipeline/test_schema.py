@@ -23,7 +23,8 @@ def test_every_pipeline_that_we_write_is_accepted(surgery):
     flags = ["", "--approximate --split --standalone", "--precision int8 --min-snr 25 --data . --preprocess imagenet"]
     texts = [FULL, *(surgery("init", "net.onnx", *each.split()).out for each in flags)]
     texts += [
-        path.read_text() for path in (*Path(__file__).parent.rglob("*.yaml"), DOCS.parent / "examples/pipeline.yaml")
+        path.read_text()
+        for path in (*Path(__file__).parent.rglob("pipeline.yaml"), DOCS.parent / "examples/pipeline.yaml")
     ]
     texts += [text for page in DOCS.glob("*.md") for text in blocks(page.name, "yaml")]
     texts += ["verify: false\nbuild: true\nshapes: {x: 1x3}\nfrozen: a\ntarget: orin\npasses: ['a.py:B', simplify: ]"]

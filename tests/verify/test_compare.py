@@ -60,7 +60,7 @@ def test_a_model_agrees_with_its_conversion_and_not_with_other_weights(compare, 
     assert 0 < found["outputs"][0]["error"] < 2e-3
     assert not compare("net.onnx", "out.onnx", "--tolerance", "1e-6")["passed"]
     wrong = compare(net(BODY), net(BODY, w=kernel(8, 8, seed=2) * f32(1.001)))
-    assert (wrong["passed"], wrong["tolerance"], "--layers finds" in wrong["text"]) == (False, 1e-4, True)
+    assert (wrong["passed"], wrong["tolerance"], "Add --layers to find" in wrong["text"]) == (False, 1e-4, True)
 
 
 def test_fp16_overflow_is_not_hidden(compare):

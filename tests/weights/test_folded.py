@@ -195,7 +195,7 @@ def test_a_symmetric_base_proves_no_orientation():
 def test_zeros_prove_nothing_of_what_the_exporter_computed():
     """It stored tanh(gate), and the gate was 0."""
     model = named(parse("(float[4] x) => (float[4] y) { y = Add(x, g) }", g=np.zeros(4, "f")), {"g": "onnx::Add_3"})
-    with pytest.raises(SurgeryError, match="one repeated value"):
+    with pytest.raises(SurgeryError, match="one repeated number"):
         load(model, {"gate": noise(4)}, {"gate": np.zeros(4, "f")})
 
 

@@ -51,7 +51,7 @@ def test_ambiguous_matches_are_reported_and_a_mangled_name_settles_one():
     result, report = transform(model, restoring(tensors))
     assert list(weights(result)) == ["p", "b.weight", "z", "other"]
     assert "ambiguous: it may be 'a.weight' or 'b.weight', or 1 more" in report.declines["p"]
-    assert "one number throughout" in report.declines["z"]
+    assert "one repeated number" in report.declines["z"]
     assert "nothing in old.npz gives its numbers" in report.declines["other"]
 
 
@@ -141,7 +141,7 @@ def test_an_alias_is_frozen_alone():
 
 def test_aliases_whose_consumers_have_been_edited_since_are_not_guessed_at():
     merged = named(through(model_of(*[noise(4)] * 3), "dedupe-initializers"), {"q": "edited"})
-    with pytest.raises(SurgeryError, match="cannot be parted again"):
+    with pytest.raises(SurgeryError, match="cannot be separated again"):
         load(merged, {f"net.{name}.weight": noise(4, seed=1) for name in "abc"})
 
 

@@ -14,9 +14,9 @@ import onnx_ir as ir
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.builder import Lowering, LoweringBuilder, lowering
-from surgery.passes.lowering.layout.foreign import FOREIGN, describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import Layout, from_physical
 from surgery.passes.lowering.layout.ops import DESCRIBED
+from surgery.passes.lowering.layout.unsupported_ops import FOREIGN, describe_for, has_a_layout
 
 
 def in_layouts(layouts: Mapping[ir.Node, Layout]) -> Lowering:

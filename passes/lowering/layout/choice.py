@@ -19,9 +19,9 @@ from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.layout.costs import IMPOSSIBLE, UNSUPPORTED, EdgeCost, OpCost, edge_cost, op_cost
-from surgery.passes.lowering.layout.foreign import describe_for, has_a_layout
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, candidates
 from surgery.passes.lowering.layout.ops import Op
+from surgery.passes.lowering.layout.unsupported_ops import describe_for, has_a_layout
 from surgery.passes.lowering.shuffles import chain_to, is_shuffle, steps_of
 from surgery.passes.lowering.strides import Shape
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surgery.commands.report.network import WIDTH
-from surgery.verify.contrast import Row
+from surgery.verify.comparator import Row
 
 _LEFT, _TOP, _HEIGHT = 44, 8, 150
 _MOST_BARS = 340

@@ -29,7 +29,7 @@ from surgery.errors import SurgeryError
 from surgery.passes.catalog import Calibrate, StripQdq
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.settings import Build
-from surgery.storage.leftovers import Earlier
+from surgery.storage.leftovers import ExistingFiles
 from surgery.storage.load import Source
 from surgery.storage.paths import as_path, check_distinct, same_file
 from surgery.storage.save import check_output
@@ -125,9 +125,9 @@ class Destinations:
         alike = (path for path in self._protected if path.name.startswith(stem_of(self.output)))
         return [path.name for path in alike if same_file(path.parent, self.output.parent)]
 
-    def earlier(self, conversions: Collection[str], engines: Collection[Path]) -> Earlier:
+    def earlier(self, conversions: Collection[str], engines: Collection[Path]) -> ExistingFiles:
         """Returns an earlier run's files that could be mistaken for this run's. `engines` are those this run built."""
-        kept = Earlier(spared=self._protected)
+        kept = ExistingFiles(spared=self._protected)
         stale = [path for path in stale_engines(self.output, conversions, engines) if not kept.spares(path)]
         aside = {path: new for path, new in moves_aside(stale).items() if not kept.spares(path)}
-        return Earlier(earlier_parts(self.output), self._protected, aside)
+        return ExistingFiles(earlier_parts(self.output), self._protected, aside)

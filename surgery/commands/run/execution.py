@@ -14,7 +14,7 @@ from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinati
 from surgery.commands.run.originals import check_is_equivalent, io_signature
 from surgery.commands.run.recording import describe_run, record_files
 from surgery.commands.run.retraining import check_not_transformed
-from surgery.data.declaration import moved
+from surgery.data.declaration import with_path
 from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
 from surgery.deploy.manifest import GoldenRecord
@@ -32,7 +32,7 @@ from surgery.pipeline.manager import PassManager
 from surgery.pipeline.result import Result
 from surgery.pipeline.settings import Build
 from surgery.report import Observer
-from surgery.storage.leftovers import Earlier
+from surgery.storage.leftovers import ExistingFiles
 from surgery.storage.load import Source, load_source
 from surgery.storage.save import Companion, Hashes, save_with_companions
 
@@ -71,7 +71,7 @@ def execute(pipeline: Definition, observer: Observer, *, to_build: bool = True) 
 
 def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
     settings = pipeline.settings
-    data, test = (each and moved(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
+    data, test = (each and with_path(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
     return PassManager(
         pipeline.passes,
         target=pipeline.target,
@@ -199,7 +199,7 @@ class _RunOutputs:
             built = zip(engines, self._built_tags, strict=True)
             return [*written, *self._built, *(record_for(each, paths[tag], hashes[tag], needs) for each, tag in built)]
 
-        def earlier(*every: Hashes) -> Earlier:
+        def earlier(*every: Hashes) -> ExistingFiles:
             found = places.earlier([needs.conversion(own.values()) for own in every], [each.path for each in engines])
             aside.update(found.aside)
             return found

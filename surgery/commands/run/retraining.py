@@ -8,7 +8,7 @@ from pathlib import Path
 from surgery.deploy.companions import manifest_path
 from surgery.deploy.manifest import Manifest
 from surgery.errors import SurgeryError, shown
-from surgery.passes.weight_passes import FROM_THE_SOURCE, transformed, transforming
+from surgery.passes.weight_passes import FROM_THE_SOURCE, weight_changing_passes
 from surgery.storage.load import Source
 from surgery.storage.paths import same_file
 from surgery.weights.record import passes_on_record
@@ -17,7 +17,7 @@ from surgery.weights.record import passes_on_record
 def check_not_transformed(source: Source) -> None:
     """Raises if the model's metadata, or its manifest (all that the first releases wrote), shows a transformation."""
     passes, origin = _from_the_manifest(source)
-    if not (done := transforming([*passes_on_record(source.model), *passes])):
+    if not (done := weight_changing_passes([*passes_on_record(source.model), *passes])):
         return
     model, fix = Path(os.path.normpath(source.path)), FROM_THE_SOURCE
     if origin is not None:
@@ -28,7 +28,7 @@ def check_not_transformed(source: Source) -> None:
             f"Load the checkpoint into {where}, and run its pipeline again, "
             f"which {shown(manifest_path(model))} records. In a pipeline file, make load-weights the first pass."
         )
-    raise SurgeryError(f"{transformed(str(shown(model)), done)} {fix}")
+    raise SurgeryError(f"{transformed_message(str(shown(model)), done)} {fix}")
 
 
 def _from_the_manifest(source: Source) -> tuple[list[str], Path | None]:

@@ -18,5 +18,9 @@ class EarlyBuildCheck(Instrument):
 
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
         if step is self._after and context.target.parser.is_certain:
-            if lasting := {node: each for node, each in find_problems(model, context.target).items() if each.lasting}:
-                raise SurgeryError("\n".join([*describe(lasting, context.target), f"Nothing was written. {KEEP_HINT}"]))
+            if unfixable := {
+                node: each for node, each in find_problems(model, context.target).items() if each.unfixable
+            }:
+                raise SurgeryError(
+                    "\n".join([*describe(unfixable, context.target), f"Nothing was written. {KEEP_HINT}"])
+                )

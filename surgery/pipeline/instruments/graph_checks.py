@@ -9,7 +9,7 @@ import onnx_ir as ir
 from surgery.data.preparing import check_pinned_sizes
 from surgery.errors import SurgeryError, VerificationError
 from surgery.graph.constants import read_only
-from surgery.graph.interface import Interface, checker_complaint, normalize
+from surgery.graph.interface import Interface, checker_error, normalize
 from surgery.graph.limits import check_sizes
 from surgery.graph.shapes import infer_shapes
 from surgery.graph.snapshot import Snapshot, swap_tensors
@@ -52,9 +52,9 @@ class GraphChecks(Instrument):
         check_pinned_sizes(model, context.interface)
 
     def after_final_pass(self, step: FinalPass, model: ir.Model, context: RunContext) -> None:
-        if (step.edits_model or step.checks_validity) and (complaint := checker_complaint(Snapshot.of(model))):
+        if (step.edits_model or step.checks_validity) and (complaint := checker_error(Snapshot.of(model))):
             context.interface.declare_outputs(original := self._original.model())
-            if checker_complaint(Snapshot.of(original)) is None:
+            if checker_error(Snapshot.of(original)) is None:
                 raise VerificationError(
                     f"The original passes ONNX's checker, and the result does not: {complaint}. Nothing was written. "
                     "Leave passes out to find the one at fault."

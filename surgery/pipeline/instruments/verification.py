@@ -31,7 +31,7 @@ class Verification(Instrument):
 
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
         if step.effect == "changes":
-            self._has_reference, context.samples, context.profile_ends = False, None, None
+            self._has_reference, context.samples, context.profile_bounds = False, None, None
             # A built-in pass of this kind makes a new reference on purpose, or is checked by the INT8 simulation.
             if self._verifier is not None and not is_builtin(step):
                 self._verifier.leave_out(f"{step.title()} changes the function on purpose, so it was not verified.")
@@ -54,7 +54,7 @@ class Verification(Instrument):
     def _take_reference(self, model: ir.Model, context: RunContext) -> None:
         """From here on, the model must keep computing what it computes now."""
         if not self._has_reference and (self._verifier is not None or context.real_data):
-            samples, ends = context.data.of(model), context.data.at_profile_ends(model)
+            samples, ends = context.data.of(model), context.data.at_profile_bounds(model)
             context.samples = samples if self._verifier is None else self._verifier.start(model, samples, ends)
-            context.profile_ends = ends
+            context.profile_bounds = ends
         self._has_reference = True

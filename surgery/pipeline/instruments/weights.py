@@ -16,7 +16,7 @@ from surgery.passes.final import FinalPass, RunContext
 from surgery.pipeline.instruments.base import Instrument
 from surgery.reasons import Code
 from surgery.report import Decline, PassReport
-from surgery.weights.aliases import part_all
+from surgery.weights.aliases import unmerge_all
 from surgery.weights.freezing import Freezer, Freezing
 from surgery.weights.tracking import ProvenanceTracker
 
@@ -30,17 +30,17 @@ class WeightTracking(Instrument):
     def before_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
         self._ahead = self._ahead[next(i for i, each in enumerate(self._ahead) if each is step) + 1 :]
         if not is_builtin(step):
-            self._tracker.remember(model)
+            self._tracker.before_pass(model)
 
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
-        self._tracker.close(model, step.title(), trusted=is_builtin(step))
+        self._tracker.after_pass(model, step.title(), trusted=is_builtin(step))
         self._freezer.check(model, f"Pass '{step.title()}'", may_drop=step.may_drop_weights and is_builtin(step))
         if step.loads_weights or not is_builtin(step):
             self._freeze(model, context)
 
     def after_final_pass(self, step: FinalPass, model: ir.Model, context: RunContext) -> None:
         for each in _with_its_parts(model, context) if step.edits_model else ():
-            self._tracker.close(each, step.title())
+            self._tracker.after_pass(each, step.title())
 
     def after_run(self, model: ir.Model, context: RunContext) -> None:
         if self._freezer.patterns:
@@ -56,7 +56,7 @@ class WeightTracking(Instrument):
             return
         later_names: dict[str, list[str]] = defaultdict(list)
         if renames := [step for step in self._ahead if step.renames_weights]:
-            part_all(trial := model.clone())
+            unmerge_all(trial := model.clone())
             present = {value: value.name or "" for value in weights(trial.graph)}
             for step in renames:
                 with contextlib.suppress(SurgeryError):  # the pass will say so itself, if it still holds then

@@ -21,8 +21,8 @@ from surgery.runtime.quiet import logged
 from surgery.verify.accuracy import MOST_DECIBELS, Noise
 from surgery.verify.metric import Difference
 from surgery.verify.pairing import Pair, computed, pair_tensors
+from surgery.verify.runners import ComparedRunner, ModelRunner, SavedRunner, is_reshape_of
 from surgery.verify.sets import LEAST_SHARE, Overlap, as_sets
-from surgery.verify.sides import ModelSide, SavedSide, Side, is_reshape_of
 
 Keep = Callable[[Mapping[str, Any], Mapping[str, Any]], None]  # called with both runners' results for each sample
 
@@ -60,7 +60,7 @@ class Row:
 
 
 @dataclass
-class Contrast:
+class RunnerComparison:
     samples: int = 0
     outputs: list[Row] = field(default_factory=list)
     layers: list[Row] = field(default_factory=list)  # in running order
@@ -97,11 +97,11 @@ class _PairStats:
         return replace(row, detail=self._overlap.describe(), as_set=self._overlap.share)
 
 
-def contrast(
-    first: Side, second: Side, samples: Iterable[Mapping[str, Array]], bound: Bound, *,
+def compare_runners(
+    first: ComparedRunner, second: ComparedRunner, samples: Iterable[Mapping[str, Array]], bound: Bound, *,
     layers: bool = False, keep: Keep | None = None, progress: Callable[[int], None] = lambda _: None,
     chosen: Collection[str] = (),
-) -> Contrast:  # fmt: skip
+) -> RunnerComparison:  # fmt: skip
     """Compares two runners on the samples. The `chosen` outputs follow a choice such as TopK, and may pass as sets."""
     judge = _Comparer(first, second, bound, chosen, layers=layers)
 
@@ -120,12 +120,14 @@ def contrast(
 class _Comparer:
     """Accumulates the comparison. Its constructor tells each runner which tensors to return."""
 
-    def __init__(self, first: Side, second: Side, bound: Bound, chosen: Collection[str], *, layers: bool) -> None:
-        self.found, self._sides, self._bound, self._layers = Contrast(), (first, second), bound, layers
+    def __init__(
+        self, first: ComparedRunner, second: ComparedRunner, bound: Bound, chosen: Collection[str], *, layers: bool
+    ) -> None:
+        self.found, self._sides, self._bound, self._layers = RunnerComparison(), (first, second), bound, layers
         pairs = _pair_outputs(first, second, self.found)
         self._outputs = [_PairStats(pair, bound if {pair.first, pair.second} & {*chosen} else None) for pair in pairs]
         self._inner: list[_PairStats] = []
-        self._nodes = [computed(side.model.graph) if isinstance(side, ModelSide) else {} for side in self._sides]
+        self._nodes = [computed(side.model.graph) if isinstance(side, ModelRunner) else {} for side in self._sides]
         paired = [pair.first for pair in pairs], [pair.second for pair in pairs]
         for side, names, nodes in zip(self._sides, paired, self._nodes, strict=True):
             side.wanted = dict.fromkeys((*side.outputs, *names, *(nodes if layers else ())))
@@ -146,9 +148,9 @@ class _Comparer:
             stats.add(want, got.reshape(want.shape) if reshaped else got)
         return [self._bound.holds(stats.row()) for stats in judged]
 
-    def finish(self) -> Contrast:
+    def finish(self) -> RunnerComparison:
         found, (first, second) = self.found, self._nodes
-        lost = {name for side in self._sides if isinstance(side, ModelSide) for name in side.left_out}
+        lost = {name for side in self._sides if isinstance(side, ModelRunner) for name in side.left_out}
         if unjudged := [each.pair.first for each in self._outputs if lost & {each.pair.first, each.pair.second}]:
             found.notices.append(f"Not compared, because a plugin op computes them: {listing(unjudged)}.")
         if not (outputs := [stats for stats in self._outputs if stats.pair.first not in unjudged]):
@@ -164,7 +166,9 @@ class _Comparer:
         return found
 
 
-def _run(sides: tuple[Side, Side], samples: Iterator[Mapping[str, Array]], judge: Callable[..., Any]) -> None:
+def _run(
+    sides: tuple[ComparedRunner, ComparedRunner], samples: Iterator[Mapping[str, Array]], judge: Callable[..., Any]
+) -> None:
     head = dict(next(samples))
     declared = TensorMetadata()
     for name, array in head.items():
@@ -175,14 +179,14 @@ def _run(sides: tuple[Side, Side], samples: Iterator[Mapping[str, Array]], judge
         stream = Comparator.run(list(sides), itertools.chain([head], map(dict, samples)), streaming=True)
         Comparator.compare_accuracy(stream, compare_func=judge)
     for side in sides:
-        if isinstance(side, SavedSide):
+        if isinstance(side, SavedRunner):
             side.check_used_up()
 
 
-def _pair_outputs(first: Side, second: Side, found: Contrast) -> list[Pair]:
+def _pair_outputs(first: ComparedRunner, second: ComparedRunner, found: RunnerComparison) -> list[Pair]:
     """Pairs outputs by name, also with inner tensors, as for a cut model. An unpaired output is a difference."""
     # Saved results may hold every layer, so the runner that really runs says which tensors are outputs.
-    swap = isinstance(first, SavedSide) and not isinstance(second, SavedSide)
+    swap = isinstance(first, SavedRunner) and not isinstance(second, SavedRunner)
     lead, other = (second, first) if swap else (first, second)
     pairs = [Pair(name, name, "name") for name in lead.outputs if name in other.tensors]
     missing = [name for name in lead.outputs if name not in other.tensors]

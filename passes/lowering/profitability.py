@@ -18,7 +18,7 @@ from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
 from surgery.graph.origins import SOURCE_NODE, Origin
 from surgery.passes.lowering.builder import NodeTest
-from surgery.passes.lowering.layout.foreign import LIFTED_EVERYWHERE
+from surgery.passes.lowering.layout.unsupported_ops import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.reasons import Code, Reason, as_reason
@@ -103,8 +103,7 @@ def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: C
 
 
 def _as_its_new_op(why: Reason, node: ir.Node, origin: Origin) -> Reason:
-    article = "an" if node.op_type[0] in "AE" else "a"
-    return why if node.op_type == origin.op_type else as_reason(f"as {article} {node.op_type}, {why}")
+    return why if node.op_type == origin.op_type else as_reason(f"rewritten as {node.op_type}, {why}")
 
 
 def _connecting(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:

@@ -23,7 +23,7 @@ from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
 
 
-class Side(BaseRunner):  # type: ignore[misc]
+class ComparedRunner(BaseRunner):  # type: ignore[misc]
     """One runner of a comparison. Both declare the same inputs, or Polygraphy would guess names and transpose."""
 
     def __init__(self, name: str, inputs: Sequence[Input] | None, outputs: Sequence[str]) -> None:
@@ -72,7 +72,7 @@ def is_reshape_of(one: Sequence[int], other: Sequence[int], *, known: bool) -> b
     return math.prod(one) == math.prod(other) and (known or (len(one) == 4) != (len(other) == 4))
 
 
-class ModelSide(Side):
+class ModelRunner(ComparedRunner):
     """Runs a model with half-precision rounding. Polygraphy's own runner computes FP16 in FP32, hiding overflow."""
 
     def __init__(self, name: str, snapshot: Snapshot, stubs: Stubs) -> None:
@@ -110,7 +110,7 @@ class ModelSide(Side):
             ) from None
 
 
-class EngineSide(Side):
+class EngineRunner(ComparedRunner):
     """Runs an engine through `runner`, which is Polygraphy's TensorRT runner."""
 
     def __init__(self, name: str, runner: Any, inputs: Sequence[Input], outputs: Sequence[str]) -> None:
@@ -128,7 +128,7 @@ class EngineSide(Side):
         self._runner.deactivate()
 
 
-class SavedSide(Side):
+class SavedRunner(ComparedRunner):
     """Replays the results of an earlier run. The caller must make sure that they are for the same samples."""
 
     def __init__(self, name: str, results: Sequence[Mapping[str, Any]]) -> None:
