@@ -12,7 +12,7 @@ passes:
   - lower-for-dla
   - convert-dtype: {to: fp16}
   - place-layers
-require: {max_segments: 1, max_gpu_nodes: 0}
+require: {max_segments: 1, max_gpu_nodes: 0}  # fail unless the whole model is one DLA subgraph
 
-# With no 'build' section, the run leaves build/digits.build.sh for the board.
-# For a GPU engine on this machine, add: --set build.device=gpu
+# With no 'build' section, the run builds no engine. It writes build/digits.build.sh, to run on the board.
+# To build a GPU engine on this machine, add: --set build.device=gpu

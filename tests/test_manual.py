@@ -1,12 +1,15 @@
-"""The manual's examples run, and its tables are complete."""
+"""The manual's examples run, its tables are complete, and its links lead somewhere."""
 
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import onnx
+import pytest
 import yaml
 
 from surgery import Pipeline
@@ -18,15 +21,23 @@ from surgery.graph import limits
 from tests.models import noise, ops, parse
 from tests.weights.nets import error, export, saved, state
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+def read(name):
+    """Returns the text of the one page with this file name, in whichever folder it is."""
+    (page,) = (page for page in PAGES if page.name == name)
+    return page.read_text("utf-8")
 
 
-def words(page):
-    return set(re.findall(r"[\w-]+(?:\.0)?", " ".join(re.findall(r"`(.+?)`", (DOCS / page).read_text()))))
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", read(name), re.M | re.S)
+
+
+def words(name):
+    return set(re.findall(r"[\w-]+(?:\.0)?", " ".join(re.findall(r"`(.+?)`", read(name)))))
 
 
 def test_every_preset_format_and_target_is_named():
@@ -36,17 +47,17 @@ def test_every_preset_format_and_target_is_named():
 
 
 def test_the_generated_pages_are_the_codes():
-    subprocess.run([sys.executable, DOCS.parent / "tools/reference.py", "--check"], check=True)
+    subprocess.run([sys.executable, ROOT / "tools/reference.py", "--check"], check=True)
 
 
 def test_the_limits_are_the_codes():
     numbers = limits.MOST_ELEMENTS, limits.MOST_NESTING, limits.MOST_INLINED, syntax.MOST_VALUES, syntax.MOST_DEPTH
-    assert {f"{each:,}" for each in numbers} <= set(re.findall(r"\d(?:[\d,]*\d)?", (DOCS / "limits.md").read_text()))
+    assert {f"{each:,}" for each in numbers} <= set(re.findall(r"\d(?:[\d,]*\d)?", read("limits.md")))
 
 
 def test_the_pipeline_file_is_valid(folder):
     Path("my_passes.py").write_text("def SwapHead(model): pass")
-    (settings,) = map(yaml.safe_load, blocks("pipeline.md", "yaml"))
+    settings = yaml.safe_load(blocks("pipeline.md", "yaml")[0])
     assert len(Pipeline.from_dict(settings).passes) == len(settings["passes"])
 
 
@@ -54,13 +65,58 @@ def test_the_build_section_runs(convert):
     assert "net.build.sh" in convert(**yaml.safe_load(blocks("engines.md", "yaml")[0]))
 
 
-def test_every_link_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
-        for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", re.sub(r"`.*?`", "", page.read_text())):
-            other = page.parent / name if name else page
-            assert other.is_file(), (page.name, name)
-            titles = re.findall(r"^#+ (.*)", other.read_text(), re.M) if anchor else []
-            assert anchor in ("", *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles)), page
+def test_every_yaml_example_fits_its_schema():
+    pipeline, target = (json.loads((DOCS / f"{kind}.schema.json").read_text()) for kind in ("pipeline", "target"))
+    for data in (yaml.safe_load(text) for page in PAGES for text in blocks(page.name, "yaml")):
+        data = {"passes": data} if isinstance(data, list) else data
+        if "base" in data:
+            jsonschema.validate(data, target)
+        else:
+            jsonschema.validate({"input": "a", "output": "b"} | data, pipeline)
+
+
+def test_the_target_file_applies_and_is_not_needed_after_the_conversion(surgery):
+    Path("my-board.yaml").write_text(blocks("targets.md", "yaml")[0])
+    onnx.save(parse("(float[1,4,6,6] x) => (float[1,4,6,6] y) { y = Softmax<axis=1>(x) }"), "net.onnx")
+
+    def check(*arguments):
+        found = json.loads(surgery("check", *arguments, "--json").out)
+        return found["target"], [node["device"] for node in found["nodes"] if node["op"] == "Softmax"]
+
+    assert check("net.onnx") == ("orin-jp6", ["dla"])
+    assert surgery("convert", "net.onnx", "-o", "out.onnx", "--target", "my-board.yaml").status == 0
+    Path("my-board.yaml").unlink()
+    assert check("out.onnx") == ("my-board", ["gpu"])
+
+
+def test_the_dumps_have_the_names_that_the_guide_shows(surgery):
+    for _ in range(2):
+        assert surgery(*blocks("python.md", "sh")[0].split()[1:]).status == 0
+    shown = re.findall(r"`(dumps/.+?)`", read("python.md"))
+    assert shown
+    assert [name for name in shown if not Path(name).exists()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)(.*?)\)", re.sub(r"`.*?`", "", page.read_text("utf-8"))):
+        name, _, anchor = link.partition("#")
+        other = page.parent / name if name else page
+        assert other.is_file(), link
+        if anchor:
+            prose = re.sub(r"^```.*?^```", "", other.read_text("utf-8"), flags=re.M | re.S)
+            titles = re.findall(r"^#+ (.*)", prose, re.M)
+            assert anchor in (re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles), link
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()})" not in read("README.md")] == []
+
+
+def test_the_source_paths_in_the_development_page_exist():
+    paths = re.findall(r"`(\w+/[\w./-]*)`", read("development.md").replace("NAME", "gpu"))
+    folders = ROOT, ROOT / "surgery", ROOT / "surgery/commands"
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
 
 
 def test_the_python_examples_run(folder):
@@ -90,8 +146,8 @@ def test_the_retraining_examples_run(surgery):
     onnx.save(export(old, "dynamo"), "net.onnx")
     for name, tensors in (("exported", old), ("new", new)):
         Path(saved(name, tensors)).rename(f"{name}.pt")
-    Path("p.yaml").write_text(blocks("retraining.md", "yaml")[0])
-    for commands in (blocks("retraining.md", "sh")[0].splitlines(), ["surgery run p.yaml"]):
+    Path("p.yaml").write_text(blocks("weights.md", "yaml")[0])
+    for commands in (blocks("weights.md", "sh")[0].splitlines(), ["surgery run p.yaml"]):
         assert all(surgery(*command.split()[1:]).status == 0 for command in commands)
         assert error(onnx.load("build/net.onnx"), export(new)) < 5e-3
         Path("build/net.onnx").unlink()

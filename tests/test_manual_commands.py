@@ -14,11 +14,10 @@ import pytest
 from PIL import Image
 
 from tests.models import conv_bn_relu, noise, parse, weights
+from tests.test_manual import PAGES, ROOT, blocks, read
 from tests.weights.nets import named, saved
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GUIDE = ROOT / "docs/jetson.md"  # tests/deploy/test_board.py runs it whole, through ssh
+GUIDE = ROOT / "docs/guides/jetson.md"  # tests/deploy/test_board.py runs it whole, through ssh
 # A tool's whole run takes minutes.
 SMALLER = {
     "benchmark.py peers": "--rounds 1",
@@ -31,8 +30,7 @@ WITH_PYTORCH = ("int8_benchmark.py", "retraining.py")
 
 
 def commands_in(page):
-    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
-    lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
+    lines = (line for block in blocks(page.name, "sh") for line in block.replace("\\\n", "").splitlines())
     return [line for line in lines if not re.search(r"#.*needs a board", line)]
 
 
@@ -40,9 +38,13 @@ def starting(start):
     return [line for page in PAGES for line in commands_in(page) if line.startswith(start)]
 
 
+def copy_the_example():
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("build"))
+
+
 def test_each_is_of_a_kind_that_is_run():
     assert sum(len(starting(kind)) for kind in ("surgery ", "python tools/", "python3 -m venv")) == len(starting(""))
-    assert [line in (ROOT / ".ci/run").read_text() for line in starting("python3 -m venv")] == [True, True]
+    assert [line in (ROOT / ".ci/run").read_text() for line in set(starting("python3 -m venv"))] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,8 @@ def test_a_pages_commands(surgery, page, request):
     for name, factor in (("exported", 1), ("new", 2)):
         Path(saved(name, {key: array * factor for key, array in weights(model).items()})).rename(f"{name}.pt")
     np.savez("samples.npz", x=noise(4, 3, 6, 6))
+    Path("my-board.yaml").write_text(blocks("targets.md", "yaml")[0])
+    copy_the_example()
     Path("photos").mkdir()
     for seed in range(16):
         Image.fromarray(np.random.RandomState(seed).randint(0, 256, (30, 40, 3), np.uint8)).save(f"photos/{seed}.png")
@@ -70,6 +74,19 @@ def test_a_pages_commands(surgery, page, request):
         assert (done.status, bool(done.out)) == (0, True), (line, done.err)
         if file:
             Path(file.strip()).write_text(done.out)
+
+
+@pytest.mark.parametrize("page", ["README.md", "tutorial.md"])
+def test_the_output_that_a_page_shows_is_real(surgery, page):
+    def words(text):
+        """Times and errors vary between machines, and a table's cells wrap to the terminal's width."""
+        return sorted(re.sub(r"\d+\.\d+(e-\d+)?|\de-\d+", "N", text).split())
+
+    copy_the_example()
+    shown = re.findall(r"surgery ([^\n]*)\n```\n\n```text\n(.*?)^```", read(page), re.M | re.S)
+    assert len(shown) == len(blocks(page, "text")) > 0
+    for command, output in shown:
+        assert words(surgery(*shlex.split(command.rpartition("surgery ")[2])).out) == words(output), command
 
 
 def run_tool(line):

@@ -1,4 +1,4 @@
-"""Write the parts of the manual that come from the code: the reference, the JSON Schema and the table of rules."""
+"""Writes the parts of the manual that come from the code: the options, the JSON Schemas and the table of rules."""
 
 from __future__ import annotations
 
@@ -19,9 +19,12 @@ from pydantic.fields import FieldInfo
 from surgery.cli.commands import program
 from surgery.data.declaration import Data
 from surgery.deploy.options import Memory
+from surgery.dla.target import Dla, Parser, Rates, Target
+from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.targets.loading import load_target, target_document
 from surgery.passes.catalog import PASSES
 from surgery.passes.lowering.rules import RULES
-from surgery.pipeline.schema import json_schema
+from surgery.pipeline.schema import json_schema, target_schema
 from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -33,18 +36,26 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "build": Build,
     "build.memory": Memory,
 }
-_WHEN = {"refused": "needed", "cheaper": "no dearer", "always": "it helps"}
+_TARGET_SECTIONS: dict[str, type[BaseModel]] = {"dla": Dla, "parser": Parser, "rates": Rates}
+_CONDITIONS = {"refused": "unsupported", "cheaper": "no slower", "always": "simpler"}
 _MOST_OPS = 16
 _HEAD = """\
-# Reference
+# Options
 
-Every command, key and option. `tools/reference.py` writes this page from the code. [The pipeline file](pipeline.md) and
-[Passes](passes.md) explain them.
+This page lists every key of a [pipeline file](#pipeline-file) and a [target file](#target-file), the options of every
+[pass](#passes), and the flags of every [command](#commands). `tools/reference.py` generates it from the code.
+[Commands, pipeline file and passes](pipeline.md) explains how they behave.
+"""
+_TARGET_HEAD = f"""\
+## Target file
+
+A [target file](../guides/targets.md#describing-your-own-board) takes every key that it does not give from its `base`.
+The tables show the values of `{DEFAULT_TARGET}`.
 """
 
 
 def _text(text: str) -> str:
-    """What Markdown would take for markup stays text, except in `code`."""
+    """Escapes the characters that Markdown would take for markup, except inside `code`."""
     pieces = re.split(r"(`[^`]*`)", " ".join(text.replace("\b", "").split()))
     return "".join(piece if piece.startswith("`") else re.sub(r"([*<\\])", r"\\\1", piece) for piece in pieces)
 
@@ -70,7 +81,7 @@ def _commands(group: click.Group, prefix: str = "") -> Iterator[str]:
 
 def _choices(annotation: Any) -> list[str]:
     if typing.get_origin(annotation) is Literal:
-        return [f"`{each}`" for each in typing.get_args(annotation)]
+        return [f"`{each or repr(each)}`" for each in typing.get_args(annotation)]
     return [choice for each in typing.get_args(annotation) for choice in _choices(each)]
 
 
@@ -82,14 +93,39 @@ def _default(field: FieldInfo) -> str:
     )
 
 
+def _meaning(record: type[BaseModel], key: str) -> str:
+    field = record.model_fields[key]
+    if field.description is None:
+        sys.exit(f"{record.__name__}.{key} has no docstring. Give it one.")
+    choices = ", ".join(_choices(field.annotation))
+    return _text(field.description) + (choices and f" One of {choices}.")
+
+
 def _keys(record: type[BaseModel]) -> str:
-    rows = []
-    for key, field in sorted(record.model_fields.items(), key=lambda item: not item[1].is_required()):
-        if field.description is None:
-            sys.exit(f"{record.__name__}.{key} has no docstring. Give it one.")
-        choices = ", ".join(_choices(field.annotation))
-        rows.append((f"`{key}`", _default(field), _text(field.description) + (choices and f" One of {choices}.")))
-    return _table("Key | Default | Meaning", rows)
+    fields = sorted(record.model_fields.items(), key=lambda item: not item[1].is_required())
+    return _table("Key | Default | Meaning", ((f"`{key}`", _default(f), _meaning(record, key)) for key, f in fields))
+
+
+def _target_value(value: object) -> str:
+    if value is None or isinstance(value, dict):
+        return ""
+    if isinstance(value, list) and value:
+        return f"{len(value)} entries"
+    return f"`{value:g}`" if isinstance(value, float) else f"`{json.dumps(value)}`"
+
+
+def _target_keys() -> Iterator[str]:
+    """Yields a table for the top level of a target file, and one for each of its sections."""
+    values, schema = target_document(load_target(DEFAULT_TARGET)), target_schema()["properties"]
+
+    def table(meanings: dict[str, str], values: dict[str, Any]) -> str:
+        rows = ((f"`{key}`", _target_value(values.get(key)), meaning) for key, meaning in meanings.items())
+        return _table(f"Key | In `{DEFAULT_TARGET}` | Meaning", rows)
+
+    file_keys = {key: schema[key]["description"] for key in ("version", "base")}
+    yield table(file_keys | {key: _meaning(Target, key) for key in Target.model_fields}, values)
+    for name, record in _TARGET_SECTIONS.items():
+        yield f"### `{name}`\n\n" + table({key: _meaning(record, key) for key in record.model_fields}, values[name])
 
 
 def reference() -> str:
@@ -99,15 +135,15 @@ def reference() -> str:
     for name, kind in PASSES.items():
         paragraphs = map(_text, inspect.cleandoc(kind.__doc__ or "").split("\n\n"))
         parts += [f"### `{name}`\n", *(f"{each}\n" for each in paragraphs), f"Effect: `{kind.effect}`.\n", _keys(kind)]
-    return "\n".join(filter(None, [*parts, "## Commands\n", *_commands(program)]))
+    return "\n".join(filter(None, [*parts, "## Commands\n", *_commands(program), _TARGET_HEAD, *_target_keys()]))
 
 
 def with_the_rules(page: str) -> str:
     rows = []
     for rule in RULES:
         ops = ", ".join(rule.op_types) if len(rule.op_types) <= _MOST_OPS else f"{len(rule.op_types)} types"
-        rows.append((rule.name, ops, _WHEN[rule.when], _text(rule.summary)))
-    table = _table("Rule | Ops | When | Form", rows)
+        rows.append((rule.name, ops, _CONDITIONS[rule.when], _text(rule.summary)))
+    table = _table("Rule | Ops | Condition | Rewrite", rows)
     new, found = re.subn(r"^\| Rule \|.*\n(?:\|.*\n)*", lambda _: table, page, flags=re.MULTILINE)
     if found != 1:
         sys.exit("lowering.md must have one table that begins with '| Rule |'.")
@@ -118,10 +154,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if a page is out of date")
     check = parser.parse_args().check
+    lowering = DOCS / "how-it-works/lowering.md"
     pages = {
-        DOCS / "reference.md": reference(),
+        DOCS / "reference/options.md": reference(),
         DOCS / "pipeline.schema.json": json.dumps(json_schema(), indent=1, sort_keys=True) + "\n",
-        DOCS / "lowering.md": with_the_rules((DOCS / "lowering.md").read_text("utf-8")),
+        DOCS / "target.schema.json": json.dumps(target_schema(), indent=1, sort_keys=True) + "\n",
+        lowering: with_the_rules(lowering.read_text("utf-8")),
     }
     for path, text in pages.items():
         if not check:
