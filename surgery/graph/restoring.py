@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class NamedNodes(NamedTensors):
             node: _Names(node.name, [v.name for v in live_reads(node)], [v.name for v in node.outputs if v.name])
             for node in graph
         }
+        self._structure = _structure(graph) if any(map(is_constrained, graph)) else {}
 
     def restore(self, graph: ir.Graph) -> None:
         super().restore(graph)
@@ -54,7 +55,17 @@ class NamedNodes(NamedTensors):
                 propagate(old, node, overwrite=False)
             if all(old is None or old.op_type != node.op_type for old in matches):
                 added[node] = None
-        self._constrain(added, graph)
+        if not (added and self._structure):
+            return
+        structure = _structure(graph)
+        if Counter(structure.values()) != Counter(self._structure.values()):
+            self._constrain(added, graph)
+            return
+        alike = defaultdict(list)  # only names have changed, so a node's place in the graph tells which it was
+        for old in filter(is_constrained, gone):
+            alike[self._structure[old]].append(old)
+        for node in added:
+            propagate_constraints(alike[structure[node]], [node])
 
     def _constrain(self, added: dict[ir.Node, None], graph: ir.Graph) -> None:
         """A group of added nodes takes the constraints of each node that it may stand for, even where that is unsure.
@@ -63,14 +74,12 @@ class NamedNodes(NamedTensors):
         same tensor. If those names are gone too, nothing tells the groups apart, and all take the constraint.
         """
         constrained = {node: names for node, names in self._nodes.items() if is_constrained(node)}
-        if not (added and constrained):
-            return
         groups = list(self._groups(added))
         producers = {value.name: index for index, group in enumerate(groups) for n in group for value in n.outputs}
-        consumers: dict[str | None, set[int]] = {}
+        consumers: dict[str | None, set[int]] = defaultdict(set)
         for index, group in enumerate(groups):
             for value in (value for node in group for value in live_reads(node)):
-                consumers.setdefault(value.name, set()).add(index)
+                consumers[value.name].add(index)
         present, kept = (
             {value.name for value in values(graph)},
             {node.name for node in graph if node.name and node not in added},
@@ -101,3 +110,12 @@ class NamedNodes(NamedTensors):
                                 del unseen[other]
                                 group.append(other)
             yield group
+
+
+def _structure(graph: ir.Graph) -> dict[ir.Node, int]:
+    """Hashes each node by its op and by the ops that lead to it, but by no name."""
+    tensors, nodes = {value: index for index, value in enumerate(graph.inputs)}, {}
+    for node in graph:
+        nodes[node] = hash((node.op_type, *map(tensors.get, live_reads(node))))
+        tensors |= {value: hash((nodes[node], index)) for index, value in enumerate(node.outputs)}
+    return nodes

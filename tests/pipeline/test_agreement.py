@@ -92,3 +92,8 @@ def test_no_decision_changes_when_every_reason_is_noise(monkeypatch):
     assert [each[0] for each in after] == [each[0] for each in before]
     assert {text.split()[0] for _, texts in after for text in texts} == {"noise"}
     assert len({fix for (*_, fixes), _ in before for _, fix in fixes}) >= 4
+
+
+def test_a_model_that_only_lacks_pinned_shapes_is_not_advised_to_leave_the_dla(convert):
+    said = convert(parse("(float[n,8,8,8] x) => (float[n,8,8,8] y) { y = Conv(x, w) }", w=noise(8, 8, 1, 1)))
+    assert ("--shape" in said, "--target gpu" in said) == (True, False)

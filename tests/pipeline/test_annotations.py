@@ -80,7 +80,14 @@ def rebuilt_with_no_old_name(model):
     return rebuilt_with_new_tensor_names(model)
 
 
-HARMLESS = [rebuilt, renamed_in_place, rebuilt_with_new_node_names, rebuilt_with_new_tensor_names, through_graphsurgeon]
+HARMLESS = [
+    rebuilt,
+    renamed_in_place,
+    rebuilt_with_new_node_names,
+    rebuilt_with_new_tensor_names,
+    rebuilt_with_no_old_name,
+    through_graphsurgeon,
+]
 
 
 def overflowing_nodes(result):
@@ -100,7 +107,11 @@ def test_what_overflows_stays_in_fp32_and_no_more_than_that(later):
 
 
 def test_where_no_name_tells_the_nodes_apart_the_constraint_is_not_lost():
-    result = PassManager([{"convert-dtype": {"to": "keep"}}, rebuilt_with_no_old_name], data=samples).run(overflowing())
+    def rewritten_with_no_old_name(model):
+        return rebuilt_with_no_old_name(ir.from_proto(squared_twice(model)))
+
+    passes = [{"convert-dtype": {"to": "keep"}}, rewritten_with_no_old_name]
+    result = PassManager(passes, data=samples).run(overflowing())
     assert set() < overflowing_nodes(result) <= result.fp32_nodes
 
 

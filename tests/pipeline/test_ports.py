@@ -117,13 +117,13 @@ def test_dynamic_inputs_must_be_pinned(convert):
 
 
 def test_a_fault_in_the_adaptation_fails_verification(convert, monkeypatch):
-    take_over = ports._take_over
+    take_over = ports._replace_output
 
     def of_the_wrong_tensor(graph, names, output, heir):
-        monkeypatch.setattr(ports, "_take_over", take_over)
+        monkeypatch.setattr(ports, "_replace_output", take_over)
         take_over(graph, names, output, heir.producer().inputs[0])
 
-    monkeypatch.setattr(ports, "_take_over", of_the_wrong_tensor)
+    monkeypatch.setattr(ports, "_replace_output", of_the_wrong_tensor)
     model = parse("(float[1,4,2,2] x) => (float[1,4,2,2] y) { a = Conv(x, w) y = Relu(a) }", w=noise(4, 4, 1, 1))
     assert "Verification failed in pass 'io'" in convert(model, 1, io="dla")
 

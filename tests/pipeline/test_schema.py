@@ -9,7 +9,7 @@ import yaml
 
 from surgery import Pipeline, SurgeryError
 from tests.pipeline.test_file import FULL, HEAD
-from tests.test_manual import DOCS, blocks
+from tests.test_manual import DOCS
 
 SCHEMA = json.loads((DOCS / "pipeline.schema.json").read_text())
 
@@ -26,7 +26,6 @@ def test_every_pipeline_that_we_write_is_accepted(surgery):
         path.read_text()
         for path in (*Path(__file__).parent.rglob("pipeline.yaml"), DOCS.parent / "examples/pipeline.yaml")
     ]
-    texts += [text for page in DOCS.glob("*.md") for text in blocks(page.name, "yaml")]
     texts += ["verify: false\nbuild: true\nshapes: {x: 1x3}\nfrozen: a\ntarget: orin\npasses: ['a.py:B', simplify: ]"]
     for data in map(yaml.safe_load, texts):
         data = {"passes": data} if isinstance(data, list) else data

@@ -8,7 +8,7 @@ from pathlib import Path
 from surgery.deploy.companions import manifest_path
 from surgery.deploy.manifest import Manifest
 from surgery.errors import SurgeryError, shown
-from surgery.passes.weight_passes import FROM_THE_SOURCE, weight_changing_passes
+from surgery.passes.weight_passes import FROM_THE_SOURCE, transformed_message, weight_changing_passes
 from surgery.storage.load import Source
 from surgery.storage.paths import same_file
 from surgery.weights.record import passes_on_record
