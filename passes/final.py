@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -15,7 +14,7 @@ from surgery.errors import SurgeryError, listing
 from surgery.graph.interface import Interface
 from surgery.graph.snapshot import Snapshot
 from surgery.passes.adapting import adapt_io, require_static, restored
-from surgery.passes.base import Context, Pass
+from surgery.passes.base import Context
 from surgery.passes.prediction import predict
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.quantizing.qdq import is_quantized_in_any_way
@@ -52,39 +51,39 @@ class RunContext(Context):
         self.placement = found.placement()
 
 
-class FinalPass(Pass):
-    """The instruments leave such a pass alone, except as these attributes ask."""
+class FinalPass:
+    """Unlike a `Pass`, it has no options to validate and no report. Its attributes tell the instruments what to do."""
 
-    follows_verification: ClassVar[bool] = True
-    """The passes before it are verified first."""
-    edits_model: ClassVar[bool] = False
-    """The model's record of passes gets its title, and ONNX's checker runs after it."""
-    checks_validity: ClassVar[bool] = False
-    """ONNX's checker runs after it, although it edits no node."""
-    is_verified: ClassVar[bool] = False
-    """Its `verify` is called after it has run."""
+    follows_verification = True  # the passes before it are verified first
+    checks_validity = False  # ONNX's checker runs after it
+    edits_model = False  # the same, and the model's record of passes gets its title
+    is_verified = False  # its `verify` is called after it has run
+
+    def title(self) -> str:
+        return type(self).__name__
 
     def check_input(self, model: ir.Model, context: RunContext) -> None:
         """Raises, before any pass has run, if it is already certain that this one cannot."""
 
+    def has_work(self, context: RunContext) -> bool:
+        return True
+
+    def run(self, model: ir.Model, context: RunContext) -> None:
+        raise NotImplementedError
+
     def verify(self, model: ir.Model, context: RunContext, verifier: Verifier) -> None:
         raise NotImplementedError
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
-        raise NotImplementedError
 
-    def run(self, model: ir.Model, context: Context) -> None:
-        assert isinstance(context, RunContext)
-        self.finish(model, context)
-
-
+@dataclass
 class _Int8Pass(FinalPass):
-    calibration: Int8Options | None = None  # the options of the pipeline's calibrate pass, if it has one
+    calibration: Int8Options | None  # the options of the pipeline's calibrate pass, if it has one
 
-    def has_work(self, model: ir.Model, context: Context) -> bool:
+    def has_work(self, context: RunContext) -> bool:
         return self.calibration is not None or context.stripped_qdq
 
 
+@dataclass
 class CompleteScales(_Int8Pass):
     """Gives scales to the tensors that passes have made since calibrate or strip-qdq."""
 
@@ -100,36 +99,40 @@ class CompleteScales(_Int8Pass):
         if context.test_data.is_real and self.calibration is None and not has_scales:
             context.observer.notice("verify.test_data is for judging INT8, and this run has none, so it is not used.")
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         context.samples = context.samples or (context.data.of(model) if context.real_data else None)
         complete_scales(model, context, self.calibration)
 
 
+@dataclass
 class SelectInt8(_Int8Pass):
     """Chooses the layers that compute in INT8. The model stays float until ApplyInt8."""
 
     simulates: bool
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         selector = Int8Selector(model, context, context.places, self.calibration or Int8Options(), context.observer)
         samples = (context.samples or context.data.of(model)) if self.simulates else None
         test = context.test_data.of(model) if context.test_data.is_real else None
         context.int8 = selector.choose(context.reference, samples, test)
 
 
+@dataclass
 class AdaptIO(FinalPass):
     """Makes the inputs and outputs FP16 and rank 4, which the DLA reads and writes by itself."""
 
-    pass_name: ClassVar[str] = "io"
-    edits_model: ClassVar[bool] = True
-    is_verified: ClassVar[bool] = True
+    edits_model = True
+    is_verified = True
     inputs_may_change: bool
+
+    def title(self) -> str:
+        return "io"
 
     def check_input(self, model: ir.Model, context: RunContext) -> None:
         if not self.inputs_may_change:
             require_static(model)
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         context.io, context.int8 = adapt_io(model, context.target, context.int8)
         context.record_placement(model)
         if unadapted := context.io.unadapted():
@@ -147,9 +150,9 @@ class AdaptIO(FinalPass):
 class Split(FinalPass):
     """Cuts the model into a chain of parts: one for each DLA subgraph, and the GPU's between them."""
 
-    is_verified: ClassVar[bool] = True
+    is_verified = True
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         context.observer.working("Splitting")
         context.parts = split_model(model, context.target)
 
@@ -160,12 +163,12 @@ class Split(FinalPass):
 class ApplyInt8(_Int8Pass):
     """Corrects the biases of the INT8 layers and writes any Q/DQ, in the model and in each of its parts."""
 
-    edits_model: ClassVar[bool] = True
+    edits_model = True
 
     def title(self) -> str:
         return "strip-qdq" if self.calibration is None else "calibrate"
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         assert context.int8 is not None
         for each in (model, *(part.model for part in context.parts if part.model is not model)):
             context.int8.apply(each, context.target)

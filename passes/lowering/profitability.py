@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.caveats import is_wrapped_in_shuffles
-from surgery.dla.devices import io_adapters
+from surgery.dla.devices import io_adapters, place_nodes
 from surgery.dla.partition import Mode, Policy, partition
 from surgery.dla.placement import Subgraph
 from surgery.dla.support import unsupported_reason
@@ -59,24 +59,25 @@ def unprofitable_rewrites(
     for origin in [origin for origin, nodes in made.items() if _is_lifted_for_free(originals[origin], nodes, adapters)]:
         del made[origin]
 
-    found: dict[Origin, Reason] = {}
+    if not made:
+        return {}
+    places, found = place_nodes(trial.model, costs.target, adapters, fp16_follows=True), dict[Origin, Reason]()
     for origin, nodes in made.items():
         for node in nodes:  # a transpose added before or after an op may be on the GPU, like its reshape
-            why = unsupported_reason(node, dla, opsets)
+            why = places[node].reason
             if why and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
                 found.setdefault(origin, trial.declines.get(node) or _as_its_new_op(why, node, origin))
         if dla.gpu_fallback and not wanted(nodes[0]):
             if costs.dla_seconds(nodes) > costs.budget_seconds(originals[origin]):
                 found.setdefault(origin, _TOO_COSTLY)
-    if not dla.gpu_fallback or not made:
+    if not dla.gpu_fallback:
         return found
 
     def is_excluded(node: ir.Node) -> bool:
         return trial.excluded(node) or SOURCE_NODE.get(node) in found
 
-    policy = Policy(Mode.PROFITABLE, fp16_follows=True, excluded=is_excluded, wanted=wanted)
-    result = partition(trial.model, costs.target, policy)
-    rebatched = {SOURCE_NODE.get(node) for node, place in result.places.items() if place.is_due_to(Code.CHANGES_BATCH)}
+    result = partition(trial.model, costs.target, Policy(Mode.PROFITABLE, excluded=is_excluded, wanted=wanted), places)
+    rebatched = {SOURCE_NODE.get(node) for node, place in places.items() if place.is_due_to(Code.CHANGES_BATCH)}
     subgraphs = [*result.subgraphs, *(each for each, _ in result.moved)]
     connecting = {node for each in subgraphs for node in _connecting(each, adapters)}
     for origin, nodes in made.items():

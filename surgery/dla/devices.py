@@ -24,10 +24,10 @@ _MAYBE_IN_FP32 = Reason(Code.NEEDS_FP32, f"{_IN_FP32}, and NVIDIA's pages disagr
 
 
 def place_nodes(
-    model: ir.Model, target: Target, adapters: Collection[ir.Node], *, fp16_follows: bool
+    model: ir.Model, target: Target, adapters: Collection[ir.Node], *, fp16_follows: bool, caveats: bool = False
 ) -> dict[ir.Node, Place]:
-    """`adapters` are the model's `io_adapters`. With `fp16_follows`, an FP32 model is judged as if it were FP16."""
-    by_type = set(full_precision_nodes(model, strongly_typed=target.strongly_typed and not fp16_follows))
+    """`adapters` are the model's `io_adapters`. The other arguments are those of a partition's `Policy`."""
+    by_type = set(() if fp16_follows else full_precision_nodes(model, strongly_typed=target.strongly_typed))
     quantized = not target.strongly_typed and is_quantized(model)
 
     def place(node: ir.Node) -> Place:
@@ -43,7 +43,7 @@ def place_nodes(
         if why is None and in_fp32:
             return Place(name, op, "gpu", replace(_IN_FP32, cause=kept), pinned=True)
         if why is None:
-            return Place(name, op, "dla", caveat=caveat(node, target.dla))
+            return Place(name, op, "dla", caveat=caveat(node, target.dla) if caveats else None)
         if why.evidence == "unknown":
             return Place(name, op, "unknown", _MAYBE_IN_FP32 if in_fp32 else why)
         return Place(name, op, "gpu", why)

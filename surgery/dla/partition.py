@@ -32,7 +32,8 @@ class Mode(Enum):
 @dataclass(frozen=True)
 class Policy:
     mode: Mode = Mode.AS_IS
-    fp16_follows: bool = False  # judge an FP32 model as it will be after its conversion to FP16
+    fp16_follows: bool = False  # a node counts as FP32 only if it has that constraint, whatever its type is now
+    caveats: bool = False  # also say what speaks against each node on the DLA
     excluded: Callable[[ir.Node], bool] = lambda _: False  # nodes to leave out of every DLA subgraph
     wanted: Callable[[ir.Node], bool] = lambda _: False  # nodes whose subgraph stays on the DLA at any cost
     max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
@@ -58,8 +59,10 @@ class Partition:
         return sorted(self.subgraphs, key=lambda each: -len(each.nodes))[most:]
 
     def placement(self) -> Placement:
-        dla, places, subgraphs = self.target.dla, tuple(self.places.values()), self.subgraphs
-        share, uncounted = share_of_macs(self.graph, [node for each in subgraphs for node in each.nodes])
+        dla, places = self.target.dla, tuple(self.places.values())
+        on_dla = {node for each in self.subgraphs for node in each.nodes}
+        subgraphs = group_nodes(self.graph, on_dla) if self.moved else self.subgraphs  # a move shortens some paths
+        share, uncounted = share_of_macs(self.graph, on_dla)
         segments = max((each.stage for each in subgraphs), default=0)
         names = tuple(tuple(map(label, each.nodes)) for each in subgraphs)
         falls_back = dla is not None and dla.gpu_fallback and any(place.device == "gpu" for place in places)
@@ -71,10 +74,15 @@ class Partition:
         return Placement(self.target.name, places, segments, share, names, advice, uncounted)
 
 
-def partition(model: ir.Model, target: Target, policy: Policy) -> Partition:
-    """Predicts each node's device, and groups the DLA's nodes. It reads the nodes' constraints, and edits nothing."""
+def partition(
+    model: ir.Model, target: Target, policy: Policy, places: Mapping[ir.Node, Place] | None = None
+) -> Partition:
+    """Predicts each node's device, and groups the DLA's nodes. It reads the nodes' constraints, and edits nothing.
+
+    A caller that has needed `place_nodes` already may give its result as `places`.
+    """
     graph, adapters = model.graph, io_adapters(model.graph)
-    places = place_nodes(model, target, adapters, fp16_follows=policy.fp16_follows)
+    places = places or place_nodes(model, target, adapters, fp16_follows=policy.fp16_follows, caveats=policy.caveats)
     if policy.mode is Mode.STANDALONE:
         return Partition(graph, target, adapters, places, _standalone(graph, places, target))
     on_dla = {node for node, place in places.items() if place.device == "dla" and not policy.excluded(node)}
@@ -90,8 +98,7 @@ def _profitable(found: Partition, policy: Policy) -> Partition:
         moved = list(unprofitable(graph, found.subgraphs, found.adapters, costs, lambda _: True))
     for subgraph, why in moved:
         places |= {node: Place(places[node].name, node.op_type, "gpu", why, pinned=True) for node in subgraph.nodes}
-    on_dla = {node for each in found.subgraphs for node in each.nodes if places[node].device == "dla"}
-    subgraphs = group_nodes(graph, on_dla) if moved else found.subgraphs
+    subgraphs = [each for each in found.subgraphs if places[each.nodes[0]].device == "dla"]
     return replace(found, places=places, subgraphs=subgraphs, moved=moved, overruled=overruled)
 
 

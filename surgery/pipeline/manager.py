@@ -182,7 +182,7 @@ def _run_pass(step: Pass, instruments: Sequence[Instrument], model: ir.Model, co
 
 
 def _run_final_pass(step: FinalPass, instruments: Sequence[Instrument], model: ir.Model, context: RunContext) -> None:
-    if step.has_work(model, context):
+    if step.has_work(context):
         for each in instruments:
             each.before_final_pass(step, model, context)
         step.run(model, context)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -22,17 +22,18 @@ from surgery.report import Observer
 KEEP_HINT = "To get the model all the same, for another runtime, use --precision keep."
 
 
+@dataclass
 class CheckBuildable(FinalPass):
     """Rejects a model that would give a wrong engine, and if `strict` one that is certain to give none.
 
     Every other problem gets a notice. A model that the parser rejects as a whole cannot give a wrong engine.
     """
 
-    follows_verification: ClassVar[bool] = False
+    follows_verification = False
     strict: bool
     in_parts: bool
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         problems = find_problems(model, context.target)
         kinds, sentences = {problem.kind for problem in problems.values()}, describe(problems, context.target)
         if "misread" in kinds and (self.in_parts or "rejected" not in kinds):
@@ -43,25 +44,27 @@ class CheckBuildable(FinalPass):
             context.observer.notice(sentence)
 
 
+@dataclass
 class CheckProfile(FinalPass):
     """Checks again that the model can run the profile's shapes, as folding has shown more of its sizes."""
 
-    follows_verification: ClassVar[bool] = False
+    follows_verification = False
     profile: dict[str, Range]
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         check_profile(model, self.profile)
 
 
+@dataclass
 class CheckPlacement(FinalPass):
     """Predicts the placement and holds it to the user's bounds. The outputs then get their declared shapes back."""
 
-    checks_validity: ClassVar[bool] = True
+    checks_validity = True
     require: Require
     gpu_fallback: bool
     in_parts: bool
 
-    def finish(self, model: ir.Model, context: RunContext) -> None:
+    def run(self, model: ir.Model, context: RunContext) -> None:
         context.observer.working("Checking the result")
         context.record_placement(model)
         context.fp32_nodes = frozenset(label(node) for node in model.graph if KEEP_FP32.get(node))

@@ -159,3 +159,11 @@ def test_a_gpu_constraint_reaches_the_body_of_an_inlined_function():
         ("Relu", True),
         ("Sigmoid", True),
     ]
+
+
+def test_an_fp32_node_with_no_constraint_is_lowered_although_the_model_has_fp16_nodes_too():
+    text = """(float16[1,8,8,8] x) => (float[1,8,8,8] y) {
+        h = Relu(x) f = Cast <to=1> (h) a = Conv(f, w) s = HardSwish(a) y = Conv(s, w)
+    }"""
+    result = PassManager().run(parse(text, w=noise(8, 8, 1, 1)))
+    assert "HardSwish" not in {node.op_type for node in result.model.graph}

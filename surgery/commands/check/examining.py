@@ -15,6 +15,7 @@ from surgery.data.preparing import prepare
 from surgery.deploy.needs import BuildNeeds, read_build_needs
 from surgery.dla.buildable import Problem, describe
 from surgery.dla.int8 import QDQ_PLACEMENT
+from surgery.dla.partition import Policy
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import TargetLike, load_target
@@ -85,7 +86,7 @@ def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool 
     observer.working("Predicting the placement")
     names = {node: label(node) for node in model.graph}
     name_nodes(model)  # names may repeat, and `try_the_passes` tracks nodes by name
-    prediction = predict(model, target)
+    prediction = predict(model, target, Policy(caveats=True))
     lost = {node for each in prediction.partition.past_the_limit() for node in prediction.own(each.nodes)}
     found = {
         node: Finding(replace(place, name=names[node]), past_the_limit=node in lost, addressed_as=place.name)

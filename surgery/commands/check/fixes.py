@@ -22,7 +22,7 @@ from surgery.passes.base import Context
 from surgery.passes.catalog import Approximate, ConvertDtype, FoldBatchnorm, LowerForDla, Simplify, StripQdq
 from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
-from surgery.reasons import Code
+from surgery.reasons import Code, Reason
 from surgery.report import PassReport
 
 PIN_SHAPES = "--shape"
@@ -48,7 +48,10 @@ def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding
     trial, approximable = model.clone(), set[str]()
     context = Context(target, PassReport(""), off_dla=(*map(label, filter(KEEP_ON_GPU.get, model.graph)), *kept))
     for node in trial.graph:
-        KEEP_FP32.clear(node)  # convert-dtype decides that anew
+        if label(node) in kept:
+            KEEP_FP32.set(node, Reason(Code.NEEDS_FP32, "the model has it in FP32"))
+        else:
+            KEEP_FP32.clear(node)  # convert-dtype decides that anew
     strips = [StripQdq()] if is_quantized(model) and not target.strongly_typed else []
     for step in (*strips, Simplify(keep_fused=True), FoldBatchnorm(), lowering := LowerForDla()):
         context = replace(context, report=PassReport(step.pass_name))
@@ -79,7 +82,7 @@ def _needs_fp16(node: ir.Node, finding: Finding) -> bool:
 
 def _still_falling_back(model: ir.Model, target: Target) -> Iterator[str]:
     """Yields the names of the nodes that are on the GPU or have a caveat, or of those that they were rewritten from."""
-    for node, place in predict(model, target, Policy(fp16_follows=True)).partition.places.items():
+    for node, place in predict(model, target, Policy(fp16_follows=True, caveats=True)).partition.places.items():
         origin = SOURCE_NODE.get(node)
         leads_to_an_op = origin is not None and is_op(node, *VIEWS) and origin.op_type not in (*VIEWS, "Transpose")
         if (place.device == "gpu" and not leads_to_an_op) or place.caveat:

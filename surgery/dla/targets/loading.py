@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from surgery.dla.target import Dla, Parser, Rates, Target, chip_of, runs_on
 from surgery.dla.targets import ALIASES, TARGET_NAMES
 from surgery.documents.document import Document
@@ -79,7 +81,9 @@ def _load(given: str, folder: Path, derived: tuple[Path, ...]) -> Target:
 
 @functools.cache
 def _packaged(name: str) -> Target:
-    return _read(Path(__file__).with_name(f"{name}.yaml"), ())
+    """Every run reads one of these. They need no line numbers, so the quicker parser of libyaml will do."""
+    content = Path(__file__).with_name(f"{name}.yaml").read_bytes()
+    return target_from(yaml.load(content, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader), name)
 
 
 def _read(path: Path, derived: tuple[Path, ...]) -> Target:
@@ -89,8 +93,7 @@ def _read(path: Path, derived: tuple[Path, ...]) -> Target:
     name = re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "target"
     try:
         target = target_from(document.data, name, path.parent, (*derived, path.resolve()))
-        if path.parent != Path(__file__).parent:
-            _check_op_names(target)
+        _check_op_names(target)
         return target
     except OptionError as problem:
         raise document.explain(problem) from None
