@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import inspect
 import itertools
 import os
 import re
+import textwrap
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
@@ -86,9 +90,7 @@ class OptionError(SurgeryError):
 class Options(BaseModel):
     """An immutable record of options. A field's docstring is its help text, and an unknown key is an error."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, defer_build=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -166,3 +168,19 @@ def _record_at(record: type[BaseModel], where: Location) -> type[BaseModel]:
 def _short(value: object) -> str:
     text = "empty" if value is None else repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def field_help(record: type[BaseModel]) -> dict[str, str]:
+    """Returns the docstring of each field that has one.
+
+    pydantic's `use_attribute_docstrings` would read them on import, which would slow the start of every run.
+    """
+    found = {}
+    for base in reversed(record.__mro__[: record.__mro__.index(BaseModel)]):
+        with contextlib.suppress(OSError, TypeError, SyntaxError):  # a class that was made at run time has no source
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for statements in itertools.pairwise(ast.iter_child_nodes(definition)):
+                match statements:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return found | {name: field.description for name, field in record.model_fields.items() if field.description}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import inspect
 import json
 import re
@@ -22,6 +23,7 @@ from surgery.deploy.options import Memory
 from surgery.dla.target import Dla, Parser, Rates, Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, target_document
+from surgery.options import field_help
 from surgery.passes.catalog import PASSES
 from surgery.passes.lowering.rules import RULES
 from surgery.pipeline.schema import json_schema, target_schema
@@ -93,12 +95,15 @@ def _default(field: FieldInfo) -> str:
     )
 
 
+_field_help = functools.cache(field_help)
+
+
 def _meaning(record: type[BaseModel], key: str) -> str:
     field = record.model_fields[key]
-    if field.description is None:
+    if (meaning := _field_help(record).get(key)) is None:
         sys.exit(f"{record.__name__}.{key} has no docstring. Give it one.")
     choices = ", ".join(_choices(field.annotation))
-    return _text(field.description) + (choices and f" One of {choices}.")
+    return _text(meaning) + (choices and f" One of {choices}.")
 
 
 def _keys(record: type[BaseModel]) -> str:

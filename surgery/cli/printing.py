@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from surgery.commands.summary import pass_lines, printable, result_lines
-from surgery.dla.target import Target
 from surgery.errors import SurgeryError, brief, shown
 from surgery.report import Observer, PassReport
 
 if TYPE_CHECKING:
     from rich.status import Status
 
+    from surgery.dla.target import Target
     from surgery.passes.base import Pass
     from surgery.pipeline.result import Result
 
@@ -141,6 +141,8 @@ def show_files(paths: Iterable[Path]) -> None:
 
 
 def show_pass(kind: type[Pass], *, full: bool) -> None:
+    from surgery.options import field_help
+
     name, text = kind.pass_name or kind.__name__, inspect.cleandoc(kind.__doc__ or "")
     if not full:
         say(f"{name:<20} {text.splitlines()[0]}")
@@ -148,8 +150,9 @@ def show_pass(kind: type[Pass], *, full: bool) -> None:
             say(f"{'':<20} Options: {', '.join(kind.model_fields)}")
         return
     say(f"{name} ({kind.effect})\n\n{text}\n\n{'Options:' if kind.model_fields else 'It has no options.'}")
+    meanings = field_help(kind)
     for key, option in kind.model_fields.items():
         default = json.dumps(option.get_default(call_default_factory=True), default=repr)
         say(f"  {key} ({'required' if option.is_required() else f'default: {default}'})")
-        if option.description:
-            say(f"      {option.description}")
+        if key in meanings:
+            say(f"      {meanings[key]}")

@@ -11,6 +11,7 @@ from surgery.data.declaration import Data
 from surgery.dla.target import Target
 from surgery.dla.targets import ALIASES, TARGET_NAMES
 from surgery.dla.targets.loading import FORMAT_VERSION, OPTIONAL_KEYS
+from surgery.options import field_help
 from surgery.passes.catalog import PASSES
 from surgery.pipeline.settings import Settings
 
@@ -24,6 +25,12 @@ _SWITCH: Schema = {"type": "boolean"}
 class _Untitled(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def model_schema(self, schema: Any) -> Schema:
+        found = super().model_schema(schema)
+        for key, text in field_help(schema["cls"]).items():
+            found["properties"][key]["description"] = text
+        return found
 
     def generate_inner(self, schema: Any) -> Schema:
         """A bound that follows a validator keeps pydantic's own name."""

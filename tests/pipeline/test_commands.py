@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 from surgery import Observer, Pipeline, save_onnx_model
+from surgery.options import field_help
 from surgery.passes import PASSES
 from tests.models import conv_bn_relu, interface, noise, ops, parse, run, weights
 
@@ -177,7 +178,7 @@ def test_a_models_names_cannot_control_the_terminal(surgery):
 def test_passes_describes_every_option(surgery, name):
     assert name in surgery("passes").out
     out = surgery("passes", name).out
-    assert all(f"{key} (" in out and field.description in out for key, field in PASSES[name].model_fields.items())
+    assert all(f"{key} (" in out and field_help(PASSES[name])[key] in out for key in PASSES[name].model_fields)
 
 
 def test_an_unknown_command_gets_the_nearest(surgery):

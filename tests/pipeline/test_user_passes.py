@@ -204,3 +204,9 @@ def test_the_passes_command_describes_a_pass_of_the_users(surgery):
     out = surgery("passes", "mine.py:swap").out
     assert "Swaps the head." in out
     assert "rate (default: 0.5)" in out
+
+
+def test_the_docstring_of_a_users_option_is_its_help(surgery):
+    text = 'from surgery import Pass\nclass Mine(Pass):\n    "Does it."\n    gain: float = 2\n    """How much."""\n'
+    Path("mine.py").write_text(text)
+    assert "gain (default: 2)\n      How much." in surgery("passes", "mine.py:Mine").out
