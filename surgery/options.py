@@ -183,4 +183,5 @@ def field_help(record: type[BaseModel]) -> dict[str, str]:
                 match statements:
                     case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
                         found[name] = inspect.cleandoc(text)
-    return found | {name: field.description for name, field in record.model_fields.items() if field.description}
+    texts = {name: field.description or found.get(name) for name, field in record.model_fields.items()}
+    return {name: text for name, text in texts.items() if text}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -48,18 +48,20 @@ class NamedNodes(NamedTensors):
         uses = Counter(names.node for names in self._nodes.values())
         by_name = {(node.op_type, names.node): node for node, names in gone.items() if uses[names.node] == 1}
         by_result = {name: node for node, names in gone.items() for name in names.outputs[:1]}
-        added: dict[ir.Node, None] = {}
+        added, lost = dict[ir.Node, None](), set(gone)
         for node in (node for node in graph if node not in self._nodes):
             matches = by_result.get(node.outputs[0].name), by_name.get((node.op_type, node.name or ""))
             for old in filter(None, matches):
                 propagate(old, node, overwrite=False)
-            if all(old is None or old.op_type != node.op_type for old in matches):
+            if same := [old for old in matches if old is not None and old.op_type == node.op_type]:
+                lost.difference_update(same)
+            else:
                 added[node] = None
-        if not (added and self._structure):
+        if not (self._structure and (added or lost)):
             return
         structure = _structure(graph)
         if Counter(structure.values()) != Counter(self._structure.values()):
-            self._constrain(added, graph)
+            self._constrain(graph, added, lost)
             return
         alike = defaultdict(list)  # only names have changed, so a node's place in the graph tells which it was
         for old in filter(is_constrained, gone):
@@ -67,29 +69,26 @@ class NamedNodes(NamedTensors):
         for node in added:
             propagate_constraints(alike[structure[node]], [node])
 
-    def _constrain(self, added: dict[ir.Node, None], graph: ir.Graph) -> None:
-        """A group of added nodes takes the constraints of each node that it may stand for, even where that is unsure.
+    def _constrain(self, graph: ir.Graph, added: Collection[ir.Node], lost: Collection[ir.Node]) -> None:
+        """Gives each constraint to every node that may stand for its owner, even where that is unsure.
 
-        It stands for a node whose result it computes. If that name is gone, it may stand for any node that read the
-        same tensor. If those names are gone too, nothing tells the groups apart, and all take the constraint.
+        Those are the nodes that compute the owner's result. If that name is gone, they are the added nodes that read
+        its inputs, or else the neighbours that it may have been fused into. If no name is left, all added nodes are.
         """
-        constrained = {node: names for node, names in self._nodes.items() if is_constrained(node)}
-        groups = list(self._groups(added))
+        groups = [*self._groups(added), *([node] for node in graph if node not in added)]
         producers = {value.name: index for index, group in enumerate(groups) for n in group for value in n.outputs}
         consumers: dict[str | None, set[int]] = defaultdict(set)
         for index, group in enumerate(groups):
             for value in (value for node in group for value in live_reads(node)):
                 consumers[value.name].add(index)
-        present, kept = (
-            {value.name for value in values(graph)},
-            {node.name for node in graph if node.name and node not in added},
-        )
         sources, unplaced = [list[ir.Node]() for _ in groups], []
-        for node, names in constrained.items():
+        for node, names in ((node, names) for node, names in self._nodes.items() if is_constrained(node)):
             found = {producers[name] for name in names.outputs if name in producers}
-            if present.isdisjoint(names.outputs) and node.graph is not graph and names.node not in kept:
-                found = {index for name in names.inputs for index in consumers.get(name, ())}
-                unplaced += [node] * present.isdisjoint(names.inputs)
+            if not found and node in lost:
+                after = {index for name in names.inputs for index in consumers[name]}
+                before = {producers[name] for name in names.inputs if name in producers}
+                found = {index for index in after if groups[index][0] in added} or after | before
+                unplaced += [] if found else [node]
             for index in found:
                 sources[index].append(node)
         for group, own in zip(groups, sources, strict=True):

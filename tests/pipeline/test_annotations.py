@@ -43,7 +43,7 @@ def rebuilt(model):
 
 def renamed_in_place(model):
     for node in model.graph:
-        node.name = f"my_{node.name}"
+        node.name = f"my_{node.outputs[0].name}"
 
 
 def rebuilt_with_new_node_names(model):
@@ -167,3 +167,20 @@ def test_an_fp32_node_with_no_constraint_is_lowered_although_the_model_has_fp16_
     }"""
     result = PassManager().run(parse(text, w=noise(8, 8, 1, 1)))
     assert "HardSwish" not in {node.op_type for node in result.model.graph}
+
+
+@pytest.mark.parametrize("takes_the_name", [False, True])
+def test_a_constraint_passes_to_the_node_that_a_users_pass_fuses_its_owner_into(takes_the_name):
+    def fused(model):
+        conv, mul, after = (model.graph.node(name) for name in ("a", "m", "b"))
+        conv.inputs[1].const_value = ir.tensor(conv.inputs[1].const_value.numpy() * f32(1e6))
+        after.replace_input_with(0, conv.outputs[0])
+        model.graph.remove(mul, safe=True)
+        conv.outputs[0].name = "m" if takes_the_name else "a"
+
+    text = "(float[1,3,8,8] x) => (float[1,8,8,8] y) { a = Conv(x, w) m = Mul(a, gain) b = Conv(m, v) y = Relu(b) }"
+    model = parse(text, w=noise(8, 3, 1, 1), gain=f32(1e6), v=noise(8, 8, 1, 1) * 1e-6)
+    keep = {"convert-dtype": {"to": "keep"}}
+    assert "a" not in PassManager([keep], data=samples).run(model).fp32_nodes
+    result = PassManager([keep, fused], data=samples).run(model)
+    assert {"a"} == overflowing_nodes(result) <= result.fp32_nodes
