@@ -35,7 +35,7 @@ def test_where_the_dla_is_not_worth_it_check_and_convert_recommend_the_gpu(surge
     onnx.save(transformer(12), "net.onnx")
     assert json.loads(surgery("check", "net.onnx", "--json").out)["recommended_target"] == "gpu"
     for done in (surgery("check", "net.onnx"), surgery("convert", "net.onnx", "-o", "out.onnx")):
-        assert "the DLA is not worth it here" in " ".join(done.out.split())
+        assert "the DLA is not worth it" in " ".join(done.out.split())
         assert "Use --target gpu" in " ".join(done.out.split())
 
 
