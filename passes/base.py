@@ -76,14 +76,14 @@ class Pass(Options):
         """Says why this pass has nothing to work on in this model. It is then skipped, with this as the note."""
         return None
 
-    def has_work(self, model: ir.Model, context: Context) -> bool:
+    def is_needed_in_run(self, model: ir.Model, context: Context) -> bool:
         """A pass that the user did not list may return False, and is then skipped without a word."""
         return True
 
     def may_retype_io(self) -> bool:
         return False
 
-    def new_inputs(self) -> Sequence[str]:
+    def tensors_made_inputs(self) -> Sequence[str]:
         """Returns the names of the tensors that it turns into inputs. The user's samples are carried to those."""
         return ()
 

@@ -321,7 +321,7 @@ class Extract(Pass):
                 raise ValueError(f"it names '{twice}' twice. Keep one")
         return self
 
-    def new_inputs(self) -> Sequence[str]:
+    def tensors_made_inputs(self) -> Sequence[str]:
         return self.inputs
 
     def run(self, model: ir.Model, context: Context) -> None:

@@ -106,3 +106,17 @@ def test_the_golden_files_of_the_release_still_match_its_model(surgery):
     shutil.copytree(STORED / "v1-released", "v1")
     assert surgery("compare", "v1/net.outputs.json", "v1/net.onnx", "--data", "v1/net.inputs.json").status == 0
     assert surgery("run", "v1/pipeline.yaml").status == 0
+
+
+def test_a_users_pass_keeps_its_own_names_and_no_target_is_the_default(folder):
+    class Mine(package.Pass):
+        new_inputs: int = 0
+
+        def has_work(self):
+            return True
+
+        def run(self, model, context):
+            context.report.changed("ran", self.has_work() + self.new_inputs)
+
+    result = PassManager([Mine(new_inputs=1)], target=None).run("net.onnx")
+    assert (result.reports[0].changes, result.placement.target) == ({"ran": 2}, "orin-jp6")

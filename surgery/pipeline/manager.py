@@ -54,7 +54,7 @@ class PassManager:
         self,
         passes: Sequence[Any] | None = None,
         *,
-        target: TargetLike = DEFAULT_TARGET,
+        target: TargetLike | None = DEFAULT_TARGET,
         shapes: Mapping[str, Sequence[int] | str] | None = None,
         data: str | os.PathLike[str] | Mapping[str, Any] | Data | Loader | None = None,
         verify: bool | Mapping[str, Any] | Verify = True,
@@ -82,7 +82,7 @@ class PassManager:
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
         self._work = Work.parse(given, "PassManager")
-        self.target = load_target(target)
+        self.target = load_target(DEFAULT_TARGET if target is None else target)
         self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))
         self._for_tensorrt = for_tensorrt
         self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
@@ -167,7 +167,9 @@ class PassManager:
 
 
 def _run_pass(step: Pass, instruments: Sequence[Instrument], model: ir.Model, context: RunContext) -> None:
-    if not step.has_work(model, context) or not all(each.should_run(step, model, context) for each in instruments):
+    if not step.is_needed_in_run(model, context) or not all(
+        each.should_run(step, model, context) for each in instruments
+    ):
         return
     for each in instruments:
         each.before_pass(step, model, context)

@@ -19,7 +19,7 @@ from surgery.pipeline.settings import Work
 
 @builtin
 class _LegalizeIfNeeded(Legalize):
-    def has_work(self, model: ir.Model, context: Context) -> bool:
+    def is_needed_in_run(self, model: ir.Model, context: Context) -> bool:
         return legalizing.has_work(model, context, keep_qdq=self.keep_qdq)
 
 

@@ -32,7 +32,9 @@ def is_file_name(given: str) -> bool:
 
 def load_target(given: TargetLike, folder: Path = Path()) -> Target:
     """Returns the packaged target of this name, or the target in this file, whose path starts at `folder`."""
-    return given if isinstance(given, Target) else _load(os.fspath(given), folder, ())
+    if isinstance(given, Target):
+        return given
+    return _load(os.fspath(given) if isinstance(given, os.PathLike) else str(given), folder, ())
 
 
 def is_packaged(target: Target) -> bool:

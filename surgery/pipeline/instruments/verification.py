@@ -27,7 +27,7 @@ class Verification(Instrument):
         if step.effect != "changes":
             self._take_reference(model, context)
         for sampler in (context.data, context.test_data):
-            sampler.cut(model, step.new_inputs())
+            sampler.cut(model, step.tensors_made_inputs())
 
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
         if step.effect == "changes":
