@@ -65,7 +65,7 @@ class Oddities(nn.Module):
 NETS = {"example": (tool.Wrapper, (1, 1, 8, 8)), "resnet18": (ResNet18, (1, 3, 64, 64)), "odd": (Oddities, (1, 4, 3))}
 
 
-@pytest.mark.parametrize("form", tool.FORMS)
+@pytest.mark.parametrize("form", tool.EXPORTS)
 @pytest.mark.parametrize("net", NETS)
 def test_a_second_checkpoint_gives_a_fresh_export(surgery, net, form):
     build, shape = NETS[net]
@@ -89,7 +89,7 @@ def test_a_second_checkpoint_gives_a_fresh_export(surgery, net, form):
         assert (done.status, "--base" in done.err) == (2, True)
 
 
-@pytest.mark.parametrize("form", tool.FORMS)
+@pytest.mark.parametrize("form", tool.EXPORTS)
 @pytest.mark.parametrize("net", ["example", "odd"])
 def test_an_untrained_export_loads_rightly_or_not_at_all(net, form):
     """Its BatchNorms are all alike, and the exporters merge or drop its ones and zeros."""
