@@ -21,7 +21,6 @@ from surgery.passes.quantizing.qdq import is_quantized_in_any_way
 from surgery.passes.quantizing.selection import Int8Selector, complete_scales
 from surgery.passes.splitting import split_model
 from surgery.quant.outcome import Quantization
-from surgery.reasons import Code
 from surgery.report import Observer, PassReport
 from surgery.verify.verifier import Verifier
 from surgery.weights.freezing import Freezing
@@ -45,9 +44,12 @@ class RunContext(Context):
     parts: list[Part] = field(default_factory=list)
     frozen: Freezing | None = None
 
+    def with_its_parts(self, model: ir.Model) -> list[ir.Model]:
+        return [model, *(part.model for part in self.parts if part.model is not model)]
+
     def record_placement(self, model: ir.Model) -> None:
         found = predict(model, self.target)
-        self.places = {node: place for node, place in found.places.items() if not place.is_due_to(Code.FOLDED)}
+        self.places = {node: place for node, place in found.places.items() if not place.folded}
         self.placement = found.placement()
 
 
@@ -170,5 +172,5 @@ class ApplyInt8(_Int8Pass):
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         assert context.int8 is not None
-        for each in (model, *(part.model for part in context.parts if part.model is not model)):
+        for each in context.with_its_parts(model):
             context.int8.apply(each, context.target)

@@ -37,10 +37,10 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     if found.partition.overruled:
         report.note("Small DLA subgraphs stay on the DLA, because moving them to the GPU would exceed max_gpu_nodes.")
     report.changed("sent an island to the GPU", len(found.partition.moved))  # a key of the manifest's `changes`
-    moved = {node: why for subgraph, why in found.partition.moved for node in found.own(subgraph.nodes)}
+    moved = found.moved()
     # The other nodes of a decomposed op are only predicted to run on the GPU, so they get the constraint too.
     moved_ops = {op_name: why for node, why in moved.items() if (op_name := EXPANDED_FROM.get(node))}
-    off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.is_due_to(Code.FOLDED)}
+    off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.folded}
     for node, place in off.items():
         why = KEEP_ON_GPU.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
         if why is not None:

@@ -36,6 +36,10 @@ class Prediction:
         """Returns the model's own nodes for these nodes of the partition."""
         return [self.originals[node] for node in nodes if node in self.originals]
 
+    def moved(self) -> dict[ir.Node, Reason]:
+        """Returns the model's own nodes that the policy has moved to the GPU, each with the reason."""
+        return {node: why for subgraph, why in self.partition.moved for node in self.own(subgraph.nodes)}
+
     def placement(self) -> Placement:
         return replace(self.partition.placement(), nodes=tuple(self.places.values()))
 

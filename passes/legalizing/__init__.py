@@ -120,7 +120,7 @@ def split_ahead_of_placement(model: ir.Model, context: Context) -> None:
     if not gemms or not context.placement_follows:
         return
     found = predict(model, context.target, profitable_policy(context, context.on_dla))
-    on_gpu = {node for subgraph, _ in found.partition.moved for node in found.own(subgraph.nodes)}
+    on_gpu = found.moved().keys()
     rewrite(model, _only([_remembering_names(layers.split_a_gemm)], (gemms & on_gpu).__contains__), context.report)
 
 

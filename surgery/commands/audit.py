@@ -55,7 +55,7 @@ def audit_against(record: Record, findings: Findings) -> Audited:
     nodes = {_layer_name(each): each for each in findings.nodes}
     mismatches = _check_same_model(record, nodes)
     ops = {name: each.place.op for name, each in nodes.items()}
-    audit = judge(record, ops, (name for name, each in nodes.items() if each.folded))
+    audit = judge(record, ops, (name for name, each in nodes.items() if each.place.folded))
     notices, target = [*audit.notices, *findings.notices, *mismatches], findings.target
     if record.tensorrt and not runs_on(target, record.tensorrt):
         notices.append(f"The prediction is for {target.name}, which does not have TensorRT {record.tensorrt}.")

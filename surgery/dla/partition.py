@@ -66,10 +66,7 @@ class Partition:
         segments = max((each.stage for each in subgraphs), default=0)
         names = tuple(tuple(map(label, each.nodes)) for each in subgraphs)
         falls_back = dla is not None and dla.gpu_fallback and any(place.device == "gpu" for place in places)
-        judged = falls_back and all(
-            static_shape(value) is not None for value in self.graph.inputs
-        )  # or pin those first
-        why = why_not_worth_it(self.graph, subgraphs, self.adapters, CostModel(self.target)) if judged else None
+        why = why_not_worth_it(self.graph, subgraphs, self.adapters, CostModel(self.target)) if falls_back else None
         advice = f"The cost model estimates that the DLA is not worth it, as {why}. Use --target gpu." if why else ""
         return Placement(self.target.name, places, segments, share, names, advice, uncounted)
 

@@ -22,6 +22,10 @@ class Place:
     pinned: bool = False  # the build needs a device constraint for it, or TensorRT might choose the DLA
     caveat: Reason | None = None  # a known risk for a node that is on the DLA
 
+    @property
+    def folded(self) -> bool:
+        return self.is_due_to(Code.FOLDED)
+
     def is_due_to(self, *codes: Code) -> bool:
         return self.reason is not None and self.reason.code in codes
 
@@ -48,7 +52,7 @@ class Placement:
     uncounted: tuple[str, ...] = ()  # the names of the nodes whose MACs are not known
 
     def on(self, device: Device) -> list[Place]:
-        return [place for place in self.nodes if place.device == device and not place.is_due_to(Code.FOLDED)]
+        return [place for place in self.nodes if place.device == device and not place.folded]
 
     def summary(self) -> dict[str, Any]:
         nodes = [

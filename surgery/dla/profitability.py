@@ -13,6 +13,7 @@ from surgery.dla.macs import total_macs
 from surgery.dla.placement import Subgraph
 from surgery.graph.constants import is_weight, live_reads
 from surgery.graph.nodes import is_op
+from surgery.graph.shapes import static_shape
 from surgery.reasons import Code, Reason
 
 _NOTABLE_SHARE = 0.01  # of the model's MACs. A subgraph this large stays, or no small model would use the DLA
@@ -59,6 +60,8 @@ def why_not_worth_it(
     graph: ir.Graph, subgraphs: Sequence[Subgraph], adapters: Collection[ir.Node], costs: CostModel
 ) -> str | None:
     """Says why the whole model would be better on the GPU, if it would. Any use of the DLA takes one round trip."""
+    if any(static_shape(value) is None for value in graph.inputs):
+        return None  # the cost model can judge the model only once its shapes are pinned
     total, on_dla = total_macs(graph), [node for each in subgraphs for node in each.nodes]
     share = total_macs(on_dla) / total if total else 1
     if share < _MAJOR_SHARE:

@@ -11,7 +11,7 @@ from surgery.dla.buildable import Problem
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.errors import listing
-from surgery.reasons import Code, Reason
+from surgery.reasons import Reason
 from surgery.report import Decline
 
 NO_EVIDENCE = "not a DLA limit"  # shown as the evidence for a reason that is a decision
@@ -31,10 +31,6 @@ class Finding:
         return self.place.caveat or self.place.reason
 
     @property
-    def folded(self) -> bool:
-        return self.place.is_due_to(Code.FOLDED)
-
-    @property
     def why_not_rewritten(self) -> Reason | None:
         """Why the passes left the node alone, unless that only repeats why the DLA does not support it."""
         if self.declined is None or (self.why is not None and self.why.code is self.declined.reason.code):
@@ -50,7 +46,7 @@ class Finding:
             "pinned": place.pinned,
             "help": self.help,
             "declined": self.declined and str(self.declined),
-            "folded": self.folded,
+            "folded": place.folded,
             "past_the_limit": self.past_the_limit,
             "problem": problem and {"kind": problem.kind, "cause": problem.cause, "cure": problem.fix},
         }
@@ -77,7 +73,7 @@ class Findings:
         """Returns the nodes that fall back or have a caveat, grouped by cause and fix, the largest fallback first."""
         groups = defaultdict(list)
         for each in self.nodes:
-            if each.why is not None and not each.folded:
+            if each.why is not None and not each.place.folded:
                 groups[each.place.device, each.why.limit or each.why.text, each.help].append(each)
         return sorted(groups.values(), key=lambda group: (group[0].place.device != "gpu", -len(group)))
 

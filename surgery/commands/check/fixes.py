@@ -72,7 +72,7 @@ def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding
 
 def _could_be_better(finding: Finding) -> bool:
     place = finding.place
-    falls_back = place.device == "gpu" and not place.pinned and not finding.folded
+    falls_back = place.device == "gpu" and not place.pinned and not place.folded
     return falls_back or place.caveat is not None or place.is_due_to(Code.NEEDS_FP32)
 
 

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from surgery.commands.report.causes import Cause, key_of
 from surgery.dla.placement import Place, Placement
 from surgery.graph.nodes import label, reads
-from surgery.reasons import Code
 
 WIDTH = 1080
 _LANES = 8  # a wider level of the graph takes several columns
@@ -45,7 +44,7 @@ class Map:
 
 
 def draw(graph: ir.Graph, placement: Placement, causes: Sequence[Cause]) -> Map:
-    by_name = {place.name: place for place in placement.nodes if not place.is_due_to(Code.FOLDED)}
+    by_name = {place.name: place for place in placement.nodes if not place.folded}
     places = {node: by_name[label(node)] for node in graph if label(node) in by_name}
     sources: dict[ir.Node, list[ir.Node]] = {}
     for node in graph:  # an edge leads through the nodes that TensorRT folds away, such as Q/DQ

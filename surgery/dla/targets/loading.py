@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 OPTIONAL_KEYS = "dla", "tensorrt"  # `false` says that the target has none, whatever its base has
 _MOST_BASES = 16
 _SECTIONS = ("dla", Dla), ("parser", Parser), ("rates", Rates)
+_SECTION_OF = {key: section for section, kind in _SECTIONS for key in kind.model_fields}
 _KIND, _HINT = "target file", "The shortest one has the single line 'base: orin-jp6'."
 
 TargetLike = str | os.PathLike[str] | Target
@@ -56,8 +57,9 @@ def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Pat
             f"This release reads target files of version {FORMAT_VERSION}, not {version}. Correct it, or upgrade."
         )
         raise OptionError([(("version",), sentence)])
-    for key, section in ((key, section) for key in keys for section, kind in _SECTIONS if key in kind.model_fields):
-        raise OptionError([((key,), f"'{key}' belongs in the section '{section}'. Indent it under that key.")])
+    for key in keys:
+        if section := _SECTION_OF.get(key):
+            raise OptionError([((key,), f"'{key}' belongs in the section '{section}'. Indent it under that key.")])
     if (base := keys.pop("base", None)) is not None:
         try:
             inherited = _load(str(base), folder, derived).model_dump(mode="json") | {"name": name}

@@ -17,10 +17,8 @@ class EarlyBuildCheck(Instrument):
         self._after = after
 
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
-        if step is self._after and context.target.parser.is_certain:
-            if unfixable := {
-                node: each for node, each in find_problems(model, context.target).items() if each.unfixable
-            }:
-                raise SurgeryError(
-                    "\n".join([*describe(unfixable, context.target), f"Nothing was written. {KEEP_HINT}"])
-                )
+        if step is not self._after or not context.target.parser.is_certain:
+            return
+        unfixable = {node: each for node, each in find_problems(model, context.target).items() if each.unfixable}
+        if unfixable:
+            raise SurgeryError("\n".join([*describe(unfixable, context.target), f"Nothing was written. {KEEP_HINT}"]))

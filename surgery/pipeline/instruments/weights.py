@@ -39,7 +39,7 @@ class WeightTracking(Instrument):
             self._freeze(model, context)
 
     def after_final_pass(self, step: FinalPass, model: ir.Model, context: RunContext) -> None:
-        for each in _with_its_parts(model, context) if step.edits_model else ():
+        for each in context.with_its_parts(model) if step.edits_model else ():
             self._tracker.after_pass(each, step.title())
 
     def after_run(self, model: ir.Model, context: RunContext) -> None:
@@ -48,7 +48,7 @@ class WeightTracking(Instrument):
             for sentence in self._freezer.warnings():
                 context.observer.notice(sentence)
             context.frozen = _cost_of_freezing(self._freezer, context)
-        self._tracker.write(_with_its_parts(model, context))
+        self._tracker.write(context.with_its_parts(model))
 
     def _freeze(self, model: ir.Model, context: RunContext) -> None:
         """A weight must be frozen before the pass that gives it the name which a pattern matches."""
@@ -64,10 +64,6 @@ class WeightTracking(Instrument):
                 for value, name in present.items():
                     later_names[name].append(value.name or "")
         self._freezer.choose(model, later_names)
-
-
-def _with_its_parts(model: ir.Model, context: RunContext) -> list[ir.Model]:
-    return [model, *(part.model for part in context.parts if part.model is not model)]
 
 
 def _cost_of_freezing(freezer: Freezer, context: RunContext) -> Freezing:
