@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from surgery.data.samples import Samples
+    from surgery.dla.cost import CostModel
     from surgery.runtime.ranges import RangeCollector
     from surgery.weights.freezing import Freezer
 
@@ -28,6 +29,7 @@ class Context:
 
     target: Target
     report: PassReport
+    precision: Literal["fp16", "int8"] = "fp16"  # what the DLA will compute in, wherever it can
     samples: Samples | None = None  # None if the model must not be run
     profile_bounds: Samples | None = None  # samples at the smallest and largest shapes of an optimization profile
     real_data: bool = False  # the samples are the user's, not noise
@@ -43,6 +45,12 @@ class Context:
     collector: RangeCollector | None = None  # the pass's own, after verification has run the model through it
     # Verifies a model that the pass is considering. Gives its error as a multiple of the tolerance: it passes up to 1.
     trial: Callable[[ir.Model], float] | None = None
+
+    @property
+    def costs(self) -> CostModel:
+        from surgery.dla.cost import CostModel
+
+        return CostModel(self.target, self.precision)
 
 
 class Pass(Options):

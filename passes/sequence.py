@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from surgery.dla.target import Target
 from surgery.passes.base import Pass
@@ -48,3 +49,8 @@ def order_error_of(step: Pass, earlier: Sequence[Pass], target: Target) -> str |
         return f"{step.title()} comes after place-layers and would invalidate it. Move place-layers to the end."
     order_error = step.order_error(earlier, target)
     return order_error and f"{step.title()} cannot run here. {order_error}"
+
+
+def dla_precision(passes: Sequence[Pass], *, has_qdq: bool) -> Literal["fp16", "int8"]:
+    """Returns what the DLA will compute in after these passes. A model's own Q/DQ is INT8, stripped or kept."""
+    return "int8" if has_qdq or any(isinstance(each, Calibrate) for each in passes) else "fp16"

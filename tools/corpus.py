@@ -17,10 +17,10 @@ from benchmark import shapes_for
 
 from surgery import PassManager, Pipeline, VerificationError
 from surgery.commands.check.examining import check_model
-from surgery.dla.cost import elements
 from surgery.dla.macs import total_macs
 from surgery.dla.placement import Placement
 from surgery.dla.targets import DEFAULT_TARGET
+from surgery.dla.work import elements
 from surgery.graph.nodes import VIEWS, is_op
 from surgery.pipeline.settings import default_passes
 

@@ -139,7 +139,7 @@ def _apply(model: ir.Model, chosen: Mapping[Site, Approximation], context: Conte
     def replace_site(builder: Builder, node: ir.Node) -> ir.Value | None:
         if (site := roots.get(node)) is None:
             return None
-        b, approximation = builder_for(builder, context.target), chosen[site]
+        b, approximation = builder_for(builder, context.costs), chosen[site]
         y = approximation.build(b, tensors[site.source])
         for each in b.nodes:
             APPROXIMATES.set(each, site.result)

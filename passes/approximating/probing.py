@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.cost import CostModel
-from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target
 from surgery.graph.constants import Array
@@ -30,9 +29,9 @@ def fp16_numbers() -> Array:
     return np.unique(numbers[np.isfinite(numbers)].astype(np.float64))
 
 
-def builder_for(builder: Builder, target: Target) -> LoweringBuilder:
-    assert target.dla is not None
-    return LoweringBuilder(builder, target.dla, CostModel(target), excluded=lambda _: False, skipped=lambda _: False)
+def builder_for(builder: Builder, costs: CostModel) -> LoweringBuilder:
+    assert costs.target.dla is not None
+    return LoweringBuilder(builder, costs.target.dla, costs, excluded=lambda _: False, skipped=lambda _: False)
 
 
 def run_layers(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _PROBE_OPSET) -> Array:
@@ -40,7 +39,8 @@ def run_layers(build: Build, numbers: Array, dtype: ir.DataType, opset: int = _P
     x = ir.Value(name="x", type=ir.TensorType(dtype), shape=ir.Shape(numbers.shape))
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": opset}, name="probe")
     model = ir.Model(graph, ir_version=10)
-    b = builder_for(Builder(model, ir.node("Identity", [], outputs=[ir.Value(name="y")])), load_target(DEFAULT_TARGET))
+    root = ir.node("Identity", [], outputs=[ir.Value(name="y")])
+    b = builder_for(Builder(model, root), CostModel(load_target(DEFAULT_TARGET)))
     graph.outputs.append(build(b, x))
     for index, value in enumerate((*b.constants, *(value for node in b.nodes for value in node.outputs))):
         value.name = f"v{index}"

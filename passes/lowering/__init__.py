@@ -61,7 +61,7 @@ def lower_for_dla(
     model: ir.Model, context: Context, *, max_steps: int = MAX_STEPS, assume_finite: bool = False
 ) -> None:
     target = with_known_ops(context.target)
-    dla, costs = target.dla, CostModel(target)
+    dla, costs = target.dla, replace(context.costs, target=target)
     assert dla is not None
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
         context.report.note("Skipped: later passes keep every node off the DLA.")

@@ -1,58 +1,150 @@
-"""The cost model. Its estimates choose between rewrites and between devices, and are never shown as a latency."""
+"""The one cost model: the estimated time of a layer on each device. Every choice and every figure comes from it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from surgery.dla.macs import total_macs
+from surgery.dla.fusion import Layer, dla_layers, gpu_layers
+from surgery.dla.int8 import not_in_int8
 from surgery.dla.target import Target
-from surgery.graph.constants import live_inputs
-from surgery.graph.nodes import RECURRENT, VIEWS, connected, is_op, operand
-from surgery.graph.shapes import static_shape
+from surgery.dla.work import BYTES, Precision, Work, dla_work, elements, gpu_work, padded_elements
+from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
+from surgery.graph.nodes import PRODUCTS, is_op, label
 
-_ELEMENT = 2  # bytes
-_LAYER_SECONDS = 1e-12  # only so that fewer layers win a tie
+Bound = Literal["macs", "elements", "shuffle", "memory", "overhead", "steps"]
+_NODE_SECONDS = 1e-12  # only so that fewer nodes win a tie
+_GPU_INT8 = frozenset({*PRODUCTS, "MaxPool", "AveragePool", "Concat", "Split", "Resize"})
 
 
-def elements(value: ir.Value) -> int:
-    shape = static_shape(value)
-    return 0 if shape is None else math.prod(shape)
+class Time(NamedTuple):
+    seconds: float
+    bound: Bound  # what takes the largest part of it
+    waiting: float = 0.0  # the part in which the GPU only waits, so that other work can use it
 
 
 @dataclass(frozen=True)
 class CostModel:
+    """The times of a build for this target at this precision. A node's own precision follows from its constraints."""
+
     target: Target
+    precision: Literal["fp16", "int8"] = "fp16"
+    gpu_precision: Precision = "fp16"  # of the layers on the GPU, which a conversion for the DLA leaves in FP16
+    fp16_nodes: frozenset[str] = frozenset()  # the names of further nodes that stay out of INT8
+
+    def dla_precision_of(self, node: ir.Node) -> Precision:
+        if self.precision == "fp16" or self._stays_fp16(node):
+            return "fp16"
+        # Sigmoid and Tanh compute in FP16, but between INT8 tensors the measurements fit the INT8 rates better.
+        return "int8" if is_op(node, "Sigmoid", "Tanh") or not_in_int8(node, self.target) is None else "fp16"
+
+    def gpu_precision_of(self, node: ir.Node) -> Precision:
+        if KEEP_FP32.get(node):
+            return "fp32"
+        if self.gpu_precision == "int8" and (node.op_type not in _GPU_INT8 or self._stays_fp16(node)):
+            return "fp16"
+        return self.gpu_precision
+
+    def _stays_fp16(self, node: ir.Node) -> bool:
+        return KEEP_FP16.get(node) is not None or label(node) in self.fp16_nodes
+
+    def dla_layers(self, nodes: Iterable[ir.Node]) -> list[Layer]:
+        return dla_layers(list(nodes), self.dla_precision_of)
+
+    def dla_time(self, layer: Sequence[ir.Node]) -> Time:
+        precision = self.dla_precision_of(layer[0])
+        return self.dla_time_of(dla_work(layer, precision), precision)
+
+    def gpu_time(self, layer: Sequence[ir.Node]) -> Time:
+        precision = self.gpu_precision_of(layer[0])
+        return self.gpu_time_of(gpu_work(layer, precision), precision)
+
+    def dla_time_of(self, work: Work, precision: Precision) -> Time:
+        """The DLA's units work at the same time, so the busiest one sets a layer's time."""
+        rates, (mac_rate, element_rate) = self.target.rates, self._dla_rates[precision]
+        parts: dict[Bound, float] = {
+            "memory": work.bytes / (rates.dla_bytes_per_second * self.target.module.dla_memory_factor),
+            "macs": work.macs / mac_rate,
+            "elements": work.elements / element_rate,
+            "shuffle": self.shuffle_seconds(work.shuffled),
+        }
+        return _longest(parts, work.launches * rates.dla_layer_seconds)
+
+    def gpu_time_of(self, work: Work, precision: Precision) -> Time:
+        rates, factor = self.target.rates, self.target.module.gpu_factor
+        parts: dict[Bound, float] = {
+            "memory": work.bytes / (rates.gpu_bytes_per_second * factor),
+            "macs": work.macs / self._gpu_mac_rate(precision),
+        }
+        busy = _longest(parts, work.launches * rates.gpu_launch_seconds)
+        waiting = work.steps * rates.gpu_launch_seconds
+        return Time(busy.seconds + waiting, "steps" if waiting > busy.seconds else busy.bound, waiting)
 
     def dla_seconds(self, nodes: Iterable[ir.Node]) -> float:
-        """Counts the MACs, and every byte that is read or written. A reshape is free."""
-        rates, total = self.target.rates, 0.0
-        for node in nodes:
-            moved = 0 if is_op(node, *VIEWS) else sum(map(elements, connected(node)))
-            if is_op(node, "Slice"):  # it reads only what it keeps
-                moved = 2 * elements(node.outputs[0])
-            elif is_op(node, *RECURRENT):  # each step reads the recurrent weights again
-                moved += (static_shape(operand(node)) or (0,))[0] * elements(operand(node, 2))
-            total += self.dla_compute_seconds([node]) + moved * _ELEMENT / rates.dla_bytes_per_second + _LAYER_SECONDS
-        return total
+        """Returns the time of these nodes inside a DLA subgraph. They must be in an order in which they can run."""
+        return sum(self.dla_time(layer).seconds + _NODE_SECONDS * len(layer) for layer in self.dla_layers(nodes))
 
-    def dla_compute_seconds(self, nodes: Iterable[ir.Node]) -> float:
-        return total_macs(nodes) / self.target.rates.dla_macs_per_second
+    def gpu_seconds(self, nodes: Iterable[ir.Node]) -> float:
+        return sum(self.gpu_time(layer).seconds for layer in gpu_layers(nodes))
 
-    def gpu_compute_seconds(self, nodes: Iterable[ir.Node]) -> float:
-        return total_macs(nodes) / self.target.rates.gpu_macs_per_second
+    def shuffle_seconds(self, elements: int) -> float:
+        """Returns the DLA's time for a Transpose that writes this many elements, padding included."""
+        return elements / (self.target.rates.dla_shuffled_elements_per_second * self._clock)
+
+    def elementwise_seconds(self, shape: Sequence[int]) -> float:
+        """Returns the DLA's time for one pass over a tensor of this shape, without the layer's own overhead."""
+        size = padded_elements(shape, self.precision)
+        return self.dla_time_of(Work(0, size, 0, 2 * size * BYTES[self.precision], 0), self.precision).seconds
+
+    def reformat_time(self, value: ir.Value) -> Time:
+        """Returns the time of the GPU kernel that converts a tensor to or from the DLA's own format."""
+        return self.reformat_time_of(elements(value))
+
+    def reformat_time_of(self, elements: int) -> Time:
+        rates = self.target.rates
+        moving = elements * BYTES["fp16"] / (rates.transfer_bytes_per_second * self.target.module.gpu_factor)
+        return _longest({"memory": moving}, rates.gpu_launch_seconds)
+
+    @property
+    def start_seconds(self) -> float:
+        """The time that a loadable adds, apart from its layers and from reformatting."""
+        return self.target.rates.round_trip_seconds
+
+    @property
+    def gpu_price(self) -> float:
+        """The latency that is worth as much as the same GPU time: how many times faster the GPU convolves."""
+        ratio = self._gpu_mac_rate(self.gpu_precision) / self._dla_rates[self.precision][0]
+        return max(ratio, self.target.rates.least_gpu_price)
 
     def round_trip_seconds(self, crossing: Iterable[ir.Value]) -> float:
-        """Returns the time that one more DLA subgraph adds, if these tensors move between devices."""
-        rates = self.target.rates
-        return rates.round_trip_seconds + sum(map(elements, crossing)) * _ELEMENT / rates.transfer_bytes_per_second
+        return self.start_seconds + sum(self.reformat_time(value).seconds for value in crossing)
 
     def budget_seconds(self, node: ir.Node, *absorbed: ir.Node) -> float:
-        """Returns the DLA time that a rewrite may take: as much as uses the energy of these nodes and a round trip."""
-        crossing = [value for value in live_inputs(node) if not value.is_graph_input()]
-        crossing += [value for value in node.outputs if value.uses()]
-        saved = self.dla_seconds([node, *absorbed]) + self.round_trip_seconds(crossing)
-        return self.target.rates.dla_efficiency * saved
+        crossing = [value for value in (*node.inputs, *node.outputs) if value and value.producer() and value.uses()]
+        return self.gpu_price * (self.gpu_seconds([node, *absorbed]) + self.round_trip_seconds(crossing))
+
+    @functools.cached_property
+    def _clock(self) -> float:
+        return self.target.module.dla_mhz / self.target.rates.dla_mhz
+
+    @functools.cached_property
+    def _dla_rates(self) -> dict[Precision, tuple[float, float]]:
+        """The MACs and the elements in a second, for each precision."""
+        rates, clock = self.target.rates, self._clock
+        fp16_macs = rates.dla_macs_per_second * self.target.module.dla_fp16_factor
+        return {
+            "fp16": (fp16_macs * clock, rates.dla_elements_per_second * clock),
+            "int8": (rates.dla_int8_macs_per_second * clock, rates.dla_int8_elements_per_second * clock),
+        }
+
+    def _gpu_mac_rate(self, precision: Precision) -> float:
+        return self.target.rates.gpu_macs_per_second * self.target.module.gpu_factor * BYTES["fp16"] / BYTES[precision]
+
+
+def _longest(parts: dict[Bound, float], overhead: float) -> Time:
+    bound = max(parts, key=parts.__getitem__)
+    return Time(parts[bound] + overhead, bound if parts[bound] >= overhead else "overhead")

@@ -40,9 +40,9 @@ def unprofitable(
         # With no MACs to go by, only a subgraph that has the GPU on both sides is small.
         small = (bool(crossing) and macs[each] < _NOTABLE_SHARE * total) if total else len(crossing) == 2
         trip, free = costs.round_trip_seconds(chain(*crossing)), not any(map(wanted, each.nodes))
-        if free and small and costs.dla_compute_seconds(each.nodes) < trip:
+        if free and small and costs.dla_seconds(each.nodes) < trip:
             yield each, _SMALL
-        elif free and cut_up and macs[each] < _MAJOR_SHARE * total and costs.gpu_compute_seconds(each.nodes) < trip:
+        elif free and cut_up and macs[each] < _MAJOR_SHARE * total and costs.gpu_seconds(each.nodes) < trip:
             yield each, _CUT_UP
         else:
             worthy.append(each)
@@ -67,7 +67,7 @@ def why_not_worth_it(
     if share < _MAJOR_SHARE:
         return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its MACs would run there"
     trips = sorted(costs.round_trip_seconds(chain(*_crossing(each, adapters))) for each in subgraphs)
-    if total and sum(trips[:-1]) > costs.gpu_compute_seconds(on_dla):
+    if total and sum(trips[:-1]) > costs.gpu_seconds(on_dla):
         return f"the round trips of its {len(subgraphs)} DLA subgraphs would take longer than their work on the GPU"
     return None
 

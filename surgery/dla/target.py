@@ -18,6 +18,7 @@ NO_DLA_COMPILER = (
     "TensorRT on a Jetson needs the DLA compiler's library, even for a GPU engine. Install it with "
     "'sudo apt install nvidia-l4t-dla-compiler'. A container needs it too, and --runtime nvidia."
 )
+LOWEST_MHZ, HIGHEST_MHZ = 50, 5000
 _CHIPS = {"Orin": r"Orin", "Xavier": r"Xavier|Jetson-AGXi?$"}  # the AGX Xavier kit calls itself Jetson-AGX
 
 
@@ -34,6 +35,8 @@ def _text_like(pattern: str, example: str) -> AfterValidator:
 
 _Limit = Annotated[Count, Field(ge=1, lt=2**31)]
 _Rate = Annotated[Number, Field(ge=1e-9, le=1e18)]
+_Clock = Annotated[Number, Field(ge=LOWEST_MHZ, le=HIGHEST_MHZ)]
+_Factor = Annotated[Number, Field(ge=1, le=100)]
 _Version = Annotated[str, _text_like(r"[0-9]{1,3}(\.[0-9]{1,3}){1,3}", "10.3")]
 _Sorted = PlainSerializer(sorted, return_type=list[str])
 _Ops = Annotated[frozenset[Annotated[str, _text_like(r"[A-Z]\w*", "GridSample")]], _Sorted]
@@ -127,20 +130,59 @@ class Parser(Options):
 
 
 class Rates(Options):
-    """The speeds from which the cost model chooses between rewrites and between devices."""
+    """The speeds from which latencies are estimated. `module` says how a board differs from them."""
 
+    dla_mhz: _Clock
+    """The DLA clock, in MHz, at which the DLA's rates for MACs and elements hold."""
     dla_macs_per_second: _Rate
-    """The multiply-accumulate operations (MACs) that the DLA does in a second, in FP16."""
-    gpu_macs_per_second: _Rate
-    """The same for the GPU."""
+    """The multiply-accumulate operations (MACs) that one DLA core does in a second in FP16, padding included."""
+    dla_int8_macs_per_second: _Rate
+    """The same in INT8."""
+    dla_elements_per_second: _Rate
+    """The elements that pass through its elementwise and pooling units in a second in FP16, padding included."""
+    dla_int8_elements_per_second: _Rate
+    """The same in INT8."""
+    dla_shuffled_elements_per_second: _Rate
+    """The same for a Softmax or a Transpose, in either precision."""
     dla_bytes_per_second: _Rate
-    """The DLA's memory bandwidth."""
+    """The memory bandwidth that one DLA core reaches."""
+    dla_layer_seconds: _Rate
+    """The time that each DLA layer adds, apart from its work."""
     round_trip_seconds: _Rate
-    """The time that one more loadable adds, apart from moving its tensors."""
+    """The time that it takes to start a loadable and to wait for its end."""
     transfer_bytes_per_second: _Rate
-    """The speed at which a tensor passes between the DLA and the GPU."""
-    dla_efficiency: _Rate
-    """How many times the GPU's work the DLA does for the same energy."""
+    """The speed at which the GPU reformats an FP16 tensor that enters or leaves a loadable."""
+    gpu_macs_per_second: _Rate
+    """The MACs that the GPU does in a second in FP16. It does twice as many in INT8, and half as many in FP32."""
+    gpu_bytes_per_second: _Rate
+    """The memory bandwidth that the GPU reaches, its cache included."""
+    gpu_launch_seconds: _Rate
+    """The time that each GPU kernel adds, apart from its work."""
+    least_gpu_price: _Rate
+    """The goal `auto` accepts at least this many milliseconds of latency to save one millisecond of GPU time."""
+    fitted: bool
+    """Whether the rates were fitted to latencies measured on this kind of board. If not, each estimate says so."""
+    dla_error: _Factor
+    """The factor by which an estimate of DLA time may be too high or too low. It sets the range that is shown."""
+    gpu_error: _Factor
+    """The same for GPU time."""
+
+
+class Module(Options):
+    """The Jetson module that the chip is on. Its factors multiply the target's rates."""
+
+    name: Annotated[str, _text_like(r"\w[\w.+-]{0,99}", "orin-nx, in letters, digits and . _ + -")]
+    """What messages call it."""
+    dla_cores: Annotated[Count, Field(ge=1, le=8)]
+    """The number of DLA cores."""
+    dla_mhz: _Clock
+    """The DLA's clock in MHz, which depends on the power mode."""
+    dla_fp16_factor: _Rate
+    """The factor on the DLA's FP16 MACs in each cycle."""
+    dla_memory_factor: _Rate
+    """The factor on the DLA's memory bandwidth."""
+    gpu_factor: _Rate
+    """The factor on the GPU's MACs, on its memory bandwidth and on the speed of reformatting."""
 
 
 class Target(Options):
@@ -187,7 +229,9 @@ class Target(Options):
     parser: Parser
     """The limits of TensorRT's ONNX parser."""
     rates: Rates
-    """The cost model's rates."""
+    """The rates from which latencies are estimated."""
+    module: Module
+    """The module: the name of a packaged one, or a section."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Target:

@@ -17,6 +17,7 @@ from surgery.data.declaration import Data
 from surgery.data.preparing import check_profile, prepare
 from surgery.data.profile import Range
 from surgery.data.sampling import Sampler
+from surgery.dla.devices import is_quantized
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import TargetLike, load_target
 from surgery.graph.limits import check_nesting
@@ -24,7 +25,7 @@ from surgery.graph.snapshot import Snapshot
 from surgery.graph.sparse import densify
 from surgery.passes.base import Pass
 from surgery.passes.final import FinalPass, RunContext
-from surgery.passes.sequence import device_patterns, places_layers, with_fused_ops_kept
+from surgery.passes.sequence import device_patterns, dla_precision, places_layers, with_fused_ops_kept
 from surgery.pipeline.instruments.annotations import RestoreAnnotations
 from surgery.pipeline.instruments.base import Instrument
 from surgery.pipeline.instruments.buildability import EarlyBuildCheck
@@ -152,6 +153,7 @@ class PassManager:
         return RunContext(
             self.target,
             PassReport(""),
+            precision=dla_precision(self.passes, has_qdq=is_quantized(model)),
             real_data=data.is_real,
             off_dla=off_dla,
             on_dla=on_dla,

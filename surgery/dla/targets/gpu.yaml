@@ -1,4 +1,4 @@
-version: 1
+version: 2
 base: orin-jp6
 summary: a GPU with TensorRT 10 or later, and no DLA
 tensorrt: false

@@ -11,17 +11,18 @@ from typing import Any
 
 import yaml
 
-from surgery.dla.target import Dla, Parser, Rates, Target, chip_of, runs_on
-from surgery.dla.targets import ALIASES, TARGET_NAMES
+from surgery.dla.target import HIGHEST_MHZ, LOWEST_MHZ, Dla, Module, Parser, Rates, Target, chip_of, runs_on
+from surgery.dla.targets import ALIASES, MODULE_NAMES, TARGET_NAMES
+from surgery.dla.targets.migration import from_version_1
 from surgery.documents.document import Document
 from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OPTIONAL_KEYS = "dla", "tensorrt"  # `false` says that the target has none, whatever its base has
 _MOST_BASES = 16
-_SECTIONS = ("dla", Dla), ("parser", Parser), ("rates", Rates)
-_SECTION_OF = {key: section for section, kind in _SECTIONS for key in kind.model_fields}
+_SECTIONS = ("dla", Dla), ("parser", Parser), ("rates", Rates), ("module", Module)
+_SECTION_OF = {key: section for section, kind in _SECTIONS for key in kind.model_fields if key != "name"}
 _KIND, _HINT = "target file", "The shortest one has the single line 'base: orin-jp6'."
 
 TargetLike = str | os.PathLike[str] | Target
@@ -38,6 +39,20 @@ def load_target(given: TargetLike, folder: Path = Path()) -> Target:
     return _load(os.fspath(given) if isinstance(given, os.PathLike) else str(given), folder, ())
 
 
+def on_module(target: Target, module: str | None = None, dla_clock: float | None = None) -> Target:
+    """Returns the target on another module, or with another DLA clock in MHz, as --module and --dla-clock ask."""
+    chosen = target.module
+    if module is not None and (named := _module(module)).name != chosen.name:
+        if target.chip != "Orin" and chosen.name not in MODULE_NAMES:
+            raise SurgeryError(f"The module {named.name} has an Orin, and target {target.name} has not. Leave it out.")
+        chosen = named
+    if dla_clock is not None:
+        if not LOWEST_MHZ <= dla_clock <= HIGHEST_MHZ:
+            raise SurgeryError(f"A DLA clock of {dla_clock:g} MHz is not possible. Give it in MHz, such as 1369.")
+        chosen = chosen.model_copy(update={"dla_mhz": float(dla_clock)})
+    return target.model_copy(update={"module": chosen})
+
+
 def is_packaged(target: Target) -> bool:
     return target.name in TARGET_NAMES and target == _packaged(target.name)
 
@@ -52,11 +67,16 @@ def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Pat
     if not isinstance(given, Mapping):
         raise OptionError([((), f"A target file is a mapping of keys to values. {_HINT}")])
     keys = _respelled(given, ())
-    if (version := keys.pop("version", None)) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
-        sentence = (
-            f"This release reads target files of version {FORMAT_VERSION}, not {version}. Correct it, or upgrade."
-        )
-        raise OptionError([(("version",), sentence)])
+    if (version := keys.pop("version", None)) in (None, 1, "1"):
+        keys = from_version_1(keys, _packaged)
+    elif version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        sentence = f"This release reads target files up to version {FORMAT_VERSION}, not {version}."
+        raise OptionError([(("version",), f"{sentence} Correct it, or upgrade.")])
+    if isinstance(keys.get("module"), str):
+        try:
+            keys["module"] = _module(keys["module"]).model_dump()
+        except SurgeryError as problem:
+            raise OptionError([(("module",), str(problem))]) from None
     for key in keys:
         if section := _SECTION_OF.get(key):
             raise OptionError([((key,), f"'{key}' belongs in the section '{section}'. Indent it under that key.")])
@@ -85,9 +105,19 @@ def _load(given: str, folder: Path, derived: tuple[Path, ...]) -> Target:
 
 @functools.cache
 def _packaged(name: str) -> Target:
-    """Every run reads one of these. They need no line numbers, so the quicker parser of libyaml will do."""
+    return target_from(_packaged_file(name), name)
+
+
+def _packaged_file(name: str) -> Any:
+    """Every run reads some of these. They need no line numbers, so the quicker parser of libyaml will do."""
     content = Path(__file__).with_name(f"{name}.yaml").read_bytes()
-    return target_from(yaml.load(content, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader), name)
+    return yaml.load(content, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
+
+
+def _module(given: str) -> Module:
+    if (name := re.sub(r"[\s_]+", "-", given.strip().lower())) not in MODULE_NAMES:
+        raise SurgeryError(f"There is no module '{given}'. {suggest(name, MODULE_NAMES)}")
+    return Module.model_validate({"name": name} | _packaged_file("modules")[name])
 
 
 def _read(path: Path, derived: tuple[Path, ...]) -> Target:

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 base: orin-jp6.0
 summary: Orin, JetPack 5
 tensorrt: "8.5"

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 base: orin-jp6
 summary: Orin, JetPack 6.0
 tensorrt: "8.6"

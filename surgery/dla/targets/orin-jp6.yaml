@@ -1,5 +1,5 @@
 # The other packaged targets are based on this one, so it gives every key.
-version: 1
+version: 2
 summary: Orin, JetPack 6.1 or 6.2
 tensorrt: "10.3"
 first_release: "10.3"
@@ -67,10 +67,22 @@ parser:  # from the source of onnx-tensorrt 10.1-GA, the nearest to 10.3
   max_k: 3840
   rtx_limits: false
   is_certain: true
-rates:  # single published FP16 measurements on Orin, none of them confirmed
-  dla_macs_per_second: 0.30e+12
-  gpu_macs_per_second: 4.0e+12  # ResNet-50 in about 1 ms
-  dla_bytes_per_second: 49.7e+9
-  round_trip_seconds: 0.21e-3
-  transfer_bytes_per_second: 12.5e+9  # moving one Add to the GPU cost 0.274 ms: a round trip, and 0.8 MB of transfers
-  dla_efficiency: 3  # the low end of the published range
+module: agx-orin
+rates:  # of an AGX Orin, as tools/fit_rates.py fits them to published measurements
+  dla_mhz: 1600
+  dla_macs_per_second: 2.94e+11
+  dla_int8_macs_per_second: 1.03e+13
+  dla_elements_per_second: 4.16e+9
+  dla_int8_elements_per_second: 6.75e+10
+  dla_shuffled_elements_per_second: 1.05e+9
+  dla_bytes_per_second: 1.12e+11
+  dla_layer_seconds: 5.13e-6
+  round_trip_seconds: 1.62e-4
+  transfer_bytes_per_second: 3.08e+10
+  gpu_macs_per_second: 1.0e+13
+  gpu_bytes_per_second: 2.42e+11
+  gpu_launch_seconds: 7.39e-6
+  fitted: true
+  dla_error: 1.9
+  gpu_error: 1.5
+  least_gpu_price: 10  # a choice, not a measurement

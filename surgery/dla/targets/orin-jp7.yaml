@@ -1,4 +1,4 @@
-version: 1
+version: 2
 base: orin-jp6
 summary: AGX Orin, JetPack 7
 tensorrt: "11.4.1"

@@ -1,0 +1,113 @@
+"""Counts the work that a layer gives to each unit of the DLA or the GPU. The counts do not depend on any rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import onnx_ir as ir
+
+from surgery.dla.fusion import COPIES
+from surgery.dla.macs import macs_of
+from surgery.graph.constants import is_constant
+from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, is_op, operand, subgraphs
+from surgery.graph.shapes import static_shape
+
+Precision = Literal["fp32", "fp16", "int8"]
+BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "int8": 1}
+_ATOM = 32  # bytes: the DLA reads and writes the channels of one position in groups of this size
+# In one cycle the MAC array takes this many input channels, and as many filters as fill an atom. It keeps its weights for
+# at least _STRIPE positions. NVIDIA gives these sizes only for the open NVDLA. The FP16 ones are those that fit Orin best.
+_CHANNELS_PER_CYCLE = {"int8": 64, "fp16": 16, "grouped fp16": 32}
+_STRIPE = 16
+_PIXEL = 4  # the channels of an image, whose neighbouring pixels an INT8 convolution takes as further channels
+_SHUFFLES = frozenset({"Softmax", "Transpose", "LRN"})
+_REDUCING = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax"})
+
+
+class Work(NamedTuple):
+    macs: int = 0  # on the DLA, with those that idle on padding
+    elements: int = 0  # that pass through the DLA's elementwise and pooling units, with padding
+    shuffled: int = 0  # the elements of a Softmax or Transpose on the DLA
+    bytes: int = 0  # read from memory and written to it
+    launches: int = 1  # the DLA operations or GPU kernels that are started
+    steps: int = 0  # of a recurrent layer on the GPU, each of which waits for the one before
+
+
+def elements(value: ir.Value | None) -> int:
+    """Returns the number of elements of a tensor. A size that is not known counts as 1."""
+    if (shape := static_shape(value)) is not None:
+        return math.prod(shape)
+    return math.prod(size for size in (value and value.shape) or () if isinstance(size, int))
+
+
+def padded(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def padded_elements(shape: Sequence[int], precision: Precision) -> int:
+    """Returns the number of elements that the DLA stores for a tensor, whose channels it pads to whole atoms."""
+    if len(shape) != 4 or not shape[1]:
+        return math.prod(shape)
+    return shape[0] * padded(shape[1], _ATOM // BYTES[precision]) * shape[2] * shape[3]
+
+
+def dla_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
+    node, op = layer[0], layer[0].op_type
+    if op in ("Constant", "Cast"):  # a cast only adapts an input or output, and is part of its reformatting
+        return Work(launches=0)
+    inputs, weights = _operands(layer)
+    read = sum(padded_elements(static_shape(value) or (), precision) for value in inputs)
+    written = sum(padded_elements(static_shape(value) or (), precision) for value in layer[-1].outputs)
+    moved = ((written if op == "Slice" else read) + written + weights) * BYTES[precision]
+    if op in COPIES:
+        before, after = (static_shape(value) or () for value in (operand(node), node.outputs[0]))
+        return Work(bytes=0 if op in VIEWS and before[:2] == after[:2] else moved, launches=0)
+    if op in _SHUFFLES:
+        return Work(shuffled=padded_elements(static_shape(node.outputs[0]) or (), "fp16"), bytes=moved)
+    macs = _padded_macs(node, precision) if op in PRODUCTS else macs_of(node).least
+    return Work(macs, max(read, written) if op in _REDUCING else written, bytes=moved)
+
+
+def _padded_macs(node: ir.Node, precision: Precision) -> int:
+    """The MAC array takes a fixed number of input channels and filters in each cycle, whether or not they are there."""
+    macs, source, result = macs_of(node).least, static_shape(operand(node)), static_shape(node.outputs[0])
+    if not (macs and source and result) or min(len(source), len(result)) < 2:
+        return macs
+    axis, groups = (1, attribute(node, "group", 1)) if is_op(node, "Conv", "ConvTranspose") else (-1, 1)
+    depth, filters = source[axis] // groups, result[axis]
+    positions = math.prod((source if is_op(node, "ConvTranspose") else result)[2:]) if axis == 1 else 1
+    per_cycle = _CHANNELS_PER_CYCLE["int8" if precision == "int8" else "grouped fp16" if groups > 1 else "fp16"]
+    taken = padded(depth, per_cycle)
+    if precision == "int8" and is_op(node, "Conv") and groups == 1 and depth <= _PIXEL:
+        width = (static_shape(operand(node, 1)) or (1,))[-1]
+        depth, taken = depth * width, padded(_PIXEL * width, per_cycle)
+    whole = taken * padded(filters, _ATOM // BYTES[precision]) * padded(positions, _STRIPE)
+    return macs * whole // (depth * filters * positions)
+
+
+def gpu_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
+    node = layer[0]
+    if is_op(node, *VIEWS):
+        return Work(launches=0)
+    inputs, weights = _operands(layer)
+    written = sum(map(elements, layer[-1].outputs))
+    read = written if is_op(node, "Slice", "Gather") else sum(map(elements, inputs)) + weights
+    launches = 1 + sum(len(body) for body in subgraphs(node))
+    steps = (static_shape(operand(node)) or (0,))[0] if is_op(node, *RECURRENT) else 0
+    return Work(macs_of(node).least, bytes=(read + written) * BYTES[precision], launches=launches, steps=steps)
+
+
+def _operands(layer: Sequence[ir.Node]) -> tuple[list[ir.Value], int]:
+    """Returns the computed tensors that a layer reads from memory, and the number of elements of its constants."""
+    inputs, weights = dict[ir.Value, None](), 0
+    for node in layer:
+        for value in node.inputs:
+            if value is None or value.producer() in layer:
+                continue
+            if is_constant(value):
+                weights += elements(value)
+            else:
+                inputs[value] = None
+    return list(inputs), weights
