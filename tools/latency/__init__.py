@@ -1,0 +1,1 @@
+"""Published latencies of Orin boards, and the networks that they were measured on."""
