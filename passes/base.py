@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
+from surgery.dla.objective import Objective
 from surgery.dla.target import Target
 from surgery.options import Options
 from surgery.report import PassReport
@@ -37,7 +38,8 @@ class Context:
     off_dla: tuple[str, ...] = ()  # patterns for the nodes that later passes will keep off the DLA
     on_dla: tuple[str, ...] = ()  # and for those that they will keep on it, whatever that costs
     placement_follows: bool = False  # a later pass constrains nodes to the GPU, for a TensorRT build
-    max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
+    objective: Objective = field(default_factory=Objective)
+    gpu_fallback: bool = True  # the engine may have GPU layers, and so the GPU reformats the tensors of its loadables
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
     stripped_qdq: bool = False  # some of the INT8 scales come from the model's own Q/DQ
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
@@ -50,7 +52,7 @@ class Context:
     def costs(self) -> CostModel:
         from surgery.dla.cost import CostModel
 
-        return CostModel(self.target, self.precision)
+        return CostModel(self.target, self.precision, reformats=self.gpu_fallback)
 
 
 class Pass(Options):

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from surgery.data.sampling import Sampler
+from surgery.dla.comparison import Latency
 from surgery.dla.io import IoMapping
+from surgery.dla.partition import Partition
 from surgery.dla.parts import Part
 from surgery.dla.placement import Place, Placement
 from surgery.errors import SurgeryError, listing
@@ -37,7 +39,9 @@ class RunContext(Context):
     reference: Snapshot  # what the result must compute: the original, unless a pass changed that on purpose
     reports: list[PassReport] = field(default_factory=list)
     places: dict[ir.Node, Place] = field(default_factory=dict)  # of the nodes that TensorRT does not fold away
+    partition: Partition | None = None
     placement: Placement | None = None
+    latency: Latency | None = None
     fp32_nodes: frozenset[str] = frozenset()
     int8: Quantization | None = None
     io: IoMapping | None = None
@@ -50,7 +54,7 @@ class RunContext(Context):
     def record_placement(self, model: ir.Model) -> None:
         found = predict(model, self.target)
         self.places = {node: place for node, place in found.places.items() if not place.folded}
-        self.placement = found.placement()
+        self.partition, self.placement = found.partition, found.placement()
 
 
 class FinalPass:

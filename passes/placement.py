@@ -20,7 +20,9 @@ from surgery.reasons import Code, Reason
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
     """Returns the policy of place-layers. `on_dla` are the patterns of its `dla` option."""
-    return Policy(Mode.PROFITABLE, wanted=lambda node: is_named(node, on_dla), max_gpu_nodes=context.max_gpu_nodes)
+    return Policy(
+        Mode.PROFITABLE, costs=context.costs, objective=context.objective, wanted=lambda node: is_named(node, on_dla)
+    )
 
 
 def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: Sequence[str] = ()) -> None:
@@ -35,9 +37,9 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
 
     found = predict(model, context.target, profitable_policy(context, on_dla))
     if found.partition.overruled:
-        report.note("Small DLA subgraphs stay on the DLA, because moving them to the GPU would exceed max_gpu_nodes.")
-    report.changed("sent an island to the GPU", len(found.partition.moved))  # a key of the manifest's `changes`
+        report.note("Some nodes stay on the DLA against the estimate, because moving them would break 'require'.")
     moved = found.moved()
+    report.changed("moved a node to the GPU", len(moved))
     # The other nodes of a decomposed op are only predicted to run on the GPU, so they get the constraint too.
     moved_ops = {op_name: why for node, why in moved.items() if (op_name := EXPANDED_FROM.get(node))}
     off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.folded}

@@ -38,7 +38,7 @@ class Prediction:
 
     def moved(self) -> dict[ir.Node, Reason]:
         """Returns the model's own nodes that the policy has moved to the GPU, each with the reason."""
-        return {node: why for subgraph, why in self.partition.moved for node in self.own(subgraph.nodes)}
+        return {self.originals[node]: why for node, why in self.partition.moved.items() if node in self.originals}
 
     def placement(self) -> Placement:
         return replace(self.partition.placement(), nodes=tuple(self.places.values()))

@@ -29,13 +29,12 @@ from surgery.passes.opset import convert_opset
 from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
 from surgery.passes.selection import is_named, kept_by, select
-from surgery.reasons import Code, Reason
+from surgery.reasons import Reason
 from surgery.report import Approximation as Record
 from surgery.report import Decline, PassReport
 
 _DEFAULT_MARGIN = 4
 _EXACT = "stays exact"
-_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its approximation would cost more than the round trip to the GPU it saves")
 
 
 def approximate(
@@ -54,9 +53,7 @@ def approximate(
         return
     sites = _allowed_sites(find_sites(source.graph), select(source.graph, keep_exact, report), context)
     spans, chosen = _choose_approximations(source, sites, context, margin or _DEFAULT_MARGIN, tolerance)
-    result, kept, declines, on_gpu = _try_on_a_copy(source, chosen, context)
-    if context.max_gpu_nodes is not None and on_gpu > context.max_gpu_nodes:
-        result, kept, declines, _ = _try_on_a_copy(source, chosen, replace(context, on_dla=("*",)))
+    result, kept, declines = _try_on_a_copy(source, chosen, context)
     report.left_alone.update(declines)
     if not kept:
         return
@@ -109,22 +106,22 @@ def _choose_approximations(
 
 def _try_on_a_copy(
     source: ir.Model, chosen: Mapping[Site, Approximation], context: Context
-) -> tuple[ir.Model, list[Site], dict[str, Decline], int]:
+) -> tuple[ir.Model, list[Site], dict[str, Decline]]:
     """Approximates a copy of the model, keeping only what then runs on the DLA.
 
-    Returns the copy, the sites kept, the reason for each one dropped, and the number of GPU nodes.
+    Returns the copy, the sites kept, and the reason for each one dropped.
     """
     report = PassReport("")
     while True:
         result = source.clone()
         built = _apply(result, chosen, context, report)
         if not built:
-            return result, [], report.left_alone, len(chosen) + len(report.left_alone)
-        on_gpu = _gpu_nodes(result, context)
+            return result, [], report.left_alone
+        on_gpu = _gpu_nodes(result, built, context)
         dropped = {APPROXIMATES.get(node): why for node, why in on_gpu.items() if not is_op(node, "Transpose", *VIEWS)}
         chosen = {site: chosen[site] for site in built if site.result not in dropped}
         if len(chosen) == len(built):
-            return result, built, report.left_alone, len(on_gpu)
+            return result, built, report.left_alone
         for site in (site for site in built if site not in chosen):
             why = dropped[site.result].after("its approximation would not be on the DLA either:")
             report.declined(label(site.nodes[0]), _EXACT, why)
@@ -132,8 +129,7 @@ def _try_on_a_copy(
 
 def _apply(model: ir.Model, chosen: Mapping[Site, Approximation], context: Context, report: PassReport) -> list[Site]:
     """Replaces each site by its approximation. Returns the sites where that succeeded."""
-    dla, tensors = context.target.dla, tensors_by_name(model.graph)
-    assert dla is not None
+    tensors = tensors_by_name(model.graph)
     roots = {tensors[site.result].producer(): site for site in chosen}
 
     def replace_site(builder: Builder, node: ir.Node) -> ir.Value | None:
@@ -143,8 +139,6 @@ def _apply(model: ir.Model, chosen: Mapping[Site, Approximation], context: Conte
         y = approximation.build(b, tensors[site.source])
         for each in b.nodes:
             APPROXIMATES.set(each, site.result)
-        if approximation.is_ranged and dla.gpu_fallback and not is_named(node, context.on_dla):
-            need(b.costs.dla_seconds(b.nodes) <= b.costs.budget_seconds(node, *site.nodes[1:]), _TOO_COSTLY)
         y = site.finish(b, y)
         need(static_shape(y) == sizes_of(node.outputs[0]), "its approximation would broadcast differently")
         b.absorbed(y)
@@ -155,12 +149,17 @@ def _apply(model: ir.Model, chosen: Mapping[Site, Approximation], context: Conte
     return [site for node, site in roots.items() if node is not None and node.graph is None]
 
 
-def _gpu_nodes(model: ir.Model, context: Context) -> dict[ir.Node, Reason]:
+def _gpu_nodes(model: ir.Model, sites: Iterable[Site], context: Context) -> dict[ir.Node, Reason]:
     """Returns the nodes that lowering and placement would leave on the GPU, if every node could be FP16."""
     trial, context = model.clone(), replace(context, target=with_known_ops(context.target), report=PassReport(""))
-    lower_for_dla(trial, context)
+    exact = {site.result: tuple(site.nodes) for site in sites}
+
+    def replaced(node: ir.Node) -> tuple[ir.Node, ...]:
+        return exact.get(APPROXIMATES.get(node) or "", ())
+
+    lower_for_dla(trial, context, replaced=replaced)
     for node, pattern in select(trial.graph, context.off_dla, context.report).items():
         KEEP_ON_GPU.set(node, kept_by(pattern))
-    policy = replace(profitable_policy(context, context.on_dla), fp16_follows=True)
+    policy = replace(profitable_policy(context, context.on_dla), fp16_follows=True, replaced=replaced)
     places = predict(trial, context.target, policy).partition.places
     return {node: place.reason for node, place in places.items() if place.device == "gpu" and place.reason}

@@ -85,7 +85,7 @@ def fit_table(x: Array, y: Array, tolerance: float, floor: float) -> Approximati
     ramps = fitted(x, y, tolerance, floor)
     error = worst_error(y, run_layers(ramps.build, x, ir.DataType.FLOAT16), floor)
     need(error <= tolerance + _ROUNDING, f"in FP16 its approximation would be off by {error:.2g}")
-    return Approximation(ramps.build, count(len(ramps), "ramp"), (x[0], x[-1]), error, floor, is_ranged=True)
+    return Approximation(ramps.build, count(len(ramps), "ramp"), (x[0], x[-1]), error, floor)
 
 
 def table_for(curve: Array, required: Requirements) -> Approximation:

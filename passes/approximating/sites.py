@@ -22,7 +22,6 @@ class Approximation:
     range: Span
     error: float  # in FP16, over every FP16 number in the range, as a share of max(|exact result|, floor)
     floor: float
-    is_ranged: bool = False  # it is a table of ramps
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The lower-for-dla pass: exact rewrites of nodes that the DLA does not support, where the cost model accepts them.
+"""The lower-for-dla pass: exact rewrites of nodes that the DLA does not support, where the estimate accepts them.
 
 Whether a rewrite connects DLA layers depends on all the other rewrites. So the pass lowers a copy of the model (a
 trial), finds the rewrites that were unprofitable, and lowers again without them.
@@ -15,8 +15,10 @@ import onnx_ir as ir
 from surgery.dla.caveats import caveat
 from surgery.dla.cost import CostModel
 from surgery.dla.devices import io_adapters, is_quantized
+from surgery.dla.partition import Mode, Policy, partition
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla, Target
+from surgery.dla.units import Replaced
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
@@ -58,10 +60,16 @@ def with_known_ops(target: Target) -> Target:
 
 
 def lower_for_dla(
-    model: ir.Model, context: Context, *, max_steps: int = MAX_STEPS, assume_finite: bool = False
+    model: ir.Model,
+    context: Context,
+    *,
+    max_steps: int = MAX_STEPS,
+    assume_finite: bool = False,
+    replaced: Replaced = lambda _: (),
 ) -> None:
-    target = with_known_ops(context.target)
-    dla, costs = target.dla, replace(context.costs, target=target)
+    """`replaced` tells of the rewrites of an earlier pass that would be undone if they ended on the GPU."""
+    context = replace(context, target=with_known_ops(context.target))
+    dla, costs = context.target.dla, context.costs
     assert dla is not None
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
         context.report.note("Skipped: later passes keep every node off the DLA.")
@@ -69,9 +77,10 @@ def lower_for_dla(
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     reset_source_nodes(source.graph)
-    result = _run_trials(source, dla, costs, context, max_steps, assume_finite)
-    if context.max_gpu_nodes is not None and len([*_unsupported(result.model, dla)]) > context.max_gpu_nodes:
-        result = _run_trials(source, dla, costs, replace(context, on_dla=("*",)), max_steps, assume_finite)
+    result = _run_trials(source, dla, context, max_steps, assume_finite, replaced)
+    if context.objective.has_bounds and not _is_within_bounds(result.model, context):
+        forced = _run_trials(source, dla, replace(context, on_dla=("*",)), max_steps, assume_finite, replaced)
+        result = forced if _is_within_bounds(forced.model, context) or not context.gpu_fallback else result
     for node in _unsupported(result.model, dla):
         if why := result.declines.get(node):
             outcome = "stays on the GPU" if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
@@ -81,6 +90,12 @@ def lower_for_dla(
         _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
+
+
+def _is_within_bounds(model: ir.Model, context: Context) -> bool:
+    policy = Policy(Mode.PROFITABLE, fp16_follows=True, costs=context.costs, objective=context.objective)
+    found = partition(model, context.target, policy)
+    return context.objective.allows(sum(place.device == "gpu" for place in found.places.values()), found.segments)
 
 
 def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
@@ -110,7 +125,7 @@ def _longest_axis(node: ir.Node) -> int:
 
 
 def _run_trials(
-    source: ir.Model, dla: Dla, costs: CostModel, context: Context, max_steps: int, assume_finite: bool
+    source: ir.Model, dla: Dla, context: Context, max_steps: int, assume_finite: bool, replaced: Replaced
 ) -> Lowerer:
     """Runs trials until no new rewrite is unprofitable. Returns the last, with a reason for each node it left."""
     originals = {origin: node for node in source.graph if (origin := SOURCE_NODE.get(node)) is not None}
@@ -135,13 +150,18 @@ def _run_trials(
     def skipped(node: ir.Node) -> bool:
         return excluded(node) or (bool(reasons) and SOURCE_NODE.get(node) in reasons)
 
+    costs = context.costs
+    policy = Policy(
+        Mode.PROFITABLE, costs=costs, objective=context.objective, replaced=replaced,
+        wanted=lambda node: SOURCE_NODE.get(node) in on_dla,
+    )  # fmt: skip
     infinities = None if assume_finite else Infinities(source.graph, originals)
     for _ in range(_MAX_TRIALS):
         bounds = Prover(assume_finite=assume_finite)
         trial = Lowerer(source.clone(), dla, costs, excluded, skipped, context.progress, bounds, infinities, max_steps)
         untouched = set(trial.model.graph)
         trial.run()
-        found = unprofitable_rewrites(originals, trial, untouched, lambda node: SOURCE_NODE.get(node) in on_dla)
+        found = unprofitable_rewrites(originals, trial, untouched, policy)
         if found.keys() <= reasons.keys():
             break
         reasons.update(found | reasons)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from surgery.dla.caveats import is_wrapped_in_shuffles
 from surgery.dla.devices import io_adapters, place_nodes
-from surgery.dla.partition import Mode, Policy, partition
-from surgery.dla.placement import Subgraph
-from surgery.dla.support import unsupported_reason
+from surgery.dla.partition import Policy, partition
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
-from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, is_op
+from surgery.graph.nodes import VIEWS, is_op
 from surgery.graph.origins import SOURCE_NODE, Origin
-from surgery.passes.lowering.builder import NodeTest
 from surgery.passes.lowering.layout.unsupported_ops import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.reasons import Code, Reason, as_reason
 
-_LAYERS = PRODUCTS | RECURRENT
-_TOO_COSTLY = Reason(Code.NOT_PROFITABLE, "its DLA lowering would cost more than the round trip to the GPU it saves")
-_SAVES_NO_TRANSFER = Reason(Code.NOT_PROFITABLE, "lowering it would not save a transfer between the DLA and the GPU")
 _ALONG_THE_BATCH = as_reason("it works along the batch")
 _MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
@@ -46,10 +40,10 @@ def reached_by_masks(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def unprofitable_rewrites(
-    originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], wanted: NodeTest
+    originals: Mapping[Origin, ir.Node], trial: Lowerer, untouched: Collection[ir.Node], policy: Policy
 ) -> dict[Origin, Reason]:
-    """Returns the nodes whose rewrites gained nothing in this trial, each with the reason why it stays on the GPU."""
-    graph, opsets, dla, costs = trial.model.graph, trial.model.opset_imports, trial.dla, trial.costs
+    """Returns the nodes whose rewrites end on the GPU in this trial, each with the reason why it stays there."""
+    graph, target = trial.model.graph, trial.costs.target
     adapters = io_adapters(graph)
     made: dict[Origin, list[ir.Node]] = defaultdict(list)
     for node in graph:
@@ -61,36 +55,31 @@ def unprofitable_rewrites(
 
     if not made:
         return {}
-    places, found = place_nodes(trial.model, costs.target, adapters, fp16_follows=True), dict[Origin, Reason]()
-    for origin, nodes in made.items():
-        for node in nodes:  # a transpose added before or after an op may be on the GPU, like its reshape
-            why = places[node].reason
-            if why and (origin.op_type in SHUFFLES or not is_op(node, "Transpose")):
-                found.setdefault(origin, trial.declines.get(node) or _as_its_new_op(why, node, origin))
-        if dla.gpu_fallback and not wanted(nodes[0]):
-            if costs.dla_seconds(nodes) > costs.budget_seconds(originals[origin]):
-                found.setdefault(origin, _TOO_COSTLY)
-    if not dla.gpu_fallback:
-        return found
+    places, found = place_nodes(trial.model, target, adapters, fp16_follows=True), dict[Origin, Reason]()
+    # A transpose added before or after an op may be on the GPU, like its reshape.
+    own = {
+        node: origin
+        for origin, nodes in made.items()
+        for node in nodes
+        if origin.op_type in SHUFFLES or not is_op(node, "Transpose")
+    }
+    for node, origin in own.items():
+        if why := places[node].reason:
+            found.setdefault(origin, trial.declines.get(node) or _as_its_new_op(why, node, origin))
 
     def is_excluded(node: ir.Node) -> bool:
         return trial.excluded(node) or SOURCE_NODE.get(node) in found
 
-    result = partition(trial.model, costs.target, Policy(Mode.PROFITABLE, excluded=is_excluded, wanted=wanted), places)
+    def replaced(node: ir.Node) -> tuple[ir.Node, ...]:
+        origin = SOURCE_NODE.get(node)
+        is_new = origin is not None and origin in made and node not in untouched
+        return policy.replaced(node) or ((originals[origin],) if origin and is_new else ())
+
+    result = partition(trial.model, target, replace(policy, excluded=is_excluded, replaced=replaced), places)
     rebatched = {SOURCE_NODE.get(node) for node, place in places.items() if place.is_due_to(Code.CHANGES_BATCH)}
-    subgraphs = [*result.subgraphs, *(each for each, _ in result.moved)]
-    connecting = {node for each in subgraphs for node in _connecting(each, adapters)}
-    for origin, nodes in made.items():
-        original = originals[origin]
-        unsupported = unsupported_reason(original, dla, opsets) is not None
-        adds_macs = unsupported and origin.op_type in _LAYERS
-        if (unsupported or is_wrapped_in_shuffles(original)) and not (adds_macs or wanted(original)):
-            if connecting.isdisjoint(nodes):
-                found.setdefault(origin, _ALONG_THE_BATCH if origin in rebatched else _SAVES_NO_TRANSFER)
-    for subgraph, reason in result.moved:
-        for origin in map(SOURCE_NODE.get, subgraph.nodes):
-            if origin is not None and origin in made:
-                found.setdefault(origin, reason)
+    for node, why in result.moved.items():
+        if node in own:
+            found.setdefault(own[node], _ALONG_THE_BATCH if own[node] in rebatched else why)
     return found
 
 
@@ -105,23 +94,3 @@ def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: C
 
 def _as_its_new_op(why: Reason, node: ir.Node, origin: Origin) -> Reason:
     return why if node.op_type == origin.op_type else as_reason(f"rewritten as {node.op_type}, {why}")
-
-
-def _connecting(subgraph: Subgraph, adapters: Collection[ir.Node]) -> set[ir.Node]:
-    """Returns the subgraph's nodes that lie between any two of the model's weighted layers, inputs and outputs."""
-    products = (node for node in subgraph.nodes if is_op(node, *PRODUCTS))
-    layers = {node for node in products if (origin := SOURCE_NODE.get(node)) and origin.op_type in _LAYERS}
-
-    def reached(nodes: Sequence[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node | None]]) -> set[ir.Node]:
-        found: set[ir.Node] = set()
-        for node in nodes:
-            if any(each is None or each in adapters or each in layers or each in found for each in neighbours(node)):
-                found.add(node)
-        return found
-
-    def consumers(node: ir.Node) -> list[ir.Node | None]:
-        return [each for value in node.outputs for each in (*value.consumers(), *[None] * value.is_graph_output())]
-
-    after = reached(subgraph.nodes, lambda node: [value.producer() for value in live_inputs(node)])
-    before = reached(subgraph.nodes[::-1], consumers)
-    return (after & before) | (layers & (after | before))

@@ -46,6 +46,11 @@ _DEFAULT_TOP1 = 0.9  # the default goal where no output is a float
 _OWN_NOISE, _LEAST_SNR = 6.0, 6.0  # dB: the noise that requantizing may add to a Q/DQ model's own, and the lowest goal
 _FOR_THE_GOAL = Reason(Code.ACCURACY_GOAL, "the accuracy goal needs it")
 _TIES_FAR_SCALES = Reason(Code.NO_INT8_FORM, f"in INT8 it would tie scales that differ more than {MOST_WIDENING} times")
+_LEAST_SLOWDOWN = 1e-9  # seconds. No layer is free, so that none leaves INT8 without need
+_LEFT_TO_THE_GPU = (
+    "No layer is in INT8, because the goal puts them on the GPU, where a conversion for the DLA keeps FP16. "
+    "For INT8 on the GPU use --target gpu, and for INT8 on the DLA use --goal no-gpu."
+)
 _SIGMAS = 4  # standard deviations of normal noise that span an input's range
 
 
@@ -87,7 +92,9 @@ class Int8Selector:
         if in_fp32 and self.context.target.strongly_typed and not reasons:
             fix = "This DLA takes no FP32, so add 'convert-dtype: {to: fp16}' to the passes."
             raise SurgeryError(f"{sentence} {fix}")
-        if self.context.stripped_qdq:
+        if any(place.is_due_to(Code.NOT_PROFITABLE) for place in self.places.values()) and not reasons:
+            self.observer.notice(_LEFT_TO_THE_GPU)
+        elif self.context.stripped_qdq:
             self.observer.notice(sentence)
         elif self.context.target.dla is not None and (dynamic := dynamic_inputs(self.model)):
             raise SurgeryError(f"{sentence} Pin {listing(repr(v.name) for v in dynamic)} with --shape or 'shapes'.")
@@ -199,7 +206,7 @@ class Int8Selector:
             calibrating = (feeds for index, feeds in enumerate(samples()) if not self.options.holds_out(index))
             progress = functools.partial(self.observer.working, "Measuring each layer's sensitivity")
             sensitivity = layer_sensitivity(simulator, layers, choices, calibrating, progress)
-            costs = {layer: CostModel(self.context.target).dla_seconds(layer.nodes) for layer in layers}
+            costs = {layer: _slowdown(layer, self.context.costs) for layer in layers}
             if (
                 moved := frozenset(cheapest_set(sensitivity, costs, lambda some: goal.is_met(accuracy(some))))
             ) != every:
@@ -213,6 +220,15 @@ class Int8Selector:
             f"Simulated in FP16: {accuracy(every).describe()}.\n"
             f"Nothing was written. {fix}, or use --precision fp16."
         )
+
+
+def _slowdown(layer: Layer, costs: CostModel) -> float:
+    """Returns the time that a layer loses in FP16."""
+    if costs.target.dla is None:
+        slow, fast = (replace(costs, gpu_precision=each).gpu_time(layer.nodes).seconds for each in ("fp16", "int8"))
+    else:
+        slow, fast = (replace(costs, precision=each).dla_seconds(layer.nodes) for each in ("fp16", "int8"))
+    return max(slow - fast, _LEAST_SLOWDOWN)
 
 
 def _without(scheme: Scheme, layers: frozenset[Layer]) -> Scheme:

@@ -36,7 +36,7 @@ def audit(log: str, model: str | None, shape: tuple[str, ...], as_json: bool, ve
     from surgery.pipeline.settings import parse_shapes
 
     if model is None and (shape or any(options.values())):
-        raise SurgeryError("--target, --shape and --data only affect the prediction. Name the model with --model.")
+        raise SurgeryError("These options only affect the prediction and the estimate. Name the model with --model.")
     shapes = parse_shapes(shape)
     with Terminal() as terminal:
         found = audit_log(log, model, shapes=shapes, observer=terminal, **options)

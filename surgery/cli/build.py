@@ -47,7 +47,7 @@ _FORMAT = "[NAME=]TYPE:FORMAT"
 )
 def build(
     model: str, output: str, host: str | None, no_timing: bool, target: str | None, shape: tuple[str, ...],
-    data: str | None, device: str | None, **options: Any,
+    data: str | None, device: str | None, module: str | None, dla_clock: float | None, **options: Any,
 ) -> None:  # fmt: skip
     """Build a TensorRT engine or DLA loadable, here or on a board.
 
@@ -67,7 +67,7 @@ def build(
     with Terminal() as terminal:
         outcome = build_from(
             model, output, target=target, device=device, shapes=shapes, host=host, measure=not no_timing,
-            options=given, data=data, observer=terminal,
+            options=given, data=data, observer=terminal, module=module, dla_clock=dla_clock,
         )  # fmt: skip
     show_audits(outcome.audits)
     show_files(outcome.files)

@@ -13,6 +13,7 @@ from surgery.cli import flags
 from surgery.cli.audit import audit, show_audits
 from surgery.cli.build import build
 from surgery.cli.compare import compare
+from surgery.cli.estimate import estimate
 from surgery.cli.printing import Terminal, only_json, say, show_pass, show_result
 from surgery.cli.weights import list_, load
 from surgery.dla.targets import DEFAULT_TARGET
@@ -29,6 +30,7 @@ _SWITCHES: dict[str, tuple[str, Any]] = {  # the pipeline's key and value for ea
     "report": ("report", True),
     "no_verify": ("verify", False),
 }
+_KEYS = ("module", "dla_clock", "goal", "max_latency")  # the flags that give the key of their own name
 
 
 class _Program(click.Group):
@@ -58,7 +60,7 @@ def program() -> None:
 @flags.verbose
 def run(
     file: str, overrides: tuple[str, ...], target: str | None, shape: tuple[str, ...], data: str | None,
-    preprocess: tuple[str, ...], dump_passes: str | None, as_json: bool, verbose: bool, **switches: bool,
+    preprocess: tuple[str, ...], dump_passes: str | None, as_json: bool, verbose: bool, **given: Any,
 ) -> None:  # fmt: skip
     """Run a pipeline file: load, run the passes, verify, save, build.
 
@@ -83,9 +85,8 @@ def run(
         document.put(["dump_passes"], _absolute(dump_passes), "--dump-passes")
     for key, value in parse_preprocessing(preprocess).items():
         document.put(["data", key], value, "--preprocess")
-    for flag, (key, setting) in _SWITCHES.items():
-        if switches[flag]:
-            document.put([key], setting, "--" + flag.replace("_", "-"))
+    for flag, (key, setting) in _keys_of(given).items():
+        document.put([key], setting, "--" + flag.replace("_", "-"))
     _execute(Pipeline.from_document(document, path), as_json, verbose)
 
 
@@ -137,7 +138,7 @@ def check(model: str, shape: tuple[str, ...], as_json: bool, verbose: bool, **op
         show_findings(findings, verbose=verbose)
 
 
-for _command in (compare, build, audit):
+for _command in (estimate, compare, build, audit):
     program.add_command(_command)
 
 
@@ -177,24 +178,32 @@ def schema(kind: str) -> None:
 def _default_pipeline(
     model: str, output: str, target: str | None, shape: tuple[str, ...], data: str | None, preprocess: tuple[str, ...],
     precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,
-    keep_fp32: tuple[str, ...], dump_passes: str | None, **switches: bool,
+    keep_fp32: tuple[str, ...], dump_passes: str | None, **given: Any,
 ) -> Pipeline:  # fmt: skip
     from surgery.commands.template import default_pipeline
     from surgery.pipeline.settings import parse_shapes
 
     name, shapes = DEFAULT_TARGET if target is None else target, parse_shapes(shape)
-    goal = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
-    if goal and precision != "int8":
+    accuracy = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
+    if accuracy and precision != "int8":
         raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")
     if keep_fp32 and precision in ("keep", "fp32"):
         raise SurgeryError(
             f"--keep-fp32 has no effect with --precision {precision}, which lowers no precision. Remove one of the two."
         )
     keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
-    keys |= dict(pair for flag, pair in _SWITCHES.items() if switches[flag])
+    keys |= dict(_keys_of(given).values())
     keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
-    keys |= {"data": flags.samples_from(data, preprocess), "precision": precision, "goal": goal, "keep_fp32": keep_fp32}
-    return default_pipeline(model, output, target=name, shapes=shapes, approximate=approximate, **keys)
+    keys |= {"data": flags.samples_from(data, preprocess), "precision": precision, "keep_fp32": keep_fp32}
+    return default_pipeline(
+        model, output, target=name, shapes=shapes, approximate=approximate, accuracy=accuracy, **keys
+    )
+
+
+def _keys_of(given: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    """Returns the pipeline's key and value for each of these flags that was given."""
+    switched = {flag: pair for flag, pair in _SWITCHES.items() if given[flag]}
+    return switched | {flag: (flag, given[flag]) for flag in _KEYS if given[flag] is not None}
 
 
 def _absolute(path: str) -> str:

@@ -10,6 +10,7 @@ import click
 
 from surgery.cli import flags
 from surgery.cli.printing import Terminal, say, show_files
+from surgery.dla.targets import DEFAULT_TARGET
 from surgery.errors import VerificationError, count
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ _MAX_LAYERS = 10
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @click.option("--target", metavar="T", help="The target to simulate a calibration cache for. Default: the manifest's.")
+@flags.board
 @flags.shape
 @flags.data
 @click.option("--load-inputs", metavar="PATH", help="Polygraphy's name for --data.")
@@ -41,19 +43,23 @@ _MAX_LAYERS = 10
 @click.option("-v", "--verbose", is_flag=True, help="With --layers: list every tensor, not only the worst.")
 def compare(
     first: str, second: str, shape: tuple[str, ...], data: str | None, load_inputs: str | None,
-    preprocess: tuple[str, ...], as_json: bool, verbose: bool, **options: Any,
+    preprocess: tuple[str, ...], as_json: bool, verbose: bool, module: str | None, dla_clock: float | None,
+    **options: Any,
 ) -> int:  # fmt: skip
     """Compare two models, or a model and an engine, through Polygraphy.
 
     A is the reference. Each is an ONNX model, an engine that this machine can run, or a file or folder that
     Polygraphy's --save-outputs wrote. The exit status is 1 if an output differs.
     """
+    from surgery.dla.targets.loading import load_target, on_module
     from surgery.pipeline.settings import Work, parse_shapes
 
     if data is not None and load_inputs is not None:
         raise click.UsageError("--data and --load-inputs are the same. Give one.")
     samples = Work.parse({"data": flags.samples_from(data or load_inputs, preprocess)}, "the flags").data
     shapes = parse_shapes(shape)
+    if module or dla_clock:  # they change no result, but a script may give every command the same flags
+        on_module(load_target(options["target"] or DEFAULT_TARGET), module, dla_clock)
     from surgery.commands.compare import compare_files
 
     with Terminal() as terminal:

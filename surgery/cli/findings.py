@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from surgery.cli.printing import say
 from surgery.commands.check.findings import NO_EVIDENCE, Finding, Findings, count_ops
+from surgery.commands.milliseconds import latency_lines
 from surgery.commands.summary import describe_placement
 from surgery.errors import count, listing
 
@@ -20,6 +21,9 @@ def show_findings(findings: Findings, *, verbose: bool) -> None:
     for sentence in findings.notices:
         say(f"Notice: {sentence}")
     dla, placement = findings.target.dla, findings.placement
+    latency = findings.latency
+    name = "After convert" if latency and latency.raw else "This model" if findings.is_converted else "Raw export"
+    say("\n".join(latency_lines(latency, name)))
     if dla is None:
         say(f"Target {findings.target.name} has no DLA, so every node runs on the GPU.")
         return
@@ -51,8 +55,6 @@ def _remarks(findings: Findings, hidden: int) -> Iterator[str]:
         yield f"Predicted after 'surgery convert{flags}', if no node has to stay FP32: {describe_placement(after)}."
     if "approximate" in helps:
         yield "'surgery convert --approximate' may move more nodes to the DLA, by approximating them."
-    if after is not None and after.advice:
-        yield f"Without --approximate: {after.advice}" if "approximate" in helps else after.advice
 
 
 def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:

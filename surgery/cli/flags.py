@@ -2,25 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
-from surgery.dla.targets import DEFAULT_TARGET, TARGET_NAMES
+from surgery.dla.targets import DEFAULT_TARGET, MODULE_NAMES, TARGET_NAMES
 from surgery.errors import SurgeryError
 
 Split = Callable[[str, str], tuple[str, str, str]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _Quantity(click.ParamType[float]):
+    """A positive number, which may be followed by its unit."""
+
+    def __init__(self, unit: str) -> None:
+        self.name, self._unit = unit.upper(), unit
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = math.nan
+        with contextlib.suppress(ValueError):
+            number = float(str(value).strip().lower().removesuffix(self._unit.lower()))
+        if not 0 < number < math.inf:
+            self.fail(f"{value!r} is not a positive number of {self._unit}.", param, ctx)
+        return number
+
+
 def _switch(name: str, text: str) -> Callable[[F], F]:
     return click.option(name, is_flag=True, help=text)
 
 
-target = click.option(
+_TARGET = click.option(
     "--target", metavar="T", help=f"{', '.join(TARGET_NAMES)}, or your own FILE.yaml. The default is {DEFAULT_TARGET}."
 )
+_MODULE = click.option(
+    "--module", metavar="M", help=f"For estimates: {' or '.join(MODULE_NAMES)}. The default is {MODULE_NAMES[0]}."
+)
+_DLA_CLOCK = click.option(
+    "--dla-clock", type=_Quantity("MHz"), help="For estimates: the DLA's clock, which depends on the power mode."
+)
+
+
+def board(command: F) -> F:
+    """Adds the flags that say which board of the target is meant."""
+    return _MODULE(_DLA_CLOCK(command))
+
+
+def target(command: F) -> F:
+    return _TARGET(board(command))
+
+
 shape = click.option("--shape", multiple=True, metavar="NAME=1x3x224x224", help="Pin an input's shape. Repeatable.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 manifest_as_json = click.option(
@@ -43,6 +77,14 @@ verbose = click.option(
 )
 
 _OF_A_RUN = (
+    click.option(
+        "--goal",
+        type=click.Choice(["auto", "fastest", "no-gpu"], case_sensitive=False),
+        help="auto, the default, weighs latency against GPU time. fastest ignores GPU time, and no-gpu the latency.",
+    ),
+    click.option(
+        "--max-latency", type=_Quantity("ms"), help="Use the least GPU time within this estimated latency, or fail."
+    ),
     _switch("--split", "Also write each DLA subgraph, and the GPU parts between them, as separate models."),
     _switch("--dla-io", "Make the inputs and outputs FP16 and rank 4. The manifest records the mapping."),
     _switch("--golden", "Also write reference inputs and outputs, for checking the engine on the board."),

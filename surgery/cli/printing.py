@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from surgery.commands.milliseconds import latency_lines
 from surgery.commands.summary import pass_lines, printable, result_lines
 from surgery.errors import SurgeryError, brief, shown
 from surgery.report import Observer, PassReport
@@ -125,6 +126,7 @@ class Terminal(Observer):
 
 
 def show_result(result: Result, target: Target, *, verbose: bool = False) -> None:
+    say("\n".join(latency_lines(result.latency, "This result")))
     say("\n".join(result_lines(result, target, verbose=verbose)))
     show_files(result.files)
     if result.engine is None:

@@ -30,6 +30,7 @@ _PAST_THE_LIMIT = "it was predicted to exceed the limit on loadables"
 def audit_log(
     log: str | os.PathLike[str], model: str | os.PathLike[str] | None = None, *, target: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None, data: str | None = None, observer: Observer | None = None,
+    module: str | None = None, dla_clock: float | None = None,
 ) -> Audited:  # fmt: skip
     """Audits a build log. The prediction is for `target`, else the manifest's target, else the one in the log."""
     record = read_record(as_path(log))
@@ -41,8 +42,9 @@ def audit_log(
     default = seen.name if seen else DEFAULT_TARGET
     shapes = shapes or _shapes_of(record)
     findings = check_model(
-        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, fixes=False
-    )
+        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, fixes=False,
+        module=module, dla_clock=dla_clock,
+    )  # fmt: skip
     return audit_against(record, findings)
 
 

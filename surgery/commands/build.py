@@ -21,7 +21,7 @@ from surgery.deploy.staleness import record_for
 from surgery.deploy.trtexec import check_script_formats, script_limits
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
-from surgery.dla.targets.loading import load_target, target_for
+from surgery.dla.targets.loading import load_target, on_module, target_for
 from surgery.errors import SurgeryError, listing
 from surgery.passes.catalog import Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq
 from surgery.passes.prediction import predict
@@ -45,7 +45,7 @@ def build_from(
     model: str | os.PathLike[str], engine: str | os.PathLike[str], *, target: str | None = None,
     device: str | None = None, shapes: Mapping[str, Sequence[int]] | None = None, host: str | None = None,
     measure: bool = True, options: Mapping[str, Any] | None = None, observer: Observer | None = None,
-    data: str | None = None,
+    data: str | None = None, module: str | None = None, dla_clock: float | None = None,
 ) -> Outcome:  # fmt: skip
     """Builds a model as it is, here or on a `host`. Its manifest supplies the target, constraints and options.
 
@@ -62,7 +62,7 @@ def build_from(
     with contextlib.ExitStack() as stack:
         board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
         platform = platform or (stored.target if stored else _target_of(board))
-        stored = stored or BuildNeeds(platform)
+        stored, platform = stored or BuildNeeds(platform), on_module(platform, module, dla_clock)
         needs, use_dla = _merge_options(stored, given, source, platform, device)
         _check_files(source, needs, engine, remote=board is not None)
         if board is not None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from surgery.commands.audit import audit_against
-from surgery.commands.check.examining import constrain, examine
+from surgery.commands.check.examining import examine
+from surgery.commands.opening import constrain
 from surgery.deploy.audit.agreement import Audited
 from surgery.deploy.audit.files import record_of
 from surgery.deploy.audit.verdict import judge

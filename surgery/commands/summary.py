@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MAX_REASONS = 8
 # The manifest stores these keys of `changes`, so they keep their wording there and are reworded only for display.
-_LABELS = {"sent an island to the GPU": "moved a DLA subgraph to the GPU", "pinned to the GPU": "kept on the GPU"}
+_LABELS = {"pinned to the GPU": "kept on the GPU"}
 
 
 def printable(text: str) -> str:
@@ -72,8 +72,6 @@ def result_lines(result: Result, target: Target, *, verbose: bool) -> Iterator[s
         yield result.frozen.describe()
     if target.dla is not None:
         yield f"Predicted for {target.name}: {describe_placement(result.placement)}."
-    if result.placement.advice:
-        yield result.placement.advice
 
 
 def _int8_lines(int8: Quantization, uncounted: Sequence[str], verbose: bool) -> Iterator[str]:

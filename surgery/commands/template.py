@@ -24,6 +24,15 @@ output: {output}
 # One of: {targets}; or a target file of your own.
 target: {target}
 
+# The board whose speed is estimated: agx-orin or orin-nx, and its DLA's clock in MHz, which depends on the power mode.
+{module}
+{dla_clock}
+
+# 'auto' weighs latency against GPU time, 'fastest' ignores GPU time, and 'no-gpu' puts all that it can on the DLA.
+# With max_latency, in milliseconds, 'auto' uses the least GPU time within it. The run fails if the estimate is higher.
+goal: {goal}
+{max_latency}
+
 # Shapes for dynamic inputs. The DLA needs a static shape for every input.
 {shapes}
 
@@ -77,13 +86,13 @@ def default_pipeline(
     *,
     target: str,
     precision: str,
-    goal: Mapping[str, float] | None = None,
+    accuracy: Mapping[str, float] | None = None,
     approximate: bool = False,
     keep_fp32: Sequence[str] = (),
     **keys: Any,
 ) -> Pipeline:
     """Returns the pipeline that `convert` runs. `keys` are further keys of a pipeline file."""
-    passes = default_passes(precision, target, approximate=approximate, **(goal or {}))
+    passes = default_passes(precision, target, approximate=approximate, **(accuracy or {}))
     for step in passes:
         if keep_fp32 and isinstance(step, dict) and ConvertDtype.pass_name in step:
             step[ConvertDtype.pass_name]["keep_fp32"] = list(keep_fp32)
@@ -119,6 +128,10 @@ def commented_file(pipeline: Pipeline) -> str:
         output=quoted(settings.output),
         targets=", ".join(TARGET_NAMES),
         target=quoted(settings.target) if is_file_name(settings.target) else settings.target,
+        module=_optional("module", settings.module, pipeline.target.module.name),
+        dla_clock=_optional("dla_clock", settings.dla_clock, pipeline.target.module.dla_mhz),
+        goal=settings.goal,
+        max_latency=_optional("max_latency", settings.max_latency, 33),
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
         strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
@@ -134,6 +147,10 @@ def commented_file(pipeline: Pipeline) -> str:
         if settings.build is None
         else f"build: {json.dumps(settings.build.model_dump(mode='json', exclude_defaults=True))}",
     )
+
+
+def _optional(key: str, given: str | float | None, example: str | float) -> str:
+    return f"{'# ' * (given is None)}{key}: {str(given or example).removesuffix('.0')}"
 
 
 def _data(data: str | Data) -> str:

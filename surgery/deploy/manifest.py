@@ -61,6 +61,14 @@ class VerificationRecord(_Record):
     chosen_outputs: list[str] = []
 
 
+class LatencyRecord(_Record):
+    latency_ms: float
+    range: list[float]
+    gpu_ms: float
+    loadables: int
+    gpu_only_ms: float
+
+
 class PlacementRecord(_Record):
     predicted: bool
     target: str
@@ -100,6 +108,7 @@ class GoldenRecord(_Record):
 
 class Manifest(_Record):
     format_version: Literal[1]
+    latency: LatencyRecord | None = None
     source: FileRecord
     pipeline: dict[str, Any]
     tools: dict[str, str]

@@ -39,6 +39,9 @@ class BuildNeeds:
     in_parts: bool = False  # the parts are to be built, and not this whole
     part: str | None = None  # its device, if the model is a part
     whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
+    # These two only inform an estimate.
+    outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # the layers of a Q/DQ model that stay in FP16
+    gpu_only_ms: float | None = field(default=None, compare=False)
 
     def record(self, folder: Path) -> BuildRecord:
         """Returns the `build` section of a manifest in this folder."""
@@ -97,7 +100,9 @@ def needs_in(manifest: Manifest, model: Path) -> BuildNeeds:
         shared, engine = EngineOptions(input_format=build.shared).input_format, EngineOptions.model_validate(options)
     except (SurgeryError, ValueError, TypeError) as problem:
         raise unreadable(manifest_path(model), problem) from None
-    return BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
+    needs = BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
+    outside = tuple(manifest.int8.fp16) if manifest.int8 and manifest.int8.explicit else ()
+    return replace(needs, outside_qdq=outside, gpu_only_ms=manifest.latency.gpu_only_ms if manifest.latency else None)
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from surgery.dla.fusion import Layer, dla_layers, gpu_layers
+from surgery.dla.fusion import Layer, dla_layers
 from surgery.dla.int8 import not_in_int8
 from surgery.dla.target import Target
 from surgery.dla.work import BYTES, Precision, Work, dla_work, elements, gpu_work, padded_elements
@@ -35,6 +35,8 @@ class CostModel:
     precision: Literal["fp16", "int8"] = "fp16"
     gpu_precision: Precision = "fp16"  # of the layers on the GPU, which a conversion for the DLA leaves in FP16
     fp16_nodes: frozenset[str] = frozenset()  # the names of further nodes that stay out of INT8
+    fp32_nodes: frozenset[str] = frozenset()  # and of those whose type keeps them in FP32
+    reformats: bool = True  # with GPU fallback, the GPU converts each tensor that enters or leaves a loadable
 
     def dla_precision_of(self, node: ir.Node) -> Precision:
         if self.precision == "fp16" or self._stays_fp16(node):
@@ -43,7 +45,7 @@ class CostModel:
         return "int8" if is_op(node, "Sigmoid", "Tanh") or not_in_int8(node, self.target) is None else "fp16"
 
     def gpu_precision_of(self, node: ir.Node) -> Precision:
-        if KEEP_FP32.get(node):
+        if KEEP_FP32.get(node) or label(node) in self.fp32_nodes:
             return "fp32"
         if self.gpu_precision == "int8" and (node.op_type not in _GPU_INT8 or self._stays_fp16(node)):
             return "fp16"
@@ -88,9 +90,6 @@ class CostModel:
         """Returns the time of these nodes inside a DLA subgraph. They must be in an order in which they can run."""
         return sum(self.dla_time(layer).seconds + _NODE_SECONDS * len(layer) for layer in self.dla_layers(nodes))
 
-    def gpu_seconds(self, nodes: Iterable[ir.Node]) -> float:
-        return sum(self.gpu_time(layer).seconds for layer in gpu_layers(nodes))
-
     def shuffle_seconds(self, elements: int) -> float:
         """Returns the DLA's time for a Transpose that writes this many elements, padding included."""
         return elements / (self.target.rates.dla_shuffled_elements_per_second * self._clock)
@@ -119,13 +118,6 @@ class CostModel:
         """The latency that is worth as much as the same GPU time: how many times faster the GPU convolves."""
         ratio = self._gpu_mac_rate(self.gpu_precision) / self._dla_rates[self.precision][0]
         return max(ratio, self.target.rates.least_gpu_price)
-
-    def round_trip_seconds(self, crossing: Iterable[ir.Value]) -> float:
-        return self.start_seconds + sum(self.reformat_time(value).seconds for value in crossing)
-
-    def budget_seconds(self, node: ir.Node, *absorbed: ir.Node) -> float:
-        crossing = [value for value in (*node.inputs, *node.outputs) if value and value.producer() and value.uses()]
-        return self.gpu_price * (self.gpu_seconds([node, *absorbed]) + self.round_trip_seconds(crossing))
 
     @functools.cached_property
     def _clock(self) -> float:

@@ -42,12 +42,12 @@ def dla_layers(nodes: Sequence[ir.Node], precision_of: Callable[[ir.Node], str])
 
 
 def gpu_layers(nodes: Iterable[ir.Node]) -> list[Layer]:
+    return _fused(nodes, POINTWISE, lambda layer, _, node: fuses_on_the_gpu(layer[0], node))
+
+
+def fuses_on_the_gpu(first: ir.Node, pointwise: ir.Node) -> bool:
     """A run of pointwise nodes is one kernel. Any other kernel takes in only what a DLA layer would, and casts."""
-
-    def joins(layer: Layer, _: ir.Value, node: ir.Node) -> bool:
-        return layer[0].op_type in POINTWISE or (layer[0].op_type not in COPIES and node.op_type in _GPU_TAILS)
-
-    return _fused(nodes, POINTWISE, joins)
+    return first.op_type in POINTWISE or (first.op_type not in COPIES and pointwise.op_type in _GPU_TAILS)
 
 
 def _fused(

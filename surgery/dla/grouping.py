@@ -1,4 +1,4 @@
-"""Groups the nodes of each device into subgraphs. Only `dla.partition` imports this module."""
+"""Groups the nodes of each device into subgraphs. Only the partitioner imports this module."""
 
 from __future__ import annotations
 

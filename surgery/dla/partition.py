@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import onnx_ir as ir
@@ -12,12 +13,15 @@ from surgery.dla.caveats import is_wrapped_in_shuffles
 from surgery.dla.cost import CostModel
 from surgery.dla.devices import io_adapters, place_nodes
 from surgery.dla.grouping import group_nodes, in_running_order
+from surgery.dla.latency import Estimate, estimate
 from surgery.dla.macs import share_of_macs
+from surgery.dla.objective import Objective
 from surgery.dla.placement import Place, Placement, Subgraph
-from surgery.dla.profitability import unprofitable, why_not_worth_it
+from surgery.dla.profitability import Chooser
 from surgery.dla.support import DLA_TYPES
 from surgery.dla.target import Target
-from surgery.graph.constants import live_io
+from surgery.dla.units import Replaced
+from surgery.graph.constants import fed_values, live_io
 from surgery.graph.nodes import is_op, label
 from surgery.graph.shapes import static_shape
 from surgery.reasons import Reason
@@ -25,7 +29,7 @@ from surgery.reasons import Reason
 
 class Mode(Enum):
     AS_IS = auto()  # what TensorRT would do with the model
-    PROFITABLE = auto()  # the same, but the subgraphs that the cost model rejects go to the GPU
+    PROFITABLE = auto()  # the same, but the nodes that the objective prefers on the GPU go there
     STANDALONE = auto()  # each DLA subgraph can be built by itself, with no GPU fallback
 
 
@@ -35,19 +39,25 @@ class Policy:
     fp16_follows: bool = False  # a node counts as FP32 only if it has that constraint, whatever its type is now
     caveats: bool = False  # also say what speaks against each node on the DLA
     excluded: Callable[[ir.Node], bool] = lambda _: False  # nodes to leave out of every DLA subgraph
-    wanted: Callable[[ir.Node], bool] = lambda _: False  # nodes whose subgraph stays on the DLA at any cost
-    max_gpu_nodes: int | None = None  # the user's bound, which outranks the cost model
+    # These four are for PROFITABLE.
+    costs: CostModel | None = None  # by default, those of an FP16 build for the target
+    objective: Objective = field(default_factory=Objective)
+    wanted: Callable[[ir.Node], bool] = lambda _: False  # nodes that stay on the DLA at any cost
+    replaced: Replaced = lambda _: ()
 
 
 @dataclass(frozen=True)
 class Partition:
     graph: ir.Graph
     target: Target
-    adapters: Collection[ir.Node]  # the casts and reshapes that only adapt an input or output
     places: Mapping[ir.Node, Place]
     subgraphs: Sequence[Subgraph]  # those on the DLA, in an order in which they can run
-    moved: Sequence[tuple[Subgraph, Reason]] = ()  # those that the policy has moved to the GPU
-    overruled: bool = False  # max_gpu_nodes has kept unprofitable subgraphs on the DLA
+    moved: Mapping[ir.Node, Reason] = field(default_factory=dict)  # the nodes that the policy has moved to the GPU
+    overruled: bool = False  # a bound of the user's has kept unprofitable nodes on the DLA
+
+    @property
+    def segments(self) -> int:
+        return max((each.stage for each in self.subgraphs), default=0)
 
     def in_running_order(self) -> list[Subgraph]:
         """Returns the subgraphs of both devices. The last is the GPU's, even if it has no nodes."""
@@ -59,16 +69,27 @@ class Partition:
         return sorted(self.subgraphs, key=lambda each: -len(each.nodes))[most:]
 
     def placement(self) -> Placement:
-        dla, places = self.target.dla, tuple(self.places.values())
-        on_dla = {node for each in self.subgraphs for node in each.nodes}
-        subgraphs = group_nodes(self.graph, on_dla) if self.moved else self.subgraphs  # a move shortens some paths
-        share, uncounted = share_of_macs(self.graph, on_dla)
-        segments = max((each.stage for each in subgraphs), default=0)
-        names = tuple(tuple(map(label, each.nodes)) for each in subgraphs)
-        falls_back = dla is not None and dla.gpu_fallback and any(place.device == "gpu" for place in places)
-        why = why_not_worth_it(self.graph, subgraphs, self.adapters, CostModel(self.target)) if falls_back else None
-        advice = f"The cost model estimates that the DLA is not worth it, as {why}. Use --target gpu." if why else ""
-        return Placement(self.target.name, places, segments, share, names, advice, uncounted)
+        share, uncounted = share_of_macs(self.graph, {node for each in self.subgraphs for node in each.nodes})
+        names = tuple(tuple(map(label, each.nodes)) for each in self.subgraphs)
+        return Placement(self.target.name, tuple(self.places.values()), self.segments, share, names, uncounted)
+
+    def estimate(self, costs: CostModel) -> Estimate:
+        """Estimates the engine that TensorRT would build. A node whose device is unknown counts as the DLA's."""
+        lost = {node for each in self.past_the_limit() for node in each.nodes} if costs.reformats else set()
+        on_dla = {node for node in self._computing if self.places[node].device in ("dla", "unknown")} - lost
+        is_as_predicted = len(on_dla) == sum(len(each.nodes) for each in self.subgraphs) and not lost
+        subgraphs = self.subgraphs if is_as_predicted else group_nodes(self.graph, on_dla)
+        return estimate(in_running_order(self._computing, subgraphs), costs)
+
+    def estimate_on_the_gpu(self, costs: CostModel) -> Estimate:
+        return estimate([Subgraph("gpu", tuple(self._computing), 0)], costs)
+
+    @functools.cached_property
+    def _computing(self) -> list[ir.Node]:
+        """Returns the nodes that work in every inference. TensorRT computes the others while it builds."""
+        fed, on_dla = fed_values(self.graph), {node for each in self.subgraphs for node in each.nodes}
+        working = (node for node, place in self.places.items() if place.device != "io")
+        return [node for node in working if node in on_dla or not fed.isdisjoint(node.outputs)]
 
 
 def partition(
@@ -78,25 +99,27 @@ def partition(
 
     A caller that has needed `place_nodes` already may give its result as `places`.
     """
-    graph, adapters = model.graph, io_adapters(model.graph)
-    places = places or place_nodes(model, target, adapters, fp16_follows=policy.fp16_follows, caveats=policy.caveats)
+    graph = model.graph
+    if places is None:
+        adapters = io_adapters(graph)
+        places = place_nodes(model, target, adapters, fp16_follows=policy.fp16_follows, caveats=policy.caveats)
     if policy.mode is Mode.STANDALONE:
-        return Partition(graph, target, adapters, places, _standalone(graph, places, target))
+        return Partition(graph, target, places, _standalone(graph, places, target))
     on_dla = {node for node, place in places.items() if place.device == "dla" and not policy.excluded(node)}
-    found = Partition(graph, target, adapters, places, group_nodes(graph, on_dla))
-    return _profitable(found, policy) if policy.mode is Mode.PROFITABLE else found
+    found = Partition(graph, target, places, group_nodes(graph, on_dla))
+    can_move = on_dla and target.dla is not None and target.dla.gpu_fallback
+    return _profitable(found, policy) if policy.mode is Mode.PROFITABLE and can_move else found
 
 
 def _profitable(found: Partition, policy: Policy) -> Partition:
-    graph, places, costs = found.graph, dict(found.places), CostModel(found.target)
-    moved = list(unprofitable(graph, found.subgraphs, found.adapters, costs, policy.wanted))
-    on_gpu, most = sum(place.device == "gpu" for place in places.values()), policy.max_gpu_nodes
-    if overruled := most is not None and on_gpu <= most < on_gpu + sum(len(each.nodes) for each, _ in moved):
-        moved = list(unprofitable(graph, found.subgraphs, found.adapters, costs, lambda _: True))
-    for subgraph, why in moved:
-        places |= {node: Place(places[node].name, node.op_type, "gpu", why, pinned=True) for node in subgraph.nodes}
-    subgraphs = [each for each in found.subgraphs if places[each.nodes[0]].device == "dla"]
-    return replace(found, places=places, subgraphs=subgraphs, moved=moved, overruled=overruled)
+    costs, places = policy.costs or CostModel(found.target), dict(found.places)
+    nodes = [node for node, place in places.items() if place.device != "io"]
+    choice = Chooser(
+        found.graph, nodes, found.subgraphs, costs, policy.objective, policy.wanted, policy.replaced
+    ).choose()
+    for node, why in choice.moved.items():
+        places[node] = Place(places[node].name, node.op_type, "gpu", why, pinned=True)
+    return replace(found, places=places, subgraphs=choice.subgraphs, moved=choice.moved, overruled=choice.overruled)
 
 
 def _standalone(graph: ir.Graph, places: Mapping[ir.Node, Place], target: Target) -> list[Subgraph]:

@@ -48,7 +48,6 @@ class Placement:
     segments: int  # the most DLA subgraphs on any path from an input to an output
     dla_mac_share: float  # of the MACs that can be counted
     loadables: tuple[tuple[str, ...], ...] = ()  # the names of the nodes in each DLA subgraph
-    advice: str = ""  # a sentence that recommends the `gpu` target, where the cost model does
     uncounted: tuple[str, ...] = ()  # the names of the nodes whose MACs are not known
 
     def on(self, device: Device) -> list[Place]:

@@ -1,85 +1,190 @@
-"""Asks the cost model which DLA subgraphs are better on the GPU, and whether a model is worth the DLA at all."""
+"""Decides, by the estimated time and the user's objective, which of the nodes that the DLA supports stay on it."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import chain
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from surgery.dla.cost import CostModel
+from surgery.dla.grouping import group_nodes, in_running_order
+from surgery.dla.latency import estimate
 from surgery.dla.macs import total_macs
+from surgery.dla.objective import Objective
 from surgery.dla.placement import Subgraph
-from surgery.graph.constants import is_weight, live_reads
-from surgery.graph.nodes import is_op
-from surgery.graph.shapes import static_shape
+from surgery.dla.search import cheapest_runs, peel
+from surgery.dla.units import Cost, Replaced, Unit, Units
 from surgery.reasons import Code, Reason
 
-_NOTABLE_SHARE = 0.01  # of the model's MACs. A subgraph this large stays, or no small model would use the DLA
-_MAJOR_SHARE = 0.1  # the same threshold, for a model that attention splits into many subgraphs
-_FEW_SUBGRAPHS = 2  # one before a single attention layer and one after it
-_SMALL = Reason(Code.NOT_PROFITABLE, "its DLA subgraph has too little work to be worth a round trip")
-_CUT_UP = Reason(Code.NOT_PROFITABLE, "attention splits the model, and its DLA subgraph saves less than a round trip")
+_MAJOR_SHARE = 0.1  # of the model's MACs. Under `auto`, the convolutions of a subgraph this large stay on the DLA
+_PRICES = 1e-2, 1e4  # of GPU time, between which the one that meets a latency is sought
+_BISECTIONS = 14
+_SLOWER = {
+    "auto": "the DLA would add more latency than the GPU time that it saves is worth, by the estimate",
+    "fastest": "it is estimated to be faster there",
+    "max_latency": "that is estimated to meet the bound on the latency with the least GPU time",
+}
+_FOR_SEGMENTS = Reason(Code.NOT_PROFITABLE, "max_segments allows no further DLA subgraph")
 
 
-def unprofitable(
-    graph: ir.Graph,
-    subgraphs: Sequence[Subgraph],
-    adapters: Collection[ir.Node],
-    costs: CostModel,
-    wanted: Callable[[ir.Node], bool],
-) -> Iterator[tuple[Subgraph, Reason]]:
-    """Yields the DLA subgraphs that are better on the GPU. One with a `wanted` node is the last to be moved."""
-    if (dla := costs.target.dla) is None or not dla.gpu_fallback:
-        return
-    total, macs, worthy = total_macs(graph), {each: total_macs(each.nodes) for each in subgraphs}, []
-    cut_up = any(map(is_attention, graph)) and sum(map(bool, macs.values())) > _FEW_SUBGRAPHS
-    for each in subgraphs:
-        crossing = _crossing(each, adapters)
-        # With no MACs to go by, only a subgraph that has the GPU on both sides is small.
-        small = (bool(crossing) and macs[each] < _NOTABLE_SHARE * total) if total else len(crossing) == 2
-        trip, free = costs.round_trip_seconds(chain(*crossing)), not any(map(wanted, each.nodes))
-        if free and small and costs.dla_seconds(each.nodes) < trip:
-            yield each, _SMALL
-        elif free and cut_up and macs[each] < _MAJOR_SHARE * total and costs.gpu_seconds(each.nodes) < trip:
-            yield each, _CUT_UP
+@dataclass(frozen=True)
+class Choice:
+    subgraphs: Sequence[Subgraph]  # those that stay on the DLA
+    moved: dict[ir.Node, Reason]  # the nodes that go to the GPU
+    overruled: bool = False  # a bound of the user's has kept nodes on the DLA against the estimate
+
+
+@dataclass
+class _Plan:
+    homes: dict[Unit, int]
+    subgraphs: Sequence[Subgraph]
+    reasons: dict[Unit, Reason] = field(default_factory=dict)  # where it is not simply the estimate
+
+
+class Chooser:
+    def __init__(
+        self, graph: ir.Graph, nodes: Sequence[ir.Node], subgraphs: Sequence[Subgraph], costs: CostModel,
+        objective: Objective, wanted: Callable[[ir.Node], bool], replaced: Replaced,
+    ) -> None:  # fmt: skip
+        """`nodes` are all but the I/O adapters. `subgraphs` hold all those that the DLA may run."""
+        self._graph, self._nodes, self._subgraphs = graph, nodes, subgraphs
+        self._costs, self._objective = costs, objective
+        homes = {node: number for number, each in enumerate(subgraphs) for node in each.nodes}
+        self._units = Units(nodes, homes, costs, replaced)
+        self._chains = self._units.by_subgraph(self._units.homes)
+        self._wanted = {unit for unit in self._units.homes if any(map(wanted, unit.nodes))}
+
+    def choose(self) -> Choice:
+        objective, every = self._objective, set(self._units.homes)
+        price = 0.0 if objective.goal == "fastest" else self._costs.gpu_price
+        anchors = self._wanted | set(self._anchors(price))
+        seeks_latency = objective.goal == "auto" and objective.max_latency is not None
+        if seeks_latency:
+            best = self._within_the_latency(anchors)
         else:
-            worthy.append(each)
-    worthy.sort(key=lambda each: (not any(map(wanted, each.nodes)), -macs[each]))
-    full = f"a DLA core holds {dla.max_loadables} loadables, and other DLA subgraphs have more work than this node's"
-    yield from ((each, Reason(Code.TOO_MANY_LOADABLES, full)) for each in worthy[dla.max_loadables :])
+            best = self._plan({"auto": anchors, "fastest": self._wanted, "no-gpu": every}[objective.goal], price)
+        plan = best
+        if not self._is_allowed(best):
+            forced = self._plan(every, price)
+            others = (each for first in (best, forced) for each in self._with_fewer_subgraphs(first, anchors, price))
+            plan = next(filter(self._is_allowed, others), best)
+        usual = Reason(Code.NOT_PROFITABLE, _SLOWER.get("max_latency" if seeks_latency else objective.goal, ""))
+        gone = (unit for unit in self._units.homes if unit not in plan.homes)
+        moved = {node: plan.reasons.get(unit, usual) for unit in gone for node in unit.nodes}
+        return Choice(plan.subgraphs, moved, overruled=not plan.homes.keys() <= best.homes.keys())
 
+    def _anchors(self, price: float) -> Iterator[Unit]:
+        """Yields what keeps the major subgraphs on the DLA: their weighted layers, or else their best unit."""
+        total = total_macs(self._nodes)
 
-def is_attention(node: ir.Node) -> bool:
-    """Whether the node is an Attention op, or multiplies one computed matrix by another."""
-    return is_op(node, "Attention") or (is_op(node, "MatMul", "Einsum") and not any(map(is_weight, node.inputs)))
+        def gain(unit: Unit) -> float:
+            return unit.on_gpu.at(price) - unit.on_dla.at(price)
 
+        for chain in self._chains:
+            nodes = [node for unit in chain for node in unit.nodes]
+            if (total_macs(nodes) / total if total else len(nodes) / len(self._nodes)) < _MAJOR_SHARE:
+                continue
+            if weighted := [unit for unit in chain if unit.is_one_weighted_layer]:
+                yield from weighted
+            elif gain(best := max(chain, key=gain)) >= 0:
+                yield best
 
-def why_not_worth_it(
-    graph: ir.Graph, subgraphs: Sequence[Subgraph], adapters: Collection[ir.Node], costs: CostModel
-) -> str | None:
-    """Says why the whole model would be better on the GPU, if it would. Any use of the DLA takes one round trip."""
-    if any(static_shape(value) is None for value in graph.inputs):
-        return None  # the cost model can judge the model only once its shapes are pinned
-    total, on_dla = total_macs(graph), [node for each in subgraphs for node in each.nodes]
-    share = total_macs(on_dla) / total if total else 1
-    if share < _MAJOR_SHARE:
-        return f"{f'under {_MAJOR_SHARE:.0%}' if share else 'none'} of its MACs would run there"
-    trips = sorted(costs.round_trip_seconds(chain(*_crossing(each, adapters))) for each in subgraphs)
-    if total and sum(trips[:-1]) > costs.gpu_seconds(on_dla):
-        return f"the round trips of its {len(subgraphs)} DLA subgraphs would take longer than their work on the GPU"
-    return None
+    def _plan(self, kept: Collection[Unit], price: float) -> _Plan:
+        """Returns the cheapest plan that is found at this price of GPU time, with the `kept` units on the DLA."""
+        homes = dict(self._units.homes)
+        if len(kept) < len(homes):
+            for chain in self._chains:
+                for unit in cheapest_runs(self._units, chain, kept, price):
+                    del homes[unit]
+            peel(self._units, homes, kept, price)
+        plan = self._regrouped(homes)
+        ranked = self._ranked(plan, kept, price)
+        staying = [chain for is_kept, gain, chain in ranked if is_kept or gain >= 0]
+        return self._with_only(plan, staying)
 
+    def _with_only(self, plan: _Plan, staying: Sequence[Sequence[Unit]]) -> _Plan:
+        """Returns the plan with only these subgraphs on the DLA, or the first of them that a core can hold."""
+        assert self._costs.target.dla is not None
+        most = self._costs.target.dla.max_loadables
+        full = f"a DLA core holds {most} loadables, and other DLA subgraphs gain more than this node's"
+        reasons = {unit: Reason(Code.TOO_MANY_LOADABLES, full) for chain in staying[most:] for unit in chain}
+        if len(staying) == len(plan.subgraphs) <= most:
+            return plan
+        return self._regrouped([unit for chain in staying[:most] for unit in chain], plan.reasons | reasons)
 
-def _crossing(subgraph: Subgraph, adapters: Collection[ir.Node]) -> list[set[ir.Value]]:
-    """Returns the tensors that a subgraph exchanges with other nodes: one set for each direction that has any."""
-    inside, crossing = {*subgraph.nodes}, defaultdict(set)
-    for node in subgraph.nodes:
-        for value in live_reads(node):
-            if (source := value.producer()) is not None and source not in inside and source not in adapters:
-                crossing["in"].add(value)
-        for value in node.outputs:
-            if any(each not in inside and each not in adapters for each in value.consumers()):
-                crossing["out"].add(value)
-    return list(crossing.values())
+    def _regrouped(self, on_dla: Collection[Unit], reasons: dict[Unit, Reason] | None = None) -> _Plan:
+        subgraphs = self._subgraphs
+        if len(on_dla) < len(self._units.homes):
+            subgraphs = group_nodes(self._graph, {node for unit in on_dla for node in unit.nodes})
+        homes = {self._units.of[node]: number for number, each in enumerate(subgraphs) for node in each.nodes}
+        return _Plan(homes, subgraphs, reasons or {})
+
+    def _ranked(self, plan: _Plan, kept: Collection[Unit], price: float) -> list[tuple[bool, float, list[Unit]]]:
+        """Returns each subgraph, whether it has a kept unit, and what it gains over the GPU. The best come first."""
+        chains, found = self._units.by_subgraph(plan.homes), []
+        for chain in chains:
+            is_kept, gain = any(unit in kept for unit in chain), 0.0
+            if len(chains) > 1 or not is_kept:
+                homes, home = plan.homes, plan.homes[chain[0]]
+                gain -= self._units.cost_around(chain, homes).at(price) + self._costs.start_seconds
+                for unit in chain:
+                    del homes[unit]
+                gain += self._units.cost_around(chain, homes).at(price)
+                homes.update(dict.fromkeys(chain, home))
+            found.append((is_kept, gain, chain))
+        return sorted(found, key=lambda each: (self._wanted.isdisjoint(each[2]), not each[0], -each[1]))
+
+    def _is_allowed(self, plan: _Plan) -> bool:
+        on_gpu = len(self._nodes) - sum(len(each.nodes) for each in plan.subgraphs)
+        return self._objective.allows(on_gpu, max((each.stage for each in plan.subgraphs), default=0))
+
+    def _with_fewer_subgraphs(self, plan: _Plan, anchors: Collection[Unit], price: float) -> Iterator[_Plan]:
+        """Yields the plan, and then the plan without more and more of the minor subgraphs that gain least."""
+        yield plan
+        ranked = self._ranked(plan, anchors, price)
+        while self._objective.max_segments is not None and ranked and not ranked[-1][0]:
+            reasons = plan.reasons | dict.fromkeys(ranked.pop()[2], _FOR_SEGMENTS)
+            yield (plan := self._regrouped([unit for _, _, chain in ranked for unit in chain], reasons))
+
+    def _within_the_latency(self, anchors: Collection[Unit]) -> _Plan:
+        """Returns the plan with the least GPU time that is found within the bound, or else the fastest plan."""
+        assert self._objective.max_latency is not None
+        bound, (low, high) = self._objective.max_latency / 1e3, _PRICES
+        if self._total(slow := self._plan(anchors, high)).latency <= bound:
+            return slow
+        fast = self._plan(self._wanted, 0.0)
+        found = [(self._total(fast), fast)]
+        if found[0][0].latency > bound:
+            return fast
+        for _ in range(_BISECTIONS):
+            price = math.sqrt(low * high)
+            if (cost := self._total(plan := self._plan(self._wanted, price))).latency <= bound:
+                low, fast = price, plan
+                found.append((cost, plan))
+            else:
+                high, slow = price, plan
+        # Many layers change device at nearly the same price, so the two plans may be far apart. Try those between them.
+        differing = [unit for unit in self._units.homes if (unit in fast.homes) != (unit in slow.homes)]
+        for order in (differing, differing[::-1]):
+            fewest, most = 0, len(order)
+            while most - fewest > 1:
+                middle = (fewest + most) // 2
+                plan = self._regrouped(fast.homes.keys() ^ order[:middle])
+                plan = self._with_only(plan, [chain for _, _, chain in self._ranked(plan, self._wanted, low)])
+                if (cost := self._total(plan)).latency <= bound:
+                    fewest = middle
+                    found.append((cost, plan))
+                else:
+                    most = middle
+        return min(found, key=lambda each: (each[0].gpu, each[0].latency))[1]
+
+    def _total(self, plan: _Plan) -> Cost:
+        """Returns a plan's cost. Without rewrites to undo, its latency is the very figure that the user will see."""
+        off = [unit for unit in self._units.all if unit not in plan.homes]
+        if any(unit.nodes != unit.gpu_nodes for unit in off):
+            cost = self._units.cost_around(self._units.all, plan.homes)
+            return Cost(cost.latency + len(plan.subgraphs) * self._costs.start_seconds, cost.gpu)
+        found = estimate(in_running_order(self._nodes, plan.subgraphs), self._costs)
+        return Cost(found.latency_ms / 1e3, found.gpu_ms / 1e3)

@@ -17,8 +17,8 @@ from surgery.graph.shapes import static_shape
 Precision = Literal["fp32", "fp16", "int8"]
 BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "int8": 1}
 _ATOM = 32  # bytes: the DLA reads and writes the channels of one position in groups of this size
-# In one cycle the MAC array takes this many input channels, and as many filters as fill an atom. It keeps its weights for
-# at least _STRIPE positions. NVIDIA gives these sizes only for the open NVDLA. The FP16 ones are those that fit Orin best.
+# In one cycle the MAC array takes this many input channels, and as many filters as fill an atom. It keeps its weights
+# for at least _STRIPE positions. NVIDIA gives these sizes only for the open NVDLA. For FP16, others fit Orin better.
 _CHANNELS_PER_CYCLE = {"int8": 64, "fp16": 16, "grouped fp16": 32}
 _STRIPE = 16
 _PIXEL = 4  # the channels of an image, whose neighbouring pixels an INT8 convolution takes as further channels

@@ -10,7 +10,7 @@ from typing import Any
 
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
-from surgery.dla.targets.loading import is_file_name, load_target
+from surgery.dla.targets.loading import is_file_name, load_target, on_module
 from surgery.documents.document import Document
 from surgery.errors import SurgeryError
 from surgery.options import Location, OptionError, key_of
@@ -56,6 +56,13 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
         mistakes.append((("target",), str(problem)))
     if mistakes:
         raise OptionError(mistakes)
+    for key in ("module", "dla_clock"):
+        try:
+            target = on_module(target, **{key: getattr(settings, key)})
+        except SurgeryError as problem:
+            raise OptionError([((key,), str(problem))]) from None
+    if settings.goal == "no-gpu" and target.dla is None:
+        raise OptionError([(("goal",), f"Target {target.name} has no DLA. Change the goal or the target.")])
     if not is_file_name(settings.target):
         settings = settings.model_copy(update={"target": target.name})
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:

@@ -18,8 +18,9 @@ from surgery.data.preparing import check_profile, prepare
 from surgery.data.profile import Range
 from surgery.data.sampling import Sampler
 from surgery.dla.devices import is_quantized
+from surgery.dla.objective import Objective
 from surgery.dla.targets import DEFAULT_TARGET
-from surgery.dla.targets.loading import TargetLike, load_target
+from surgery.dla.targets.loading import TargetLike, load_target, on_module
 from surgery.graph.limits import check_nesting
 from surgery.graph.snapshot import Snapshot
 from surgery.graph.sparse import densify
@@ -68,6 +69,10 @@ class PassManager:
         profile: Mapping[str, Range] | None = None,
         for_tensorrt: bool = True,
         dump_passes: str | os.PathLike[str] | None = None,
+        module: str | None = None,
+        dla_clock: float | None = None,
+        goal: str = "auto",
+        max_latency: float | None = None,
     ) -> None:
         given = {
             "passes": passes,
@@ -78,12 +83,17 @@ class PassManager:
             "require": require,
             "frozen": frozen,
             "dump_passes": dump_passes,
+            "module": module,
+            "dla_clock": dla_clock,
+            "goal": goal,
+            "max_latency": max_latency,
             "io": io or ("keep" if gpu_fallback else "dla"),
         }
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
         self._work = Work.parse(given, "PassManager")
-        self.target = load_target(DEFAULT_TARGET if target is None else target)
+        platform = load_target(DEFAULT_TARGET if target is None else target)
+        self.target = on_module(platform, self._work.module, self._work.dla_clock)
         self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))
         self._for_tensorrt = for_tensorrt
         self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
@@ -125,6 +135,7 @@ class PassManager:
         return Result(
             model, context.reports, verification, context.placement, context.fp32_nodes,
             parts=context.parts, int8=context.int8, frozen=context.frozen, ports=context.io, trace=trace,
+            latency=context.latency,
         )  # fmt: skip
 
     def _instruments(self, model: ir.Model, context: RunContext, verifier: Verifier | None) -> list[Instrument]:
@@ -150,6 +161,7 @@ class PassManager:
         (data, test), (off_dla, on_dla) = samplers, device_patterns(self.passes)
         interface = prepare(model, work.shapes, observer)
         check_profile(model, self.profile)
+        max_gpu_nodes = work.require.max_gpu_nodes if self.gpu_fallback or work.split else 0
         return RunContext(
             self.target,
             PassReport(""),
@@ -158,7 +170,8 @@ class PassManager:
             off_dla=off_dla,
             on_dla=on_dla,
             placement_follows=self._for_tensorrt and places_layers(self.passes),
-            max_gpu_nodes=work.require.max_gpu_nodes if self.gpu_fallback or work.split else 0,
+            objective=Objective(work.goal, work.max_latency, max_gpu_nodes, work.require.max_segments),
+            gpu_fallback=self.gpu_fallback,
             holds_out=calibrates and simulates_int8(self.passes, work) and data.is_real and not test.is_real,
             observer=observer,
             data=data,

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from surgery.deploy.audit.agreement import Audited
+from surgery.dla.comparison import Latency
 from surgery.dla.io import IoMapping
 from surgery.dla.parts import Part
 from surgery.dla.placement import Placement
@@ -45,6 +46,7 @@ class Result:
     trace: Trace | None = None
     audits: list[Audited] = field(default_factory=list)  # of a build on a board
     check_command: str | None = None  # checks the engine against the golden files
+    latency: Latency | None = None  # estimated, unless an input has a dynamic shape
 
     @property
     def gpu_nodes(self) -> frozenset[str]:

@@ -13,6 +13,7 @@ from surgery.passes.base import Context, Pass, builtin, is_builtin
 from surgery.passes.catalog import Calibrate, Extract, Legalize, Simplify, StripQdq
 from surgery.passes.final import AdaptIO, ApplyInt8, CompleteScales, FinalPass, SelectInt8, Split
 from surgery.passes.sequence import sets_a_precision
+from surgery.pipeline.latency import EstimateLatency, PlaceAgain
 from surgery.pipeline.requirements import CheckBuildable, CheckPlacement, CheckProfile
 from surgery.pipeline.settings import Work
 
@@ -51,8 +52,10 @@ def schedule(
         CheckProfile(profile=profile) if profile else None,
         CompleteScales(calibration=calibration, strips_qdq=any(isinstance(step, StripQdq) for step in passes)),
         CheckPlacement(require=work.require, gpu_fallback=gpu_fallback, in_parts=work.split),
-        SelectInt8(calibration=calibration, simulates=simulates_int8(passes, work)),
+        selection := SelectInt8(calibration=calibration, simulates=simulates_int8(passes, work)),
+        PlaceAgain(selection=selection) if work.max_latency is not None else None,
         AdaptIO(inputs_may_change=inputs_may_change) if work.io == "dla" else None,
+        EstimateLatency(function_may_change=inputs_may_change) if for_tensorrt else None,
         Split() if work.split else None,
         ApplyInt8(calibration=calibration),
     ]

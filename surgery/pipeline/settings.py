@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.data.declaration import Samples
 from surgery.deploy.options import EngineOptions
+from surgery.dla.objective import GoalName
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target
 from surgery.errors import SurgeryError
@@ -35,6 +36,10 @@ def _switch(given: Any) -> bool | None:
     """Returns the boolean that was given in place of a section, or None for anything else."""
     word = str(given).lower() if isinstance(given, (bool, str)) else ""
     return True if word in _YES else False if word in _NO else None
+
+
+def _without_the_unit(given: Any) -> Any:
+    return given.strip().lower().removesuffix("ms") if isinstance(given, str) else given
 
 
 class Require(Options):
@@ -97,6 +102,14 @@ class Work(Options):
 
     target: PathText = DEFAULT_TARGET
     """The platform: the name of a packaged target, or a target file."""
+    module: Annotated[str, Word] | None = None
+    """The Jetson module whose speed is estimated: agx-orin or orin-nx. By default, the target's."""
+    dla_clock: Number | None = None
+    """The DLA's clock in MHz, which depends on the power mode. By default, the module's."""
+    goal: Annotated[GoalName, Word] = "auto"
+    """`auto` seeks the least latency plus a price on GPU time. `fastest` ignores GPU time, and `no-gpu` latency."""
+    max_latency: Annotated[Number, Field(gt=0), BeforeValidator(_without_the_unit)] | None = None
+    """In milliseconds. `auto` seeks the least GPU time within this estimate, and the run fails if it is exceeded."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
     """Shapes by input name. The DLA needs a static shape for every input."""
     data: Samples | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -11,33 +11,20 @@ import onnx_ir as ir
 from surgery.commands.check.findings import Finding, Findings
 from surgery.commands.check.fixes import try_the_passes
 from surgery.commands.check.problems import inline_and_find_problems
-from surgery.data.preparing import prepare
-from surgery.deploy.needs import BuildNeeds, read_build_needs
+from surgery.commands.opening import open_model
 from surgery.dla.buildable import Problem, describe
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.partition import Policy
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
-from surgery.dla.targets.loading import TargetLike, load_target
+from surgery.dla.targets.loading import TargetLike
 from surgery.errors import SurgeryError
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
 from surgery.graph.nodes import label, subgraphs, walk
+from surgery.passes.estimating import BuildFlags, latency_of
 from surgery.passes.prediction import fuses_qdq, predict
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.reasons import Code, Reason
 from surgery.report import Observer
-from surgery.storage.load import load_source
-
-_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest keeps it on the GPU")
-_FP32_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest says so")
-
-
-class _Notices(Observer):
-    def __init__(self) -> None:
-        self.sentences: list[str] = []
-
-    def notice(self, sentence: str) -> None:
-        self.sentences.append(sentence)
 
 
 def check_model(
@@ -49,34 +36,20 @@ def check_model(
     observer: Observer | None = None,
     default_target: str = DEFAULT_TARGET,
     fixes: bool = True,
+    module: str | None = None,
+    dla_clock: float | None = None,
 ) -> Findings:
     """Predicts each node's device. The manifest next to a converted model supplies its target and constraints."""
-    observer, notices = observer or Observer(), _Notices()
-    platform = None if target is None else load_target(target)
+    observer = observer or Observer()
     observer.working("Loading the model")
-    source, needs = load_source(path), BuildNeeds(load_target(default_target))
-    try:
-        needs = read_build_needs(source) or needs
-    except SurgeryError as problem:
-        notices.notice(f"The manifest is ignored. {problem}")
-    model, platform = source.model, platform or needs.target
-    prepare(model, shapes or {}, notices, data)
-    constrain(model, needs.gpu_nodes, needs.fp32_nodes)
-    findings = examine(model, platform, observer, fixes=fixes)
-    return replace(findings, notices=[*notices.sentences, *findings.notices])
+    found = open_model(path, target, shapes, data, module=module, dla_clock=dla_clock, default_target=default_target)
+    findings = examine(found.model, found.target, observer, fixes=fixes, build=found.build)
+    return replace(findings, notices=[*found.notices, *findings.notices], latency=found.completed(findings.latency))
 
 
-def constrain(model: ir.Model, gpu_nodes: Collection[str], fp32_nodes: Collection[str]) -> None:
-    """Gives the nodes of a loaded model the constraints that a manifest or a build plan lists by name."""
-    on_gpu, in_fp32 = set(gpu_nodes), set(fp32_nodes)
-    for node in model.graph:
-        if label(node) in in_fp32:
-            KEEP_FP32.set(node, _FP32_IN_MANIFEST)
-        elif label(node) in on_gpu:
-            KEEP_ON_GPU.set(node, _IN_MANIFEST)
-
-
-def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True) -> Findings:
+def examine(
+    model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True, build: BuildFlags | None = None
+) -> Findings:
     """Returns the findings for a prepared model, whose functions it inlines and whose nodes it names in place.
 
     With `fixes`, it also finds the pass that helps each node, which takes most of the time.
@@ -92,15 +65,19 @@ def examine(model: ir.Model, target: Target, observer: Observer, *, fixes: bool 
         node: Finding(replace(place, name=names[node]), past_the_limit=node in lost, addressed_as=place.name)
         for node, place in prediction.places.items()
     }
-    converted = None
+    build, converted = build or BuildFlags(), None
+    latency = latency_of(model, prediction.partition, build)
     if target.dla is not None and fixes:
         observer.working("Trying the passes")
         try:
-            converted = try_the_passes(model, target, found)
+            converted = try_the_passes(model, target, found, latency)
         except SurgeryError as problem:
             notices.append(f"The passes could not be tried, so none is suggested. {problem}")
     nodes = [_with_problem(each, node, problems) for node, each in found.items()] if problems else [*found.values()]
-    return Findings(target, prediction.placement(), nodes, converted, notices, buildable=not problems)
+    placement, after = prediction.placement(), converted and converted.placement
+    if converted is not None and not build.converted:
+        latency = converted.latency or latency
+    return Findings(target, placement, nodes, after, notices, not problems, latency, build.converted)
 
 
 def _with_problem(finding: Finding, node: ir.Node, problems: Mapping[ir.Node, Problem]) -> Finding:

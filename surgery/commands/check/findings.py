@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from surgery.commands.milliseconds import why_the_dla_is_a_poor_choice
 from surgery.dla.buildable import Problem
+from surgery.dla.comparison import Latency
+from surgery.dla.latency import Estimate
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.errors import listing
@@ -68,6 +71,10 @@ class Findings:
     converted: Placement | None  # after the default passes, if no node then has to stay FP32
     notices: list[str] = field(default_factory=list)
     buildable: bool = True  # no node is known to be misread or rejected by the target's TensorRT
+    latency: Latency | None = (
+        None  # after the default passes if it has a `raw` estimate, and else of the model as it is
+    )
+    is_converted: bool = False  # a manifest says how the model is built
 
     def causes(self) -> list[list[Finding]]:
         """Returns the nodes that fall back or have a caveat, grouped by cause and fix, the largest fallback first."""
@@ -77,10 +84,25 @@ class Findings:
                 groups[each.place.device, each.why.limit or each.why.text, each.help].append(each)
         return sorted(groups.values(), key=lambda group: (group[0].place.device != "gpu", -len(group)))
 
+    @property
+    def estimate(self) -> Estimate | None:
+        """The estimate for the model as it is."""
+        return None if self.latency is None else self.latency.raw or self.latency.result
+
+    def _latency_summary(self, latency: Latency) -> dict[str, Any]:
+        """Like the rest of the findings, it is about the model as it is, and has a key for the converted one."""
+        if latency.raw is None:
+            return latency.summary()
+        after = latency.result.summary() | ({"int8": latency.in_int8.summary()} if latency.in_int8 else {})
+        return Latency(latency.raw, latency.gpu_only).summary() | {"converted": after}
+
     def summary(self) -> dict[str, Any]:
         whole = self.placement.summary() | {"notices": self.notices, "buildable": self.buildable}
         if (after := self.converted) is not None:
             whole["converted"] = {"segments": after.segments, "gpu_nodes": len(after.on("gpu"))}
-            whole |= {"recommended_target": "gpu", "advice": after.advice} if after.advice else {}
+        if (latency := self.latency) is not None:
+            whole = {"latency": self._latency_summary(latency)} | whole
+            if latency.dla_is_a_poor_choice:
+                whole |= {"recommended_target": "gpu", "advice": why_the_dla_is_a_poor_choice(latency)}
         del whole["nodes"]
         return whole | {"nodes": [each.summary() for each in self.nodes]}

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from surgery.commands.check.findings import Finding
+from surgery.dla.comparison import Latency
 from surgery.dla.devices import full_precision_nodes, is_quantized
 from surgery.dla.partition import Policy
 from surgery.dla.placement import Placement
-from surgery.dla.profitability import is_attention
 from surgery.dla.target import Target
+from surgery.graph.constants import is_weight
 from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
 from surgery.graph.nodes import VIEWS, connected, is_op, label
 from surgery.graph.origins import SOURCE_NODE
@@ -20,6 +22,7 @@ from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.approximating.finding import find_sites
 from surgery.passes.base import Context
 from surgery.passes.catalog import Approximate, ConvertDtype, FoldBatchnorm, LowerForDla, Simplify, StripQdq
+from surgery.passes.estimating import BuildFlags, beside_the_original, latency_of
 from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
 from surgery.reasons import Code, Reason
@@ -29,8 +32,15 @@ PIN_SHAPES = "--shape"
 _OTHER_FLOATS = {ir.DataType.DOUBLE, ir.DataType.BFLOAT16}
 
 
-def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding]) -> Placement | None:
-    """Records in `found` the pass that helps each node. Returns the placement after the passes, if predictable."""
+class Converted(NamedTuple):
+    placement: Placement
+    latency: Latency | None
+
+
+def try_the_passes(
+    model: ir.Model, target: Target, found: dict[ir.Node, Finding], before: Latency | None
+) -> Converted | None:
+    """Records in `found` the pass that helps each node. Returns the state after the passes, if it is predictable."""
     fallbacks = {label(node): node for node, each in found.items() if _could_be_better(each)}
 
     def fixed(names: Iterable[str], by: str) -> None:
@@ -46,7 +56,9 @@ def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding
     fixed((name for name, node in fallbacks.items() if _needs_fp16(node, found[node])), ConvertDtype.pass_name)
 
     trial, approximable = model.clone(), set[str]()
-    context = Context(target, PassReport(""), off_dla=(*map(label, filter(KEEP_ON_GPU.get, model.graph)), *kept))
+    precision = "fp16" if before is None else before.result.costs.precision
+    off_dla = (*map(label, filter(KEEP_ON_GPU.get, model.graph)), *kept)
+    context = Context(target, PassReport(""), precision, off_dla=off_dla)
     for node in trial.graph:
         if label(node) in kept:
             KEEP_FP32.set(node, Reason(Code.NEEDS_FP32, "the model has it in FP32"))
@@ -64,10 +76,17 @@ def try_the_passes(model: ir.Model, target: Target, found: dict[ir.Node, Finding
         found[node] = replace(found[node], declined=context.report.left_alone.get(name))
     if any(value.dtype in _OTHER_FLOATS for node in model.graph for value in node.outputs):
         return None
-    converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True)).placement()
-    if not (converted.advice and any(map(is_attention, trial.graph))):  # attention would still fragment it
+    converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True))
+    build = BuildFlags(precision, converted=True, fp16_follows=True)
+    latency = beside_the_original(latency_of(trial, converted.partition, build), before)
+    if not (latency and latency.dla_is_a_poor_choice and any(map(_is_attention, trial.graph))):  # it would stay cut up
         fixed(approximable & fallbacks.keys(), Approximate.pass_name)
-    return converted
+    return Converted(converted.placement(), latency)
+
+
+def _is_attention(node: ir.Node) -> bool:
+    """Whether the node is an Attention op, or multiplies one computed matrix by another."""
+    return is_op(node, "Attention") or (is_op(node, "MatMul", "Einsum") and not any(map(is_weight, node.inputs)))
 
 
 def _could_be_better(finding: Finding) -> bool:

@@ -82,7 +82,9 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         gpu_fallback=not (settings.build and settings.build.is_strict),
         profile=settings.build.profile if settings.build else None,
         keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
-        **{key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io")},
+        **{
+            key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io", "goal", "max_latency")
+        },
     )
 
 

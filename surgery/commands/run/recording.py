@@ -43,6 +43,7 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
             holder[key] = relative(pipeline.path(holder[key]), output.parent)
     steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
     further = {
+        "latency": result.latency and result.latency.summary(),
         "int8": result.int8 and result.int8.summary(),
         "io": result.ports and result.ports.summary(),
         "frozen": result.frozen and asdict(result.frozen),

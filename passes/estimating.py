@@ -1,0 +1,56 @@
+"""Estimates the latency of a model as TensorRT will build it, and of the alternatives to that build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from surgery.dla.comparison import Latency
+from surgery.dla.cost import CostModel
+from surgery.dla.devices import full_precision_nodes, is_quantized
+from surgery.dla.partition import Partition
+from surgery.graph.nodes import label
+from surgery.graph.shapes import dynamic_inputs
+
+
+@dataclass(frozen=True)
+class BuildFlags:
+    """What the build is told, as far as it changes the time. The devices are in the partition."""
+
+    precision: Literal["fp16", "int8"] = "fp16"
+    fp16_nodes: Iterable[str] = ()  # the names of the nodes that an INT8 build keeps in FP16
+    gpu_fallback: bool = True
+    converted: bool = False  # only the DLA's layers have INT8 scales. Left to itself, trtexec gives all a scale
+    fp16_follows: bool = False  # the model's float types are still to be converted
+
+
+def latency_of(model: ir.Model, found: Partition, build: BuildFlags) -> Latency | None:
+    """Returns the estimates for a model and its partition, or None if the shape of an input is not known."""
+    if dynamic_inputs(model):
+        return None
+    target, quantized = found.target, is_quantized(model)
+    precision = "int8" if quantized else build.precision
+    typed = [] if quantized or build.fp16_follows else full_precision_nodes(model, strongly_typed=target.strongly_typed)
+    has_gpu_scales = not build.converted or target.dla is None or (quantized and not target.strongly_typed)
+    costs = CostModel(
+        target,
+        precision,
+        gpu_precision=precision if has_gpu_scales else "fp16",
+        fp16_nodes=frozenset(build.fp16_nodes),
+        fp32_nodes=frozenset(map(label, typed)),
+        reformats=build.gpu_fallback,
+    )
+    result, alone = found.estimate(costs), found.estimate_on_the_gpu(CostModel(target, precision, precision))
+    offers_int8 = precision == "fp16" and target.dla is not None and target.dla.int8 and result.loadables
+    return Latency(result, alone, in_int8=found.estimate(replace(costs, precision="int8")) if offers_int8 else None)
+
+
+def beside_the_original(converted: Latency | None, original: Latency | None) -> Latency | None:
+    """The GPU alone would run the original, and not the forms that were made for the DLA."""
+    if converted is None or original is None:
+        return converted
+    alone = converted.result if converted.target.dla is None else original.gpu_only
+    return replace(converted, raw=original.result, gpu_only=alone)

@@ -1,0 +1,105 @@
+"""Describes estimated latencies in a table and in sentences. Importing this does not import onnx."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from surgery.errors import listing
+
+if TYPE_CHECKING:
+    from surgery.dla.comparison import Latency
+    from surgery.dla.latency import Estimate
+    from surgery.dla.target import Target
+
+NEEDS_SHAPES = "The latency is not estimated, because an input has a dynamic shape. Pin it with --shape."
+HEADER = ("", "Latency", "Likely range", "GPU time")
+_NOTICEABLY = 1.1  # times slower than the raw export
+
+
+def figure(number: float) -> str:
+    """Returns a number with two significant digits, which is more than an estimate can promise, and no exponent."""
+    return f"{number:.{max(1 - math.floor(math.log10(number)), 0)}f}" if (number := float(f"{number:.2g}")) > 0 else "0"
+
+
+def ms(time: float) -> str:
+    return f"{figure(time)} ms"
+
+
+def conditions(target: Target, precision: str = "") -> str:
+    clock = f", DLA at {target.module.dla_mhz:g} MHz" if target.dla else "'s GPU"
+    return f"{target.module.name}{clock}{f', {precision.upper()}' if precision else ''}"
+
+
+def heading(latency: Latency) -> str:
+    return f"Estimated, not measured, for {conditions(latency.target, latency.result.costs.precision)}"
+
+
+def rows(latency: Latency, name: str) -> list[tuple[str, ...]]:
+    """Returns the cells under HEADER. `name` is what to call the model that the estimate is for."""
+    alone = latency.gpu_only if latency.target.dla else None
+    named = (("Raw export", latency.raw), (name, latency.result), ("GPU alone", alone))
+    return [(title, ms(each.latency_ms), likely_range(each), ms(each.gpu_ms)) for title, each in named if each]
+
+
+def likely_range(estimate: Estimate) -> str:
+    return f"{figure(estimate.range[0])} to {ms(estimate.range[1])}"
+
+
+def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "".join(f"  {cell:<{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def latency_lines(latency: Latency | None, name: str) -> Iterator[str]:
+    if latency is None:
+        yield NEEDS_SHAPES
+        return
+    yield f"{heading(latency)}:"
+    yield from aligned([HEADER, *rows(latency, name)])
+    yield from remarks(latency)
+
+
+def remarks(latency: Latency) -> Iterator[str]:
+    """Yields what a user should know about the figures, and what would be better."""
+    result, raw = latency.result, latency.raw
+    if caution := lack_of_evidence(latency.target):
+        yield caution
+    if result.uncounted:
+        yield f"The time of {listing(result.uncounted, 2)} is not known, so the true figures are higher."
+    if raw is not None and result.latency_ms > _NOTICEABLY * raw.latency_ms > 0:
+        yield _what_it_bought(result, raw)
+    if latency.dla_is_a_poor_choice:
+        yield why_the_dla_is_a_poor_choice(latency)
+    elif latency.in_int8 is not None and latency.int8_is_much_faster:
+        times, int8 = figure(result.latency_ms / latency.in_int8.latency_ms), ms(latency.in_int8.latency_ms)
+        yield f"INT8 would be about {times} times as fast, at {int8}. Convert with --precision int8 and --data."
+
+
+def lack_of_evidence(target: Target) -> str | None:
+    if target.rates.fitted:
+        return None
+    return f"No measurement of {target.name} is known, so these figures and their ranges are guesses."
+
+
+def _what_it_bought(result: Estimate, raw: Estimate) -> str:
+    slower = f"The result is {ms(result.latency_ms - raw.latency_ms)} slower than the raw export"
+    if result.gpu_ms < raw.gpu_ms:
+        freed = f"which frees {ms(raw.gpu_ms - result.gpu_ms)} of GPU time in each inference"
+        return f"{slower}, {freed}. --max-latency and --goal fastest trade that back."
+    if result.costs.precision == "int8":
+        return f"{slower}, whose figure assumes INT8 for every layer, whatever that does to the accuracy."
+    return f"{slower}, and frees no GPU time. It obeys constraints on devices and precisions that the export lacks."
+
+
+def why_the_dla_is_a_poor_choice(latency: Latency) -> str:
+    result, alone = latency.result, ms(latency.gpu_only.latency_ms)
+    if not result.loadables:
+        why = "none of it runs there"
+    elif latency.frees_little_gpu:
+        why = f"the GPU would still work for {ms(result.gpu_ms)}, and alone it needs {alone}"
+    else:
+        why = f"even in INT8 it would take {ms((latency.in_int8 or result).latency_ms)}, and the GPU alone {alone}"
+    return f"The DLA is estimated to be a poor choice for this model, as {why}. Use --target gpu."

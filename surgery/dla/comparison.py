@@ -1,0 +1,52 @@
+"""Sets an estimate beside the alternatives that a user has: the raw export, the GPU alone and INT8."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from surgery.dla.latency import Estimate, rounded
+from surgery.dla.target import Target
+
+_MANY_TIMES = 2  # INT8 is recommended from this gain on
+_SHORT_MS = 1  # a model that is whole on the DLA and faster than this is never called a poor fit
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The estimates for one model. None of them was measured."""
+
+    result: Estimate  # of the model as it will be built
+    gpu_only: Estimate  # of the same function with no DLA, at the same precision
+    raw: Estimate | None = None  # of the export that the model was converted from, as trtexec would build it
+    in_int8: Estimate | None = None  # of an FP16 result's placement, with every layer in INT8 that can be
+
+    @property
+    def target(self) -> Target:
+        return self.result.costs.target
+
+    @property
+    def int8_is_much_faster(self) -> bool:
+        return self.in_int8 is not None and self.result.latency_ms >= _MANY_TIMES * self.in_int8.latency_ms > 0
+
+    @property
+    def frees_little_gpu(self) -> bool:
+        return self.result.has_gpu_layers and self.result.gpu_ms > self.gpu_only.latency_ms / 2
+
+    @property
+    def dla_is_a_poor_choice(self) -> bool:
+        """Whether the DLA frees little GPU time, or even in INT8 adds more latency than that time is worth."""
+        if self.target.dla is None or not self.target.dla.gpu_fallback:
+            return False
+        best, freed = self.in_int8 or self.result, self.gpu_only.latency_ms - self.result.gpu_ms
+        too_slow = best.latency_ms - self.gpu_only.latency_ms > self.target.rates.least_gpu_price * freed
+        return self.frees_little_gpu or (too_slow and best.latency_ms > _SHORT_MS)
+
+    def summary(self) -> dict[str, Any]:
+        target, costs = self.target, self.result.costs
+        conditions = {"module": target.module.name, "dla_mhz": target.module.dla_mhz, "precision": costs.precision}
+        alone = {"gpu_only_ms": rounded(self.gpu_only.latency_ms), "gpu_only_range": self.gpu_only.summary()["range"]}
+        others = {key: each.summary() for key, each in (("raw", self.raw), ("int8", self.in_int8)) if each}
+        uncounted = {"uncounted_nodes": list(self.result.uncounted)} if self.result.uncounted else {}
+        labels = {"estimated": True, "fitted": target.rates.fitted}
+        return self.result.summary() | alone | labels | conditions | others | uncounted
