@@ -14,7 +14,7 @@ from surgery.dla.int8 import not_in_int8
 from surgery.dla.target import Target
 from surgery.dla.work import BYTES, Precision, Work, dla_work, elements, gpu_work, padded_elements
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
-from surgery.graph.nodes import PRODUCTS, is_op, label
+from surgery.graph.nodes import PRODUCTS, is_op, label, operand
 
 Bound = Literal["macs", "elements", "shuffle", "memory", "overhead", "steps"]
 _NODE_SECONDS = 1e-12  # only so that fewer nodes win a tie
@@ -39,10 +39,14 @@ class CostModel:
     reformats: bool = True  # with GPU fallback, the GPU converts each tensor that enters or leaves a loadable
 
     def dla_precision_of(self, node: ir.Node) -> Precision:
-        if self.precision == "fp16" or self._stays_fp16(node):
+        if self.precision == "fp16":
             return "fp16"
-        # Sigmoid and Tanh compute in FP16, but between INT8 tensors the measurements fit the INT8 rates better.
-        return "int8" if is_op(node, "Sigmoid", "Tanh") or not_in_int8(node, self.target) is None else "fp16"
+        # Sigmoid and Tanh compute in FP16, but on an INT8 tensor the measurements fit the INT8 rates better.
+        while is_op(node, "Sigmoid", "Tanh") and not KEEP_FP16.get(node):
+            if (producer := operand(node).producer()) is None:
+                return "int8"
+            node = producer
+        return "fp16" if self._stays_fp16(node) or not_in_int8(node, self.target) else "int8"
 
     def gpu_precision_of(self, node: ir.Node) -> Precision:
         if KEEP_FP32.get(node) or label(node) in self.fp32_nodes:

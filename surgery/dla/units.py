@@ -45,6 +45,7 @@ class Unit:
     costs: CostModel
     nodes: tuple[ir.Node, ...]
     gpu_nodes: tuple[ir.Node, ...]  # what the GPU would run
+    is_inserted: bool = False  # a shuffle around a rewrite, or a later part of one, which goes when that is undone
     # The unit that takes this one's work in, if both are on that device.
     dla_host: Unit | None = None
     gpu_host: Unit | None = None
@@ -65,7 +66,8 @@ class Unit:
     @property
     def is_one_weighted_layer(self) -> bool:
         """Whether it is a convolution or a dense layer on both devices."""
-        return all(sum(is_op(node, *PRODUCTS) for node in each) == 1 for each in (self.nodes, self.gpu_nodes))
+        counts = {sum(is_op(node, *PRODUCTS) for node in each) for each in (self.nodes, self.gpu_nodes)}
+        return counts == {1} and not self.is_inserted
 
     def cost(self, homes: Homes) -> Cost:
         if self in homes:
@@ -82,18 +84,19 @@ class Units:
 
         def key(node: ir.Node) -> tuple[object, ...]:
             originals = replaced(node)
-            is_inserted = bool(originals) and is_op(node, *_SHUFFLES) and not is_op(originals[0], *_SHUFFLES)
-            return originals, homes.get(node), node if is_inserted or not originals else None
+            is_added_shuffle = bool(originals) and is_op(node, *_SHUFFLES) and not is_op(originals[0], *_SHUFFLES)
+            return originals, homes.get(node), node if is_added_shuffle or not originals else None
 
         for (_, _, alone), run in groupby(nodes, key):
             members = tuple(run)
             originals = replaced(members[0])
             unit = Unit(costs, members, members if alone or originals in rewrites else originals)
             if originals and (alone or rewrites.setdefault(originals, unit) is not unit):
+                unit.is_inserted = True
                 inserted.append((unit, originals))
             self.all.append(unit)
             self.of |= dict.fromkeys(members, unit)
-        for unit, originals in inserted:  # undoing a rewrite also removes the shuffles around it, and its later parts
+        for unit, originals in inserted:
             unit.gpu_host = rewrites.get(originals)
         self._find_hosts([node for node in nodes if node in homes])
         self.homes = {unit: homes[unit.nodes[0]] for unit in self.all if unit.nodes[0] in homes}
