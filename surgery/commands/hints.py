@@ -69,8 +69,8 @@ def _on_the_dla(layer: LayerTime, nodes: list[ir.Node], costs: CostModel) -> lis
         if layer.ms >= _WORTH_SAYING * in_int8:
             why = not_in_int8(first, costs.target) if not is_op(first, "Sigmoid", "Tanh") else None
             hints.append(f"a form that can be INT8: {why}" if why else f"INT8, {layer.ms / in_int8:.0f} times as fast")
-    if layer.bound == "macs" and layer.precision is not None:
-        useful = macs_of(first).least / dla_work(nodes, layer.precision).macs
+    if layer.bound == "macs":
+        useful = macs_of(first).least / layer.work.macs
         if useful * _WORTH_SAYING <= 1:
             is_grouped = is_op(first, "Conv") and attribute(first, "group", 1) > 1
             change = "fewer groups" if is_grouped else "more channels or positions in place of more layers"

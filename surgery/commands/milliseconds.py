@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 NEEDS_SHAPES = "The latency is not estimated, because an input has a dynamic shape. Pin it with --shape."
 HEADER = ("", "Latency", "Likely range", "GPU time")
 _NOTICEABLY = 1.1  # times slower than the raw export
+_NOTICEABLE_MS = 0.1  # of reformatting
 
 
 def figure(number: float) -> str:
@@ -71,6 +72,8 @@ def remarks(latency: Latency) -> Iterator[str]:
         yield f"The time of {listing(result.uncounted, 2)} is not known, so the true figures are higher."
     if raw is not None and result.latency_ms > _NOTICEABLY * raw.latency_ms > 0:
         yield _what_it_bought(result, raw)
+    if not result.has_gpu_layers and result.loadables == 1 and result.gpu_ms > _NOTICEABLE_MS:
+        yield "The GPU only reformats the inputs and outputs. A loadable from 'convert --standalone' needs no GPU time."
     if latency.dla_is_a_poor_choice:
         yield why_the_dla_is_a_poor_choice(latency)
     elif latency.in_int8 is not None and latency.int8_is_much_faster:
@@ -89,6 +92,8 @@ def _what_it_bought(result: Estimate, raw: Estimate) -> str:
     if result.gpu_ms < raw.gpu_ms:
         freed = f"which frees {ms(raw.gpu_ms - result.gpu_ms)} of GPU time in each inference"
         return f"{slower}, {freed}. --max-latency and --goal fastest trade that back."
+    if raw.has_gpu_layers and not result.has_gpu_layers:
+        return f"{slower}, which leaves no layer on the GPU. --max-latency and --goal fastest trade that back."
     if result.costs.precision == "int8":
         return f"{slower}, whose figure assumes INT8 for every layer, whatever that does to the accuracy."
     return f"{slower}, and frees no GPU time. It obeys constraints on devices and precisions that the export lacks."

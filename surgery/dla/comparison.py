@@ -38,7 +38,8 @@ class Latency:
         """Whether the DLA frees little GPU time, or even in INT8 adds more latency than that time is worth."""
         if self.target.dla is None or not self.target.dla.gpu_fallback:
             return False
-        best, freed = self.in_int8 or self.result, self.gpu_only.latency_ms - self.result.gpu_ms
+        best = self.in_int8 or self.result
+        freed = self.gpu_only.latency_ms - self.result.gpu_ms * self.result.has_gpu_layers  # else it can be standalone
         too_slow = best.latency_ms - self.gpu_only.latency_ms > self.target.rates.least_gpu_price * freed
         return self.frees_little_gpu or (too_slow and best.latency_ms > _SHORT_MS)
 

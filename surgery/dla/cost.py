@@ -12,7 +12,7 @@ import onnx_ir as ir
 from surgery.dla.fusion import Layer, dla_layers
 from surgery.dla.int8 import not_in_int8
 from surgery.dla.target import Target
-from surgery.dla.work import BYTES, Precision, Work, dla_work, elements, gpu_work, padded_elements
+from surgery.dla.work import BYTES, Precision, Work, dla_work, gpu_work, padded_elements, reformat_work
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
 from surgery.graph.nodes import PRODUCTS, is_op, label, operand
 
@@ -24,6 +24,7 @@ _GPU_INT8 = frozenset({*PRODUCTS, "MaxPool", "AveragePool", "Concat", "Split", "
 class Time(NamedTuple):
     seconds: float
     bound: Bound  # what takes the largest part of it
+    work: Work
     waiting: float = 0.0  # the part in which the GPU only waits, so that other work can use it
 
 
@@ -78,7 +79,7 @@ class CostModel:
             "elements": work.elements / element_rate,
             "shuffle": self.shuffle_seconds(work.shuffled),
         }
-        return _longest(parts, work.launches * rates.dla_layer_seconds)
+        return _longest(parts, work, rates.dla_layer_seconds)
 
     def gpu_time_of(self, work: Work, precision: Precision) -> Time:
         rates, factor = self.target.rates, self.target.module.gpu_factor
@@ -86,9 +87,9 @@ class CostModel:
             "memory": work.bytes / (rates.gpu_bytes_per_second * factor),
             "macs": work.macs / self._gpu_mac_rate(precision),
         }
-        busy = _longest(parts, work.launches * rates.gpu_launch_seconds)
+        busy = _longest(parts, work, rates.gpu_launch_seconds)
         waiting = work.steps * rates.gpu_launch_seconds
-        return Time(busy.seconds + waiting, "steps" if waiting > busy.seconds else busy.bound, waiting)
+        return Time(busy.seconds + waiting, "steps" if waiting > busy.seconds else busy.bound, work, waiting)
 
     def dla_seconds(self, nodes: Iterable[ir.Node]) -> float:
         """Returns the time of these nodes inside a DLA subgraph. They must be in an order in which they can run."""
@@ -104,13 +105,12 @@ class CostModel:
         return self.dla_time_of(Work(0, size, 0, 2 * size * BYTES[self.precision], 0), self.precision).seconds
 
     def reformat_time(self, value: ir.Value) -> Time:
-        """Returns the time of the GPU kernel that converts a tensor to or from the DLA's own format."""
-        return self.reformat_time_of(elements(value))
+        return self.reformat_time_of(reformat_work(value))
 
-    def reformat_time_of(self, elements: int) -> Time:
+    def reformat_time_of(self, work: Work) -> Time:
         rates = self.target.rates
-        moving = elements * BYTES["fp16"] / (rates.transfer_bytes_per_second * self.target.module.gpu_factor)
-        return _longest({"memory": moving}, rates.gpu_launch_seconds)
+        moving = work.bytes / (rates.transfer_bytes_per_second * self.target.module.gpu_factor)
+        return _longest({"memory": moving}, work, rates.gpu_launch_seconds)
 
     @property
     def start_seconds(self) -> float:
@@ -141,6 +141,6 @@ class CostModel:
         return self.target.rates.gpu_macs_per_second * self.target.module.gpu_factor * BYTES["fp16"] / BYTES[precision]
 
 
-def _longest(parts: dict[Bound, float], overhead: float) -> Time:
-    bound = max(parts, key=parts.__getitem__)
-    return Time(parts[bound] + overhead, bound if parts[bound] >= overhead else "overhead")
+def _longest(parts: dict[Bound, float], work: Work, launch_seconds: float) -> Time:
+    bound, overhead = max(parts, key=parts.__getitem__), work.launches * launch_seconds
+    return Time(parts[bound] + overhead, bound if parts[bound] >= overhead else "overhead", work)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from surgery.dla.cost import Bound, CostModel, Time
 from surgery.dla.fusion import COPIES, POINTWISE, gpu_layers
 from surgery.dla.macs import macs_of
 from surgery.dla.placement import Processor, Subgraph
-from surgery.dla.work import Precision
+from surgery.dla.work import Precision, Work
 from surgery.graph.constants import live_reads
 from surgery.graph.nodes import PRODUCTS, label, uses_of
 
@@ -39,6 +39,7 @@ class LayerTime:
     kind: Kind = "layer"
     precision: Precision | None = None
     fused: tuple[str, ...] = ()  # the names of the further nodes in the layer
+    work: Work = field(default_factory=Work)
 
     def summary(self) -> dict[str, Any]:
         keys = {"name": self.name, "op": self.op, "device": self.device, "ms": rounded(self.ms), "bound": self.bound}
@@ -112,7 +113,8 @@ def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int) -> Iterato
     def reformatted(values: Iterable[ir.Value], direction: str) -> Iterator[LayerTime]:
         for value in values if costs.reformats else ():
             time, name = costs.reformat_time(value), f"{value.name} {direction} loadable {number}"
-            yield LayerTime(name, "Reformat", "gpu", time.seconds * 1e3, time.bound, rates.dla_error, "reformat")
+            ms = time.seconds * 1e3
+            yield LayerTime(name, "Reformat", "gpu", ms, time.bound, rates.dla_error, "reformat", work=time.work)
 
     inputs, outputs = edges_of(subgraph.nodes)
     yield from reformatted(inputs, "into")
@@ -132,7 +134,7 @@ def _layer(nodes: Sequence[ir.Node], device: Processor, time: Time, costs: CostM
     if first.domain or first.op_type not in _MEASURED[device] or tiny_on_the_dla or precision == "fp32":
         error = max(error, UNMEASURED_ERROR)
     ms, fused = time.seconds * 1e3, tuple(map(label, nodes[1:]))
-    return LayerTime(label(first), first.op_type, device, ms, time.bound, error, "layer", precision, fused)
+    return LayerTime(label(first), first.op_type, device, ms, time.bound, error, "layer", precision, fused, time.work)
 
 
 def edges_of(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:

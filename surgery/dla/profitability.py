@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from surgery.dla.cost import CostModel
 from surgery.dla.grouping import group_nodes, in_running_order
-from surgery.dla.latency import estimate
+from surgery.dla.latency import edges_of, estimate
 from surgery.dla.macs import total_macs
 from surgery.dla.objective import Objective
 from surgery.dla.placement import Subgraph
@@ -63,8 +63,10 @@ class Chooser:
         seeks_latency = objective.goal == "auto" and objective.max_latency is not None
         if seeks_latency:
             best = self._within_the_latency(anchors)
+        elif objective.goal == "auto":
+            best = self._or_whole(self._plan(anchors, price), price)
         else:
-            best = self._plan({"auto": anchors, "fastest": self._wanted, "no-gpu": every}[objective.goal], price)
+            best = self._plan(self._wanted if objective.goal == "fastest" else every, price)
         plan = best
         if not self._is_allowed(best):
             forced = self._plan(every, price)
@@ -88,8 +90,27 @@ class Chooser:
                 continue
             if weighted := [unit for unit in chain if unit.is_one_weighted_layer]:
                 yield from weighted
-            elif gain(best := max(chain, key=gain)) >= 0:
+            elif (total or self._touches_the_io(nodes)) and gain(best := max(chain, key=gain)) >= 0:
                 yield best
+
+    def _touches_the_io(self, nodes: Sequence[ir.Node]) -> bool:
+        inputs, outputs = edges_of(nodes)
+        reads_an_input = any(value.producer() not in self._units.of for value in inputs)
+        return reads_an_input or any(None in self._units.consumers(value) for value in outputs)
+
+    def _or_whole(self, plan: _Plan, price: float) -> _Plan:
+        """Returns the whole model on the DLA instead, if that is possible and its layers cost no more than the plan.
+
+        Such a model can be built to need no GPU at all, so the reformatting of its inputs and outputs is not held
+        against it. Nor is its one start, which any use of the DLA takes.
+        """
+        units = self._units
+        if len(plan.homes) == len(units.all) or len(units.homes) < len(units.all) or len(self._subgraphs) > 1:
+            return plan
+        whole = sum(unit.cost(units.homes).latency for unit in units.all)
+        starts = max(len(plan.subgraphs) - 1, 0) * self._costs.start_seconds
+        is_cheaper = whole <= units.cost_around(units.all, plan.homes).at(price) + starts
+        return self._regrouped(units.homes) if is_cheaper else plan
 
     def _plan(self, kept: Collection[Unit], price: float) -> _Plan:
         """Returns the cheapest plan that is found at this price of GPU time, with the `kept` units on the DLA."""

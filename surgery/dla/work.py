@@ -63,7 +63,9 @@ def dla_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
     moved = ((written if op == "Slice" else read) + written + weights) * BYTES[precision]
     if op in COPIES:
         before, after = (static_shape(value) or () for value in (operand(node), node.outputs[0]))
-        return Work(bytes=0 if op in VIEWS and before[:2] == after[:2] else moved, launches=0)
+        if op in VIEWS and before[:2] == after[:2]:  # every element stays where it is
+            return Work(launches=0)
+        return Work(bytes=moved, launches=int(op in VIEWS))  # the others can be part of a neighbour's addressing
     if op in _SHUFFLES:
         return Work(shuffled=padded_elements(static_shape(node.outputs[0]) or (), "fp16"), bytes=moved)
     macs = _padded_macs(node, precision) if op in PRODUCTS else macs_of(node).least
@@ -97,6 +99,11 @@ def gpu_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
     launches = 1 + sum(len(body) for body in subgraphs(node))
     steps = (static_shape(operand(node)) or (0,))[0] if is_op(node, *RECURRENT) else 0
     return Work(macs_of(node).least, bytes=(read + written) * BYTES[precision], launches=launches, steps=steps)
+
+
+def reformat_work(value: ir.Value) -> Work:
+    """The GPU converts a tensor to or from the DLA's own format. The measurements show no effect of its type."""
+    return Work(bytes=elements(value) * BYTES["fp16"])
 
 
 def _operands(layer: Sequence[ir.Node]) -> tuple[list[ir.Value], int]:

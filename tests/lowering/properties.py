@@ -105,7 +105,7 @@ def draw(generator, seed):
 
 
 def lowered(model, target="orin-jp6", passes=("simplify", "lower-for-dla")):
-    return PassManager(list(passes), target=target, verify=False).run(model)
+    return PassManager(list(passes), target=target, verify=False, goal="no-gpu").run(model)
 
 
 def assert_same_function(model, result, tolerance=2e-5):

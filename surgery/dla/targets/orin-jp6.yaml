@@ -70,19 +70,19 @@ parser:  # from the source of onnx-tensorrt 10.1-GA, the nearest to 10.3
 module: agx-orin
 rates:  # of an AGX Orin, as tools/fit_rates.py fits them to published measurements
   dla_mhz: 1600
-  dla_macs_per_second: 2.94e+11
+  dla_macs_per_second: 2.91e+11
   dla_int8_macs_per_second: 1.03e+13
-  dla_elements_per_second: 4.16e+9
-  dla_int8_elements_per_second: 6.75e+10
-  dla_shuffled_elements_per_second: 1.05e+9
-  dla_bytes_per_second: 1.12e+11
-  dla_layer_seconds: 5.13e-6
-  round_trip_seconds: 1.62e-4
-  transfer_bytes_per_second: 3.08e+10
-  gpu_macs_per_second: 1.0e+13
+  dla_elements_per_second: 4.63e+09
+  dla_int8_elements_per_second: 7.95e+10
+  dla_shuffled_elements_per_second: 1.05e+09
+  dla_bytes_per_second: 1.32e+11
+  dla_layer_seconds: 5.91e-06
+  round_trip_seconds: 1.61e-04
+  transfer_bytes_per_second: 3.12e+10
+  gpu_macs_per_second: 1.04e+13
   gpu_bytes_per_second: 2.42e+11
-  gpu_launch_seconds: 7.39e-6
+  gpu_launch_seconds: 7.43e-06
   fitted: true
-  dla_error: 1.9
+  dla_error: 2.2
   gpu_error: 1.5
   least_gpu_price: 10  # a choice, not a measurement
