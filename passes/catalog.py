@@ -165,8 +165,8 @@ class LowerForDla(Pass):
     Gives every tensor a rank-4 layout. Rewrites activations, pooling, reductions, resizes, data movement
     and oversized convolutions as layers that the DLA supports. Unrolls recurrent layers, and replaces
     logical ops with arithmetic where the result is proven to be the same. Folds scales and channel
-    permutations into neighbouring weights. A rewrite is skipped if it connects to no other work on the DLA,
-    or if it costs more time than it saves.
+    permutations into neighbouring weights. The estimated time chooses between forms, and a rewrite is
+    skipped if the pipeline's goal would put its node on the GPU anyway.
     """
 
     pass_name: ClassVar[str] = "lower-for-dla"
@@ -248,10 +248,10 @@ class StripQdq(Pass):
 class PlaceLayers(Pass):
     """Assign each node to the DLA or the GPU, and report why each GPU node is there.
 
-    A DLA subgraph moves to the GPU if it is not worth the transfer to the DLA and back. If more subgraphs
-    remain than the 16 loadables that a DLA core holds, those with the least work move too. The build script
-    and the engine build keep these nodes, and the nodes that `gpu` matches, on the GPU. This pass must come
-    after every pass that changes nodes.
+    A node that the DLA supports moves to the GPU if the pipeline's `goal` and `max_latency` prefer it there,
+    by the estimated time. If more DLA subgraphs remain than the 16 loadables that a core holds, those that
+    gain least move too. The build script and the engine build keep these nodes, and the nodes that `gpu`
+    matches, on the GPU. This pass must come after every pass that changes nodes.
     """
 
     pass_name: ClassVar[str] = "place-layers"

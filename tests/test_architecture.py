@@ -13,11 +13,10 @@ SOURCES = [
     for path in (ROOT / folder).rglob("*")
     if path.suffix in (".py", ".html", ".yaml") and not path.is_relative_to(ROOT / "surgery/passes")
 ]
-STORED_KEY = "sent an island to the GPU"
 
 
 def matching(pattern, paths=SOURCES):
-    found = (path for path in paths if re.search(pattern, path.read_text().replace(STORED_KEY, "")))
+    found = (path for path in paths if re.search(pattern, path.read_text()))
     return {path.relative_to(ROOT).as_posix() for path in found}
 
 

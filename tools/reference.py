@@ -20,7 +20,7 @@ from pydantic.fields import FieldInfo
 from surgery.cli.commands import program
 from surgery.data.declaration import Data
 from surgery.deploy.options import Memory
-from surgery.dla.target import Dla, Parser, Rates, Target
+from surgery.dla.target import Dla, Module, Parser, Rates, Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, target_document
 from surgery.options import field_help
@@ -38,7 +38,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "build": Build,
     "build.memory": Memory,
 }
-_TARGET_SECTIONS: dict[str, type[BaseModel]] = {"dla": Dla, "parser": Parser, "rates": Rates}
+_TARGET_SECTIONS: dict[str, type[BaseModel]] = {"dla": Dla, "parser": Parser, "rates": Rates, "module": Module}
 _CONDITIONS = {"unsupported": "unsupported", "cheaper": "no slower", "always": "simpler"}
 _MOST_OPS = 16
 _HEAD = """\

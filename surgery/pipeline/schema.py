@@ -9,7 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from surgery.data.declaration import Data
 from surgery.dla.target import Target
-from surgery.dla.targets import ALIASES, TARGET_NAMES
+from surgery.dla.targets import ALIASES, MODULE_NAMES, TARGET_NAMES
 from surgery.dla.targets.loading import FORMAT_VERSION, OPTIONAL_KEYS
 from surgery.options import field_help
 from surgery.passes.catalog import PASSES
@@ -67,10 +67,12 @@ def target_schema() -> Schema:
             listed = {word: key.pop(word) for word in ("type", "items", "uniqueItems")}
             edits = {"type": "object", "properties": {"add": listed, "remove": listed}, "additionalProperties": False}
             key["anyOf"] = [listed, edits]
+    module = root["properties"]["module"]
+    module["anyOf"] = [{"$ref": module.pop("$ref")}, {"enum": list(MODULE_NAMES)}]
     for name in OPTIONAL_KEYS:
         root["properties"][name]["anyOf"].append({"const": False})
     root["properties"] = {
-        "version": {"const": FORMAT_VERSION, "description": "The format of this file."},
+        "version": {"enum": [1, FORMAT_VERSION], "description": "The format of this file."},
         "base": {"anyOf": _TARGET, "description": "The target that gives every key which this file does not."},
     } | root["properties"]
     return {"$schema": _Untitled.schema_dialect, **root, "title": "A dla-surgery target"}

@@ -110,17 +110,17 @@ BETWEEN = parse(f"{FOUR} {{ a = Conv(x, w) b = Erf(a) c = Relu(b) d = Exp(c) y =
 def test_a_dla_subgraph_with_no_work_goes_to_the_gpu():
     placement = place(BETWEEN)
     assert (devices(placement), placement.segments, pinned(placement)) == ("dla gpu gpu gpu dla", 2, ["c"])
-    assert "round trip" in placement.nodes[2].reason.text
+    assert "by the estimate" in placement.nodes[2].reason.text
     assert pinned(place(parse(f"{FOUR} {{ a = Erf(x) b = Relu(a) y = Exp(b) }}"))) == ["b"]
 
 
-def test_a_small_share_of_the_work_stays_if_it_outweighs_the_round_trip():
-    def model(side):
-        text = f"(float[1,256,{side},{side}] x) => (float[1,2048,{side},{side}] y)"
-        weights = {"small": np.zeros((256, 256, 1, 1), np.float32), "large": np.zeros((2048, 256, 4, 4), np.float32)}
-        return parse(f"{text} {{ a = Conv(x, small) b = Erf(a) y = Conv <pads=[1,1,2,2]> (b, large) }}", **weights)
+def test_a_small_share_of_the_work_stays_if_it_saves_the_gpu_more_than_its_reformatting():
+    def model(layers):
+        small = " ".join(f"a{i + 1} = Conv(a{i}, small)" for i in range(layers))
+        text = f"(float[1,16,8,8] a0) => (float[1,2048,8,8] y) {{ {small} b = Erf(a{layers}) y = Conv(b, large) }}"
+        return parse(text, small=noise(16, 16, 1, 1), large=noise(2048, 16, 1, 1))
 
-    assert (pinned(place(model(8))), pinned(place(model(48)))) == (["a"], [])
+    assert (pinned(place(model(1))), pinned(place(model(6)))) == (["a1"], [])
 
 
 def test_the_user_can_keep_a_dla_subgraph():
@@ -140,13 +140,14 @@ def test_a_bound_on_gpu_nodes_outranks_the_cost_model():
         place(BETWEEN, require={"max_gpu_nodes": 1})
 
 
-def test_past_16_loadables_those_with_the_most_work_stay():
-    filters = [8] * 20
-    filters[3] = filters[11] = 4  # each halves the work of two layers
-    placement = place(separated_convs(*filters))
+def test_past_16_loadables_those_that_gain_most_stay():
+    """A wide 1x1 convolution has large tensors to reformat, and few MACs for them."""
+    filters = [16] * 20
+    filters[3] = filters[11] = 1024  # each slows two layers
+    placement = place(separated_convs(*filters), goal="no-gpu")
     assert (placement.segments, len(placement.loadables)) == (16, 16)
-    assert pinned(placement) == ["c3", "c4", "c11", "c12"]  # c0 has as little, and comes first
-    assert "c12" not in pinned(place(separated_convs(*filters), {"place-layers": {"dla": "c12"}}))
+    assert pinned(placement) == ["c3", "c4", "c11", "c12"]
+    assert "c12" not in pinned(place(separated_convs(*filters), {"place-layers": {"dla": "c12"}}, goal="no-gpu"))
 
 
 def test_parallel_branches_are_two_subgraphs_with_one_on_each_path():
@@ -161,7 +162,7 @@ def test_a_branch_that_is_ready_early_joins_the_subgraph_that_consumes_it():
     model = parse(
         f"{text} {{ a = Conv(x, w) b = Erf(a) r = Relu(z) c = Add(b, r) y = Conv(c, w) }}", w=noise(4, 4, 1, 1)
     )
-    assert place(model).loadables == (("a",), ("r", "c", "y"))
+    assert place(model, goal="no-gpu").loadables == (("a",), ("r", "c", "y"))
 
 
 BODY = "(int64 i, bool go, float[1,4,8,8] s) => (bool on, float[1,4,8,8] t) { on = Identity(go) t = Conv(s, w) }"

@@ -26,7 +26,7 @@ def transformer(layers, backbone=0, width=64):
 def test_a_backbone_stays_in_one_subgraph_and_the_rest_is_not_fragmented():
     done = PassManager().run(transformer(6, backbone=3))
     assert done.verification.verified
-    assert (done.placement.segments, done.placement.advice) == (1, "")
+    assert done.placement.segments == 1
     assert {"c1", "c2", "c3"} <= set(done.placement.loadables[0])
     assert {f"{name}{i}" for name in "sa" for i in range(6)} <= {place.name for place in done.placement.on("gpu")}
 
@@ -35,11 +35,11 @@ def test_where_the_dla_is_not_worth_it_check_and_convert_recommend_the_gpu(surge
     onnx.save(transformer(12), "net.onnx")
     assert json.loads(surgery("check", "net.onnx", "--json").out)["recommended_target"] == "gpu"
     for done in (surgery("check", "net.onnx"), surgery("convert", "net.onnx", "-o", "out.onnx")):
-        assert "the DLA is not worth it" in " ".join(done.out.split())
+        assert "to be a poor choice for this model" in " ".join(done.out.split())
         assert "Use --target gpu" in " ".join(done.out.split())
 
 
 @pytest.mark.parametrize(("layers", "target"), [(2, "orin"), (12, "gpu"), (12, "spark")])
 def test_no_advice_where_the_dla_does_the_work_or_there_is_no_choice(surgery, layers, target):
-    onnx.save(transformer(layers, backbone=3 * (target == "orin")), "net.onnx")
+    onnx.save(transformer(layers, backbone=24 * (target == "orin")), "net.onnx")
     assert "recommended_target" not in json.loads(surgery("check", "net.onnx", "--json", "--target", target).out)

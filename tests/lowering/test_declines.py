@@ -63,14 +63,14 @@ DECLINED = [
     ("dimension of 9000", model_of("y = Conv(x, k)", "1,1,1,9000", k=noise(1, 1, 1, 3))),
     ("would overflow FLOAT16", model_of("y = HardSigmoid <alpha=100000.0> (x)", kind="float16")),
     (
-        "cost more than the round trip",
+        "by the estimate",
         model_of('a = Tanh(x) y = Resize <mode="linear"> (a, , , k)', "1,21,33,33", k=i64([1, 21, 520, 520])),
     ),
-    ("not save a transfer", model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", k=noise(4, 4, 1, 1))),
-    ("not save a transfer", model_of("a = Erf(x) b = HardSwish(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))),
-    ("not save a transfer", model_of("a = Erf(x) b = HardSwish(a) y = Erf(b)")),
+    ("by the estimate", model_of("a = Conv(x, k) b = HardSwish(a) y = Erf(b)", k=noise(4, 4, 1, 1))),
+    ("by the estimate", model_of("a = Erf(x) b = HardSwish(a) y = Conv(b, k)", k=noise(4, 4, 1, 1))),
+    ("by the estimate", model_of("a = Erf(x) b = HardSwish(a) y = Erf(b)")),
     (
-        "too little work",
+        "by the estimate",
         model_of(
             "a = Conv(x, k) b = Erf(a) y = Conv <strides=[9,9]> (b, v)",
             k=noise(4, 4, 1, 1).repeat(3, 2).repeat(3, 3),

@@ -79,8 +79,8 @@ def test_parallel_subgraphs_are_counted_apart_from_the_longest_path():
 
 def test_a_stored_key_of_the_changes_is_shown_in_plain_words():
     report = PassReport("place-layers")
-    report.changed("sent an island to the GPU")
-    assert list(pass_lines(report, verbose=False)) == ["moved a DLA subgraph to the GPU: 1"]
+    report.changed("pinned to the GPU")
+    assert list(pass_lines(report, verbose=False)) == ["kept on the GPU: 1"]
 
 
 @pytest.mark.parametrize("target", TARGET_NAMES)

@@ -12,7 +12,7 @@ import yaml
 from surgery import PassManager, SurgeryError
 from surgery.dla import targets
 from surgery.dla.targets import TARGET_NAMES
-from surgery.dla.targets.loading import load_target, target_document
+from surgery.dla.targets.loading import load_target, on_module, target_document, target_from
 from surgery.pipeline.schema import target_schema
 from tests.fuzz.graphs import random_model
 from tests.models import noise, parse
@@ -43,7 +43,36 @@ def test_a_version_1_file_overrides_its_base():
     target, base = load_target(STORED / "board.yaml"), load_target("orin")
     assert (target.name, target.dla.max_loadables, target.dla.reduce_max) == ("board", 8, False)
     assert (target.parser.lacks - base.parser.lacks, target.rates.round_trip_seconds) == ({"Mish"}, 3e-4)
-    assert (target.dla.max_dim, target.tensorrt, target.rates.dla_efficiency) == (8192, "10.3", 3)
+    assert (target.dla.max_dim, target.tensorrt, target.module) == (8192, "10.3", base.module)
+
+
+def test_a_version_1_target_with_no_base_gets_todays_rates_and_keeps_its_own():
+    stored = json.loads((STORED / "net.manifest.json").read_text())["target"]
+    assert target_from(stored, "board") == load_target(STORED / "board.yaml")
+    own = stored | {"chip": "Xavier", "rates": stored["rates"] | {"dla_efficiency": 5, "gpu_macs_per_second": 1e12}}
+    rates = target_from(own, "board").rates
+    assert (rates.least_gpu_price, rates.gpu_macs_per_second, rates.fitted) == (5, 1e12, False)
+
+
+def test_a_version_1_file_with_a_base_may_give_dla_efficiency(folder):
+    assert load_target(written("version: 1\nbase: orin\nrates: {dla_efficiency: 4}")).rates.least_gpu_price == 4
+
+
+def test_a_version_2_file_and_its_manifest_open(surgery):
+    folder = STORED.with_name("v2-target")
+    target, stored = load_target(folder / "board.yaml"), json.loads((folder / "net.manifest.json").read_text())
+    assert (target.module.name, target.module.dla_cores, target.rates.dla_layer_seconds) == ("orin-nx", 1, 1e-5)
+    assert (
+        target_document(target_from(stored["target"], "board")).items()
+        >= {"module": stored["target"]["module"]}.items()
+    )
+    estimate = json.loads(surgery("estimate", folder / "net.onnx", "--json").out)
+    assert (estimate["notices"], estimate["dla_mhz"]) == ([], 1229)
+
+
+@pytest.mark.parametrize("text", ["module: orin-nx", "module: Orin NX", "module: {name: orin_nx, dla_cores: }"])
+def test_a_packaged_module_is_named(folder, text):
+    assert load_target(written(f"base: orin\n{text}")).module == on_module(load_target("orin"), "orin-nx").module
 
 
 def test_the_manifest_holds_the_target_so_the_file_is_not_needed_again(surgery):

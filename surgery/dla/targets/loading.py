@@ -72,11 +72,8 @@ def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Pat
     elif version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         sentence = f"This release reads target files up to version {FORMAT_VERSION}, not {version}."
         raise OptionError([(("version",), f"{sentence} Correct it, or upgrade.")])
-    if isinstance(keys.get("module"), str):
-        try:
-            keys["module"] = _module(keys["module"]).model_dump()
-        except SurgeryError as problem:
-            raise OptionError([(("module",), str(problem))]) from None
+    if (module := keys.get("module")) is not None:
+        keys["module"] = _module_section(module)
     for key in keys:
         if section := _SECTION_OF.get(key):
             raise OptionError([((key,), f"'{key}' belongs in the section '{section}'. Indent it under that key.")])
@@ -115,9 +112,28 @@ def _packaged_file(name: str) -> Any:
 
 
 def _module(given: str) -> Module:
-    if (name := re.sub(r"[\s_]+", "-", given.strip().lower())) not in MODULE_NAMES:
+    if (name := _module_name(given)) not in MODULE_NAMES:
         raise SurgeryError(f"There is no module '{given}'. {suggest(name, MODULE_NAMES)}")
     return Module.model_validate({"name": name} | _packaged_file("modules")[name])
+
+
+def _module_section(given: Any) -> Any:
+    """A section that names a packaged module starts from that one's keys. A bare name must be such a module's."""
+    if isinstance(given, Mapping):
+        keys = _respelled(given, ("module",))
+        if (name := _module_name(str(keys.get("name")))) not in MODULE_NAMES:
+            return keys
+        return (
+            _module(name).model_dump() | {key: each for key, each in keys.items() if each is not None} | {"name": name}
+        )
+    try:
+        return _module(str(given)).model_dump()
+    except SurgeryError as problem:
+        raise OptionError([(("module",), str(problem))]) from None
+
+
+def _module_name(given: str) -> str:
+    return re.sub(r"[\s_]+", "-", given.strip().lower())
 
 
 def _read(path: Path, derived: tuple[Path, ...]) -> Target:
