@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from surgery.cli import flags
 from surgery.cli.printing import only_json, say
-from surgery.commands.milliseconds import aligned, latency_lines, ms
+from surgery.cli.tables import wrapped
+from surgery.commands.frame_rates import wanted_rates
+from surgery.commands.milliseconds import latency_lines, ms, why_the_dla_is_a_poor_choice
 
 if TYPE_CHECKING:
     from surgery.commands.estimate import Estimated
@@ -21,6 +23,12 @@ _KINDS = {"start": "starting loadables", "reformat": "reformatting"}
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option(
+    "--fps",
+    multiple=True,
+    metavar="[NAME=]RATE",
+    help="The wanted frame rate of all models, or of the one with this path, file name or stem. Repeatable.",
+)
 @flags.target
 @flags.shape
 @flags.pinning_data
@@ -35,28 +43,73 @@ _KINDS = {"start": "starting loadables", "reformat": "reformatting"}
 @flags.as_json
 @click.option("-v", "--verbose", is_flag=True, help="List every layer, in running order.")
 def estimate(
-    models: tuple[str, ...], shape: tuple[str, ...], no_gpu_fallback: bool, as_json: bool, verbose: bool, **options: Any
-) -> None:
+    models: tuple[str, ...], fps: tuple[str, ...], shape: tuple[str, ...], no_gpu_fallback: bool, as_json: bool,
+    verbose: bool, **options: Any,
+) -> None:  # fmt: skip
     """Estimate the latency and the GPU time, layer by layer.
 
     A raw export is taken as trtexec would build it, and a converted model as its manifest says. Nothing is run or
-    written.
+    written. With several models or --fps, it says what to put on each DLA core and on the GPU, and the frame rates to
+    expect.
     """
+    wanted, options = wanted_rates(fps, models), options | {"gpu_fallback": not no_gpu_fallback}
+    (_several if len(models) > 1 else _one)(models, wanted, shape, options, as_json=as_json, verbose=verbose)
+
+
+def _one(
+    paths: Sequence[str], wanted: Sequence[float | None], shape: Sequence[str], options: dict[str, Any], *,
+    as_json: bool, verbose: bool,
+) -> None:  # fmt: skip
+    from surgery.cli.sharing import sharing_document, sharing_lines
     from surgery.commands.estimate import estimate_model
+    from surgery.commands.sharing import share
     from surgery.pipeline.settings import parse_shapes
 
     with only_json(as_json):
-        found = estimate_model(models[0], shapes=parse_shapes(shape), gpu_fallback=not no_gpu_fallback, **options)
-    say(json.dumps(found.summary(), indent=1) if as_json else "\n".join(_lines(found, verbose)))
+        found = estimate_model(paths[0], shapes=parse_shapes(shape), **options)
+    sharing = share(paths, [found], wanted) if any(wanted) else None
+    if as_json:
+        say(json.dumps(found.summary() | ({"assignment": sharing_document(sharing)} if sharing else {}), indent=1))
+    else:
+        notices = (f"Notice: {sentence}" for sentence in found.notices)
+        say("\n".join([*notices, *_lines(found, verbose), *(["", *sharing_lines(sharing)] if sharing else [])]))
+
+
+def _several(
+    paths: Sequence[str], wanted: Sequence[float | None], shape: Sequence[str], options: dict[str, Any], *,
+    as_json: bool, verbose: bool,
+) -> None:  # fmt: skip
+    from surgery.cli.sharing import sharing_document, sharing_lines
+    from surgery.commands.several import estimate_several
+    from surgery.commands.sharing import share
+    from surgery.pipeline.settings import parse_shapes
+
+    shapes = [each for flag in shape for each in parse_shapes([flag]).items()]  # two models may use one name
+    with only_json(as_json):
+        found = estimate_several(paths, shapes=shapes, **options)
+    sharing = share(paths, found.models, wanted)
+    if as_json:
+        document = sharing_document(sharing)
+        document["notices"] = found.notices
+        for entry, path, model in zip(document["models"], paths, found.models, strict=True):
+            entry |= {"path": path, "estimate": model.summary()}
+        say(json.dumps(document, indent=1))
+        return
+    say("\n".join([*(f"Notice: {sentence}" for sentence in found.notices), *sharing_lines(sharing)]))
+    for path, model in dict(zip(paths, found.models, strict=True)).items() if verbose else ():
+        say("\n".join([f"\n{path}, by itself:", *_lines(model, verbose)]))
 
 
 def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
     from surgery.commands.hints import BOUNDS
 
-    yield from (f"Notice: {sentence}" for sentence in found.notices)
-    yield from latency_lines(found.latency, "This model" if found.is_converted else "Raw export")
-    result = found.latency.result
+    latency, result = found.latency, found.latency.result
+    lines = latency_lines(latency, "This model" if found.is_converted else "Raw export")
+    yield from (line for line in lines if not (found.is_part and line == why_the_dla_is_a_poor_choice(latency)))
+    if latency.dla_is_a_poor_choice and not found.is_converted:
+        yield "That holds for the export as it is. 'surgery check' estimates what a conversion would make of it."
     if not result.layers:
+        yield "The model computes nothing in an inference: it has only constants, casts and views."
         return
     shares: dict[str, float] = {}
     for layer in result.layers:
@@ -72,6 +125,6 @@ def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
         name = layer.name if layer.op in layer.name else f"{layer.op}: {layer.name}"
         table.append((ms(layer.ms), device, name, BOUNDS[layer.bound], hint))
     yield "\nEvery layer, as estimated:" if verbose else "\nThe slowest layers, as estimated:"
-    yield from aligned(table)
+    yield from wrapped(table, 4, {2: 40, 3: 16})
     if len(shown) < len(pairs):
         yield f"--verbose and --json list all {len(pairs)}."

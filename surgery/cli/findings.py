@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from surgery.cli.printing import say
+from surgery.cli.tables import wrapped
 from surgery.commands.check.findings import NO_EVIDENCE, Finding, Findings, count_ops
 from surgery.commands.milliseconds import latency_lines
 from surgery.commands.summary import describe_placement
@@ -32,7 +31,7 @@ def show_findings(findings: Findings, *, verbose: bool) -> None:
     shown = causes if verbose else causes[:_MAX_CAUSES]
     for device, title in _TITLES.items():
         if rows := [_row(group, verbose) for group in shown if group[0].place.device == device]:
-            say(f"\n{title}:\n" + "\n".join(_table([_HEADER, *rows])))
+            say(f"\n{title}:\n" + "\n".join(wrapped([_HEADER, *rows], 1, {0: 24})))
     if remarks := list(_remarks(findings, len(causes) - len(shown))):
         say("\n" + "\n".join(remarks))
 
@@ -65,19 +64,3 @@ def _row(group: Sequence[Finding], verbose: bool) -> tuple[str, ...]:
     cause = why.text + (f". Not rewritten, because {first.why_not_rewritten}" if first.why_not_rewritten else "")
     cause += f" ({'such as ' if len(group) > 1 and not verbose else ''}{names})"
     return count_ops(group, 99 if verbose else 3), cause, why.evidence or NO_EVIDENCE, first.help or "none"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yields the rows in aligned columns. The first two columns wrap, to fit the terminal."""
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADER))]
-    widths[0] = min(widths[0], 24)
-    room = shutil.get_terminal_size((120, 24)).columns - sum(widths) + widths[1] - 2 * len(widths)
-    widths[1] = min(widths[1], max(room, 30))
-    for row in rows:
-        cells = [
-            textwrap.wrap(cell, width, break_on_hyphens=False, break_long_words=False)
-            for cell, width in zip(row, widths, strict=True)
-        ]
-        for line in range(max(map(len, cells))):
-            texts = (cell[line] if line < len(cell) else "" for cell in cells)
-            yield "".join(f"  {text:<{width}}" for text, width in zip(texts, widths, strict=True)).rstrip()

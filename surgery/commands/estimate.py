@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+import onnx_ir as ir
 
 from surgery.commands.hints import hints_for
 from surgery.commands.opening import OpenedModel, open_model
@@ -16,6 +19,7 @@ from surgery.dla.targets.loading import TargetLike
 from surgery.errors import SurgeryError, count, listing
 from surgery.graph.constraints import KEEP_FP16, KEEP_ON_GPU
 from surgery.graph.interface import inline_functions
+from surgery.graph.nodes import is_op, label, walk
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
 from surgery.passes.estimating import latency_of
 from surgery.passes.prediction import predict
@@ -30,6 +34,8 @@ class Estimated:
     is_converted: bool  # a manifest says how the model is built
     hints: Sequence[str]  # for each layer of the estimate, what would make it faster, or ""
     notices: Sequence[str]
+    obstacle: str | None = None  # why it cannot be built for the DLA, as a clause
+    is_part: bool = False  # of a split model
 
     def summary(self) -> dict[str, Any]:
         pairs = zip(self.latency.result.layers, self.hints, strict=True)
@@ -53,16 +59,8 @@ def estimate_opened(
     keep_fp16: Sequence[str] = (), gpu_fallback: bool = True,
 ) -> Estimated:  # fmt: skip
     model, target, build, report = opened.model, opened.target, opened.build, PassReport("")
-    if dynamic := dynamic_inputs(model):
-        example = f"{dynamic[0].name}={'x'.join(str(n if isinstance(n, int) else 1) for n in dynamic[0].shape or (1,))}"
-        raise SurgeryError(
-            f"The time depends on the shape of {listing(repr(value.name) for value in dynamic)}, which is dynamic. "
-            f"Pin it, as in --shape {example}."
-        )
-    if model.functions:
-        inline_functions(model)
-        infer_shapes(model)
-    own = "int8" if is_quantized(model) else build.precision
+    make_estimable(model)
+    own = precision_of(opened)
     _check_precision(opened, own, precision, keep_fp16)
     if build.converted and precision not in (None, own):
         report.note(f"The model was converted for {own}. The estimate is for the same placement in {precision}.")
@@ -73,13 +71,59 @@ def estimate_opened(
     for node, pattern in select(model.graph, keep_fp16, report).items():
         KEEP_FP16.set(node, kept_by(pattern))
     build = replace(build, precision=precision or own, gpu_fallback=build.gpu_fallback and gpu_fallback)
+    _tell_names_apart(model.graph)
     found = predict(model, target).partition
     latency = opened.completed(latency_of(model, found, build))
     assert latency is not None
-    if not gpu_fallback and opened.build.gpu_fallback and (why := _why_it_needs_the_gpu(found)):
+    obstacle = None
+    if _loses_fallback(opened, gpu_fallback) and (why := _why_it_needs_the_gpu(found, latency.result.loadables)):
+        obstacle = "its build without GPU fallback is predicted to fail"
         report.note(f"A build without GPU fallback is predicted to fail: {why}. The estimate counts the GPU's time.")
+    for sentence in _caveats(opened):
+        report.note(sentence)
+    is_part = opened.needs is not None and opened.needs.part is not None
     hints = hints_for(latency.result, found, converted=build.converted)
-    return Estimated(latency, build.converted, hints, [*opened.notices, *report.notes])
+    return Estimated(latency, build.converted, hints, [*opened.notices, *report.notes], obstacle, is_part)
+
+
+def make_estimable(model: ir.Model) -> None:
+    """Rejects dynamic inputs, and inlines the local functions."""
+    if dynamic := dynamic_inputs(model):
+        declared = enumerate(dynamic[0].shape or (1,))
+        example = "x".join(str(size if isinstance(size, int) else 224 if axis else 1) for axis, size in declared)
+        raise SurgeryError(
+            f"The time depends on the shape of {listing(repr(value.name) for value in dynamic)}, which is dynamic. "
+            f"Pin it to the sizes that you will run, as in --shape {dynamic[0].name}={example}."
+        )
+    if model.functions:
+        inline_functions(model)
+        infer_shapes(model)
+
+
+def precision_of(opened: OpenedModel) -> Literal["fp16", "int8"]:
+    return "int8" if is_quantized(opened.model) else opened.build.precision
+
+
+def _tell_names_apart(graph: ir.Graph) -> None:
+    """An estimate refers to nodes by their names, which an export need not keep distinct."""
+    seen = Counter[str]()
+    for node in graph:
+        seen[name := label(node)] += 1
+        if seen[name] > 1:
+            node.name = f"{name} #{seen[name]}"
+
+
+def _caveats(opened: OpenedModel) -> Iterator[str]:
+    needs, target = opened.needs, opened.target.name
+    if needs is not None and needs.target.name != target:
+        yield (
+            f"The model was converted for target {needs.target.name}, and is estimated for {target}. "
+            f"Convert the raw export with --target {target} before you build it."
+        )
+    if needs is not None and needs.whole is not None:
+        yield f"This is one part of {needs.whole.name}. Estimate that file for the time of all the parts."
+    if loops := [label(node) for node in walk(opened.model.graph) if is_op(node, "Loop", "Scan")]:
+        yield f"Only the MACs are counted for each iteration of {listing(loops, 2)}, so the true figures are higher."
 
 
 def _check_precision(opened: OpenedModel, own: str, asked: str | None, keep_fp16: Sequence[str]) -> None:
@@ -91,7 +135,15 @@ def _check_precision(opened: OpenedModel, own: str, asked: str | None, keep_fp16
         raise SurgeryError("The model's Q/DQ nodes make it INT8. Leave out --precision, or estimate the float model.")
 
 
-def _why_it_needs_the_gpu(found: Partition) -> str | None:
+def _loses_fallback(opened: OpenedModel, gpu_fallback: bool) -> bool:
+    """Whether the build has no GPU fallback, and no conversion has prepared the model for that."""
+    dla, build = opened.target.dla, opened.build
+    if dla is None or not build.gpu_fallback:
+        return False
+    return not gpu_fallback or not (dla.gpu_fallback or build.converted)
+
+
+def _why_it_needs_the_gpu(found: Partition, loadables: int) -> str | None:
     if off := [place for place in found.places.values() if place.device == "gpu"]:
         return f"the GPU has {count(len(off), 'node')}, such as {off[0].name} ({off[0].reason})"
-    return f"it has {len(found.subgraphs)} DLA subgraphs" if len(found.subgraphs) > 1 else None
+    return f"it has {loadables} DLA subgraphs" if loadables > 1 else None

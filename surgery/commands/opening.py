@@ -20,7 +20,7 @@ from surgery.graph.nodes import label
 from surgery.passes.estimating import BuildFlags
 from surgery.reasons import Code, Reason
 from surgery.report import Observer
-from surgery.storage.load import load_source
+from surgery.storage.load import Source, load_source
 
 _IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest keeps it on the GPU")
 _FP32_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest says so")
@@ -41,6 +41,7 @@ class OpenedModel:
     build: BuildFlags
     notices: list[str]
     gpu_only_ms: float | None = None  # of the original, if the manifest has that figure for this module
+    needs: BuildNeeds | None = None  # of a converted model
 
     def completed(self, latency: Latency | None) -> Latency | None:
         """The GPU alone would run the original, and not the forms that a conversion has made for the DLA."""
@@ -50,12 +51,12 @@ class OpenedModel:
 
 
 def open_model(
-    path: str | os.PathLike[str], target: TargetLike | None, shapes: Mapping[str, Sequence[int]] | None,
+    path: str | os.PathLike[str] | Source, target: TargetLike | None, shapes: Mapping[str, Sequence[int]] | None,
     data: str | None, *, module: str | None, dla_clock: float | None, default_target: str = DEFAULT_TARGET,
 ) -> OpenedModel:  # fmt: skip
     """The target is `target`, else the manifest's, else `default_target`."""
     notices, platform, needs = _Notices(), None if target is None else load_target(target), None
-    source = load_source(path)
+    source = path if isinstance(path, Source) else load_source(path)
     try:
         needs = read_build_needs(source)
     except SurgeryError as problem:
@@ -67,7 +68,7 @@ def open_model(
     constrain(source.model, needs.gpu_nodes, needs.fp32_nodes)
     same_gpu = (platform.rates, platform.module.gpu_factor) == (needs.target.rates, needs.target.module.gpu_factor)
     alone = needs.gpu_only_ms if same_gpu and needs.part is None else None
-    return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, alone)
+    return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, alone, needs)
 
 
 def build_flags(model: ir.Model, needs: BuildNeeds) -> BuildFlags:

@@ -148,6 +148,8 @@ class Rates(Options):
     """The memory bandwidth that one DLA core reaches."""
     dla_layer_seconds: _Rate
     """The time that each DLA layer adds, apart from its work."""
+    two_core_speedup: Annotated[Number, Field(ge=1, le=2)]
+    """The work that two busy DLA cores do together, as a multiple of the work that one does alone."""
     round_trip_seconds: _Rate
     """The time that it takes to start a loadable and to wait for its end."""
     transfer_bytes_per_second: _Rate

@@ -85,4 +85,5 @@ rates:  # of an AGX Orin, as tools/fit_rates.py fits them to published measureme
   fitted: true
   dla_error: 1.9
   gpu_error: 1.5
+  two_core_speedup: 1.81  # from one published test, on an Orin NX
   least_gpu_price: 10  # a choice, not a measurement
