@@ -122,12 +122,12 @@ class ConvertDtype(Pass):
 class Approximate(Pass):
     """Replace functions that the DLA does not support with close approximations.
 
-    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and these approximations hold
-    for every input. Normalizations, whether fused or decomposed, first rescale their input so that no
-    square overflows FP16. Division, roots, Exp, Log and the other functions become piecewise-linear curves
-    (sums of ramps) over an input range that is measured on the samples or proven. A node is approximated
-    only if the result runs on the DLA. The manifest records the range and the worst error of each
-    approximation.
+    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and these approximations hold for
+    every input. Normalizations, whether fused or decomposed, first rescale their input so that no square
+    overflows FP16; in an INT8 build they cover the measured range instead, which takes fewer layers.
+    Division, roots, Exp, Log and the other functions become piecewise-linear curves (sums of ramps) over an
+    input range that is measured on the samples or proven. A node is approximated only if the result runs on
+    the DLA. The manifest records the range and the worst error of each approximation.
     """
 
     pass_name: ClassVar[str] = "approximate"
@@ -140,7 +140,10 @@ class Approximate(Pass):
     margin: Annotated[Number, Field(ge=1, le=1024)] | None = None
     """The factor by which a measured input range is widened. The default is 4."""
     tolerance: Annotated[Number, Field(ge=1e-4, le=0.05)] = 1e-3
-    """The relative error of a piecewise-linear approximation, before rounding. A larger value needs fewer ramps."""
+    """The relative error of a piecewise-linear approximation, before rounding. A larger value needs fewer ramps.
+
+    It also chooses the form of GELU, whose error may be 8 times as large in an INT8 build.
+    """
     keep_exact: Texts = ()
     """Name patterns for nodes that must not be approximated."""
 

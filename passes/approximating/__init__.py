@@ -85,8 +85,9 @@ def _choose_approximations(
     model: ir.Model, sites: Sequence[Site], context: Context, margin: float, tolerance: float
 ) -> tuple[dict[Site, Span], dict[Site, Approximation]]:
     spans, unmeasured = dict[Site, Span](), "no sample reached it, so its range is not known"
+    peaks: dict[Site, float] = {}
     try:
-        spans = measure_sites(model, sites, context) if sites else {}
+        spans, peaks = measure_sites(model, sites, context) if sites else ({}, {})
     except MatchFailure as why:
         unmeasured = str(why)
     prover, tensors, chosen = Prover(assume_finite=True), tensors_by_name(model.graph), {}
@@ -96,9 +97,10 @@ def _choose_approximations(
         return bounds.low, bounds.high
 
     for site in sites:
-        span = spans.get(site)
+        span, peak = spans.get(site), peaks.get(site, 0)
+        required = Requirements(tolerance, margin, span, unmeasured, partial(proven, site), context.precision, peak)
         try:
-            chosen[site] = site.choose(Requirements(tolerance, margin, span, unmeasured, partial(proven, site)))
+            chosen[site] = site.choose(required)
         except MatchFailure as why:
             context.report.declined(label(site.nodes[0]), _EXACT, why.reason)
     return spans, chosen

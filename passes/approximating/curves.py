@@ -13,7 +13,7 @@ from surgery.graph.constants import FLOATS, Array, array_of, is_constant, live_i
 from surgery.graph.nodes import attribute, dead_without, is_op, operand
 from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import static_shape
-from surgery.passes.approximating.activations import match_activation
+from surgery.passes.approximating.activations import Activation, match_activation
 from surgery.passes.approximating.probing import fp16_numbers, run_layers
 from surgery.passes.approximating.ramps import table_for
 from surgery.passes.approximating.sites import Approximation, Requirements, Site
@@ -86,14 +86,13 @@ class Curves:
     def __init__(self, graph: ir.Graph) -> None:
         self._opset = graph.opset_imports[""]
         self._order = {node: index for index, node in enumerate(graph)}
-        self._known: dict[str, tuple[Array, tuple[str, Approximation] | None]] = {}
+        self._known: dict[str, tuple[Array, Activation | None]] = {}
 
     def activation_at(self, root: ir.Node) -> Site | None:
         for expr in reversed(list(self._expressions(root))):
             with contextlib.suppress(MatchFailure):
                 if (found := self._probed(expr)[1]) is not None:
-                    name, new = found
-                    return Site(name, expr.nodes, expr.source.name or "", lambda _, new=new: new)  # type: ignore[misc]
+                    return Site(found.name, expr.nodes, expr.source.name or "", found.choose)
         return None
 
     def ranged_at(self, root: ir.Node) -> Site | None:
@@ -133,7 +132,7 @@ class Curves:
             nodes.append(node)
             open_values = open_values - {latest} | set(live_inputs(node))
 
-    def _probed(self, expr: _Expression) -> tuple[Array, tuple[str, Approximation] | None]:
+    def _probed(self, expr: _Expression) -> tuple[Array, Activation | None]:
         if (key := expr.signature()) not in self._known:
             curve = run_layers(expr.copy, fp16_numbers(), ir.DataType.FLOAT, self._opset)
             self._known[key] = curve, match_activation(curve)

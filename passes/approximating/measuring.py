@@ -33,19 +33,25 @@ def _samples(context: Context) -> Iterator[Mapping[str, Array]]:
     return (feeds for index, feeds in enumerate(draw()) if index % _HELD_OUT_OF != 1)
 
 
-def measure_sites(model: ir.Model, sites: Sequence[Site], context: Context) -> dict[Site, Span]:
-    """Returns each site's range, less deviations of 0, which are always exact. Fails to match without real data."""
+def measure_sites(
+    model: ir.Model, sites: Sequence[Site], context: Context
+) -> tuple[dict[Site, Span], dict[Site, float]]:
+    """Returns each site's range and its tensor's largest magnitude. Fails to match without real data.
+
+    A range leaves out deviations of 0, which are always exact.
+    """
 
     def probe(copy: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
         tensors, wanted = tensors_by_name(copy.graph), dict[str, ir.Value]()
         for index, site in enumerate(sites):
             if (source := tensors.get(site.source)) is not None and source not in cut.lost:
                 after = Inserter(copy.graph, names, source)
-                ends = extremes(after, source) if site.deviation is None else [_deviations(after, source, site, copy)]
-                wanted |= {f"{index} {end}": value for end, value in enumerate(ends)}
+                if site.deviation is not None:
+                    source, wanted[f"{index} deviations"] = _deviations(after, source, site, copy)
+                wanted |= {f"{index} {end}": value for end, value in enumerate(extremes(after, source))}
         return wanted
 
-    spans: dict[Site, Span] = {}
+    ends, deviations = dict[Site, Span](), dict[Site, Span]()
     samples = _samples(context)
     try:
         with open_runner(Snapshot.of(model), Stubs(), probe) as runner:
@@ -53,10 +59,14 @@ def measure_sites(model: ir.Model, sites: Sequence[Site], context: Context) -> d
                 context.progress(done, None)
                 for key, found in runner.run(feeds).items():
                     site = sites[int(key.split()[0])]
-                    spans[site] = _including(spans.get(site), found if site.deviation is None else found[found != 0])
+                    if key.endswith("deviations"):
+                        deviations[site] = _including(deviations.get(site), found[found != 0])
+                    else:
+                        ends[site] = _including(ends.get(site), found)
     except RunError as problem:
         raise MatchFailure(f"ONNX Runtime cannot measure its range: {problem}") from None
-    return {site: span for site, span in spans.items() if span[0] <= span[1]}
+    spans = {site: span for site, span in (ends | deviations).items() if span[0] <= span[1]}
+    return spans, {site: max(-low, high) for site, (low, high) in ends.items()}
 
 
 def _including(span: Span | None, numbers: Array) -> Span:
@@ -66,7 +76,8 @@ def _including(span: Span | None, numbers: Array) -> Span:
     return float(numbers.min(initial=low)), float(numbers.max(initial=high))
 
 
-def _deviations(after: Inserter, x: ir.Value, site: Site, model: ir.Model) -> ir.Value:
+def _deviations(after: Inserter, x: ir.Value, site: Site, model: ir.Model) -> tuple[ir.Value, ir.Value]:
+    """Returns the deviation's tensor, and its root mean squares."""
     assert site.deviation is not None
     axes = site.deviation.axes
 
@@ -77,4 +88,4 @@ def _deviations(after: Inserter, x: ir.Value, site: Site, model: ir.Model) -> ir
 
     d = after.add("Reshape", after.cast(x), np.array(site.deviation.shape, np.int64))
     d = after.add("Sub", d, mean(d)) if site.deviation.centred else d
-    return after.add("Sqrt", mean(after.add("Mul", d, d)))
+    return d, after.add("Sqrt", mean(after.add("Mul", d, d)))

@@ -11,28 +11,31 @@ import onnx_ir as ir
 
 from surgery.graph.constants import is_constant, live_inputs, scalar_of
 from surgery.graph.indexing import reduced_axes
-from surgery.graph.nodes import VIEWS, attribute, dead_without, input_at, is_op, is_used, operand
+from surgery.graph.nodes import PRODUCTS, VIEWS, attribute, dead_without, input_at, is_op, is_used, operand
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.approximating import deviations
 from surgery.passes.approximating.curves import times_the_dividend
-from surgery.passes.approximating.deviations import Spread, approximate_root, approximate_spread
+from surgery.passes.approximating.deviations import Spread, approximate_quotient, approximate_root, approximate_spread
 from surgery.passes.approximating.sites import Approximation, Deviation, Requirements, Site
 from surgery.passes.lowering.builder import LoweringBuilder
 
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization")
 _BY_LAST_AXES = ("LayerNormalization", "RMSNormalization")
 _DECOMPOSED = "normalization"
+_MAX_LOOKBACK = 8  # nodes
 _GUARD = 1e-5  # the largest constant that counts as an epsilon against division by 0
 
 
 def fused_at(node: ir.Node) -> Site | None:
     if (spread := _fused_spread(node)) is None:
         return None
+    if not is_op(node, *_BY_CHANNEL):
+        spread = _with_its_channels(spread, operand(node))
 
     def choose(required: Requirements) -> Approximation:
         need(not any(map(is_used, node.outputs[1:])), "its mean or its inverse standard deviation output is used")
-        return approximate_spread(spread, deviations.normalized, required)
+        return approximate_quotient(spread, required)
 
     return Site(node.op_type, [node], operand(node).name or "", choose, spread.of, _scaled_and_shifted)
 
@@ -52,6 +55,32 @@ def _fused_spread(node: ir.Node) -> Spread | None:
         shape = (shape[0], groups, shape[1] // groups * math.prod(shape[2:3]), *shape[3:])
     axes = list(range(2 if is_op(node, *_BY_CHANNEL) else axis, len(shape)))
     return Spread(Deviation(shape, tuple(axes), not is_op(node, "RMSNormalization")), 1, epsilon) if axes else None
+
+
+def _with_its_channels(spread: Spread, x: ir.Value) -> Spread:
+    axis, *others = spread.of.axes
+    return replace(spread, channels=axis) if not others and _holds_channels(x, axis) else spread
+
+
+def _holds_channels(x: ir.Value, axis: int) -> bool:
+    """Returns whether the weighted layer before x has this axis as its channels. With none, the usual axes count."""
+    for _ in range(_MAX_LOOKBACK):
+        node, shape = x.producer(), sizes_of(x)
+        if is_op(node, *PRODUCTS):
+            return axis == (len(shape) - 1 if is_op(node, "MatMul") else 1)
+        inputs = [] if node is None else [each for each in live_inputs(node) if static_shape(each)]
+        if node is None or not inputs:
+            break
+        source = max(inputs, key=lambda each: math.prod(sizes_of(each)))
+        before = sizes_of(source)
+        if is_op(node, "Transpose"):
+            axis = attribute(node, "perm", range(len(shape))[::-1])[axis]
+        elif len(before) != len(shape) and before[: axis + 1] != shape[: axis + 1]:
+            if before[axis - len(shape) :] != shape[axis:]:
+                return False
+            axis += len(before) - len(shape)
+        x = source
+    return axis in (1, len(sizes_of(x)) - 1)
 
 
 def _scaled_and_shifted(b: LoweringBuilder, y: ir.Value) -> ir.Value:
@@ -88,6 +117,8 @@ def decomposed_at(node: ir.Node) -> Site | None:
             divisor = operand(expand) if expand is not None and is_op(node, "Div") else divisor
         if (found := _guarded_root(divisor)) is None:
             return None
+        if is_op(node, "Div") and _divides_its_own_tensor(node, found, divisor):
+            return _site(node, found, functools.partial(approximate_quotient, found.spread))
         site = _site(node, found, _inverse_of(found, divisor))
         return replace(site, finish=times_the_dividend) if is_op(node, "Div") else site
     if exponent == -0.5 and (found := _variance(operand(node))):
@@ -95,6 +126,13 @@ def decomposed_at(node: ir.Node) -> Site | None:
     if found := _root(node):
         return replace(_site(node, found, functools.partial(approximate_root, found.spread)), function="norm")
     return None
+
+
+def _divides_its_own_tensor(div: ir.Node, found: _Match, divisor: ir.Value) -> bool:
+    """Returns whether the Div computes d / spread, with each row divided by its own spread."""
+    of = found.spread.of
+    rows = tuple(1 if axis in of.axes else size for axis, size in enumerate(of.shape))
+    return operand(div) is found.source and not of.centred and static_shape(divisor) == rows
 
 
 def _inverse_of(found: _Match, like: ir.Value) -> Callable[[Requirements], Approximation]:
@@ -169,7 +207,7 @@ def _difference_of_means(node: ir.Node) -> _Match | None:
     same = found == _reduction(average, operand(average), mean=True)
     if not same or static_shape(operand(node)) != static_shape(mean):
         return None
-    return replace(found, spread=Spread(replace(found.spread.of, centred=True)))
+    return replace(found, spread=Spread(replace(found.spread.of, centred=True), channels=found.spread.channels))
 
 
 def _squared(value: ir.Value) -> ir.Value | None:
@@ -186,4 +224,4 @@ def _reduction(node: ir.Node, d: ir.Value, *, mean: bool) -> _Match | None:
     if shape is None or not axes or shape != static_shape(operand(node)) or 0 in shape:
         return None
     gain = 1 if mean else math.prod(shape[axis] for axis in axes)
-    return _Match(d, Spread(Deviation(shape, tuple(sorted(axes)), False), gain))
+    return _Match(d, _with_its_channels(Spread(Deviation(shape, tuple(sorted(axes)), False), gain), d))

@@ -27,7 +27,7 @@ MAX_RAMPS = 256
 LARGEST = 1 / FP16_TINY  # the limit on a slope or a sum, which leaves a factor of 4 below FP16's maximum
 _ROUNDING = 0.01  # the error that FP16 may add to the tolerance
 _MAX_PROVEN_FLOOR = 1 / 16
-_MAX_AXES = 8  # in TensorRT
+MAX_AXES = 8  # in TensorRT
 _OVERSHOOT = 1 / 16  # each ramp passes its ends by this share of its width, so that rounding cannot leave it short
 
 
@@ -39,10 +39,13 @@ class Ramps:
     def __len__(self) -> int:
         return len(self.knots) - 1
 
+    def __str__(self) -> str:
+        return count(len(self), "ramp")
+
     def build(self, b: LoweringBuilder, x: ir.Value) -> ir.Value:
         """Builds the ramps. Min keeps their inputs from overflowing. With Clip, it stops slopes being folded."""
         shape, knots, heights = sizes_of(x), self.knots, self.heights
-        need(len(shape) < _MAX_AXES, "it has too many axes")
+        need(len(shape) < MAX_AXES, "it has too many axes")
         if knots[-1] <= 0:  # the narrow ramps must come first
             return Ramps(-knots[::-1], heights[::-1]).build(b, b.Mul(x, b.numbers(-1, x)))
         start, widths = int(np.abs(heights).argmin()), np.diff(knots)
@@ -81,11 +84,15 @@ def fitted(x: Array, y: Array, tolerance: float, floor: float) -> Ramps:
     return Ramps(x[knots], y[knots])
 
 
-def fit_table(x: Array, y: Array, tolerance: float, floor: float) -> Approximation:
+def _fit_table(x: Array, y: Array, tolerance: float, floor: float) -> Approximation:
     ramps = fitted(x, y, tolerance, floor)
     error = worst_error(y, run_layers(ramps.build, x, ir.DataType.FLOAT16), floor)
+    need_accuracy(error, tolerance)
+    return Approximation(ramps.build, str(ramps), (x[0], x[-1]), error, floor)
+
+
+def need_accuracy(error: float, tolerance: float) -> None:
     need(error <= tolerance + _ROUNDING, f"in FP16 its approximation would be off by {error:.2g}")
-    return Approximation(ramps.build, count(len(ramps), "ramp"), (x[0], x[-1]), error, floor)
 
 
 def table_for(curve: Array, required: Requirements) -> Approximation:
@@ -118,7 +125,7 @@ def _table(curve: Array, span: Span, margin: float, tolerance: float, max_floor:
         inside = valid & (x >= start) & (x <= stop)
         for floor in sorted({min(each, max_floor) for each in _floors(curve[inside], peak)}):
             try:
-                return fit_table(x[inside], curve[inside], tolerance, floor)
+                return _fit_table(x[inside], curve[inside], tolerance, floor)
             except MatchFailure as failure:
                 why = str(failure)
     raise MatchFailure(f"{extent}, and with a margin of {margin:g} {why}")

@@ -33,6 +33,8 @@ class Requirements:
     measured: Span | None
     unmeasured: str  # why there is no measurement, if there is none, and how to get one
     proven: Callable[[], Span]  # the bounds that the site's source keeps for every input. They may be infinite
+    precision: str  # in which the DLA's layers will be built: "fp16" or "int8"
+    peak: float  # the largest magnitude that the samples gave the source, or the deviation's tensor. 0 if unmeasured
 
     @property
     def needs_a_range(self) -> str:

@@ -142,3 +142,16 @@ def test_declines(reason, body, scale, tmp_path):
     _, report = approximated(model_of("1,5,96", body), samples, tmp_path)
     assert not report.approximations
     assert [reason in sentence for sentence in report.declines.values()] == [True]
+
+
+@pytest.mark.parametrize("length", [8, 2048])
+def test_a_row_with_one_value_holds_at_every_magnitude(length):
+    """Its square is the largest that a row of that mean magnitude can have."""
+    text = f"(float[1,100,{length}] x) => (float[1,100,{length}] y) {{ y = RMSNormalization(x, g) }}"
+    model = parse(text, opset=23, ir_version=10, g=np.ones(length, np.float32))
+    done, report = approximated(model)
+    assert "ramp" not in report.approximations[0].form
+    for row in (np.eye(1, length), np.ones(length)):
+        x = halved(np.geomspace(1e-4, 65504, 100).reshape(1, 100, 1) * row)
+        (want,), (got,) = run(model, {"x": x}), run_in_fp16(whole_on_the_dla(model, done), {"x": x})
+        assert error(want, got, 1) <= 0.005

@@ -86,10 +86,13 @@ class _Problem:
     def total(self, layouts: Layouts) -> int:
         return self.cost(nodes := list(self.ops), self.edges_of(nodes), layouts)
 
-    def solve(self, *, any_batch: bool) -> Layouts:
+    def solve(self, *, any_batch: bool, in_order: bool = False) -> Layouts:
         """Returns a layout for each op. With `any_batch`, N may hold a first axis that is not the model's batch."""
         layouts = {node: NCHW for node, op in self.ops.items() if len(op.anchors) == op.rank == 4}
         regions = _regions([node for node in self.ops if node not in layouts], self)
+        if in_order:  # each region then starts from the layout of those before it
+            position = {node: index for index, node in enumerate(self.ops)}
+            regions.sort(key=lambda region: position[region[0]])
         singles = [[node] for region in regions if len(region) > 1 for node in region]
         for groups in (regions, singles):  # an op may still leave its region where that costs only reshapes
             for _ in range(_MAX_SWEEPS):
@@ -140,6 +143,8 @@ def choose_layouts(
             problem.edges[end].append(edge)
 
     layouts = problem.solve(any_batch=True)
+    if 0 < problem.total(layouts) < UNSUPPORTED:  # the ops of an MLP cannot drop the reshapes around it one at a time
+        layouts = min(layouts, problem.solve(any_batch=True, in_order=True), key=problem.total)
     rebatched = any(layout.physical(ops[node].outputs[0])[0] != problem.batch for node, layout in layouts.items())
     if rebatched and problem.total(layouts) >= UNSUPPORTED:  # ops with time in N cannot change that one at a time
         layouts = min(layouts, problem.solve(any_batch=False), key=problem.total)
