@@ -12,7 +12,7 @@ from surgery.cli import flags
 from surgery.cli.printing import only_json, say
 from surgery.cli.tables import wrapped
 from surgery.commands.frame_rates import wanted_rates
-from surgery.commands.milliseconds import latency_lines, ms, why_the_dla_is_a_poor_choice
+from surgery.commands.milliseconds import Subject, latency_lines, ms
 
 if TYPE_CHECKING:
     from surgery.commands.estimate import Estimated
@@ -104,10 +104,8 @@ def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
     from surgery.commands.hints import BOUNDS
 
     latency, result = found.latency, found.latency.result
-    lines = latency_lines(latency, "This model" if found.is_converted else "Raw export")
-    yield from (line for line in lines if not (found.is_part and line == why_the_dla_is_a_poor_choice(latency)))
-    if latency.dla_is_a_poor_choice and not found.is_converted:
-        yield "That holds for the export as it is. 'surgery check' estimates what a conversion would make of it."
+    subject: Subject = "part" if found.is_part else "model" if found.is_converted else "export"
+    yield from latency_lines(latency, "This model" if found.is_converted else "Raw export", subject)
     if not result.layers:
         yield "The model computes nothing in an inference: it has only constants, casts and views."
         return

@@ -19,7 +19,7 @@ from surgery.dla.targets.loading import TargetLike
 from surgery.errors import SurgeryError, count, listing
 from surgery.graph.constraints import KEEP_FP16, KEEP_ON_GPU
 from surgery.graph.interface import inline_functions
-from surgery.graph.nodes import is_op, label, walk
+from surgery.graph.nodes import label
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
 from surgery.passes.estimating import latency_of
 from surgery.passes.prediction import predict
@@ -122,8 +122,6 @@ def _caveats(opened: OpenedModel) -> Iterator[str]:
         )
     if needs is not None and needs.whole is not None:
         yield f"This is one part of {needs.whole.name}. Estimate that file for the time of all the parts."
-    if loops := [label(node) for node in walk(opened.model.graph) if is_op(node, "Loop", "Scan")]:
-        yield f"Only the MACs are counted for each iteration of {listing(loops, 2)}, so the true figures are higher."
 
 
 def _check_precision(opened: OpenedModel, own: str, asked: str | None, keep_fp16: Sequence[str]) -> None:

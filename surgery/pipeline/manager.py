@@ -165,7 +165,7 @@ class PassManager:
         return RunContext(
             self.target,
             PassReport(""),
-            precision=dla_precision(self.passes, has_qdq=is_quantized(model)),
+            precision=dla_precision(self.passes, self.target, has_qdq=is_quantized(model)),
             real_data=data.is_real,
             off_dla=off_dla,
             on_dla=on_dla,

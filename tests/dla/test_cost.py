@@ -7,7 +7,7 @@ from surgery.data.preparing import prepare
 from surgery.dla.cost import CostModel
 from surgery.dla.fusion import gpu_layers
 from surgery.dla.targets.loading import load_target, on_module
-from surgery.dla.work import dla_work
+from surgery.dla.work import dla_work, gpu_work
 from surgery.report import Observer
 from tests.models import batchnorm, i64, noise, parse
 
@@ -90,3 +90,13 @@ def test_the_price_of_gpu_time_follows_the_precision():
     rates = ORIN.rates
     assert CostModel(ORIN).gpu_price == pytest.approx(rates.gpu_macs_per_second / rates.dla_macs_per_second)
     assert CostModel(ORIN, "int8").gpu_price == rates.least_gpu_price
+
+
+def test_a_concat_reads_a_repeated_input_each_time():
+    assert dla_work(nodes("y = Concat <axis=1> (x, x, x, x)", "1,1,8,8"), "fp16").bytes == (4 + 1) * 16 * 64 * 2
+
+
+@pytest.mark.parametrize(("trips", "launches"), [(100, 201), (2**63 - 1, 3)])
+def test_a_loop_launches_its_body_in_each_iteration(trips, launches):
+    body = "b (int64 i, bool go, float[1,64,16,16] s) => (bool on, float[1,64,16,16] t) { on = Not(go) t = Erf(s) }"
+    assert gpu_work(nodes(f"y = Loop <body={body}> (n, , x)", n=i64(trips)), "fp16").launches == launches

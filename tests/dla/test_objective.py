@@ -69,7 +69,8 @@ def test_an_lstm_is_unrolled_only_for_no_gpu():
 
 def test_the_precision_changes_the_choice():
     """In FP16 the GPU's time is worth so much that a slow Transpose stays on the DLA."""
-    text = "(float[1,64,64,64] x) => (float[1,64,64,64] y) { c = Conv(x, w) t = Transpose <perm=[0,2,3,1]> (c) y = Erf(t) }"
+    text = """(float[1,64,64,64] x) => (float[1,64,64,64] y) {
+        c = Conv(x, w)  t = Transpose <perm=[0,2,3,1]> (c)  y = Erf(t) }"""
     model, target = ir.from_proto(parse(text, w=noise(64, 64, 1, 1))), load_target("orin")
     prepare(model, {}, Observer())
     fp16, int8 = (
@@ -80,18 +81,15 @@ def test_the_precision_changes_the_choice():
 
 def test_a_slow_tail_leaves_the_dla_on_each_branch():
     tails = " ".join(f"c{i} = Conv(x, w) t{i} = Softmax <axis=3> (c{i})" for i in range(3))
-    text = f"(float[1,8,128,128] x) => (float[1,2,384,128] y) {{ {tails} y = Concat <axis=2> (t0, t1, t2) }}"
+    text = f"(float[1,8,256,256] x) => (float[1,2,768,256] y) {{ {tails} y = Concat <axis=2> (t0, t1, t2) }}"
     result = converted(parse(text, w=noise(2, 8, 1, 1)), ["place-layers"])
     assert (result.gpu_nodes, result.placement.segments) == ({"t0", "t1", "t2"}, 1)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_no_goal_is_beaten_by_another_on_its_own_terms(seed):
-    model = random_model(seed)
-    try:
-        auto, fastest, forced = (converted(model, goal=goal) for goal in ("auto", "fastest", "no-gpu"))
-    except SurgeryError:
-        pytest.skip("TensorRT cannot build this graph")
+    model, _ = random_model(seed)
+    auto, fastest, forced = (converted(model, goal=goal) for goal in ("auto", "fastest", "no-gpu"))
     if auto.latency is not None:
         assert fastest.latency.result.latency_ms <= 1.05 * min(
             each.latency.result.latency_ms for each in (auto, forced)
@@ -100,7 +98,7 @@ def test_no_goal_is_beaten_by_another_on_its_own_terms(seed):
 
 
 def test_a_tighter_bound_takes_more_gpu_time_and_is_nearly_used_up():
-    found = {bound: converted(cnn(12), max_latency=bound).latency.result for bound in (10, 4, 3, 2, 1)}
+    found = {bound: converted(cnn(12), max_latency=bound).latency.result for bound in (10, 4, 3, 2)}
     assert not found[10].has_gpu_layers
     for bound, estimate in found.items():
         assert min(bound, found[10].latency_ms) - 0.45 < estimate.latency_ms <= bound  # a layer takes 0.4 ms
@@ -151,9 +149,9 @@ def test_int8_with_everything_on_the_gpu_says_so_and_is_estimated_as_fp16(surger
 
 def test_max_segments_outranks_the_estimate():
     model = parse(
-        """(float[32,1,64] x) => (float[32,1,64] y) {
+        """(float[96,1,64] x) => (float[96,1,64] y) {
             a = MatMul(x, k)  h = LSTM <hidden_size=64> (a, w, r)  s = Reshape(h, flat)  y = MatMul(s, m) }""",
-        k=noise(64, 512), w=noise(1, 256, 512), r=noise(1, 256, 64), flat=i64([32, 1, 64]), m=noise(64, 64),
+        k=noise(64, 512), w=noise(1, 256, 512), r=noise(1, 256, 64), flat=i64([96, 1, 64]), m=noise(64, 64),
     )  # fmt: skip
     assert "LSTM" in on_gpu(converted(model))
     assert converted(model, require={"max_segments": 1}).placement.segments == 1

@@ -105,8 +105,8 @@ def test_odd_models_are_explained(said):
     assert "views.onnx computes nothing" in said("a.onnx views.onnx", 2)
     body = "b (int64 i, bool c, float[4] s) => (bool d, float[4] t) { d = Identity(c) t = Relu(s) }"
     save("loop.onnx", f"y = Loop(n, , x) <body = {body}>", "4", n=i64(100))
-    assert "each iteration of loop/y" in said("loop.onnx")
-    assert "holds for the export as it is" in said("a.onnx --target orin-jp7")
+    assert "loop/y is counted only in part" in said("loop.onnx")
+    assert "The export gains little from the DLA" in said("a.onnx --target orin-jp7")
 
 
 def test_a_part_is_not_judged_as_a_model(said, converted):

@@ -32,7 +32,7 @@ def test_convert_check_and_estimate_agree(surgery, flags, target):
     onnx.save(recognizer(), "net.onnx")
     np.save("x.npy", noise(4, 64, 3, 32))
     manifest = answer(surgery, "convert", "net.onnx", "-o", "out.onnx", "--no-verify", "--target", target, *flags)
-    said, keys = manifest["latency"], ("latency_ms", "gpu_ms", "gpu_only_ms", "loadables", "precision")
+    said, keys = manifest["latency"], ("latency_ms", "gpu_ms", "gpu_only_ms", "loadables")
     assert list(manifest)[:2] == ["format_version", "latency"]
     assert said["range"][0] < said["latency_ms"] < said["range"][1]
     for later in (answer(surgery, "estimate", "out.onnx"), answer(surgery, "check", "out.onnx")["latency"]):

@@ -115,8 +115,9 @@ def test_a_dumped_target_gives_the_same_model_bytes(surgery, seed, name):
 
 
 def test_the_schema_takes_the_files_and_rejects_a_misspelt_key():
-    assert {path.stem for path in PACKAGED.glob("*.yaml")} == set(TARGET_NAMES)
-    for path in (*PACKAGED.glob("*.yaml"), STORED / "board.yaml"):
+    assert {path.stem for path in PACKAGED.glob("*.yaml")} == {*TARGET_NAMES, "modules"}
+    assert tuple(yaml.safe_load((PACKAGED / "modules.yaml").read_text())) == targets.MODULE_NAMES
+    for path in (*(PACKAGED / f"{name}.yaml" for name in TARGET_NAMES), *STORED.parent.glob("*/board.yaml")):
         jsonschema.validate(yaml.safe_load(path.read_text()), target_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"base": "orin", "dla": {"max_loadable": 4}}, target_schema())
@@ -143,7 +144,9 @@ def test_the_rates_decide_the_placement(folder):
         w=noise(32, 32, 3, 3),
         v=noise(32, 1, 1, 1),
     )
-    quick = written("base: orin\nrates: {round_trip_seconds: 1e-9, transfer_bytes_per_second: 1e18}")
+    quick = written(
+        "base: orin\nrates: {round_trip_seconds: 1e-9, transfer_bytes_per_second: 1e18, gpu_bytes_per_second: 1e8}"
+    )
     found = [PassManager(["place-layers"], target=each, verify=False).run(model) for each in ("orin", quick)]
     assert [each.placement.segments for each in found] == [1, 2]
 
@@ -175,8 +178,10 @@ def test_a_run_never_replaces_its_target_file(surgery):
         ("base: orrin", "line 1: There is no target 'orrin'. Did you mean 'orin'"),
         ("base: other.yaml", "line 1: The target file other.yaml does not exist"),
         ("base: board.yaml", "is its own base"),
-        ("version: 2\nbase: orin", "line 1: .* version 1, not 2"),
-        ("version: 0\nbase: orin", "line 1: .* version 1, not 0"),
+        ("version: 3\nbase: orin", "line 1: .* version 2, not 3"),
+        ("version: 0\nbase: orin", "line 1: .* version 2, not 0"),
+        ("base: orin\nmodule: orin-nano", "line 2: There is no module 'orin-nano'"),
+        ("base: orin\nmodule: {dla_mhz: 1.6}", "line 2: .*dla_mhz"),
         (
             "base: orin\ndla:\n  max_loadable: 4",
             "line 3: Unknown key 'max_loadable' in 'dla'. Did you mean 'max_loadables'",
