@@ -109,7 +109,7 @@ def test_a_rewrite_that_would_not_be_made_is_not_promised(check):
     model = parse(f"({SHAPE} x) => ({SHAPE} y) {{ a = Conv(x, w) b = HardSwish(a) y = Erf(b) }}", w=noise(4, 4, 1, 1))
     node = check(model)["nodes"]["b"]
     assert "help" not in node
-    assert "not save a transfer" in node["declined"]
+    assert "by the estimate" in node["declined"]
 
 
 def test_the_manifest_gives_the_constraints_and_a_stale_one_is_set_aside(surgery, check):
