@@ -10,10 +10,11 @@ import click
 
 from surgery.cli import flags
 from surgery.cli.printing import Terminal, say
+from surgery.commands.milliseconds import aligned, figure, likely_range, ms
 from surgery.errors import SurgeryError, count, listing
 
 if TYPE_CHECKING:
-    from surgery.deploy.audit.agreement import Agreement, Audited
+    from surgery.deploy.audit.agreement import Agreement, Audited, Timed
     from surgery.deploy.audit.verdict import Audit
 
 _MAX_LINES = 16
@@ -21,7 +22,7 @@ _MAX_LINES = 16
 
 @click.command()
 @click.argument("log")
-@click.option("--model", metavar="MODEL", help="The model that was built, to compare the log with the prediction.")
+@click.option("--model", metavar="MODEL", help="The model that was built, to check its predicted placement and time.")
 @flags.target
 @flags.shape
 @flags.pinning_data
@@ -58,6 +59,8 @@ def show_audit(found: Audited, *, verbose: bool = False) -> None:
     say("\n".join(_build(found.audit, most)))
     if found.agreement is not None:
         say("\n" + "\n".join(_agreement(found.agreement, found.audit, most)))
+    if found.timed is not None:
+        say("\n" + "\n".join(_time(found.timed)))
     if found.audit.notices:
         say("\n" + "\n".join(f"Notice: {sentence}" for sentence in found.audit.notices))
 
@@ -97,6 +100,17 @@ def _headline(audit: Audit) -> str:
     reformats = f"; {count(audit.reformats, 'reformat')} on the GPU" if audit.reformats else ""
     on_dla = count(len(audit.dla_layers), "layer")
     return f"{loadables}; {on_dla} on the DLA, {len(audit.gpu_layers)} on the GPU{removed}{reformats}."
+
+
+def _time(timed: Timed) -> Iterator[str]:
+    estimate = timed.estimate
+    yield f"The time of one inference, beside the estimate for {timed.conditions}:"
+    measured = "Measured", f"{timed.measured_ms:.4g} ms", "trtexec's median GPU Compute Time, which includes the DLA's"
+    yield from aligned([measured, ("Estimated", ms(estimate.latency_ms), f"likely range {likely_range(estimate)}")])
+    times = "" if timed.ratio is None else f"{figure(timed.ratio)} times the estimate, and "
+    where = "inside the range" if timed.in_range else "outside the range"
+    yield f"The measured time is {times}{where}.{' The likely causes:' * bool(timed.causes)}"
+    yield from (f"  {sentence}" for sentence in timed.causes)
 
 
 def _agreement(agreement: Agreement, audit: Audit, most: int | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The `audit` command, which finds a real build's placement and where the prediction for its model was wrong."""
+"""The `audit` command, which finds a real build's placement and time, and where our prediction was wrong."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from surgery.commands.milliseconds import NEEDS_SHAPES
 from surgery.deploy.audit.agreement import Agreement, Audited, Miss
 from surgery.deploy.audit.files import read_record
+from surgery.deploy.audit.invocation import invocation_in, module_of
 from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
 from surgery.dla.target import runs_on
@@ -36,16 +38,24 @@ def audit_log(
     record = read_record(as_path(log))
     if model is None:
         return Audited(judge(record))
-    from surgery.commands.check.examining import check_model
+    from surgery.commands.check.examining import examine
+    from surgery.commands.measured import as_told, beside_the_estimate, on_the_seen_module
+    from surgery.commands.opening import open_model
 
-    seen = record.tensorrt and target_for(record.tensorrt, record.device or "")
-    default = seen.name if seen else DEFAULT_TARGET
-    shapes = shapes or _shapes_of(record)
-    findings = check_model(
-        model, target=target, shapes=shapes, data=data, observer=observer, default_target=default, fixes=False,
-        module=module, dla_clock=dla_clock,
-    )  # fmt: skip
-    return audit_against(record, findings)
+    observer = observer or Observer()
+    observer.working("Loading the model")
+    logged = record.tensorrt and target_for(record.tensorrt, record.device or "")
+    default, shapes = logged.name if logged else DEFAULT_TARGET, shapes or _shapes_of(record)
+    opened = open_model(model, target, shapes, data, module=module, dla_clock=dla_clock, default_target=default)
+    seen, told = module_of(record.device, record.memory_mib), invocation_in(record)
+    platform = on_the_seen_module(opened.target, seen, module, dla_clock)
+    build = opened.build if told is None else as_told(opened.model, opened.build, told)
+    findings = examine(opened.model, platform, observer, fixes=False)
+    found = audit_against(record, replace(findings, notices=[*opened.notices, *findings.notices]))
+    found = beside_the_estimate(found, opened.model, platform, build, told, seen)
+    if found.timed is None and record.timing is not None and record.timing.median_compute_ms is not None:
+        return replace(found, audit=replace(found.audit, notices=[*found.audit.notices, NEEDS_SHAPES]))
+    return found
 
 
 def _shapes_of(record: Record) -> dict[str, tuple[int, ...]]:

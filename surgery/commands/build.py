@@ -60,7 +60,8 @@ def build_from(
     if (stored := read_build_needs(source)) is None:
         _check_not_converted(source)
     with contextlib.ExitStack() as stack:
-        board = None if host is None else stack.enter_context(on_board(host, observer, measure=measure))
+        choices: dict[str, Any] = {"measure": measure, "module": module, "dla_clock": dla_clock}
+        board = None if host is None else stack.enter_context(on_board(host, observer, **choices))
         platform = platform or (stored.target if stored else _target_of(board))
         stored, platform = stored or BuildNeeds(platform), on_module(platform, module, dla_clock)
         needs, use_dla = _merge_options(stored, given, source, platform, device)

@@ -7,23 +7,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from surgery.commands.audit import audit_against
 from surgery.commands.check.examining import examine
-from surgery.commands.opening import constrain
+from surgery.commands.measured import beside_the_estimate, on_the_seen_module
+from surgery.commands.opening import build_flags, constrain
 from surgery.deploy.audit.agreement import Audited
 from surgery.deploy.audit.files import record_of
+from surgery.deploy.audit.invocation import Invocation, module_of
+from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import SCRIPT, Connection, RemoteResult, connect
 from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
+from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.plan import BuildPlan, check_not_misread, check_release, check_static
 from surgery.deploy.planning import FAILED, BuildUnit, with_suffix
 from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for
+from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.target import Target, chip_of
 from surgery.dla.targets.loading import target_for
 from surgery.errors import SurgeryError, brief, shown
 from surgery.graph.scratch import scratch_folder
 from surgery.graph.snapshot import Snapshot
+from surgery.passes.estimating import BuildFlags
 from surgery.report import Observer
 from surgery.storage.save import Companion, Hashes, save_with_companions
 from surgery.storage.transaction import write_files
@@ -86,6 +94,8 @@ class BoardBuilder:
     connection: Connection
     observer: Observer
     measure: bool = True
+    module: str | None = None  # this and the clock are the user's own choices for the estimate
+    dla_clock: float | None = None
 
     @property
     def name(self) -> str:
@@ -123,19 +133,29 @@ class BoardBuilder:
 
     def _audit(self, unit: BuildUnit, *contents: bytes | None) -> list[Audited]:
         """Audits the log, or the layer JSON if only that shows the placement. A failed audit is only a notice."""
-        plan, found = unit.plan, []
+        plan, records, found = unit.plan, list[Record](), list[Audited]()
         for content in filter(None, contents):
             try:
-                record = record_of(content, "The board's log")
-                if not plan.use_dla:
-                    return [Audited(judge(record))]
+                records.append(record := record_of(content, "The board's log"))
                 constrain(model := unit.model.clone(), plan.gpu_nodes, plan.fp32_nodes)
-                found.append(audit_against(record, examine(model, plan.target, self.observer, fixes=False)))
+                if plan.use_dla:
+                    audited = audit_against(record, examine(model, plan.target, self.observer, fixes=False))
+                else:
+                    audited = Audited(judge(record))
+                found.append(self._with_the_time(audited, records[0], model, plan))
             except SurgeryError as problem:
                 self.observer.notice(f"The build could not be audited. {problem}")
-            if found and found[-1].audit.complete:
+            if found and (found[-1].audit.complete or not plan.use_dla):
                 return found[-1:]
         return found[:1]
+
+    def _with_the_time(self, found: Audited, log: Record, model: ir.Model, plan: BuildPlan) -> Audited:
+        """Only the log has the time, even if the layer JSON has given the placement."""
+        found = replace(found, audit=replace(found.audit, timing=log.timing))
+        seen = module_of(self.connection.board.model) or module_of(log.device, log.memory_mib)
+        target = on_the_seen_module(plan.target, seen, self.module, self.dla_clock)
+        told = Invocation.of(trtexec_flags(plan))
+        return beside_the_estimate(found, model, target, _flags_of(model, plan), told, seen)
 
     def _failure(self, returned: RemoteResult, units: Sequence[BuildUnit], engines: Sequence[Path]) -> SurgeryError:
         logs = [returned.files.get(_STEM + unit.tag + LOG) for unit in units]
@@ -153,6 +173,12 @@ class BoardBuilder:
         write_files({kept: log})
         ending = log.decode(errors="replace").splitlines()[-3:]
         return SurgeryError("\n".join([*lines, *(causes or ending), f"The full log is {shown(kept)}."]))
+
+
+def _flags_of(model: ir.Model, plan: BuildPlan) -> BuildFlags:
+    needs = BuildNeeds(plan.target, int8_nodes=plan.int8.int8_nodes if plan.int8 else (), outside_qdq=plan.outside_qdq)
+    is_converted = plan.int8 is not None or bool(plan.outside_qdq)  # otherwise, that makes no difference to the time
+    return replace(build_flags(model, needs), gpu_fallback=not plan.no_fallback, converted=is_converted)
 
 
 def _pack(units: Sequence[BuildUnit], folder: Path) -> list[Path]:
@@ -189,7 +215,9 @@ def _timing_cache(plan: BuildPlan) -> bytes | None:
 
 
 @contextlib.contextmanager
-def on_board(host: str, observer: Observer, *, measure: bool = True) -> Iterator[BoardBuilder]:
+def on_board(
+    host: str, observer: Observer, *, module: str | None, dla_clock: float | None, measure: bool = True
+) -> Iterator[BoardBuilder]:
     with connect(host, observer) as connection:
         observer.notice(f"{host}: {connection.board.describe()}.")
-        yield BoardBuilder(connection, observer, measure)
+        yield BoardBuilder(connection, observer, measure, module, dla_clock)

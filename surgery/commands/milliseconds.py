@@ -38,9 +38,17 @@ def heading(latency: Latency) -> str:
 
 def rows(latency: Latency, name: str) -> list[tuple[str, ...]]:
     """Returns the cells under HEADER. `name` is what to call the model that the estimate is for."""
+    return [(title, ms(e.latency_ms), likely_range(e), ms(e.gpu_ms)) for title, e in titled(latency, name).items()]
+
+
+def titled(latency: Latency, name: str) -> dict[str, Estimate]:
     alone = latency.gpu_only if latency.target.dla else None
     named = (("Raw export", latency.raw), (name, latency.result), ("GPU alone", alone))
-    return [(title, ms(each.latency_ms), likely_range(each), ms(each.gpu_ms)) for title, each in named if each]
+    return {title: each for title, each in named if each}
+
+
+def is_slower_than_the_export(latency: Latency) -> bool:
+    return latency.raw is not None and latency.result.latency_ms > _NOTICEABLY * latency.raw.latency_ms > 0
 
 
 def likely_range(estimate: Estimate) -> str:
@@ -69,7 +77,7 @@ def remarks(latency: Latency) -> Iterator[str]:
         yield caution
     if result.uncounted:
         yield f"The time of {listing(result.uncounted, 2)} is not known, so the true figures are higher."
-    if raw is not None and result.latency_ms > _NOTICEABLY * raw.latency_ms > 0:
+    if raw is not None and is_slower_than_the_export(latency):
         yield _what_it_bought(result, raw)
     if latency.dla_is_a_poor_choice:
         yield why_the_dla_is_a_poor_choice(latency)

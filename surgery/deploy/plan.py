@@ -45,6 +45,7 @@ class BuildPlan:
     profile: Mapping[str, Range] = field(default_factory=dict)
     partly_named: tuple[str, ...] = ()  # the FP32 nodes that also compute in a layer with no name
     layers: LayerNames = field(default_factory=LayerNames)  # empty if no node has a constraint
+    outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # as in BuildNeeds, only for an estimate
 
     @property
     def precisions(self) -> dict[str, str]:

@@ -45,7 +45,8 @@ def plan_for(
     shared = needs.shared if use_dla else {name: _for_the_gpu(each, target) for name, each in needs.shared.items()}
     options = needs.options.model_copy(update={"profile": {}}) if use_dla else needs.options
     layers: dict[str, Any] = {"gpu_nodes": needs.gpu_nodes, "fp32_nodes": needs.fp32_nodes, "int8": int8}
-    return plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **layers)
+    plan = plan_build(model, target, use_dla=use_dla, options=options, halves=needs.halves, shared=shared, **layers)
+    return replace(plan, outside_qdq=tuple(int8.left_out) if int8 and int8.explicit else needs.outside_qdq)
 
 
 def _for_the_gpu(request: str, target: Target) -> str:

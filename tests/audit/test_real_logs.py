@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 
 from surgery.commands.audit import audit_log
-from tools.log_agreement import agreement_of
+from tools.log_agreement import agreement_of, rebuild
 
 LOGS = Path(__file__).parents[3] / "shared/dla/logs"
 RESNET, DETR = LOGS / "resnet50_orin_trt10.3_fp16_verbose.log", LOGS / "detr_orin_trt10.3_fp16_verbose.log.gz"
@@ -37,6 +38,12 @@ def test_the_logs_that_are_not_verbose():
     detr = audit_log(LOGS / "detr_orin_trt10.3_fp16_default.log").audit
     assert (detr.loadables, detr.complete, len(detr.gpu_layers)) == (16, False, 388)
     assert detr.gpu_layers.keys() <= audit_log(DETR).audit.gpu_layers.keys()
+
+
+def test_resnets_time_in_int8_is_inside_the_range(tmp_path):
+    onnx.save(rebuild(RESNET.read_text()), tmp_path / "net.onnx")
+    timed = audit_log(LOGS / "resnet50_orin_trt10.3_int8_default.log", tmp_path / "net.onnx").timed
+    assert (timed.measured_ms, timed.conditions, timed.in_range) == (1.27832, "agx-orin, DLA at 1600 MHz, INT8", True)
 
 
 @pytest.mark.parametrize(("log", "loadables", "nodes", "misses"), [(RESNET, 2, 121, 0), (DETR, 16, 634, 43)])

@@ -23,6 +23,7 @@ from tests.audit.logs import LISTS_8, PREFER_ERROR, TIMING, stamped
 from tests.conftest import TRTEXEC
 from tests.deploy.test_options import in_parts
 from tests.deploy.test_script import chain
+from tests.int8.nets import classifier, quantize
 from tests.models import i64, noise, parse
 from tests.test_manual import blocks
 
@@ -151,9 +152,31 @@ def test_builds_times_and_audits_on_the_board(convert, surgery, jetson):
         "JetPack 6.1 or 6.2 (L4T 36.4), TensorRT 8.6.2",
         "1 loadable; 2 layers on the DLA, 2 on the GPU",
         "median latency 1.5 ms",
+        "beside the estimate for agx-orin, DLA at 1600 MHz, FP16",
+        "Measured   1.3 ms",
+        "and the build has 2 nodes on another device",
         "c (Conv): predicted dla, built gpu",
     ):
         assert words in done.out
+
+
+@pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
+def test_the_estimate_beside_a_build_is_the_manifests(folder, jetson, target):
+    jetson.behave(CODE="100300" if target == "orin-jp6" else "110401")
+    result = quantize(classifier(), target=target, keep_fp16="b", settings={"build": {"host": "jetson"}})
+    for (audited,) in (result.audits, build_from("out.onnx", "e", host="jetson").audits):
+        assert (audited.timed.measured_ms, audited.timed.precision) == (1.3, "int8")
+        assert audited.timed.estimate.latency_ms == pytest.approx(result.latency.result.latency_ms)
+
+
+def test_the_estimate_is_for_the_boards_module_unless_one_is_given(folder, jetson):
+    jetson.behave(stamped("[I] Selected Device: Orin\n[I] Device Global Memory: 15655 MiB"))
+
+    def conditions(**options):
+        return build_from("net.onnx", "e", host="jetson", **options).audits[0].timed.conditions
+
+    assert conditions(dla_clock=1229) == "orin-nx, DLA at 1229 MHz, FP16"
+    assert conditions(module="agx-orin", device="gpu") == "agx-orin's GPU, FP32"
 
 
 def test_a_model_with_no_manifest_gets_the_boards_target(surgery, jetson):

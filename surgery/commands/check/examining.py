@@ -13,6 +13,7 @@ from surgery.commands.check.fixes import try_the_passes
 from surgery.commands.check.problems import inline_and_find_problems
 from surgery.commands.opening import open_model
 from surgery.dla.buildable import Problem, describe
+from surgery.dla.comparison import Latency
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.partition import Policy
 from surgery.dla.target import Target
@@ -48,11 +49,13 @@ def check_model(
 
 
 def examine(
-    model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True, build: BuildFlags | None = None
-) -> Findings:
+    model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True, build: BuildFlags | None = None,
+    latency: Latency | None = None,
+) -> Findings:  # fmt: skip
     """Returns the findings for a prepared model, whose functions it inlines and whose nodes it names in place.
 
-    With `fixes`, it also finds the pass that helps each node, which takes most of the time.
+    With `fixes`, it also finds the pass that helps each node, which takes most of the time. It estimates only
+    with `build`. A caller that has the estimates gives them as `latency`, since the fixes depend on them.
     """
     problems = inline_and_find_problems(model, target, fixes=fixes)
     notices = [*describe(problems, target), *[QDQ_PLACEMENT] * fuses_qdq(model, target)]
@@ -65,19 +68,19 @@ def examine(
         node: Finding(replace(place, name=names[node]), past_the_limit=node in lost, addressed_as=place.name)
         for node, place in prediction.places.items()
     }
-    build, converted = build or BuildFlags(), None
-    latency = latency_of(model, prediction.partition, build)
+    is_converted, converted = build is not None and build.converted, None
+    latency = latency if build is None else latency_of(model, prediction.partition, build)
     if target.dla is not None and fixes:
         observer.working("Trying the passes")
         try:
-            converted = try_the_passes(model, target, found, latency)
+            converted = try_the_passes(model, target, found, latency, predicts=build is not None)
         except SurgeryError as problem:
             notices.append(f"The passes could not be tried, so none is suggested. {problem}")
     nodes = [_with_problem(each, node, problems) for node, each in found.items()] if problems else [*found.values()]
     placement, after = prediction.placement(), converted and converted.placement
-    if converted is not None and not build.converted:
+    if converted is not None and not is_converted:
         latency = converted.latency or latency
-    return Findings(target, placement, nodes, after, notices, not problems, latency, build.converted)
+    return Findings(target, placement, nodes, after, notices, not problems, latency, is_converted)
 
 
 def _with_problem(finding: Finding, node: ir.Node, problems: Mapping[ir.Node, Problem]) -> Finding:

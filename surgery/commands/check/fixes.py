@@ -38,9 +38,9 @@ class Converted(NamedTuple):
 
 
 def try_the_passes(
-    model: ir.Model, target: Target, found: dict[ir.Node, Finding], before: Latency | None
+    model: ir.Model, target: Target, found: dict[ir.Node, Finding], before: Latency | None, *, predicts: bool
 ) -> Converted | None:
-    """Records in `found` the pass that helps each node. Returns the state after the passes, if it is predictable."""
+    """Records in `found` the pass that helps each node. With `predicts`, returns the state after them, if it can."""
     fallbacks = {label(node): node for node, each in found.items() if _could_be_better(each)}
 
     def fixed(names: Iterable[str], by: str) -> None:
@@ -75,6 +75,9 @@ def try_the_passes(
     for name, node in fallbacks.items():
         found[node] = replace(found[node], declined=context.report.left_alone.get(name))
     if any(value.dtype in _OTHER_FLOATS for node in model.graph for value in node.outputs):
+        return None
+    if not predicts and not (approximable & fallbacks.keys() and any(map(_is_attention, trial.graph))):
+        fixed(approximable & fallbacks.keys(), Approximate.pass_name)
         return None
     converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True))
     build = BuildFlags(precision, converted=True, fp16_follows=True)

@@ -12,20 +12,36 @@ import jinja2
 
 from surgery.commands.check.examining import examine
 from surgery.commands.golden import against_the_reference
+from surgery.commands.hints import BOUNDS
+from surgery.commands.milliseconds import (
+    HEADER,
+    NEEDS_SHAPES,
+    heading,
+    is_slower_than_the_export,
+    ms,
+    remarks,
+    rows,
+    titled,
+)
 from surgery.commands.report.causes import causes_of
 from surgery.commands.report.chart import chart_of
 from surgery.commands.report.network import draw
+from surgery.commands.report.timeline import timeline_of
 from surgery.commands.summary import describe_placement, pass_lines, printable, result_lines
 from surgery.deploy.cache import CACHE_SUFFIX
 from surgery.deploy.companions import stem_of
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.planning import BuildUnit, limits_of
 from surgery.deploy.trtexec import trtexec_flags
-from surgery.errors import SurgeryError, count
+from surgery.dla.comparison import Latency
+from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.pipeline.result import Result
 from surgery.report import Observer
 from surgery.version import __version__
+
+_RESULT = "This result"
+_SLOWEST = 5
 
 
 def render_report(
@@ -35,7 +51,10 @@ def render_report(
     target, placement, stem = needs.target, result.placement, stem_of(output)
     before, after = result.trace.original.model(), result.model.clone()
     infer_shapes(before)
-    was, now = examine(before, target, observer), examine(after, target, observer, fixes=bool(placement.on("gpu")))
+    latency = result.latency
+    of_the_export = latency and Latency(latency.raw or latency.result, latency.gpu_only)
+    was = examine(before, target, observer, latency=of_the_export)
+    now = examine(after, target, observer, fixes=bool(placement.on("gpu")), latency=latency)
     earlier, remaining = causes_of(was, "was"), causes_of(now, "now")
     maps = {
         "Before": (describe_placement(was.placement), draw(before.graph, was.placement, earlier)),
@@ -57,6 +76,7 @@ def render_report(
         script=shlex.quote(f"./{stem}.build.sh"),
         limits=limits_of(units),
         check=result.check_command,
+        **_times(latency),
         **_layers(result, needs, observer),
     )
     return text.encode(errors="backslashreplace")
@@ -70,11 +90,12 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=visible, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["ms"] = ms
     return environment.from_string(importlib.resources.files(__name__).joinpath("report.html").read_text("utf-8"))
 
 
 def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
-    verification, placement = result.verification, result.placement
+    verification, unknown = result.verification, result.placement.on("unknown")
     if verification is None or verification.verdict == "not verified":
         proof, sound = "Not verified", False
     else:
@@ -83,17 +104,33 @@ def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
     if result.int8 is not None:
         simulated = result.int8.simulation is not None
         proof, sound = f"{proof}; INT8 {'simulated' if simulated else 'not simulated'}", sound and simulated
-    off, unknown, subgraphs = len(placement.on("gpu")), len(placement.on("unknown")), len(placement.loadables)
-    if not has_dla:
-        where = "The target is a GPU."
-    elif unknown:
-        where = f"Where {count(unknown, 'node')} will run is not known."
-    elif not subgraphs:
-        where = "Nothing is predicted to run on the DLA."
-    else:
-        where = f"Predicted: {count(subgraphs, 'DLA subgraph')}, {count(off, 'node') if off else 'nothing'} on the GPU."
-    fits = not has_dla or (subgraphs == 1 and not off and not unknown)
-    return {"text": f"{proof}. {where}", "grade": "good" if sound and fits else "fair" if sound else "open"}
+    latency, time = result.latency, "The latency is not estimated."
+    if latency is not None:
+        gpu = f", with {ms(latency.result.gpu_ms)} of GPU time" if has_dla else ""
+        time = f"Estimated at {ms(latency.result.latency_ms)}{gpu}."
+    grade = "open" if not sound else "good" if latency and not unknown and _is_good(latency) else "fair"
+    return {"text": f"{time} {proof}.", "grade": grade}
+
+
+def _is_good(latency: Latency) -> bool:
+    """Whether the estimate is whole, and favours neither the raw export nor the GPU alone."""
+    return not (latency.result.uncounted or latency.dla_is_a_poor_choice or is_slower_than_the_export(latency))
+
+
+def _times(latency: Latency | None) -> dict[str, Any]:
+    if latency is None:
+        return {"latency": None, "remarks": [NEEDS_SHAPES], "timeline": None}
+    return {
+        "latency": latency,
+        "heading": heading(latency),
+        "header": HEADER,
+        "figures": rows(latency, _RESULT),
+        "own": _RESULT,
+        "remarks": list(remarks(latency)),
+        "timeline": timeline_of(titled(latency, _RESULT)),
+        "slowest": sorted(latency.result.layers, key=lambda layer: -layer.ms)[:_SLOWEST],
+        "bounds": BOUNDS,
+    }
 
 
 def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, Any]:
@@ -106,12 +143,12 @@ def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, 
             why = "No intermediate tensor of the result corresponds to one in the original."
         except SurgeryError as problem:
             why = f"The error could not be measured. {problem}"
-    rows = found.layers if found else []
+    layers = found.layers if found else []
     return {
         "found": found,
         "no_layers": why,
-        "chart": chart_of(rows) if rows else None,
-        "worst": sorted(rows, key=lambda row: -row.error)[:10],
+        "chart": chart_of(layers) if layers else None,
+        "worst": sorted(layers, key=lambda row: -row.error)[:10],
         "simulated": result.int8 is not None,
     }
 

@@ -13,7 +13,7 @@ _BY_HELP = {
     PIN_SHAPES: "Pin the inputs' shapes with --shape.",
     "approximate": "The approximate pass (--approximate) can replace it with an approximation.",
 }
-_FORCE = "To put it on the DLA regardless of the cost, name it in the 'dla' option of place-layers."
+_FORCE = "To put it on the DLA regardless of the cost, use --goal no-gpu, or the 'dla' option of place-layers."
 _SMALLER = "Reduce that size, for example with a smaller input, or cut the layer off with extract or --split."
 _BY_HAND = "No pass moves it. Change this layer in the model, or cut it off with extract or --split."
 

@@ -99,7 +99,8 @@ def _builder_of(
     if build.host is None:
         use_dla = target.dla is not None and build.device != "gpu"
         return LocalBuilder(ready_tensorrt(use_dla=use_dla, dla_core=build.dla_core, observer=observer), observer)
-    board = stack.enter_context(on_board(build.host, observer))
+    module, dla_clock = pipeline.settings.module, pipeline.settings.dla_clock
+    board = stack.enter_context(on_board(build.host, observer, module=module, dla_clock=dla_clock))
     board.check(target)
     return board
 

@@ -1,12 +1,15 @@
-"""The result of an audit, and how far the predicted placement agrees with it."""
+"""The result of an audit, and how far the predicted placement and the estimated time agree with it."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from surgery.deploy.audit.verdict import Audit
 from surgery.documents.syntax import quoted
+
+if TYPE_CHECKING:
+    from surgery.dla.latency import Estimate
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,41 @@ class Agreement:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """trtexec's median GPU Compute Time, which includes the DLA's, and the estimate for the same build."""
+
+    measured_ms: float
+    estimate: Estimate
+    precision: str
+    conditions: str  # the module, the device and the precision of the estimate, in words
+    causes: list[str] = field(default_factory=list)  # of a time outside the range, the likeliest first
+
+    @property
+    def ratio(self) -> float | None:
+        return self.measured_ms / self.estimate.latency_ms if self.estimate.latency_ms else None
+
+    @property
+    def in_range(self) -> bool:
+        return self.estimate.range[0] <= self.measured_ms <= self.estimate.range[1]
+
+    def summary(self) -> dict[str, Any]:
+        module = self.estimate.costs.target.module
+        assumed = {"module": module.name, "dla_mhz": module.dla_mhz, "precision": self.precision}
+        return {
+            "measured_ms": self.measured_ms,
+            "estimate": self.estimate.summary() | assumed,
+            "ratio": self.ratio and round(self.ratio, 3),
+            "in_range": self.in_range,
+            "causes": self.causes,
+        }
+
+
+@dataclass(frozen=True)
 class Audited:
     audit: Audit
     agreement: Agreement | None = None
+    timed: Timed | None = None
 
     def summary(self) -> dict[str, Any]:
-        return self.audit.summary() | ({} if self.agreement is None else {"prediction": asdict(self.agreement)})
+        prediction = {} if self.agreement is None else {"prediction": asdict(self.agreement)}
+        return self.audit.summary() | prediction | ({} if self.timed is None else {"latency": self.timed.summary()})

@@ -99,6 +99,10 @@ class _Reader:
     def _device(self, found: re.Match[str]) -> None:
         self.record.device = found[1]
 
+    @_on("Device Global Memory: ", r"Device Global Memory: (\d{1,9}) MiB")
+    def _memory(self, found: re.Match[str]) -> None:
+        self.record.memory_mib = int(found[1])
+
     @_on("DLACore: ", r"DLACore: \d")
     def _core(self, _: re.Match[str]) -> None:
         self.record.use_dla = True

@@ -25,6 +25,7 @@ class EngineLayer:
 class Record:
     tensorrt: str | None = None
     device: str | None = None
+    memory_mib: int | None = None  # of the device
     command: str | None = None
     passed: bool | None = None  # None if the log does not say
     use_dla: bool | None = None
