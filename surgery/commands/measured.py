@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -32,7 +33,7 @@ def on_the_seen_module(target: Target, seen: str | None, module: str | None, dla
 
 def as_told(model: ir.Model, build: BuildFlags, told: Invocation) -> BuildFlags:
     """Returns the flags of the build that trtexec was told to make, and gives the nodes its constraints."""
-    precision = "int8" if told.int8 else "fp16"
+    precision: Literal["fp16", "int8"] = "int8" if told.int8 else "fp16"
     names = list(map(label, model.graph))
     constrain(model, layers_told(told.devices, "gpu", names), layers_told(told.precisions, "fp32", names))
     if build.converted and (precision == build.precision or is_quantized(model)):
@@ -44,7 +45,7 @@ def beside_the_estimate(
     found: Audited, model: ir.Model, target: Target, build: BuildFlags, told: Invocation | None, seen: str | None
 ) -> Audited:
     """Adds the estimate, if the log has a time and the model static shapes. `seen` is the module that the log shows."""
-    if (measured := found.audit.timing and found.audit.timing.median_compute_ms) is None:
+    if found.audit.timing is None or (measured := found.audit.timing.median_compute_ms) is None:
         return found
     partition = predict(model, target).partition
     if (latency := latency_of(model, partition, build)) is None:

@@ -193,7 +193,8 @@ def test_5000_nodes_stay_readable(convert, show, shape):
     def source(index):
         return "x" if index == 0 or (shape == "wide" and index % 2 == 0) else f"t{index - 1}"
 
-    body = " ".join(f"t{index} = {'Erf' if index % 400 == 7 else 'Tanh'}({source(index)})" for index in range(4999))
+    ops = ["Erf" if index % 400 == 7 else "Tanh" if index % 2 else "LeakyRelu" for index in range(4999)]
+    body = " ".join(f"t{index} = {op}({source(index)})" for index, op in enumerate(ops))
     last = ", ".join(f"t{index}" for index in (*range(1, 4998, 2), 4998)) if shape == "wide" else "t4998"
     model = parse(
         f"(float[1,4,2,2] x) => (float[1,4,2,2] y) {{ {body} s = Sum({last}) y = Conv(s, w) }}", w=kernel(4, 4)

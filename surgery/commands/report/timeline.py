@@ -82,5 +82,5 @@ def _lanes(estimate: Estimate, scale: float) -> dict[str, list[Bar]]:
 def _ticks(longest: float) -> Iterator[tuple[float, str]]:
     decade = 10.0 ** math.floor(math.log10(longest / _MOST_TICKS))
     step = next(decade * each for each in (1, 2, 5, 10, 20) if longest / (decade * each) <= _MOST_TICKS)
-    for index in range(math.ceil(longest / step)):
+    for index in range(math.ceil(0.97 * longest / step)):  # the last label needs room
         yield round(100 * index * step / longest, 2), f"{index * step:g} ms"
