@@ -122,12 +122,12 @@ class ConvertDtype(Pass):
 class Approximate(Pass):
     """Replace functions that the DLA does not support with close approximations.
 
-    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and these approximations hold
-    for every input. Normalizations, whether fused or decomposed, first rescale their input so that no
-    square overflows FP16. Division, roots, Exp, Log and the other functions become piecewise-linear curves
-    (sums of ramps) over an input range that is measured on the samples or proven. A node is approximated
-    only if the result runs on the DLA. The manifest records the range and the worst error of each
-    approximation.
+    GELU, Erf, Softplus, Mish and the ELUs are built from Tanh and Sigmoid, and these approximations hold for
+    every input. Normalizations, whether fused or decomposed, first rescale their input so that no square
+    overflows FP16; in an INT8 build they cover the measured range instead, which takes fewer layers.
+    Division, roots, Exp, Log and the other functions become piecewise-linear curves (sums of ramps) over an
+    input range that is measured on the samples or proven. A node is approximated only if the result runs on
+    the DLA. The manifest records the range and the worst error of each approximation.
     """
 
     pass_name: ClassVar[str] = "approximate"
@@ -140,7 +140,10 @@ class Approximate(Pass):
     margin: Annotated[Number, Field(ge=1, le=1024)] | None = None
     """The factor by which a measured input range is widened. The default is 4."""
     tolerance: Annotated[Number, Field(ge=1e-4, le=0.05)] = 1e-3
-    """The relative error of a piecewise-linear approximation, before rounding. A larger value needs fewer ramps."""
+    """The relative error of a piecewise-linear approximation, before rounding. A larger value needs fewer ramps.
+
+    It also chooses the form of GELU, whose error may be 8 times as large in an INT8 build.
+    """
     keep_exact: Texts = ()
     """Name patterns for nodes that must not be approximated."""
 
@@ -165,8 +168,8 @@ class LowerForDla(Pass):
     Gives every tensor a rank-4 layout. Rewrites activations, pooling, reductions, resizes, data movement
     and oversized convolutions as layers that the DLA supports. Unrolls recurrent layers, and replaces
     logical ops with arithmetic where the result is proven to be the same. Folds scales and channel
-    permutations into neighbouring weights. A rewrite is skipped if it connects to no other work on the DLA,
-    or if it costs more time than it saves.
+    permutations into neighbouring weights. The estimated time chooses between forms, and a rewrite is
+    skipped if the pipeline's goal would put its node on the GPU anyway.
     """
 
     pass_name: ClassVar[str] = "lower-for-dla"
@@ -248,10 +251,10 @@ class StripQdq(Pass):
 class PlaceLayers(Pass):
     """Assign each node to the DLA or the GPU, and report why each GPU node is there.
 
-    A DLA subgraph moves to the GPU if it is not worth the transfer to the DLA and back. If more subgraphs
-    remain than the 16 loadables that a DLA core holds, those with the least work move too. The build script
-    and the engine build keep these nodes, and the nodes that `gpu` matches, on the GPU. This pass must come
-    after every pass that changes nodes.
+    A node that the DLA supports moves to the GPU if the pipeline's `goal` and `max_latency` prefer it there,
+    by the estimated time. If more DLA subgraphs remain than the 16 loadables that a core holds, those that
+    gain least move too. The build script and the engine build keep these nodes, and the nodes that `gpu`
+    matches, on the GPU. This pass must come after every pass that changes nodes.
     """
 
     pass_name: ClassVar[str] = "place-layers"

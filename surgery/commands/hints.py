@@ -35,7 +35,7 @@ def hints_for(estimate: Estimate, found: Partition, *, converted: bool) -> list[
         if layer.kind != "layer":
             hints.append(_at_an_edge(layer, estimate, converted))
         elif layer.device == "gpu":
-            hints.append(_on_the_gpu(found.places[nodes[layer.name]], converted))
+            hints.append(_on_the_gpu(found.places[nodes[layer.name]]))
         else:
             hints.append(
                 "; ".join(_on_the_dla(layer, [nodes[name] for name in (layer.name, *layer.fused)], estimate.costs))
@@ -47,17 +47,17 @@ def _at_an_edge(layer: LayerTime, estimate: Estimate, converted: bool) -> str:
     if estimate.loadables > 1:
         return "fewer loadables" + ("" if converted else ", which 'surgery convert' seeks")
     if layer.kind == "reformat":
-        return "--split --standalone, for the DLA's own formats" if estimate.has_gpu_layers else "--standalone"
+        return f"'surgery convert {'--split ' * estimate.has_gpu_layers}--standalone', for the DLA's own formats"
     return "a larger batch"
 
 
-def _on_the_gpu(place: Place, converted: bool) -> str:
+def _on_the_gpu(place: Place) -> str:
     if place.is_due_to(Code.NO_DLA, Code.USER_PATTERN):
         return ""
     if place.is_due_to(Code.IN_MANIFEST):
         return "--goal no-gpu may move it to the DLA"
     why = place.reason.text if place.reason else "it is past the limit on loadables"
-    return f"'surgery {'check' if converted else 'convert'}' may help: {why}"
+    return f"{why}; 'surgery check' says whether a pass can move it"
 
 
 def _on_the_dla(layer: LayerTime, nodes: list[ir.Node], costs: CostModel) -> list[str]:

@@ -83,7 +83,7 @@ def _causes(found: Audited, timed: Timed, seen: str | None, *, is_told: bool, us
     if caution := lack_of_evidence(target):
         yield caution
     if estimate.uncounted:
-        yield f"The estimate lacks the time of {listing(estimate.uncounted, 2)}, which is not known."
+        yield f"The estimate counts the time of {listing(estimate.uncounted, 2)} only in part."
     if use_dla:
         yield from _of_the_placement(found, estimate)
     if not is_told:

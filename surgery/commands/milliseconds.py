@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from surgery.errors import listing
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from surgery.dla.latency import Estimate
     from surgery.dla.target import Target
 
+Subject = Literal["model", "export", "part"]  # only the first is as good on the DLA as it can be made
 NEEDS_SHAPES = "The latency is not estimated, because an input has a dynamic shape. Pin it with --shape."
 HEADER = ("", "Latency", "Likely range", "GPU time")
 _NOTICEABLY = 1.1  # times slower than the raw export
@@ -34,7 +35,7 @@ def conditions(target: Target, precision: str = "") -> str:
 
 
 def heading(latency: Latency) -> str:
-    return f"Estimated, not measured, for {conditions(latency.target, latency.result.costs.precision)}"
+    return f"Estimated, not measured, for {conditions(latency.target, latency.result.precision)}"
 
 
 def rows(latency: Latency, name: str) -> list[tuple[str, ...]]:
@@ -62,29 +63,32 @@ def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "".join(f"  {cell:<{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
-def latency_lines(latency: Latency | None, name: str) -> Iterator[str]:
+def latency_lines(latency: Latency | None, name: str, subject: Subject = "model") -> Iterator[str]:
     if latency is None:
         yield NEEDS_SHAPES
         return
     yield f"{heading(latency)}:"
     yield from aligned([HEADER, *rows(latency, name)])
-    yield from remarks(latency)
+    yield from remarks(latency, subject)
 
 
-def remarks(latency: Latency) -> Iterator[str]:
+def remarks(latency: Latency, subject: Subject = "model") -> Iterator[str]:
     """Yields what a user should know about the figures, and what would be better."""
     result, raw = latency.result, latency.raw
     if caution := lack_of_evidence(latency.target):
         yield caution
     if result.uncounted:
-        yield f"The time of {listing(result.uncounted, 2)} is not known, so the true figures are higher."
+        yield f"The time of {listing(result.uncounted, 2)} is counted only in part, so the true figures are higher."
     if raw is not None and is_slower_than_the_export(latency):
         yield _what_it_bought(result, raw)
     if not result.has_gpu_layers and result.loadables == 1 and result.gpu_ms > _NOTICEABLE_MS:
         yield "The GPU only reformats the inputs and outputs. A loadable from 'convert --standalone' needs no GPU time."
-    if latency.dla_is_a_poor_choice:
+    if latency.dla_is_a_poor_choice and subject == "model":
         yield why_the_dla_is_a_poor_choice(latency)
-    elif latency.in_int8 is not None and latency.int8_is_much_faster:
+        return
+    if latency.dla_is_a_poor_choice and subject == "export":
+        yield f"The export gains little from the DLA, as {_poor_use(latency)}. 'surgery check' tries a conversion."
+    if latency.in_int8 is not None and latency.int8_is_much_faster:
         times, int8 = figure(result.latency_ms / latency.in_int8.latency_ms), ms(latency.in_int8.latency_ms)
         yield f"INT8 would be about {times} times as fast, at {int8}. Convert with --precision int8 and --data."
 
@@ -108,11 +112,13 @@ def _what_it_bought(result: Estimate, raw: Estimate) -> str:
 
 
 def why_the_dla_is_a_poor_choice(latency: Latency) -> str:
+    return f"The DLA is estimated to be a poor choice for this model, as {_poor_use(latency)}. Use --target gpu."
+
+
+def _poor_use(latency: Latency) -> str:
     result, alone = latency.result, ms(latency.gpu_only.latency_ms)
     if not result.loadables:
-        why = "none of it runs there"
-    elif latency.frees_little_gpu:
-        why = f"the GPU would still work for {ms(result.gpu_ms)}, and alone it needs {alone}"
-    else:
-        why = f"even in INT8 it would take {ms((latency.in_int8 or result).latency_ms)}, and the GPU alone {alone}"
-    return f"The DLA is estimated to be a poor choice for this model, as {why}. Use --target gpu."
+        return "none of it runs there"
+    if latency.frees_little_gpu:
+        return f"the GPU would still work for {ms(result.gpu_ms)}, and alone it needs {alone}"
+    return f"even in INT8 it would take {ms((latency.in_int8 or result).latency_ms)}, and the GPU alone {alone}"

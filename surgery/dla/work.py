@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from surgery.dla.fusion import COPIES
 from surgery.dla.macs import macs_of
-from surgery.graph.constants import is_constant
-from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, is_op, operand, subgraphs
+from surgery.graph.constants import is_constant, scalar_of
+from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, input_at, is_op, operand, subgraphs
 from surgery.graph.shapes import static_shape
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -22,6 +22,7 @@ _ATOM = 32  # bytes: the DLA reads and writes the channels of one position in gr
 _CHANNELS_PER_CYCLE = {"int8": 64, "fp16": 16, "grouped fp16": 32}
 _STRIPE = 16
 _PIXEL = 4  # the channels of an image, whose neighbouring pixels an INT8 convolution takes as further channels
+_ENDLESS = 2**31 - 1  # the least trip count with which an exporter says that a loop ends by its condition
 _SHUFFLES = frozenset({"Softmax", "Transpose", "LRN"})
 _REDUCING = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax"})
 
@@ -59,6 +60,8 @@ def dla_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
         return Work(launches=0)
     inputs, weights = _operands(layer)
     read = sum(padded_elements(static_shape(value) or (), precision) for value in inputs)
+    if op == "Concat":  # it copies a tensor as often as it is listed
+        read = sum(padded_elements(static_shape(value) or (), precision) for value in node.inputs)
     written = sum(padded_elements(static_shape(value) or (), precision) for value in layer[-1].outputs)
     moved = ((written if op == "Slice" else read) + written + weights) * BYTES[precision]
     if op in COPIES:
@@ -96,9 +99,18 @@ def gpu_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
     inputs, weights = _operands(layer)
     written = sum(map(elements, layer[-1].outputs))
     read = written if is_op(node, "Slice", "Gather") else sum(map(elements, inputs)) + weights
-    launches = 1 + sum(len(body) for body in subgraphs(node))
+    launches = 1 + _iterations(node) * max(map(len, subgraphs(node)), default=0)
     steps = (static_shape(operand(node)) or (0,))[0] if is_op(node, *RECURRENT) else 0
     return Work(macs_of(node).least, bytes=(read + written) * BYTES[precision], launches=launches, steps=steps)
+
+
+def _iterations(node: ir.Node) -> int:
+    """Returns how often a node runs its body, where that is plain to see, and else 1."""
+    if is_op(node, "Scan"):
+        shape = static_shape(node.inputs[-1])
+        return shape[attribute(node, "scan_input_axes", [0])[-1]] if shape else 1
+    trips = scalar_of(input_at(node, 0)) if is_op(node, "Loop") else None
+    return int(trips) if trips is not None and 0 <= trips < _ENDLESS else 1
 
 
 def reformat_work(value: ir.Value) -> Work:
