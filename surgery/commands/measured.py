@@ -18,7 +18,6 @@ from surgery.dla.latency import Estimate
 from surgery.dla.target import Target, chip_of
 from surgery.dla.targets import MODULE_NAMES
 from surgery.dla.targets.loading import on_module
-from surgery.dla.work import Precision
 from surgery.errors import count, listing
 from surgery.graph.nodes import label
 from surgery.passes.estimating import BuildFlags, latency_of
@@ -51,13 +50,10 @@ def beside_the_estimate(
     if (latency := latency_of(model, partition, build)) is None:
         return found
     estimate = latency.result
-    if use_dla := target.dla is not None and (told is None or told.use_dla):
-        precision: Precision = estimate.costs.precision
-    else:
-        estimate = partition.estimate_on_the_gpu(costs := _on_the_gpu(model, estimate.costs, told))
-        precision = "fp32" if {layer.precision for layer in estimate.layers} == {"fp32"} else costs.gpu_precision
+    if not (use_dla := target.dla is not None and (told is None or told.use_dla)):
+        estimate = partition.estimate_on_the_gpu(_on_the_gpu(model, estimate.costs, told))
         target = target.model_copy(update={"dla": None})
-    timed = Timed(measured, estimate, precision, conditions(target, precision))
+    timed = Timed(measured, estimate, conditions(target, estimate.precision))
     causes = [] if timed.in_range else list(_causes(found, timed, seen, is_told=told is not None, use_dla=use_dla))
     return replace(found, timed=replace(timed, causes=causes))
 

@@ -165,7 +165,7 @@ def test_the_estimate_beside_a_build_is_the_manifests(folder, jetson, target):
     jetson.behave(CODE="100300" if target == "orin-jp6" else "110401")
     result = quantize(classifier(), target=target, keep_fp16="b", settings={"build": {"host": "jetson"}})
     for (audited,) in (result.audits, build_from("out.onnx", "e", host="jetson").audits):
-        assert (audited.timed.measured_ms, audited.timed.precision) == (1.3, "int8")
+        assert (audited.timed.measured_ms, audited.timed.estimate.precision) == (1.3, "int8")
         assert audited.timed.estimate.latency_ms == pytest.approx(result.latency.result.latency_ms)
 
 

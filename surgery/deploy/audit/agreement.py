@@ -44,7 +44,6 @@ class Timed:
 
     measured_ms: float
     estimate: Estimate
-    precision: str
     conditions: str  # the module, the device and the precision of the estimate, in words
     causes: list[str] = field(default_factory=list)  # of a time outside the range, the likeliest first
 
@@ -58,7 +57,7 @@ class Timed:
 
     def summary(self) -> dict[str, Any]:
         module = self.estimate.costs.target.module
-        assumed = {"module": module.name, "dla_mhz": module.dla_mhz, "precision": self.precision}
+        assumed = {"module": module.name, "dla_mhz": module.dla_mhz, "precision": self.estimate.precision}
         return {
             "measured_ms": self.measured_ms,
             "estimate": self.estimate.summary() | assumed,
