@@ -18,6 +18,7 @@ from surgery.graph.nodes import PRODUCTS, is_op, label, operand
 
 Bound = Literal["macs", "elements", "shuffle", "memory", "overhead", "steps"]
 _NODE_SECONDS = 1e-12  # only so that fewer nodes win a tie
+_BY_TABLE = ("Sigmoid", "Tanh")
 _GPU_INT8 = frozenset({*PRODUCTS, "MaxPool", "AveragePool", "Concat", "Split", "Resize"})
 
 
@@ -43,8 +44,8 @@ class CostModel:
         if self.precision == "fp16":
             return "fp16"
         # Sigmoid and Tanh compute in FP16, but on an INT8 tensor the measurements fit the INT8 rates better.
-        while is_op(node, "Sigmoid", "Tanh") and not KEEP_FP16.get(node):
-            if (producer := operand(node).producer()) is None:
+        if is_op(node, *_BY_TABLE) and not KEEP_FP16.get(node):
+            if (producer := operand(node).producer()) is None or is_op(producer, *_BY_TABLE):
                 return "int8"
             node = producer
         return "fp16" if self._stays_fp16(node) or not_in_int8(node, self.target) else "int8"

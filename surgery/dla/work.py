@@ -120,10 +120,10 @@ def reformat_work(value: ir.Value) -> Work:
 
 def _operands(layer: Sequence[ir.Node]) -> tuple[list[ir.Value], int]:
     """Returns the computed tensors that a layer reads from memory, and the number of elements of its constants."""
-    inputs, weights = dict[ir.Value, None](), 0
+    inputs, weights, inside = dict[ir.Value, None](), 0, set(layer)
     for node in layer:
         for value in node.inputs:
-            if value is None or value.producer() in layer:
+            if value is None or value.producer() in inside:
                 continue
             if is_constant(value):
                 weights += elements(value)

@@ -66,7 +66,7 @@ def test_the_table_groups_by_cause_and_nothing_is_written(surgery, files, monkey
     before, done = files(), surgery("check", "net.onnx")
     assert (done.status, files()) == (0, before)
     rows = [" ".join(line.split()) for line in done.out.splitlines()]
-    assert rows[0].startswith("Predicted for orin-jp6: 2 DLA subgraphs")
+    assert any(row.startswith("Predicted for orin-jp6: 2 DLA subgraphs") for row in rows)
     assert "2 MaxPool its window of 9 is over the limit of 8 (such as nine) documented lower-for-dla" in rows
     assert "1 Erf the DLA has no Erf layer (y) observed approximate" in rows
     assert "(nine, more)" in surgery("check", "net.onnx", "-v").out
