@@ -39,7 +39,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "build.memory": Memory,
 }
 _TARGET_SECTIONS: dict[str, type[BaseModel]] = {"dla": Dla, "parser": Parser, "rates": Rates}
-_CONDITIONS = {"unsupported": "unsupported", "cheaper": "no slower", "always": "simpler"}
+_CONDITIONS = {"unsupported": "unsupported", "cheaper": "no slower", "faster": "faster", "always": "simpler"}
 _MOST_OPS = 16
 _HEAD = """\
 # Options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +26,8 @@ from surgery.runtime.session import RunError
 
 Candidate = Callable[[], ir.Value | None]  # returns None, or raises MatchFailure, where it does not apply
 # When a rule runs. refused: the node is unsupported or has a caveat. cheaper: the result costs no more than before.
-When = Literal["unsupported", "cheaper", "always"]
+# faster: an estimate of several rewrites together has chosen the node.
+When = Literal["unsupported", "cheaper", "faster", "always"]
 NodeTest = Callable[[ir.Node], bool]
 
 _HINT = "If the inputs never hold one, set assume_finite in lower-for-dla"
@@ -190,6 +192,7 @@ class LoweringBuilder(Builder):
 
 
 Apply = Callable[[LoweringBuilder, ir.Node], Replacement]
+Scratch = Callable[[ir.Node], AbstractContextManager[LoweringBuilder]]  # a builder whose work is dropped afterwards
 
 
 @dataclass(frozen=True)

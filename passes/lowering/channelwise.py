@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from surgery.graph.constants import Array
-from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.constants import Array, live_io
+from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.builder import LoweringBuilder
 
 POINTWISE = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs", "Neg", "Clip", "HardSigmoid", "HardSwish")
 CHANNELWISE = (*POINTWISE, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization")
+ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "PRelu")
+REDUCTIONS = ("ReduceMean", "ReduceMax")
 
 
 def is_channelwise(node: ir.Node) -> bool:
@@ -21,6 +23,15 @@ def is_channelwise(node: ir.Node) -> bool:
     if any(len(shape) != 4 for shape in shapes):
         return False
     return not is_op(node, "Conv") or 1 < attribute(node, "group", 1) == shapes[0][1] == shapes[1][1]
+
+
+def keeps_channels_apart(node: ir.Node) -> bool:
+    """Returns whether each channel of a rank-4 result depends only on the same channel of each input, or its only one."""
+    if is_op(node, *REDUCTIONS) and len(sizes_of(node.outputs[0])) == len(sizes_of(operand(node))) == 4:
+        return min(reduced_axes(node) or [0]) > 1
+    if is_op(node, *ELEMENTWISE):
+        return all(len(sizes_of(value)) == 4 for value in live_io(node))
+    return is_channelwise(node)
 
 
 def on_channels(b: LoweringBuilder, node: ir.Node, x: ir.Value, index: Array) -> ir.Value:

@@ -21,7 +21,7 @@ from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
-from surgery.passes.lowering.builder import LoweringBuilder, lowering
+from surgery.passes.lowering.builder import LoweringBuilder, NodeTest, lowering
 from surgery.passes.lowering.channelwise import channelwise_before, on_channels
 from surgery.passes.lowering.convolution import Convolution, convolved
 from surgery.passes.lowering.shuffles import SHUFFLES, chain_to, steps_of
@@ -43,8 +43,8 @@ class Patches:
     strides: tuple[int, int]
 
 
-def _moves(b: LoweringBuilder, node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *_MOVES) or b.excluded(node) or is_constant(operand(node)):
+def _only_moves(node: ir.Node) -> bool:
+    if not is_op(node, *_MOVES) or is_constant(operand(node)):
         return False
     shapes = [static_shape(value) for value in connected(node)]
     if any(shape is None or not 0 < math.prod(shape) <= _MAX_ELEMENTS for shape in shapes):
@@ -55,7 +55,7 @@ def _moves(b: LoweringBuilder, node: ir.Node | None) -> bool:
 def _sources(b: LoweringBuilder, value: ir.Value, depth: int = _MAX_DEPTH) -> dict[ir.Value, bool]:
     """Maps the tensors that are only moved to make this one, nearest first, to False if just sliced and joined."""
     node = value.producer()
-    if node is None or not depth or not _moves(b, node):
+    if node is None or not depth or not _only_moves(node) or b.excluded(node):
         return {}
     steps = is_op(node, "Slice") and any(each.step != 1 for each in (slice_ranges(node) or {}).values())
     own = steps or not is_op(node, "Slice", "Split", "Concat")
@@ -101,13 +101,34 @@ def _patches(
         shape = sizes_of(source)
         if not rearranges or len(shape) != 4 or shape[0] != sizes_of(value)[0] or not wanted(source):
             continue
-        start, chain = chain_to(value, functools.partial(operator.is_, source.producer()))
-        if start is source:
-            found = _after_shuffles(shape, tuple(step for each in chain for step in steps_of(each)), sizes_of(value))
-        else:
-            found = _geometry(shape, _positions(value, {source: _indices(shape)}))
-        if found is not None:
-            yield Patches(source, *found)
+        if (patches := _patches_of(source, value)) is not None:
+            yield patches
+
+
+def _patches_of(source: ir.Value, value: ir.Value) -> Patches | None:
+    shape = sizes_of(source)
+    start, chain = chain_to(value, functools.partial(operator.is_, source.producer()))
+    if start is source:
+        found = _after_shuffles(shape, tuple(step for each in chain for step in steps_of(each)), sizes_of(value))
+    else:
+        found = _geometry(shape, _positions(value, {source: _indices(shape)}))
+    return None if found is None else Patches(source, *found)
+
+
+def picked_channels(value: ir.Value, is_free: NodeTest) -> tuple[list[ir.Node], Array] | None:
+    """Returns the shortest chain of nodes that makes a rank-4 tensor from channels of another, and those channels."""
+    chain: list[ir.Node] = []
+    source, (batch, _, *sides) = value, sizes_of(value)
+    while len(chain) < _MAX_DEPTH and (node := source.producer()) is not None:
+        if is_op(node, "Concat") or not _only_moves(node) or not is_free(node):
+            break
+        chain.insert(0, node)
+        source = operand(node)
+        if [*sizes_of(source)[:1], *sizes_of(source)[HEIGHT:]] == [batch, *sides]:
+            patches = _patches_of(source, value)
+            if patches is not None and _only_channels(patches, value):
+                return chain, patches.channels
+    return None
 
 
 def _indices(shape: Shape) -> Array:

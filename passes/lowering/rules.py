@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -35,9 +36,12 @@ from surgery.passes.lowering import (
     wide,
 )
 from surgery.passes.lowering.builder import Lowering, LoweringBuilder, NodeTest
+from surgery.passes.lowering.channels import in_channel_orders
+from surgery.passes.lowering.channels.orders import choose_orders
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.layout import in_layouts
 from surgery.passes.lowering.layout.choice import choose_layouts
+from surgery.passes.lowering.siblings import merging, profitable_siblings
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.reasons import Reason
 from surgery.report import PassReport
@@ -65,7 +69,10 @@ _LEGALIZING = [
 ]
 _STACKING = [wide.wide_concat_as_a_stack]  # runs after each consumer has taken the pieces that it can
 _SPACING = [shuffles.reshape_apart_from_slices]
-RULES = [*_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, *_LEGALIZING, *_STACKING, *_SPACING]
+RULES = [
+    *_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, in_channel_orders({}), *_LEGALIZING, *_STACKING, *_SPACING,
+    merging([]),
+]  # fmt: skip
 
 _MAX_ROUNDS = 4
 
@@ -92,13 +99,40 @@ class Lowerer:
         self._apply(_PREPARING, relaxed)
         for _ in range(_MAX_ROUNDS):
             layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
-            stages = [in_layouts(layouts)], _TIDYING, _FOLDING, _LEGALIZING, _STACKING, _TIDYING
-            made, adapters = sum(self._apply(stage, relaxed) for stage in stages), io_adapters(self.model.graph)
+            made = sum(self._apply(stage, relaxed) for stage in ([in_layouts(layouts)], _TIDYING, _FOLDING))
+            if steps := choose_orders(self.model.graph, self._may_rewrite, functools.partial(self._scratch, relaxed)):
+                made += self._apply([in_channel_orders(steps, self._may_rewrite)], relaxed)
+            made += sum(self._apply(stage, relaxed) for stage in (_LEGALIZING, _STACKING, _TIDYING))
+            adapters = io_adapters(self.model.graph)
             if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):
                 break
         if not self.dla.shuffle_beside_slice:
             self._supported.clear()
             self._apply(_SPACING, self.dla)
+
+    def merge_siblings(self) -> None:
+        """Runs after the last trial, which would otherwise charge a merged layer to one of its source nodes."""
+        if groups := profitable_siblings(
+            self.model.graph, self._may_rewrite, functools.partial(self._scratch, self.dla)
+        ):
+            self._apply([merging(groups)], self.dla)
+
+    def _may_rewrite(self, node: ir.Node) -> bool:
+        return not self.skipped(node) and self._is_eligible(node)
+
+    def _builder(self, builder: Builder, dla: Dla, skipped: NodeTest) -> LoweringBuilder:
+        return LoweringBuilder(
+            builder, dla, self.costs, self.excluded, skipped, self.bounds, self.infinities, self.max_steps
+        )
+
+    @contextlib.contextmanager
+    def _scratch(self, dla: Dla, node: ir.Node) -> Iterator[LoweringBuilder]:
+        """Gives a builder for nodes that are only priced."""
+        b = self._builder(Builder(self.model, node), dla, self.skipped)
+        try:
+            yield b
+        finally:
+            b.discard()
 
     def _is_free(self, node: ir.Node) -> bool:
         return not self._skipped_by(lifts=True)(node) and self._is_eligible(node, not self.dla.gpu_fallback)
@@ -154,9 +188,7 @@ class Lowerer:
         if lowering.when == "unsupported" and not (unsupported_reason(node, dla, builder.opsets) or caveat(node, dla)):
             self._supported.add(node)
             return None
-        b = LoweringBuilder(
-            builder, dla, self.costs, self.excluded, skipped, self.bounds, self.infinities, self.max_steps
-        )
+        b = self._builder(builder, dla, skipped)
         try:
             replacement = lowering.apply(b, node)
             if isinstance(replacement, ir.Value):
@@ -169,7 +201,7 @@ class Lowerer:
             if replacement is not None:
                 b.absorbed(replacement)  # called here so that its MatchFailure is reported to the user
         except MatchFailure as why:
-            if lowering.when != "cheaper":
+            if lowering.when not in ("cheaper", "faster"):
                 self.declines.setdefault(node, why.reason)
             return None
         return replacement

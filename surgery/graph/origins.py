@@ -19,6 +19,7 @@ class Origin:
 
 SOURCE_NODE = Annotation[ir.Node, Origin]("surgery.source_node")  # as it was before the latest lowering
 EXPANDED_FROM = Annotation[ir.Node, str]("surgery.expanded_from")  # the name of the op that it is an expansion of
+MERGED_FROM = Annotation[ir.Node, tuple[str, ...]]("surgery.merged_from")  # the names of the layers that it merges
 APPROXIMATES = Annotation[ir.Node, str]("surgery.approximates")  # the tensor's name; it was tested in FP16
 FROM_FP32_OP = Annotation[ir.Node, bool]("surgery.from_fp32_op")  # TensorRT would compute that op in FP32
 
@@ -30,9 +31,10 @@ def reset_source_nodes(graph: ir.Graph) -> None:
 
 
 def former_names(node: ir.Node) -> list[str]:
-    """Returns the names of the node that this one was lowered from, and of the op that it was expanded from."""
+    """Returns the names of the nodes that this one was lowered, expanded or merged from."""
     origin = SOURCE_NODE.get(node)
-    return [name for name in (origin and origin.name, EXPANDED_FROM.get(node)) if name]
+    names = (origin and origin.name, EXPANDED_FROM.get(node), *(MERGED_FROM.get(node) or ()))
+    return [name for name in names if name]
 
 
 def is_part_of_fp32_op(node: ir.Node) -> bool:
