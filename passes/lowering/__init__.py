@@ -148,5 +148,5 @@ def _run_trials(
     for node in untouched:
         if (origin := SOURCE_NODE.get(node)) is not None and origin in reasons:
             trial.declines.setdefault(node, reasons[origin])
-    trial.merge_siblings()
+    trial.speed_up()
     return trial

@@ -26,7 +26,7 @@ from surgery.runtime.session import RunError
 
 Candidate = Callable[[], ir.Value | None]  # returns None, or raises MatchFailure, where it does not apply
 # When a rule runs. refused: the node is unsupported or has a caveat. cheaper: the result costs no more than before.
-# faster: an estimate of several rewrites together has chosen the node.
+# faster: the rule, or the plan that it follows, compares the estimated times itself.
 When = Literal["unsupported", "cheaper", "faster", "always"]
 NodeTest = Callable[[ir.Node], bool]
 

@@ -26,7 +26,7 @@ def is_channelwise(node: ir.Node) -> bool:
 
 
 def keeps_channels_apart(node: ir.Node) -> bool:
-    """Returns whether each channel of a rank-4 result depends only on the same channel of each input, or its only one."""
+    """Returns whether each channel of a rank-4 result needs only the same channel of each input, or its only one."""
     if is_op(node, *REDUCTIONS) and len(sizes_of(node.outputs[0])) == len(sizes_of(operand(node))) == 4:
         return min(reduced_axes(node) or [0]) > 1
     if is_op(node, *ELEMENTWISE):

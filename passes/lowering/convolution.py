@@ -23,6 +23,7 @@ from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, gathered, join
 from surgery.passes.lowering.builder import LoweringBuilder, even_parts, largest_divisor, lowering
 
 _MAX_PIECES = 64
+_LEAST_PADDING = 0.1  # the share of a dilated Conv's products with padding from which its taps are priced apart
 _MAX_PHASES = 8  # up to this many are gathered one by one. With more, the input is reshaped into frames
 
 
@@ -265,6 +266,48 @@ def _by_columns(b: LoweringBuilder, conv: Convolution) -> ir.Value:
         strip = replace(window, before=window.before - kept.start * window.stride)
         strips.append(convolved(b, conv.with_window(WIDTH, replace(strip, after=strip.overhang(width, len(kept))))))
     return joined(b, strips, WIDTH)
+
+
+def _without_padding(b: LoweringBuilder, conv: Convolution, axes: Sequence[int]) -> ir.Value:
+    """Builds each tap along these axes on the input that it sees, pads its result, and adds the results."""
+    if not axes:
+        return convolved(b, conv)
+    axis, total = axes[0], None
+    taps = _live_taps(conv.window(axis), sizes_of(conv.x)[axis])
+    parts = [_with_taps(b, conv, axis, range(tap, tap + 1)) for tap in taps]
+    for part in sorted(parts, key=lambda part: max(part.window(axis).before, part.window(axis).after)):
+        window = part.window(axis)
+        before, after = max(window.before, 0), max(window.after, 0)
+        part = replace(part, bias=conv.bias if total is None else None)
+        need(part.bias is None or not before + after, "no tap covers its whole result, so none can take its bias")
+        inner = part.with_window(axis, replace(window, before=window.before - before, after=window.after - after))
+        term = padded(b, _without_padding(b, inner, axes[1:]), axis, before, after)
+        total = term if total is None else b.Add(term, total)
+    return known(total, "it sees only padding")
+
+
+def _often_pads(conv: Convolution, axis: int) -> bool:
+    window, size = conv.window(axis), sizes_of(conv.x)[axis]
+    if window.dilation == 1 or window.stride > 1 or window.kernel > _MAX_PHASES:
+        return False
+    places = tap_positions(window, size)[:, _live_taps(window, size)]
+    return places.shape[1] > 1 and ((places < 0) | (places >= size)).mean() >= _LEAST_PADDING
+
+
+@lowering("Conv", when="faster")
+def dilated_taps_apart(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
+    """A dilated Conv whose outer taps often see padding, as in atrous pyramid pooling, becomes a sum over its taps.
+    Each runs only on the input that it sees.
+    """
+    if attribute(node, "group", 1) != 1 or max(attribute(node, "dilations", [1])) == 1:
+        return None
+    conv = Convolution.of(node)
+    axes = [axis for axis in (HEIGHT, WIDTH) if _often_pads(conv, axis)]
+    if not axes or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return None
+    whole, choices = convolved(b, conv), dict.fromkeys((tuple(axes), *zip(axes)))
+    best = b.cheapest(*(functools.partial(_without_padding, b, conv, each) for each in choices))
+    return best if b.price(b.ancestry(best)[::-1]) < b.price(b.ancestry(whole)[::-1]) else None
 
 
 @lowering("Conv")

@@ -33,6 +33,7 @@ from surgery.passes.lowering import (
     scales,
     selection,
     shuffles,
+    upsampling,
     wide,
 )
 from surgery.passes.lowering.builder import Lowering, LoweringBuilder, NodeTest
@@ -63,15 +64,17 @@ _LEGALIZING = [
     *selection.RULES,
     *pooling.RULES,
     resizing.resize_by_whole_scales,
+    convolution.dilated_taps_apart,
     convolution.convolution_within_limits,
     deconvolution.deconvolution_within_limits,
     *scales.RULES,
 ]
 _STACKING = [wide.wide_concat_as_a_stack]  # runs after each consumer has taken the pieces that it can
 _SPACING = [shuffles.reshape_apart_from_slices]
+_HOISTING = [upsampling.convolved_before_a_resize]
 RULES = [
     *_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, in_channel_orders({}), *_LEGALIZING, *_STACKING, *_SPACING,
-    merging([]),
+    *_HOISTING, merging([]),
 ]  # fmt: skip
 
 _MAX_ROUNDS = 4
@@ -110,8 +113,9 @@ class Lowerer:
             self._supported.clear()
             self._apply(_SPACING, self.dla)
 
-    def merge_siblings(self) -> None:
-        """Runs after the last trial, which would otherwise charge a merged layer to one of its source nodes."""
+    def speed_up(self) -> None:
+        """Applies the rules that trade work between layers. A trial would charge it all to one source node."""
+        self._apply(_HOISTING, self.dla)
         if groups := profitable_siblings(
             self.model.graph, self._may_rewrite, functools.partial(self._scratch, self.dla)
         ):

@@ -1,7 +1,7 @@
-"""Folds moves of whole channels into weights: chooses an order for each tensor's channels, then rebuilds each node once.
+"""Folds moves of whole channels into weights: chooses each tensor's channel order, then rebuilds each node once.
 
-A rebuilt node is followed by a Gather that restores the old order, so that each step is exact by itself. The nodes after
-it read past that Gather, which then has no consumers.
+A rebuilt node is followed by a Gather that restores the old order, so that each step is exact by itself. The nodes
+after it read past that Gather, which then has no consumers.
 """
 
 from __future__ import annotations

@@ -117,7 +117,7 @@ def _in_orders(picks: list[Pick], orders: Orders) -> list[Pick]:
 
 
 def _prices(region: Region, webs: Mapping[Web, Array], orders: Orders, scratch: Scratch) -> Iterator[Price]:
-    """Yields the price of each exit, and what each Conv that becomes dense adds. Other layers take as long as before."""
+    """Yields the price of each exit, and what each Conv that becomes dense adds. Other layers keep their time."""
     for value, picks in region.exits.items():
         picks, node = _in_orders(picks, orders), value.producer()
         assert node is not None
