@@ -17,6 +17,7 @@ from surgery.graph.constants import Array, derive, read, tensor_of
 from surgery.graph.indexing import has_constant_parameters
 from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import known, need
+from surgery.graph.scales import scale_factor
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes, windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, gathered, joined, padded
@@ -268,6 +269,11 @@ def _by_columns(b: LoweringBuilder, conv: Convolution) -> ir.Value:
     return joined(b, strips, WIDTH)
 
 
+def need_no_int8_scale(conv: Convolution) -> None:
+    """Fails to match if the model brought its INT8 scales. It has none for partial sums, which would stay in FP16."""
+    need(not scale_factor(conv.x), "its partial sums would have no INT8 scale")
+
+
 def _without_padding(b: LoweringBuilder, conv: Convolution, axes: Sequence[int]) -> ir.Value:
     """Builds each tap along these axes on the input that it sees, pads its result, and adds the results."""
     if not axes:
@@ -291,7 +297,7 @@ def _often_pads(conv: Convolution, axis: int) -> bool:
     if window.dilation == 1 or window.stride > 1 or window.kernel > _MAX_PHASES:
         return False
     places = tap_positions(window, size)[:, _live_taps(window, size)]
-    return places.shape[1] > 1 and ((places < 0) | (places >= size)).mean() >= _LEAST_PADDING
+    return places.shape[1] > 1 and float(np.mean((places < 0) | (places >= size))) >= _LEAST_PADDING
 
 
 @lowering("Conv", when="faster")
@@ -305,6 +311,7 @@ def dilated_taps_apart(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     axes = [axis for axis in (HEIGHT, WIDTH) if _often_pads(conv, axis)]
     if not axes or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return None
+    need_no_int8_scale(conv)
     whole, choices = convolved(b, conv), dict.fromkeys((tuple(axes), *zip(axes)))
     best = b.cheapest(*(functools.partial(_without_padding, b, conv, each) for each in choices))
     return best if b.price(b.ancestry(best)[::-1]) < b.price(b.ancestry(whole)[::-1]) else None

@@ -13,7 +13,7 @@ from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering.axes import CHANNELS, joined
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
-from surgery.passes.lowering.convolution import Convolution, convolved, part_of, spans
+from surgery.passes.lowering.convolution import Convolution, convolved, need_no_int8_scale, part_of, spans
 
 
 def _resizes_before(b: LoweringBuilder, value: ir.Value) -> list[ir.Node]:
@@ -38,6 +38,7 @@ def convolved_before_a_resize(b: LoweringBuilder, node: ir.Node) -> ir.Value | N
     index, resizes = next(((i, found) for i, x in enumerate(parts) if (found := _resizes_before(b, x))), (0, []))
     if not resizes or attribute(node, "group", 1) != 1 or set((conv := Convolution.of(node)).windows) != {Window()}:
         return None
+    need_no_int8_scale(conv)
     own, others = spans([sizes_of(x)[CHANNELS] for x in parts])[index], parts[:index] + parts[index + 1 :]
     weight = part_of(b, conv.weight, CHANNELS, own)
     moved = convolved(b, replace(conv, x=operand(resizes[0]), weight=weight, bias=None if others else conv.bias))

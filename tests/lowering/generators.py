@@ -350,7 +350,7 @@ def focus_layers(net):
     return net.conv(x, 3 if kind == "stride" else 12, 5, (3, 2), **attributes)
 
 
-@exercises("folded a rearrangement forward", "folded a rearrangement backward", "reshape apart from slices")
+@exercises("folded a rearrangement forward", "folded a rearrangement backward")
 def channel_shuffles(net):
     groups, each, sides = net.randint(2, 3), net.randint(2, 4), net.sizes(2, 2)
     channels = groups * each
@@ -375,6 +375,73 @@ def channel_shuffles(net):
     if kind == "between slices":
         return net.Split(x, [1, channels - 1], axis=1, outputs=2)
     return net.conv(channelwise(x), channels, 3, (1, 2)) if kind == "conv after" else x
+
+
+@exercises("reshape apart from slices")
+def reshapes_between_slices(net):
+    x = net.Concat(net.input(2, 4, 6), net.input(4, 4, 6), axis=1)
+    return net.Split(net.Reshape(x, net.choice([[0, 12, 2, 6], [0, 12, 3, 4]])), [5, 7], axis=1, outputs=2)
+
+
+@exercises("folded channel moves")
+def tangles_of_channels(net):
+    """A random walk through moves of channels and the layers that they fold into, with earlier tensors used again."""
+    sides = net.sizes(2, 2, 5)
+    made = [(net.Relu(net.conv(net.Tanh(net.input(3, *sides)), 3, 12)), 12)]
+    steps = ["shuffle", "shuffle", "gather", "slice", "split", "concat", "conv", "conv", "depthwise", "gate", "add"]
+    for step in net.choices(steps, k=12):
+        x, size = made[-1] if net.random() < 0.8 else net.choice(made)
+        group = net.choice([each for each in (1, 2, 3) if size % each == 0])
+        if step == "shuffle":
+            x = net.Transpose(net.Reshape(x, [0, group, -1, *sides]), perm=[0, 2, 1, 3, 4])
+            x = net.Reshape(x, [0, size, *sides])
+        elif step == "gather":
+            x, size = net.Gather(x, net.choices(range(-size, size), k=6), axis=1), 6
+        elif step == "slice":
+            x, size = net.Slice(x, [size // 4], [size], [1], [group]), len(range(size // 4, size, group))
+        elif step == "split" and size > 1:
+            rest, x = net.Split(x, [size // 2, size - size // 2], axis=1, outputs=2)
+            made.append((rest, size // 2))
+            size -= size // 2
+        elif step == "concat":
+            other, more = net.choice(made)
+            x, size = net.Concat(x, other, axis=1), size + more
+        elif step == "conv":
+            x, size = net.Tanh(net.conv(x, size, 12, group=group)), 12
+        elif step == "depthwise":
+            x = net.conv(x, size, size, (3, 3), size, pads=[1] * 4)
+        elif step == "gate":
+            x = net.Mul(net.Mul(x, net.noise(size, 1, 1)), net.Sigmoid(net.GlobalAveragePool(x)))
+        else:
+            x = net.Add(x, net.choice([other for other, channels in made if channels == size]))
+        made.append((x, size))
+    return [net.conv(*made[-1], 2), *(x for x, _ in net.sample(made, net.randint(0, 1)))]
+
+
+@exercises("merged siblings")
+def sibling_convolutions(net):
+    x, kernel, strides = net.input(5, *net.sizes(2, 3)), net.sizes(2, 1, 3), net.sizes(2, 1, 2)
+    tails = [lambda y: y, net.Relu, net.HardSwish if net.opset > 13 else net.Tanh, lambda y: net.Mul(y, net.Sigmoid(y))]
+    tails = net.sample(tails, 2)
+    return [net.choice(tails)(net.conv(x, 5, net.randint(1, 6), kernel, strides=strides)) for _ in range(4)]
+
+
+@exercises("dilated taps apart")
+def atrous_convolutions(net):
+    sides, kernel = net.sizes(2, 12, 15), net.sample([3, net.choice([1, 2, 3])], 2)
+    dilations = net.sizes(2, 7, 11)
+    pads = [dilations[axis] * (kernel[axis] - 1) // 2 + net.choice([0, 0, -1]) * (kernel[axis] > 1) for axis in (0, 1)]
+    x = net.conv(net.Tanh(net.input(2, *sides)), 2, 256)
+    return net.conv(x, 256, 96, kernel, dilations=dilations, pads=pads * 2)
+
+
+@exercises("convolved before a resize")
+def feature_pyramids(net):
+    sides, scale = net.sizes(2, 6, 10), net.randint(2, 3)
+    x = net.Resize(net.input(96, *sides), None, [1.0, 1.0, scale, scale], mode=net.choice(["nearest", "linear"]))
+    parts = [x, *(net.input(8, *(side * scale for side in sides)) for _ in range(net.randint(0, 2)))]
+    x = net.Concat(*net.sample(parts, len(parts)), axis=1) if len(parts) > 1 else x
+    return net.conv(x, 88 + 8 * len(parts), 32)
 
 
 @exercises("cast before a transpose")

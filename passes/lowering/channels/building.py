@@ -98,7 +98,7 @@ def convolution_in_order(
 
     def picked(array: Array) -> Array:
         if not dense:
-            return array[rows[:, np.newaxis], (columns % depth).reshape(groups, depth)[own_group]]
+            return np.asarray(array[rows[:, np.newaxis], (columns % depth).reshape(groups, depth)[own_group]])
         connected = np.equal.outer(own_group, columns // depth)[:, :, np.newaxis, np.newaxis]
         return np.where(connected, array[rows[:, np.newaxis], columns % depth], 0)
 
