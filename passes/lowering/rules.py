@@ -103,8 +103,7 @@ class Lowerer:
         for _ in range(_MAX_ROUNDS):
             layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
             made = sum(self._apply(stage, relaxed) for stage in ([in_layouts(layouts)], _TIDYING, _FOLDING))
-            if steps := choose_orders(self.model.graph, self._may_rewrite, functools.partial(self._scratch, relaxed)):
-                made += self._apply([in_channel_orders(steps, self._may_rewrite)], relaxed)
+            made += self._fold_channel_moves(relaxed)
             made += sum(self._apply(stage, relaxed) for stage in (_LEGALIZING, _STACKING, _TIDYING))
             adapters = io_adapters(self.model.graph)
             if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):
@@ -120,6 +119,15 @@ class Lowerer:
             self.model.graph, self._may_rewrite, functools.partial(self._scratch, self.dla)
         ):
             self._apply([merging(groups)], self.dla)
+
+    def _fold_channel_moves(self, dla: Dla) -> int:
+        """Repeats, because the layers between two regions of moves can be reordered once one of them is gone."""
+        made = 0
+        for _ in range(_MAX_ROUNDS):
+            if not (steps := choose_orders(self.model.graph, self._may_rewrite, functools.partial(self._scratch, dla))):
+                break
+            made += self._apply([in_channel_orders(steps, self._may_rewrite)], dla)
+        return made
 
     def _may_rewrite(self, node: ir.Node) -> bool:
         return not self.skipped(node) and self._is_eligible(node)

@@ -130,7 +130,7 @@ def test_the_cheapest_lowering_is_chosen(body, constants, expected):
             SHUFFLE | {"k": noise(8, 1, 3, 3)},
             "Tanh Conv Conv",
         ),
-        (f"a = Tanh(x) {SHUFFLED} y = Tanh(b)", SHUFFLE, "Tanh Reshape Transpose Reshape Tanh"),
+        (f"a = Tanh(x) {SHUFFLED} y = Tanh(b)", SHUFFLE, "Tanh Conv Tanh"),
         ("s = SpaceToDepth <blocksize=2> (x) y = Conv <pads=[1,1,1,1]> (s, k)", {"k": noise(4, 32, 3, 3)}, "Conv"),
         ("g = Gather <axis=1> (x, order) y = Conv(g, w)", {"order": i64(range(8))[::-1]}, "Conv"),
     ],

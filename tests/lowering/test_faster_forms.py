@@ -61,10 +61,12 @@ def split_by_parity(net, x, half):
 
 
 def shufflenet_v2(net, half, split=split_after_a_shuffle):
-    x = stem(net, 2 * half)
+    x = net.Concat(stem(net, half), stem(net, half), axis=1)
     for _ in range(4):
         kept, y = split(net, x, half)
-        x = net.Concat(kept, net.Relu(net.conv(net.Tanh(net.conv(y, half, half)), half, half)), axis=1)
+        x = net.Concat(
+            kept, net.Sigmoid(net.Conv(net.Relu(net.conv(y, half, half)), net.noise(half, half, 1, 1) / half)), axis=1
+        )
     return net.model(net.conv(shuffle(net, x, 2), 2 * half, 4))
 
 
@@ -73,7 +75,7 @@ def shufflenet_v2(net, half, split=split_after_a_shuffle):
 def test_shufflenet_v2_keeps_only_slices_and_one_concat_for_each_unit(net, split, half, precision):
     model = shufflenet_v2(net, half, split)
     graph, _ = lowered(model, precision)
-    assert set(kinds(graph)) == {"Conv", "Relu", "Tanh", "Slice", "Concat"}
+    assert set(kinds(graph)) == {"Conv", "Relu", "Tanh", "Sigmoid", "Slice", "Concat"}
     assert kinds(graph).count("Concat") <= 5
     convs = [node.name for node in model.graph.node if node.op_type == "Conv"]
     assert [node.name for node in graph if node.op_type == "Conv"] == convs
@@ -160,7 +162,7 @@ def test_a_shuffle_that_is_kept_off_the_dla_stays(net):
 
 
 def test_every_new_tensor_of_a_folded_shuffle_has_an_int8_scale(net):
-    graph, _ = lowered(shufflenet_v2(net, 8, split_by_parity), "int8", lambda _: 0.1)
+    graph, _ = lowered(shufflenet_v2(net, 8), "int8", lambda _: 0.1)
     assert {scale_factor(value) for node in graph for value in node.outputs} == {0.1}
 
 

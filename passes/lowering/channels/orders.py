@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -94,7 +96,8 @@ def _web_orders(
     entering = {x: orders[web] for x, web in before.items()}
     for value, web in after.items():
         picks = _in_orders(region.exits[value], entering)
-        ranks = _first_seen(x for x, _ in picks)
+        copies: dict[Pick, Iterator[int]] = defaultdict(itertools.count)  # copies side by side would break each run
+        ranks = _first_seen((x, next(copies[x, channel])) for x, channel in picks)
         orders[web] = _sorting(zip(groups(web), ranks, (channel for _, channel in picks), strict=True))
     return {web: order for web, order in orders.items() if not is_identity(order)}
 
