@@ -379,8 +379,9 @@ def channel_shuffles(net):
 
 @exercises("reshape apart from slices")
 def reshapes_between_slices(net):
-    x = net.Concat(net.input(2, 4, 6), net.input(4, 4, 6), axis=1)
-    return net.Split(net.Reshape(x, net.choice([[0, 12, 2, 6], [0, 12, 3, 4]])), [5, 7], axis=1, outputs=2)
+    x = net.Concat(net.conv(net.input(3, 4, 6), 3, 2), net.input(4, 4, 6), axis=1)
+    x, y = net.Split(net.Reshape(x, net.choice([[0, 12, 2, 6], [0, 12, 3, 4]])), [5, 7], axis=1, outputs=2)
+    return [net.conv(x, 5, 2), y]
 
 
 @exercises("folded channel moves")

@@ -31,7 +31,7 @@ def lowered(model, precision="fp16", scales=None, off_dla=()):
     for value in values(inferred.graph) if scales else ():
         if value.producer() or value.is_graph_input():
             SCALE.set(value, Scale(scales(value.name), given=True))
-    context = Context(load_target("orin-jp6"), PassReport(""), precision=precision, off_dla=off_dla)
+    context = Context(load_target("orin-jp6"), PassReport(""), precision=precision, off_dla=off_dla, on_dla=("*",))
     lower_for_dla(inferred, context)
     assert_same_function(model, ir.to_proto(inferred))
     return inferred.graph, context.report.changes
@@ -113,7 +113,7 @@ def test_no_zeros_are_added_where_an_infinity_is_clipped_later(net):
     np.testing.assert_allclose(run(result, feeds)[0], run(model, feeds)[0], atol=1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize(("groups", "channels"), [(2, 64), (8, 128)])
+@pytest.mark.parametrize(("groups", "channels"), [(2, 16), (8, 128)])
 def test_a_shuffle_that_no_weight_can_take_becomes_a_matrix(net, groups, channels):
     graph, _ = lowered(net.model(shuffle(net, net.Tanh(net.input(channels, 14, 14)), groups)))
     assert kinds(graph) == ["Tanh", "Conv"]

@@ -18,7 +18,7 @@ from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.channels.moves import Pick, channels_of
 from surgery.passes.lowering.channelwise import ELEMENTWISE, on_channels
 
-_MAX_SLICES = 32  # for one tensor
+_FEW_SLICES, _MAX_SLICES = 4, 32  # for one tensor
 
 
 def is_identity(order: Array) -> bool:
@@ -47,7 +47,9 @@ def assembled(b: LoweringBuilder, picks: Sequence[Pick]) -> ir.Value:
         matrix = np.equal.outer([column[pick] for pick in picks], np.arange(len(offered))).astype(np.float32)
         return mixed_channels(b, joined(b, [b.cropped(x, {CHANNELS: s}) for x, s in spans.items()], CHANNELS), matrix)
 
-    return b.cheapest(by_slices, by_matrix)
+    # The estimate of a Slice counts only its bytes, which is too little to go by if most slices are single channels.
+    interleaved = len(starts) > max(len(picks) / 2, _FEW_SLICES)
+    return b.first(by_matrix, by_slices) if interleaved else b.cheapest(by_slices, by_matrix)
 
 
 def reordered(b: LoweringBuilder, x: ir.Value, order: Array | None) -> ir.Value:
