@@ -103,7 +103,7 @@ class Lowerer:
         for _ in range(_MAX_ROUNDS):
             layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
             made = sum(self._apply(stage, relaxed) for stage in ([in_layouts(layouts)], _TIDYING, _FOLDING))
-            made += self._fold_channel_moves(relaxed)
+            made += self._fold_channel_moves(relaxed, copies_too=False)
             made += sum(self._apply(stage, relaxed) for stage in (_LEGALIZING, _STACKING, _TIDYING))
             adapters = io_adapters(self.model.graph)
             if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):
@@ -113,18 +113,19 @@ class Lowerer:
             self._apply(_SPACING, self.dla)
 
     def speed_up(self) -> None:
-        """Applies the rules that trade work between layers. A trial would charge it all to one source node."""
+        """Makes supported layers faster. That decides no device, so it is done once, after the last trial."""
+        self._fold_channel_moves(self.dla, copies_too=True)
         self._apply(_HOISTING, self.dla)
         if groups := profitable_siblings(
             self.model.graph, self._may_rewrite, functools.partial(self._scratch, self.dla)
         ):
             self._apply([merging(groups)], self.dla)
 
-    def _fold_channel_moves(self, dla: Dla) -> int:
+    def _fold_channel_moves(self, dla: Dla, *, copies_too: bool) -> int:
         """Repeats, because the layers between two regions of moves can be reordered once one of them is gone."""
-        made = 0
+        made, scratch = 0, functools.partial(self._scratch, dla)
         for _ in range(_MAX_ROUNDS):
-            if not (steps := choose_orders(self.model.graph, self._may_rewrite, functools.partial(self._scratch, dla))):
+            if not (steps := choose_orders(self.model.graph, self._may_rewrite, scratch, copies_too=copies_too)):
                 break
             made += self._apply([in_channel_orders(steps, self._may_rewrite)], dla)
         return made

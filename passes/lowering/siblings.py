@@ -13,7 +13,7 @@ import onnx_ir as ir
 from surgery.graph.annotations import is_constrained
 from surgery.graph.constants import Array, array_of, derive, is_constant, live_inputs, read, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters
-from surgery.graph.nodes import attribute, attributes_key, input_at, is_op, label, operand, uses_of
+from surgery.graph.nodes import VIEWS, attribute, attributes_key, input_at, is_op, label, operand, uses_of
 from surgery.graph.origins import MERGED_FROM, former_names
 from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.scales import SCALE, reaches_an_output, scale_factor
@@ -93,6 +93,8 @@ def profitable_siblings(graph: ir.Graph, is_free: NodeTest, scratch: Scratch) ->
         # A reader that is fused into a sibling, such as a residual Add, would become a layer of its own.
         readers = list(dict.fromkeys(node for branch in group for node, _ in uses_of(branch.result)))
         with contextlib.suppress(MatchFailure), scratch(old[0]) as b:
+            reshaped = any(is_op(node, *VIEWS) for node in readers)
+            need(b.dla.shuffle_beside_slice or not reshaped, "this TensorRT release rejects a Reshape after a Slice")
             merged = _merged(b, group)
             for branch in group:
                 _part(b, merged, group, branch)

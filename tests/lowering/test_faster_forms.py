@@ -25,13 +25,13 @@ def net():
     return made
 
 
-def lowered(model, precision="fp16", scales=None, off_dla=()):
+def lowered(model, precision="fp16", scales=None, off_dla=(), target="orin-jp6"):
     """Returns the lowered graph and the rules that were applied. `scales` gives a tensor's INT8 scale by its name."""
     inferred = PassManager(["simplify"], verify=False, for_tensorrt=False).run(model).model
     for value in values(inferred.graph) if scales else ():
         if value.producer() or value.is_graph_input():
             SCALE.set(value, Scale(scales(value.name), given=True))
-    context = Context(load_target("orin-jp6"), PassReport(""), precision=precision, off_dla=off_dla, on_dla=("*",))
+    context = Context(load_target(target), PassReport(""), precision=precision, off_dla=off_dla, on_dla=("*",))
     lower_for_dla(inferred, context)
     assert_same_function(model, ir.to_proto(inferred))
     return inferred.graph, context.report.changes
@@ -209,6 +209,12 @@ def test_a_sibling_that_is_frozen_or_kept_off_the_dla_stays(net):
     model = siblings(net)
     assert not lowered(model, off_dla=("t3_0",))[1]
     assert not transform(model, LOWER, frozen=["w0"])[1].changes
+
+
+def test_no_slice_is_put_before_a_reshape_where_tensorrt_rejects_that(net):
+    x = net.Tanh(net.input(8, 4, 4))
+    model = net.model([net.Tanh(net.Reshape(net.conv(x, 8, 4), [0, 4, 2, 8])) for _ in range(2)])
+    assert ["merged siblings" in lowered(model, target=each)[1] for each in ("orin-jp6", "xavier")] == [True, False]
 
 
 def test_large_siblings_stay_apart_because_slicing_them_takes_longer(net):

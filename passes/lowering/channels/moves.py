@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -103,8 +103,18 @@ def _kept_channels(node: ir.Node, value: ir.Value) -> Sequence[int] | None:
     return [each % size for each in index] if all(-size <= each < size for each in index) else None
 
 
-def regions(graph: ir.Graph, is_free: NodeTest) -> Iterator[Region]:
-    """Yields the regions that could be built otherwise. One that only concatenates, or only splits once, cannot."""
+def _is_direct(move: Move, moves: Mapping[ir.Value, Move]) -> bool:
+    """Returns whether it is one span of a tensor that enters the region, or joins spans of different ones."""
+    if not is_op(move.nodes[0], "Concat"):
+        source, kept = move.parts[0]
+        return is_op(move.nodes[0], "Slice", "Split") and source not in moves and kept == range(kept[0], kept[-1] + 1)
+    sources = {moves[part].parts[0][0] if part in moves else part for part, _ in move.parts}
+    nested = any(part in moves and is_op(part.producer(), "Concat") for part, _ in move.parts)
+    return len(sources) == len(move.parts) and not nested
+
+
+def regions(graph: ir.Graph, is_free: NodeTest, *, copies_too: bool) -> Iterator[Region]:
+    """Yields the regions that might be built with less copying. `copies_too` adds those with no shuffle or Gather."""
     tracer = Tracer(is_free)
     moves = {value: move for node in graph for value in node.outputs if (move := tracer.move(value))}
     readers: dict[ir.Value, list[ir.Value]] = {}
@@ -123,7 +133,8 @@ def regions(graph: ir.Graph, is_free: NodeTest) -> Iterator[Region]:
                     pending += (source for source, _ in moves[value].parts)
         results = dict.fromkeys(sorted(found, key=position.__getitem__))
         nodes = dict.fromkeys(node for value in results for node in moves[value].nodes)
-        if all(is_op(node, "Concat") for node in nodes) or (len(nodes) == 1 and is_op(first.producer(), "Split")):
+        left_alone = ("Concat",) if copies_too else ("Concat", "Slice", "Split")
+        if all(is_op(node, *left_alone) for node in nodes) or all(_is_direct(moves[each], moves) for each in results):
             continue
         exits = [
             value

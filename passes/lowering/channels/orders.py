@@ -32,10 +32,10 @@ class Step:
     outputs: Mapping[int, Array | None]
 
 
-def choose_orders(graph: ir.Graph, is_free: NodeTest, scratch: Scratch) -> dict[ir.Node, Step]:
+def choose_orders(graph: ir.Graph, is_free: NodeTest, scratch: Scratch, *, copies_too: bool) -> dict[ir.Node, Step]:
     """Returns the steps that rebuild each region that can be made faster, and the layers around it."""
     orders, exits = Orders(), set[ir.Value]()
-    for region in list(regions(graph, is_free)):
+    for region in list(regions(graph, is_free, copies_too=copies_too)):
         if (chosen := _fastest(region, is_free, scratch)) is not None:
             orders |= chosen
             exits.update(region.exits)
@@ -97,7 +97,8 @@ def _web_orders(
     for value, web in after.items():
         picks = _in_orders(region.exits[value], entering)
         copies: dict[Pick, Iterator[int]] = defaultdict(itertools.count)  # copies side by side would break each run
-        ranks = _first_seen((x, next(copies[x, channel])) for x, channel in picks)
+        repeats = len(set(picks)) < len(picks)
+        ranks = _first_seen((pick[0], next(copies[pick])) if repeats else pick[0] for pick in picks)
         orders[web] = _sorting(zip(groups(web), ranks, (channel for _, channel in picks), strict=True))
     return {web: order for web, order in orders.items() if not is_identity(order)}
 
