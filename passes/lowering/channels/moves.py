@@ -28,6 +28,11 @@ class Move:
     nodes: Sequence[ir.Node]
     parts: Sequence[tuple[ir.Value, Sequence[int]]]
 
+    @property
+    def copies_spans(self) -> bool:
+        """Whether it is a Concat, a Split or a Slice with a step of 1."""
+        return all(isinstance(kept, range) and kept.step == 1 for _, kept in self.parts)
+
 
 @dataclass(frozen=True)
 class Region:
@@ -106,15 +111,14 @@ def _kept_channels(node: ir.Node, value: ir.Value) -> Sequence[int] | None:
 def _is_direct(move: Move, moves: Mapping[ir.Value, Move]) -> bool:
     """Returns whether it is one span of a tensor that enters the region, or joins spans of different ones."""
     if not is_op(move.nodes[0], "Concat"):
-        source, kept = move.parts[0]
-        return is_op(move.nodes[0], "Slice", "Split") and source not in moves and kept == range(kept[0], kept[-1] + 1)
+        return move.copies_spans and move.parts[0][0] not in moves
     sources = {moves[part].parts[0][0] if part in moves else part for part, _ in move.parts}
     nested = any(part in moves and is_op(part.producer(), "Concat") for part, _ in move.parts)
     return len(sources) == len(move.parts) and not nested
 
 
 def regions(graph: ir.Graph, is_free: NodeTest, *, copies_too: bool) -> Iterator[Region]:
-    """Yields the regions that might be built with less copying. `copies_too` adds those with no shuffle or Gather."""
+    """Yields the regions that might be built with less copying. `copies_too` adds those that only copy spans."""
     tracer = Tracer(is_free)
     moves = {value: move for node in graph for value in node.outputs if (move := tracer.move(value))}
     readers: dict[ir.Value, list[ir.Value]] = {}
@@ -133,8 +137,9 @@ def regions(graph: ir.Graph, is_free: NodeTest, *, copies_too: bool) -> Iterator
                     pending += (source for source, _ in moves[value].parts)
         results = dict.fromkeys(sorted(found, key=position.__getitem__))
         nodes = dict.fromkeys(node for value in results for node in moves[value].nodes)
-        left_alone = ("Concat",) if copies_too else ("Concat", "Slice", "Split")
-        if all(is_op(node, *left_alone) for node in nodes) or all(_is_direct(moves[each], moves) for each in results):
+        if all(is_op(node, "Concat") for node in nodes) or all(_is_direct(moves[each], moves) for each in results):
+            continue
+        if not copies_too and all(moves[each].copies_spans for each in results):
             continue
         exits = [
             value
