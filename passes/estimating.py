@@ -32,7 +32,7 @@ def latency_of(model: ir.Model, found: Partition, build: BuildFlags) -> Latency 
     if dynamic_inputs(model):
         return None
     target, quantized = found.target, is_quantized(model)
-    precision = "int8" if quantized else build.precision
+    precision = "int8" if quantized and (target.dla is None or target.dla.int8) else build.precision
     typed = [] if quantized or build.fp16_follows else full_precision_nodes(model, strongly_typed=target.strongly_typed)
     has_gpu_scales = not build.converted or target.dla is None or (quantized and not target.strongly_typed)
     costs = CostModel(

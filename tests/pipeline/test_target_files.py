@@ -12,7 +12,7 @@ import yaml
 from surgery import PassManager, SurgeryError
 from surgery.dla import targets
 from surgery.dla.targets import TARGET_NAMES
-from surgery.dla.targets.loading import load_target, target_document
+from surgery.dla.targets.loading import load_target, on_module, target_document, target_from
 from surgery.pipeline.schema import target_schema
 from tests.fuzz.graphs import random_model
 from tests.models import noise, parse
@@ -43,7 +43,36 @@ def test_a_version_1_file_overrides_its_base():
     target, base = load_target(STORED / "board.yaml"), load_target("orin")
     assert (target.name, target.dla.max_loadables, target.dla.reduce_max) == ("board", 8, False)
     assert (target.parser.lacks - base.parser.lacks, target.rates.round_trip_seconds) == ({"Mish"}, 3e-4)
-    assert (target.dla.max_dim, target.tensorrt, target.rates.dla_efficiency) == (8192, "10.3", 3)
+    assert (target.dla.max_dim, target.tensorrt, target.module) == (8192, "10.3", base.module)
+
+
+def test_a_version_1_target_with_no_base_gets_todays_rates_and_keeps_its_own():
+    stored = json.loads((STORED / "net.manifest.json").read_text())["target"]
+    assert target_from(stored, "board") == load_target(STORED / "board.yaml")
+    own = stored | {"chip": "Xavier", "rates": stored["rates"] | {"dla_efficiency": 5, "gpu_macs_per_second": 1e12}}
+    rates = target_from(own, "board").rates
+    assert (rates.least_gpu_price, rates.gpu_macs_per_second, rates.fitted) == (5, 1e12, False)
+
+
+def test_a_version_1_file_with_a_base_may_give_dla_efficiency(folder):
+    assert load_target(written("version: 1\nbase: orin\nrates: {dla_efficiency: 4}")).rates.least_gpu_price == 4
+
+
+def test_a_version_2_file_and_its_manifest_open(surgery):
+    folder = STORED.with_name("v2-target")
+    target, stored = load_target(folder / "board.yaml"), json.loads((folder / "net.manifest.json").read_text())
+    assert (target.module.name, target.module.dla_cores, target.rates.dla_layer_seconds) == ("orin-nx", 1, 1e-5)
+    assert (
+        target_document(target_from(stored["target"], "board")).items()
+        >= {"module": stored["target"]["module"]}.items()
+    )
+    estimate = json.loads(surgery("estimate", folder / "net.onnx", "--json").out)
+    assert (estimate["notices"], estimate["dla_mhz"]) == ([], 1229)
+
+
+@pytest.mark.parametrize("text", ["module: orin-nx", "module: Orin NX", "module: {name: orin_nx, dla_cores: }"])
+def test_a_packaged_module_is_named(folder, text):
+    assert load_target(written(f"base: orin\n{text}")).module == on_module(load_target("orin"), "orin-nx").module
 
 
 def test_the_manifest_holds_the_target_so_the_file_is_not_needed_again(surgery):
@@ -86,8 +115,9 @@ def test_a_dumped_target_gives_the_same_model_bytes(surgery, seed, name):
 
 
 def test_the_schema_takes_the_files_and_rejects_a_misspelt_key():
-    assert {path.stem for path in PACKAGED.glob("*.yaml")} == set(TARGET_NAMES)
-    for path in (*PACKAGED.glob("*.yaml"), STORED / "board.yaml"):
+    assert {path.stem for path in PACKAGED.glob("*.yaml")} == {*TARGET_NAMES, "modules"}
+    assert tuple(yaml.safe_load((PACKAGED / "modules.yaml").read_text())) == targets.MODULE_NAMES
+    for path in (*(PACKAGED / f"{name}.yaml" for name in TARGET_NAMES), *STORED.parent.glob("*/board.yaml")):
         jsonschema.validate(yaml.safe_load(path.read_text()), target_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"base": "orin", "dla": {"max_loadable": 4}}, target_schema())
@@ -114,7 +144,9 @@ def test_the_rates_decide_the_placement(folder):
         w=noise(32, 32, 3, 3),
         v=noise(32, 1, 1, 1),
     )
-    quick = written("base: orin\nrates: {round_trip_seconds: 1e-9, transfer_bytes_per_second: 1e18}")
+    quick = written(
+        "base: orin\nrates: {round_trip_seconds: 1e-9, transfer_bytes_per_second: 1e18, gpu_bytes_per_second: 1e8}"
+    )
     found = [PassManager(["place-layers"], target=each, verify=False).run(model) for each in ("orin", quick)]
     assert [each.placement.segments for each in found] == [1, 2]
 
@@ -146,8 +178,10 @@ def test_a_run_never_replaces_its_target_file(surgery):
         ("base: orrin", "line 1: There is no target 'orrin'. Did you mean 'orin'"),
         ("base: other.yaml", "line 1: The target file other.yaml does not exist"),
         ("base: board.yaml", "is its own base"),
-        ("version: 2\nbase: orin", "line 1: .* version 1, not 2"),
-        ("version: 0\nbase: orin", "line 1: .* version 1, not 0"),
+        ("version: 3\nbase: orin", "line 1: .* version 2, not 3"),
+        ("version: 0\nbase: orin", "line 1: .* version 2, not 0"),
+        ("base: orin\nmodule: orin-nano", "line 2: There is no module 'orin-nano'"),
+        ("base: orin\nmodule: {dla_mhz: 1.6}", "line 2: .*dla_mhz"),
         (
             "base: orin\ndla:\n  max_loadable: 4",
             "line 3: Unknown key 'max_loadable' in 'dla'. Did you mean 'max_loadables'",
