@@ -114,12 +114,12 @@ class Lowerer:
 
     def speed_up(self) -> None:
         """Makes supported layers faster. That decides no device, so it is done once, after the last trial."""
-        self._fold_channel_moves(self.dla, copies_too=True)
         self._apply(_HOISTING, self.dla)
         if groups := profitable_siblings(
             self.model.graph, self._may_rewrite, functools.partial(self._scratch, self.dla)
         ):
             self._apply([merging(groups)], self.dla)
+        self._fold_channel_moves(self.dla, copies_too=True)
 
     def _fold_channel_moves(self, dla: Dla, *, copies_too: bool) -> int:
         """Repeats, because the layers between two regions of moves can be reordered once one of them is gone."""
