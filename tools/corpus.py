@@ -1,6 +1,6 @@
-"""Print a Markdown table of models before and after the default pipeline, and build each result.
+"""Print a Markdown table of models before and after the default pipeline, with estimated times. Build each result.
 
-Usage: python tools/corpus.py [--target T] [--precision P] [--approximate] MODEL.onnx...
+Usage: python tools/corpus.py [--target T] [--precision P] [--approximate] [--goal G] MODEL.onnx...
 
 A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": {"shape": [1, 3, 224, 224]}}}.
 """
@@ -12,47 +12,67 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
+import numpy as np
 from benchmark import shapes_for
 
-from surgery import PassManager, Pipeline, VerificationError
+from surgery import PassManager, Pipeline, SurgeryError, VerificationError, load_onnx_model
 from surgery.commands.check.examining import check_model
-from surgery.dla.macs import total_macs
+from surgery.commands.milliseconds import figure
+from surgery.dla.comparison import Latency
 from surgery.dla.placement import Placement
 from surgery.dla.targets import DEFAULT_TARGET
-from surgery.dla.work import elements
-from surgery.graph.nodes import VIEWS, is_op
+from surgery.graph.shapes import static_shape
 from surgery.pipeline.settings import default_passes
 
-COLUMNS = ("Model", "DLA subgraphs", "GPU nodes", "MACs", "Traffic", "Error", "DLA parts")
-
-
-def work_of(model: ir.Model) -> tuple[int, int]:
-    """Returns the MACs, and the number of elements that nodes other than casts and reshapes write."""
-    written = (value for node in model.graph if not is_op(node, "Cast", *VIEWS) for value in node.outputs)
-    return total_macs(model.graph), sum(map(elements, written))
+COLUMNS = (
+    "Model", "Latency, ms", "GPU time, ms", "GPU alone, ms", "INT8 latency, ms", "INT8 GPU time, ms", "DLA subgraphs",
+    "GPU nodes", "Error",
+)  # fmt: skip
 
 
 def counts(placement: Placement) -> tuple[int, int]:
     return len(placement.loadables), len(placement.on("gpu"))
 
 
-def row(path: Path, target: str, passes: list[Any], folder: str) -> list[str]:
-    shapes = shapes_for(path)
-    before = counts(check_model(path, target=target, shapes=shapes).placement)
-    settings = {"input": path.absolute(), "output": "out.onnx", "target": target, "shapes": shapes, "passes": passes}
+def times(latency: Latency | None) -> list[str]:
+    assert latency is not None
+    assert latency.raw is not None
+    raw, result = latency.raw, latency.result
+    return [
+        f"{figure(raw.latency_ms)} → {figure(result.latency_ms)}",
+        f"{figure(raw.gpu_ms)} → {figure(result.gpu_ms)}",
+    ]
+
+
+def in_int8(path: Path, settings: dict[str, Any], *, approximate: bool) -> list[str]:
+    """Calibrates on one sample of noise and verifies nothing, so that every layer is in INT8 that can be."""
+    shapes = {value.name: static_shape(value) for value in load_onnx_model(path).graph.inputs} | settings["shapes"]
+    sample = {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    passes = default_passes("int8", settings["target"], approximate=approximate)
     try:
-        result = Pipeline.from_dict({**settings, "split": True, "build": {"device": "gpu"}}, folder).run()
+        return times(PassManager(passes, **settings, data=lambda: iter([sample]), verify=False).run(path).latency)
+    except SurgeryError:
+        return ["", ""]
+
+
+def row(path: Path, arguments: argparse.Namespace, folder: str) -> list[str]:
+    settings = {"target": arguments.target, "shapes": shapes_for(path), "goal": arguments.goal}
+    before = counts(check_model(path, target=arguments.target, shapes=settings["shapes"], fixes=False).placement)
+    passes = default_passes(arguments.precision, arguments.target, approximate=arguments.approximate)
+    files = {"input": path.absolute(), "output": "out.onnx", "build": {"device": "gpu"}}
+    try:
+        result = Pipeline.from_dict({**settings, **files, "passes": passes}, folder).run()
     except VerificationError:
-        return [path.stem, *map(str, before), "", "", "fails verification", ""]
+        return [path.stem, *[""] * (len(COLUMNS) - 2), "fails verification"]
     assert result.verification is not None
-    plain = PassManager(["simplify", "fold-batchnorm"], target=target, shapes=shapes, verify=False).run(path).model
+    assert result.latency is not None
     return [
         path.stem,
+        *times(result.latency),
+        figure(result.latency.gpu_only.latency_ms),
+        *in_int8(path, settings, approximate=arguments.approximate),
         *(f"{old} → {new}" for old, new in zip(before, counts(result.placement), strict=True)),
-        *(f"{new / max(old, 1):.2f}" for old, new in zip(work_of(plain), work_of(result.model), strict=True)),
         f"{max(check.error for check in result.verification.checks):.4f}",
-        str(sum(part.device == "dla" for part in result.parts)),
     ]
 
 
@@ -62,12 +82,12 @@ def main() -> None:
     parser.add_argument("--target", default=DEFAULT_TARGET)
     parser.add_argument("--precision", default="fp16")
     parser.add_argument("--approximate", action="store_true")
+    parser.add_argument("--goal", default="auto")
     arguments = parser.parse_args()
-    passes = default_passes(arguments.precision, arguments.target, approximate=arguments.approximate)
     print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}")
     for path in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            print(f"| {' | '.join(row(path, arguments.target, passes, folder))} |", flush=True)
+            print(f"| {' | '.join(row(path, arguments, folder))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ class LoweringBuilder(Builder):
             start = len(self.nodes)
             try:
                 if (value := candidate()) is not None:
-                    tried.append((self.price(self.ancestry(value, start=start)), value))
+                    tried.append((self.price(self.ancestry(value, start=start)[::-1]), value))
             except MatchFailure as why:
                 failures.append(why)
         if not tried:
@@ -93,13 +93,14 @@ class LoweringBuilder(Builder):
         for candidate in candidates[:-1]:
             start = len(self.nodes)
             try:
-                if (value := candidate()) is not None and not self.price(self.ancestry(value, start=start))[0]:
+                if (value := candidate()) is not None and not self.price(self.ancestry(value, start=start)[::-1])[0]:
                     return value
             except MatchFailure:
                 continue
         return self.cheapest(candidates[-1])
 
     def price(self, nodes: Sequence[ir.Node]) -> tuple[int, float]:
+        """Returns how many of these nodes are unsupported, and their time. They must be in running order."""
         unsupported = sum(
             not is_op(node, *VIEWS) and unsupported_reason(node, self.dla, self.opsets) is not None for node in nodes
         )

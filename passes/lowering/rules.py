@@ -230,5 +230,5 @@ def _need_progress(b: LoweringBuilder, root: ir.Node) -> None:
 def _is_profitable(b: LoweringBuilder, root: ir.Node) -> bool:
     """Returns whether the DLA supports all the new nodes, and they cost no more than those that they replace."""
     unsupported, seconds = b.price(b.nodes)
-    dying = [node for node in dead_without(root) if not is_op(node, "Constant")]
+    dying = [node for node in reversed(dead_without(root)) if not is_op(node, "Constant")]
     return not unsupported and seconds <= b.costs.dla_seconds(dying) * (1 + 1e-9)

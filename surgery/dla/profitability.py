@@ -52,7 +52,9 @@ class Chooser:
         self._graph, self._nodes, self._subgraphs = graph, nodes, subgraphs
         self._costs, self._objective = costs, objective
         homes = {node: number for number, each in enumerate(subgraphs) for node in each.nodes}
-        self._units = Units(nodes, homes, costs, replaced)
+        # Under `auto`, a layer leaves the DLA only if that still pays at the slow end of the GPU's range.
+        is_priced = objective.goal == "auto" and objective.max_latency is None
+        self._units = Units(nodes, homes, costs, replaced, costs.target.rates.gpu_error if is_priced else 1)
         self._chains = self._units.by_subgraph(self._units.homes)
         self._wanted = {unit for unit in self._units.homes if any(map(wanted, unit.nodes))}
 

@@ -45,6 +45,7 @@ class Unit:
     costs: CostModel
     nodes: tuple[ir.Node, ...]
     gpu_nodes: tuple[ir.Node, ...]  # what the GPU would run
+    gpu_factor: float  # on its GPU time
     is_inserted: bool = False  # a shuffle around a rewrite, or a later part of one, which goes when that is undone
     # The unit that takes this one's work in, if both are on that device.
     dla_host: Unit | None = None
@@ -57,7 +58,8 @@ class Unit:
 
     @functools.cached_property
     def on_gpu(self) -> Cost:
-        return _on_the_gpu(map(self.costs.gpu_time, gpu_layers(self.gpu_nodes)))
+        cost = _on_the_gpu(map(self.costs.gpu_time, gpu_layers(self.gpu_nodes)))
+        return Cost(cost.latency, cost.gpu * self.gpu_factor)
 
     @functools.cached_property
     def edges(self) -> tuple[list[ir.Value], list[ir.Value]]:
@@ -76,8 +78,14 @@ class Unit:
 
 
 class Units:
-    def __init__(self, nodes: Sequence[ir.Node], homes: Mapping[ir.Node, int], costs: CostModel, replaced: Replaced):
-        """`nodes` are all but the I/O adapters, in running order. `homes` numbers the subgraphs of those on the DLA."""
+    def __init__(
+        self, nodes: Sequence[ir.Node], homes: Mapping[ir.Node, int], costs: CostModel, replaced: Replaced,
+        gpu_factor: float,
+    ) -> None:  # fmt: skip
+        """`nodes` are all but the I/O adapters, in running order. `homes` numbers the subgraphs of those on the DLA.
+
+        `gpu_factor` multiplies the GPU time of each unit, and not that of reformatting.
+        """
         self.costs, self.all, self.of = costs, list[Unit](), dict[ir.Node | None, Unit]()
         rewrites: dict[tuple[ir.Node, ...], Unit] = {}
         inserted: list[tuple[Unit, tuple[ir.Node, ...]]] = []
@@ -90,7 +98,7 @@ class Units:
         for (_, _, alone), run in groupby(nodes, key):
             members = tuple(run)
             originals = replaced(members[0])
-            unit = Unit(costs, members, members if alone or originals in rewrites else originals)
+            unit = Unit(costs, members, members if alone or originals in rewrites else originals, gpu_factor)
             if originals and (alone or rewrites.setdefault(originals, unit) is not unit):
                 unit.is_inserted = True
                 inserted.append((unit, originals))

@@ -8,9 +8,10 @@ infers their shapes and removes dead nodes. It discards the work of a rule that 
 from __future__ import annotations
 
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -288,9 +289,12 @@ class _Splicer:
 
     def _name_nodes(self, root: ir.Node, new: list[ir.Node], gone: list[ir.Node]) -> None:
         """Names the new nodes. Users address layers by name, so each takes the name of the node that it replaces."""
-        free = list(gone)
+        free, unnamed = list(gone), Counter(map(_kind, new))
         for node in sorted(new, key=lambda node: is_op(node, "Transpose", *VIEWS)):
-            predecessor = next((old for old in free if _kind(old) == _kind(node)), None)
+            # `gone` has the last node first. Several of one kind pass their names on in running order.
+            alike = list(islice((old for old in free if _kind(old) == _kind(node)), unnamed[_kind(node)]))
+            predecessor = alike[-1] if alike else None
+            unnamed[_kind(node)] -= 1
             if predecessor is None and root in free and not any(_kind(other) == _kind(root) for other in new):
                 predecessor = root
             propagate(predecessor or root, node)
