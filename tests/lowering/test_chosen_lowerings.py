@@ -247,3 +247,10 @@ def test_a_long_stride_takes_a_few_layers(shape, kernel, attributes):
     result = PassManager([LOWER]).run(model)
     assert (result.placement.on("gpu"), result.verification.summary()["verified"]) == ([], True)
     assert len(result.model.graph) < 30
+
+
+def test_convolutions_that_one_rewrite_replaces_keep_their_own_names():
+    text = """(float[1,8,6,6] x) => (float[1,4,4,4] y) {
+        g = Gather <axis=1> (x, order)  first = Conv <group=8> (g, d)  y = Conv(first, w) }"""
+    model = parse(text, order=i64([3, 1, 7, 0, 2, 6, 5, 4]), d=noise(8, 1, 3, 3), w=noise(4, 8, 1, 1))
+    assert [node.name for node in check_pass(LOWER, model, "Conv Conv").graph.node] == ["first", "y"]
