@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from surgery import PassManager
 from tests.lowering.beyond_cnns import GATES
-from tests.lowering.properties import lowered
+from tests.lowering.properties import assert_same_function, lowered
 from tests.models import feeds_for, noise, ops, parse, transform
 
 
@@ -69,3 +69,49 @@ def test_a_head_that_keeps_time_first_stays_in_the_same_dla_subgraph():
     weights = {"k": noise(3, 3, 1, 1), "w": noise(1, 16, 3), "r": noise(1, 16, 4), "d": noise(4, 5), "b": noise(5)}
     done = PassManager().run(parse(text, one=np.array([1]), two=np.array([2]), **weights))
     assert (done.placement.segments, done.placement.on("gpu")) == (1, [])
+
+
+def unrolled(model):
+    return ir.to_proto(PassManager(["lower-for-dla"], goal="no-gpu", verify=False).run(model).model)
+
+
+def bidirectional(op="LSTM", attributes="", steps=4, sequences=1, features=3, hidden=4):
+    text = f"""(float[{steps},{sequences},{features}] x) => (float[{steps},2,{sequences},{hidden}] y) {{
+        y = {op} <hidden_size={hidden}, direction="bidirectional" {attributes}> (x, w, r)
+    }}"""
+    rows = hidden * GATES[op]
+    return parse(text, w=noise(2, rows, features) / features**0.5, r=noise(2, rows, hidden) / hidden)
+
+
+@pytest.mark.parametrize(("op", "tanhs"), [("LSTM", 2), ("GRU", 1), ("RNN", 1)])
+def test_both_directions_share_the_layers_of_a_step(op, tanhs):
+    model = bidirectional(op, steps=12)
+    result = unrolled(model)
+    assert ops(result).count("Tanh") == 12 * tanhs
+    assert_same_function(model, result)
+
+
+def test_one_product_applies_the_input_and_forget_gates():
+    assert ops(unrolled(layer(steps=5))).count("Mul") == 2 * 5
+
+
+@pytest.mark.parametrize(
+    ("model", "sigmoids"),
+    [
+        (bidirectional("GRU", ', activations=["Sigmoid", "Tanh", "Sigmoid", "Relu"]', steps=8), 16),
+        (bidirectional(steps=2, sequences=16, features=1024), 4),  # reversing the input would cost more than it saves
+        (bidirectional(steps=2, sequences=512, hidden=64), 4),  # together they would overflow the convolution buffer
+    ],
+)
+def test_directions_stay_apart(model, sigmoids):
+    result = unrolled(model)
+    assert ops(result).count("Sigmoid") == sigmoids
+    assert_same_function(model, result)
+
+
+def test_a_nan_reaches_only_the_steps_after_it_in_each_direction():
+    model = bidirectional(steps=6)
+    feeds = {"x": noise(6, 1, 3)}
+    feeds["x"][2] = np.nan
+    (got,) = ReferenceEvaluator(unrolled(model)).run(None, feeds)
+    assert np.isnan(got).any(axis=(2, 3)).T.tolist() == [[False] * 2 + [True] * 4, [True] * 3 + [False] * 3]
