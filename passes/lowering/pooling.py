@@ -1,7 +1,8 @@
-"""Lowers pools and reductions of any size to chains of the windows that the DLA supports."""
+"""Lowers pools and reductions of any size to the fastest chain of the windows that the DLA supports."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.caveats import caveat
-from surgery.dla.support import unsupported_reason
+from surgery.dla.support import fits_the_buffer, unsupported_reason
 from surgery.dla.target import Dla
 from surgery.graph.constants import Array
 from surgery.graph.indexing import reduced_axes
@@ -23,6 +24,7 @@ from surgery.passes.lowering.axes import (
     CHANNELS,
     HEIGHT,
     SPATIAL,
+    WIDTH,
     along,
     gathered,
     mapped,
@@ -53,22 +55,30 @@ def _pooled(b: LoweringBuilder, op_type: str, x: ir.Value, chains: Sequence[Sequ
     return x
 
 
-def _whole_axis(size: int, dla: Dla) -> list[Window]:
-    """Returns non-overlapping windows that reduce an axis to 1. Only a size with a large prime factor is padded."""
+def _covers(window: Window, size: int) -> bool:
+    return window.outputs(size) == 1 and window.dilation == 1 and window.reach - window.before >= size
+
+
+def _whole_axis(size: int, dla: Dla, *, widest: bool = False) -> list[Window]:
+    """Returns non-overlapping windows that reduce an axis to 1.
+
+    They divide the size, unless it has a large prime factor. The `widest` are padded instead, and may be fewer.
+    """
     chain, limit = [], dla.max_pool_window
     while size > 1:
-        tile = largest_divisor(size, limit) if factors(size, limit) else limit
+        tile = largest_divisor(size, limit) if factors(size, limit) and not widest else min(size, limit)
         spare, size = -size % tile, -(-size // tile)
         chain.append(Window(tile, tile if size > 1 else 1, spare // 2, spare - spare // 2))
     return chain
 
 
-def _tiled(window: Window, size: int, dla: Dla) -> tuple[list[Window], Window]:
-    """Splits a window into pools over non-overlapping tiles, and a last window that slides over their results."""
-    if window.outputs(size) == 1 and window.dilation == 1 and window.reach - window.before >= size:
-        return _whole_axis(size, dla), Window()
+def _tiled(window: Window, size: int, dla: Dla, most: int | None = None) -> tuple[list[Window], Window]:
+    """Splits a window into at `most` so many pools over non-overlapping tiles, and a window over their results."""
+    if _covers(window, size):
+        tiles = _whole_axis(size, dla)[:most]
+        return tiles, Window(functools.reduce(lambda left, each: each.outputs(left), tiles, size))
     tiles = []
-    while window.dilation == 1 and (window.kernel > dla.max_pool_window or window.stride > dla.max_pool_stride):
+    while len(tiles) != most and window.dilation == 1 and not _is_small(window, dla):
         tile = largest_divisor(math.gcd(window.kernel, window.stride, window.before), dla.max_pool_window)
         if tile == 1:
             break
@@ -92,6 +102,18 @@ def _overlapping(window: Window, dla: Dla) -> list[Window]:
 
 
 def maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+    sizes = [sizes_of(x)[axis] for axis in SPATIAL]
+
+    def widest() -> ir.Value | None:
+        if not all(each == Window() or _covers(each, size) for each, size in zip(windows, sizes, strict=True)):
+            return None
+        reduced = (1 if each == Window() else size for each, size in zip(windows, sizes, strict=True))
+        return _pooled(b, "MaxPool", x, [_whole_axis(size, b.dla, widest=True) for size in reduced])
+
+    return b.cheapest(functools.partial(_chained_maximum, b, x, windows), widest)
+
+
+def _chained_maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     chains, steps = [], {}
     for axis, window in zip(SPATIAL, windows, strict=True):
         size = sizes_of(x)[axis]
@@ -120,8 +142,21 @@ def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: 
                 return None
         return b.AveragePool(x, **window_attributes(windows))
 
+    def planned(most: int | None = None) -> list[tuple[list[Window], Window]]:
+        return [_tiled(window, sizes_of(x)[axis], b.dla, most) for axis, window in zip(SPATIAL, windows, strict=True)]
+
+    def gain_after(plans: Sequence[tuple[list[Window], Window]]) -> Array:
+        """Returns what is left to multiply by, at each position, if every window divides by its whole size."""
+        gain: Array = math.prod(each.kernel for tiles, rest in plans for each in (*tiles, rest)) / np.outer(*counts)
+        return gain
+
+    def corrected(y: ir.Value, gain: Array) -> ir.Value:
+        if np.ptp(gain):
+            return b.Mul(y, b.numbers(np.broadcast_to(gain, (1, *sizes_of(y)[1:])), y))
+        return y if gain[0, 0] == 1 else b.scaled(y, gain[0, 0])
+
     def chained() -> ir.Value:
-        plans = [_tiled(window, sizes_of(x)[axis], b.dla) for axis, window in zip(SPATIAL, windows, strict=True)]
+        plans = planned()
         slides = [rest for _, rest in plans]
         pools = [each if _fits_a_pool(each, b.dla) else Window() for each in slides]
         chains = [
@@ -130,12 +165,18 @@ def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: 
         y = _pooled(b, "AveragePool", x, chains)
         for index, rest in enumerate(slides):
             if rest != pools[index]:
-                y = _box_filter(b, y, [rest if each == index else Window() for each in (0, 1)])
-        divided = math.prod(each.kernel for tiles, rest in plans for each in (*tiles, rest))
-        gain = divided / np.multiply.outer(*counts)
-        if np.ptp(gain):
-            return b.Mul(y, b.numbers(np.broadcast_to(gain, (1, *sizes_of(y)[1:])), y))
-        return y if gain[0, 0] == 1 else b.scaled(y, gain[0, 0])
+                y = convolved(b, _box_filter(b, y, [rest if each == index else Window() for each in (0, 1)]))
+        return corrected(y, gain_after(plans))
+
+    def ending_in_a_conv(pools: int) -> ir.Value | None:
+        """One depthwise Conv does the work of all the later layers. It rounds once, and has its own INT8 scale."""
+        plans = planned(pools)
+        y, rest = _pooled(b, "AveragePool", x, [tiles for tiles, _ in plans]), [each for _, each in plans]
+        if set(rest) == {Window()} or not _fits_a_conv(sizes_of(y), rest, b.dla):
+            return None
+        gain = gain_after(plans)
+        uniform = 1.0 if np.ptp(gain) else gain[0, 0]
+        return corrected(convolved(b, _box_filter(b, y, rest, uniform)), gain / uniform)
 
     def by_matrices() -> ir.Value:
         y = x
@@ -147,18 +188,32 @@ def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: 
             )
         return y
 
-    return b.first(exclusive, chained, by_matrices)
+    # Between explicit Q/DQ nodes, a Conv with float weights would leave INT8.
+    depths = () if is_op(x.producer(), "DequantizeLinear") else range(max(len(tiles) for tiles, _ in planned()) + 1)
+    convs = (functools.partial(ending_in_a_conv, pools) for pools in depths)
+    # The matrices come last whatever their time: they may hold zeros, and a sum along one axis may overflow.
+    return b.first(lambda: b.cheapest(exclusive, chained, *convs), by_matrices)
+
+
+def _is_small(window: Window, dla: Dla) -> bool:
+    return window.kernel <= dla.max_pool_window and window.stride <= dla.max_pool_stride
 
 
 def _fits_a_pool(window: Window, dla: Dla) -> bool:
-    small = window.kernel <= dla.max_pool_window and window.stride <= dla.max_pool_stride
-    return small and window.dilation == 1 and max(window.before, window.after) < window.kernel
+    return _is_small(window, dla) and window.dilation == 1 and max(window.before, window.after) < window.kernel
 
 
-def _box_filter(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+def _fits_a_conv(shape: Sequence[int], windows: Sequence[Window], dla: Dla) -> bool:
+    """Returns whether one depthwise Conv can apply these windows to a tensor of this shape."""
+    kernel = tuple(each.kernel for each in windows)
+    small = max(kernel) <= dla.max_kernel and max(each.stride for each in windows) <= dla.max_conv_stride
+    return small and fits_the_buffer(shape[CHANNELS], shape[WIDTH], kernel, windows[0].reach, dla)
+
+
+def _box_filter(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], gain: float = 1.0) -> Convolution:
     kernel, channels = [each.kernel for each in windows], sizes_of(x)[CHANNELS]
-    weight = b.numbers(np.full((channels, 1, *kernel), 1 / math.prod(kernel)), x)
-    return convolved(b, Convolution(x, weight, None, tuple(windows), channels))
+    weight = b.numbers(np.full((channels, 1, *kernel), gain / math.prod(kernel)), x)
+    return Convolution(x, weight, None, tuple(windows), channels)
 
 
 def window_counts(window: Window, size: int, before: int, after: int) -> Array:
@@ -206,7 +261,9 @@ def _through_siblings(
 
 @lowering("AveragePool")
 def large_average_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    """A chain of pools with windows of up to 8, or a depthwise Conv. A Mul corrects partly counted windows."""
+    """The fastest chain of pools with windows of up to 8, which may end in a depthwise Conv. A Mul corrects partly
+    counted windows.
+    """
     x, windows, counted = operand(node), _explicit_windows(node), attribute(node, "count_include_pad", 0)
     counts = [
         window_counts(window, size, counted * declared.before, counted * declared.after)
@@ -224,7 +281,7 @@ def large_average_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @lowering("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 def reduction_as_pools(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
-    """Height and width of any size are reduced by pools, and channels by a 1x1 Conv. Min is a negated Max."""
+    """Height and width are reduced like a large pool, and channels by a 1x1 Conv. Min is a negated Max."""
     x, shape = operand(node), sizes_of(operand(node))
     axes = [axis for axis in known(reduced_axes(node), "its axes are not constant") if shape[axis] > 1]
     need(0 not in axes, "it works along the batch")

@@ -91,7 +91,7 @@ class Lowerer:
         relaxed = self.dla.model_copy(update={"shuffle_beside_slice": True})  # _SPACING enforces that limit at the end
         self._apply(_PREPARING, relaxed)
         for _ in range(_MAX_ROUNDS):
-            layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
+            layouts = choose_layouts(self.model.graph, relaxed, self.costs, self._is_free, self.excluded)
             stages = [in_layouts(layouts)], _TIDYING, _FOLDING, _LEGALIZING, _STACKING, _TIDYING
             made, adapters = sum(self._apply(stage, relaxed) for stage in stages), io_adapters(self.model.graph)
             if not made or not any(shuffles.is_shuffle(node) and node not in adapters for node in self.model.graph):

@@ -15,7 +15,7 @@ LOWER = "lower-for-dla"
     [
         ("7,7", "GlobalAveragePool(x)", "AveragePool"),
         ("56,20", "GlobalAveragePool(x)", "AveragePool AveragePool"),
-        ("14,3", "ReduceMean <axes=[-1,-2]> (x)", "AveragePool AveragePool"),
+        ("14,3", "ReduceMean <axes=[-1,-2]> (x)", "Conv"),
         ("7,7", "GlobalMaxPool(x)", "GlobalMaxPool"),
     ],
 )
@@ -105,7 +105,7 @@ SHUFFLED = "r = Reshape(a, five) s = Transpose <perm=[0,2,1,3,4]> (r) b = Reshap
         ('b = Resize <mode="linear"> (a, , s)', {"s": f32([1, 1, 0.5, 1])}, "AveragePool"),
         ('b = Resize <mode="linear"> (a, , s)', {"s": f32([1, 1, 1, 7])}, "Resize AveragePool"),
         ("b = MaxPool <kernel_shape=[3,3], strides=[2,2], ceil_mode=1> (a)", {}, "MaxPool"),
-        ("b = AveragePool <kernel_shape=[12,12], strides=[12,12]> (a)", {}, "AveragePool AveragePool"),
+        ("b = AveragePool <kernel_shape=[12,12], strides=[12,12]> (a)", {}, "Conv"),
         ("m = ReduceMax(a, one) b = Mul(a, m)", {"one": i64([1])}, "ReduceMax Conv Mul"),
         ("b = Conv <dilations=[36,36], pads=[36,36,36,36]> (a, k)", {"k": noise(8, 8, 3, 3)}, "Conv"),
         ("b = ConvTranspose <strides=[2,2], pads=[1,1,1,1]> (a, k)", {"k": noise(8, 8, 4, 4)}, "ConvTranspose Slice"),
@@ -123,7 +123,7 @@ def test_the_cheapest_lowering_is_chosen(body, constants, expected):
         ("t = Transpose <perm=[0,1,3,2]> (x) n = Neg(t) u = Transpose <perm=[0,1,3,2]> (n) y = Conv(u, w)", {}, "Conv"),
         ("y = Conv <strides=[1,12]> (x, k)", {"k": noise(512, 8, 1, 12)}, "Conv"),
         ("n = Neg(x) y = Conv(n, w)", {}, "Conv"),
-        ("s = ReduceSum(x, axes) y = Conv(s, w)", {"axes": i64([2, 3])}, "AveragePool AveragePool Conv"),
+        ("s = ReduceSum(x, axes) y = Conv(s, w)", {"axes": i64([2, 3])}, "Conv Conv"),
         (f"c = Conv(x, w) a = Relu(c) {SHUFFLED} y = Tanh(b)", SHUFFLE, "Conv Relu Tanh"),
         (
             f"a = Tanh(x) {SHUFFLED} d = Conv <group=8> (b, k) y = Conv(d, w)",

@@ -1,4 +1,4 @@
-"""Chooses the layouts with the fewest unsupported ops, then the fewest elements moved, then the fewest reshapes."""
+"""Chooses the layouts with the fewest unsupported ops, then the least estimated time, then the fewest reshapes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,23 @@ from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
+from surgery.dla.cost import CostModel
 from surgery.dla.target import Dla
 from surgery.graph.constants import is_weight, live_inputs
 from surgery.graph.nodes import PRODUCTS, is_op, operand
 from surgery.graph.rewrite import MatchFailure
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering.channelwise import POINTWISE
-from surgery.passes.lowering.layout.costs import IMPOSSIBLE, UNSUPPORTED, EdgeCost, OpCost, edge_cost, op_cost
+from surgery.passes.lowering.layout.costs import (
+    IMPOSSIBLE,
+    UNSUPPORTED,
+    EdgeCost,
+    OpCost,
+    Prices,
+    edge_cost,
+    op_cost,
+    prices_for,
+)
 from surgery.passes.lowering.layout.layouts import NCHW, Layout, candidates
 from surgery.passes.lowering.layout.ops import Op
 from surgery.passes.lowering.layout.unsupported_ops import describe_for, has_a_layout
@@ -125,7 +135,7 @@ class _Problem:
 
 
 def choose_layouts(
-    graph: ir.Graph, dla: Dla, is_free: Callable[[ir.Node], bool], excluded: Callable[[ir.Node], bool]
+    graph: ir.Graph, dla: Dla, costs: CostModel, is_free: Callable[[ir.Node], bool], excluded: Callable[[ir.Node], bool]
 ) -> Layouts:
     """Returns a layout for each free node that can be rebuilt in rank 4."""
     ops: dict[ir.Node, Op] = {}
@@ -134,8 +144,9 @@ def choose_layouts(
             with contextlib.suppress(MatchFailure):
                 ops[node] = describe_for(node, dla)
     leading = (shape[0] for shape in map(static_shape, graph.inputs) if shape)
-    problem = _Problem(ops, {node: op_cost(op, dla) for node, op in ops.items()}, next(leading, 1))
-    for edge in _edges(graph, ops, excluded):
+    prices = prices_for(dla, costs)
+    problem = _Problem(ops, {node: op_cost(op, prices) for node, op in ops.items()}, next(leading, 1))
+    for edge in _edges(graph, ops, excluded, prices):
         for end in {edge.source, edge.consumer}:
             problem.edges[end].append(edge)
 
@@ -148,7 +159,9 @@ def choose_layouts(
     return {node: layout for node, layout in layouts.items() if problem.op_costs[node].cost(layout) < IMPOSSIBLE}
 
 
-def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], excluded: Callable[[ir.Node], bool]) -> Iterator[_Edge]:
+def _edges(
+    graph: ir.Graph, ops: Mapping[ir.Node, Op], excluded: Callable[[ir.Node], bool], prices: Prices
+) -> Iterator[_Edge]:
     uses: list[tuple[ir.Value, ir.Node | None, Shape | None]] = [(value, None, None) for value in graph.outputs]
     for node in graph:
         if node in ops:
@@ -163,7 +176,7 @@ def _edges(graph: ir.Graph, ops: Mapping[ir.Node, Op], excluded: Callable[[ir.No
             steps = tuple(step for each in chain for step in steps_of(each))
             fuses = is_op(source, *PRODUCTS) and is_op(consumer, *POINTWISE)
             read = sizes_of(value) if shape is None else shape
-            yield _Edge(source, edge_cost(produced, steps, read, fuses), consumer)
+            yield _Edge(source, edge_cost(produced, steps, read, fuses, prices), consumer)
 
 
 def _regions(nodes: Sequence[ir.Node], problem: _Problem) -> list[list[ir.Node]]:

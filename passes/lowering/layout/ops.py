@@ -171,7 +171,7 @@ def _slice(node: ir.Node) -> Op:
             cuts.append((kept[0], end, layout.slot_of(axis), step))
         return b.Slice(x, *np.array(cuts, np.int32).T) if cuts else x
 
-    strided = any(kept.step > 1 for kept in ranges.values())
+    strided = any(kept.step > 1 and len(kept) > 1 for kept in ranges.values())
     return on_first_input(node, make, axes=list(ranges), native_slots=SPATIAL if strided else _ANYWHERE)
 
 
