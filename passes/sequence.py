@@ -51,6 +51,7 @@ def order_error_of(step: Pass, earlier: Sequence[Pass], target: Target) -> str |
     return order_error and f"{step.title()} cannot run here. {order_error}"
 
 
-def dla_precision(passes: Sequence[Pass], *, has_qdq: bool) -> Literal["fp16", "int8"]:
+def dla_precision(passes: Sequence[Pass], target: Target, *, has_qdq: bool) -> Literal["fp16", "int8"]:
     """Returns what the DLA will compute in after these passes. A model's own Q/DQ is INT8, stripped or kept."""
-    return "int8" if has_qdq or any(isinstance(each, Calibrate) for each in passes) else "fp16"
+    is_wanted = has_qdq or any(isinstance(each, Calibrate) for each in passes)
+    return "int8" if is_wanted and (target.dla is None or target.dla.int8) else "fp16"

@@ -44,8 +44,8 @@ class Latency:
         return self.frees_little_gpu or (too_slow and best.latency_ms > _SHORT_MS)
 
     def summary(self) -> dict[str, Any]:
-        target, costs = self.target, self.result.costs
-        conditions = {"module": target.module.name, "dla_mhz": target.module.dla_mhz, "precision": costs.precision}
+        target, precision = self.target, self.result.precision
+        conditions = {"module": target.module.name, "dla_mhz": target.module.dla_mhz, "precision": precision}
         alone = {"gpu_only_ms": rounded(self.gpu_only.latency_ms), "gpu_only_range": self.gpu_only.summary()["range"]}
         others = {key: each.summary() for key, each in (("raw", self.raw), ("int8", self.in_int8)) if each}
         uncounted = {"uncounted_nodes": list(self.result.uncounted)} if self.result.uncounted else {}

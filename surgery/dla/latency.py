@@ -15,7 +15,7 @@ from surgery.dla.macs import macs_of
 from surgery.dla.placement import Processor, Subgraph
 from surgery.dla.work import Precision, Work
 from surgery.graph.constants import live_reads
-from surgery.graph.nodes import PRODUCTS, label, uses_of
+from surgery.graph.nodes import PRODUCTS, label, subgraphs, uses_of
 
 Kind = Literal["layer", "start", "reformat"]
 UNMEASURED_ERROR = 3.0  # the least factor of the range, for a kind of layer whose time nobody has published
@@ -76,6 +76,11 @@ class Estimate:
         return sum(layer.kind == "start" for layer in self.layers)
 
     @property
+    def precision(self) -> Precision:
+        """That of the build, unless the model's types keep every layer in FP32."""
+        return "fp32" if {layer.precision for layer in self.layers} == {"fp32"} else self.costs.precision
+
+    @property
     def has_gpu_layers(self) -> bool:
         return any(layer.device == "gpu" and layer.kind == "layer" for layer in self.layers)
 
@@ -103,7 +108,7 @@ def estimate(running_order: Iterable[Subgraph], costs: CostModel) -> Estimate:
         else:
             timed = ((layer, costs.gpu_time(layer)) for layer in gpu_layers(subgraph.nodes))
             layers += (_layer(layer, "gpu", time, costs) for layer, time in timed if time.seconds)
-            uncounted += (label(node) for node in subgraph.nodes if not macs_of(node).known)
+            uncounted += (label(node) for node in subgraph.nodes if subgraphs(node) or not macs_of(node).known)
     return Estimate(costs, tuple(layers), tuple(uncounted))
 
 
