@@ -101,7 +101,7 @@ class Lowerer:
         relaxed = self.dla.model_copy(update={"shuffle_beside_slice": True})  # _SPACING enforces that limit at the end
         self._apply(_PREPARING, relaxed)
         for _ in range(_MAX_ROUNDS):
-            layouts = choose_layouts(self.model.graph, relaxed, self._is_free, self.excluded)
+            layouts = choose_layouts(self.model.graph, relaxed, self.costs, self._is_free, self.excluded)
             made = sum(self._apply(stage, relaxed) for stage in ([in_layouts(layouts)], _TIDYING, _FOLDING))
             made += self._fold_channel_moves(relaxed, copies_too=False)
             made += sum(self._apply(stage, relaxed) for stage in (_LEGALIZING, _STACKING, _TIDYING))

@@ -105,7 +105,9 @@ def shuffles_in_rank_4(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
         return None
     steps, shape = tuple(step for each in chain for step in steps_of(each)), sizes_of(result)
     # Most chains cannot be improved, and recur in each round and each block of a network, so prices are cached.
-    cached = _prices(b.dla, b.opsets[""], source.dtype, sizes_of(source), source.producer() is None, steps, shape)
+    cached = _prices(
+        b.dla, b.costs, b.opsets[""], source.dtype, sizes_of(source), source.producer() is None, steps, shape
+    )
     if cached and not cached[0] < before:
         return None
     new = shuffled(b, source, steps, shape)
