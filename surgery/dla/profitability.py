@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from surgery.dla.macs import total_macs
 from surgery.dla.objective import Objective
 from surgery.dla.placement import Subgraph
 from surgery.dla.search import cheapest_runs, peel
-from surgery.dla.units import Cost, Replaced, Unit, Units
+from surgery.dla.units import Price, Replaced, Unit, Units
 from surgery.reasons import Code, Reason
 
 _MAJOR_SHARE = 0.1  # of the model's MACs. Under `auto`, the convolutions of a subgraph this large stay on the DLA
@@ -43,6 +44,15 @@ class _Plan:
     reasons: dict[Unit, Reason] = field(default_factory=dict)  # where it is not simply the estimate
 
 
+class _Total(NamedTuple):
+    gpu: float
+    latency: float
+
+
+def _even(price: float) -> Price:
+    return Price(price, price)
+
+
 class Chooser:
     def __init__(
         self, graph: ir.Graph, nodes: Sequence[ir.Node], subgraphs: Sequence[Subgraph], costs: CostModel,
@@ -52,21 +62,19 @@ class Chooser:
         self._graph, self._nodes, self._subgraphs = graph, nodes, subgraphs
         self._costs, self._objective = costs, objective
         homes = {node: number for number, each in enumerate(subgraphs) for node in each.nodes}
-        # Under `auto`, a layer leaves the DLA only if that still pays at the slow end of the GPU's range.
-        is_priced = objective.goal == "auto" and objective.max_latency is None
-        self._units = Units(nodes, homes, costs, replaced, costs.target.rates.gpu_error if is_priced else 1)
+        self._units = Units(nodes, homes, costs, replaced)
         self._chains = self._units.by_subgraph(self._units.homes)
         self._wanted = {unit for unit in self._units.homes if any(map(wanted, unit.nodes))}
 
     def choose(self) -> Choice:
         objective, every = self._objective, set(self._units.homes)
-        price = 0.0 if objective.goal == "fastest" else self._costs.gpu_price
+        price = _even(0.0 if objective.goal == "fastest" else self._costs.gpu_price)
         anchors = self._wanted | set(self._anchors(price))
         seeks_latency = objective.goal == "auto" and objective.max_latency is not None
         if seeks_latency:
             best = self._within_the_latency(anchors)
         elif objective.goal == "auto":
-            best = self._or_whole(self._plan(anchors, price), price)
+            best = self._or_whole(self._plan(anchors, price, self._costs.target.rates.gpu_error), price)
         else:
             best = self._plan(self._wanted if objective.goal == "fastest" else every, price)
         plan = best
@@ -79,12 +87,13 @@ class Chooser:
         moved = {node: plan.reasons.get(unit, usual) for unit in gone for node in unit.nodes}
         return Choice(plan.subgraphs, moved, overruled=not plan.homes.keys() <= best.homes.keys())
 
-    def _anchors(self, price: float) -> Iterator[Unit]:
+    def _anchors(self, price: Price) -> Iterator[Unit]:
         """Yields what keeps the major subgraphs on the DLA: their weighted layers, or else their best unit."""
         total = total_macs(self._nodes)
 
         def gain(unit: Unit) -> float:
-            return unit.on_gpu.at(price) - unit.on_dla.at(price)
+            parts = (unit, *(each for each in unit.guests if each.is_inserted))
+            return -math.inf if unit.is_inserted else unit.on_gpu.at(price) - sum(each.on_dla.latency for each in parts)
 
         for chain in self._chains:
             nodes = [node for unit in chain for node in unit.nodes]
@@ -100,7 +109,7 @@ class Chooser:
         reads_an_input = any(value.producer() not in self._units.of for value in inputs)
         return reads_an_input or any(None in self._units.consumers(value) for value in outputs)
 
-    def _or_whole(self, plan: _Plan, price: float) -> _Plan:
+    def _or_whole(self, plan: _Plan, price: Price) -> _Plan:
         """Returns the whole model on the DLA instead, if that is possible and its layers cost no more than the plan.
 
         Such a model can be built to need no GPU at all, so the reformatting of its inputs and outputs is not held
@@ -114,14 +123,17 @@ class Chooser:
         is_cheaper = whole <= units.cost_around(units.all, plan.homes).at(price) + starts
         return self._regrouped(units.homes) if is_cheaper else plan
 
-    def _plan(self, kept: Collection[Unit], price: float) -> _Plan:
-        """Returns the cheapest plan that is found at this price of GPU time, with the `kept` units on the DLA."""
-        homes = dict(self._units.homes)
+    def _plan(self, kept: Collection[Unit], price: Price, caution: float = 1) -> _Plan:
+        """Returns the cheapest plan that is found at this price of GPU time, with the `kept` units on the DLA.
+
+        A part of a subgraph leaves it only if that would still pay with the GPU's layers `caution` times as slow.
+        """
+        homes, cautious = dict(self._units.homes), price._replace(layers=price.layers * caution)
         if len(kept) < len(homes):
             for chain in self._chains:
-                for unit in cheapest_runs(self._units, chain, kept, price):
+                for unit in cheapest_runs(self._units, chain, kept, cautious):
                     del homes[unit]
-            peel(self._units, homes, kept, price)
+            peel(self._units, homes, kept, cautious)
         plan = self._regrouped(homes)
         ranked = self._ranked(plan, kept, price)
         staying = [chain for is_kept, gain, chain in ranked if is_kept or gain >= 0]
@@ -144,7 +156,7 @@ class Chooser:
         homes = {self._units.of[node]: number for number, each in enumerate(subgraphs) for node in each.nodes}
         return _Plan(homes, subgraphs, reasons or {})
 
-    def _ranked(self, plan: _Plan, kept: Collection[Unit], price: float) -> list[tuple[bool, float, list[Unit]]]:
+    def _ranked(self, plan: _Plan, kept: Collection[Unit], price: Price) -> list[tuple[bool, float, list[Unit]]]:
         """Returns each subgraph, whether it has a kept unit, and what it gains over the GPU. The best come first."""
         chains, found = self._units.by_subgraph(plan.homes), []
         for chain in chains:
@@ -163,7 +175,7 @@ class Chooser:
         on_gpu = len(self._nodes) - sum(len(each.nodes) for each in plan.subgraphs)
         return self._objective.allows(on_gpu, max((each.stage for each in plan.subgraphs), default=0))
 
-    def _with_fewer_subgraphs(self, plan: _Plan, anchors: Collection[Unit], price: float) -> Iterator[_Plan]:
+    def _with_fewer_subgraphs(self, plan: _Plan, anchors: Collection[Unit], price: Price) -> Iterator[_Plan]:
         """Yields the plan, and then the plan without more and more of the minor subgraphs that gain least."""
         yield plan
         ranked = self._ranked(plan, anchors, price)
@@ -175,15 +187,15 @@ class Chooser:
         """Returns the plan with the least GPU time that is found within the bound, or else the fastest plan."""
         assert self._objective.max_latency is not None
         bound, (low, high) = self._objective.max_latency / 1e3, _PRICES
-        if self._total(slow := self._plan(anchors, high)).latency <= bound:
+        if self._total(slow := self._plan(anchors, _even(high))).latency <= bound:
             return slow
-        fast = self._plan(self._wanted, 0.0)
+        fast = self._plan(self._wanted, _even(0.0))
         found = [(self._total(fast), fast)]
         if found[0][0].latency > bound:
             return fast
         for _ in range(_BISECTIONS):
             price = math.sqrt(low * high)
-            if (cost := self._total(plan := self._plan(self._wanted, price))).latency <= bound:
+            if (cost := self._total(plan := self._plan(self._wanted, _even(price)))).latency <= bound:
                 low, fast = price, plan
                 found.append((cost, plan))
             else:
@@ -195,19 +207,19 @@ class Chooser:
             while most - fewest > 1:
                 middle = (fewest + most) // 2
                 plan = self._regrouped(fast.homes.keys() ^ order[:middle])
-                plan = self._with_only(plan, [chain for _, _, chain in self._ranked(plan, self._wanted, low)])
+                plan = self._with_only(plan, [chain for _, _, chain in self._ranked(plan, self._wanted, _even(low))])
                 if (cost := self._total(plan)).latency <= bound:
                     fewest = middle
                     found.append((cost, plan))
                 else:
                     most = middle
-        return min(found, key=lambda each: (each[0].gpu, each[0].latency))[1]
+        return min(found, key=lambda each: each[0])[1]
 
-    def _total(self, plan: _Plan) -> Cost:
+    def _total(self, plan: _Plan) -> _Total:
         """Returns a plan's cost. Without rewrites to undo, its latency is the very figure that the user will see."""
         off = [unit for unit in self._units.all if unit not in plan.homes]
         if any(unit.nodes != unit.gpu_nodes for unit in off):
             cost = self._units.cost_around(self._units.all, plan.homes)
-            return Cost(cost.latency + len(plan.subgraphs) * self._costs.start_seconds, cost.gpu)
+            return _Total(cost.layers + cost.reformats, cost.latency + len(plan.subgraphs) * self._costs.start_seconds)
         found = estimate(in_running_order(self._nodes, plan.subgraphs), self._costs)
-        return Cost(found.latency_ms / 1e3, found.gpu_ms / 1e3)
+        return _Total(found.gpu_ms / 1e3, found.latency_ms / 1e3)

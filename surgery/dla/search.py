@@ -6,13 +6,13 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, islice
 
-from surgery.dla.units import Homes, Unit, Units
+from surgery.dla.units import Homes, Price, Unit, Units
 
 _LONGEST_PEEL = 12  # units. A longer run is contiguous in practice, so that `cheapest_runs` finds it
 _NOTICEABLE = 1e-9  # seconds. A unit stays on the DLA in a tie
 
 
-def cheapest_runs(units: Units, chain: Sequence[Unit], kept: Collection[Unit], price: float) -> list[Unit]:
+def cheapest_runs(units: Units, chain: Sequence[Unit], kept: Collection[Unit], price: Price) -> list[Unit]:
     """Returns the units for the GPU. The subgraph is cut, in running order, into runs for each device.
 
     This is a shortest path (Viterbi's). A cut reformats every tensor that is live across it, and each run on the DLA
@@ -61,7 +61,7 @@ def cheapest_runs(units: Units, chain: Sequence[Unit], kept: Collection[Unit], p
     return moved
 
 
-def peel(units: Units, homes: dict[Unit, int], kept: Collection[Unit], price: float) -> None:
+def peel(units: Units, homes: dict[Unit, int], kept: Collection[Unit], price: Price) -> None:
     """Takes out of `homes` the units at the subgraphs' edges that are cheaper on the GPU, one branch at a time."""
     for order, forward in ((units.all[::-1], False), (units.all, True)):
         for first in order:

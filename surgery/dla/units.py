@@ -1,20 +1,20 @@
 """Divides a graph into the units that can change device, and prices any assignment of them to the devices.
 
-A price is a latency plus a multiple of the GPU time. A `Cost` holds the two apart, so that any multiple can be tried.
+A `Cost` holds the latency and the GPU time apart, so that any `Price` of GPU time can be tried on it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from surgery.dla.cost import CostModel, Time
+from surgery.dla.cost import CostModel
 from surgery.dla.fusion import POINTWISE, fuses_on_the_gpu, gpu_layers
 from surgery.dla.latency import edges_of
 from surgery.graph.nodes import PRODUCTS, VIEWS, is_op, uses_of
@@ -25,17 +25,20 @@ Homes = Mapping["Unit", int]  # the number of each unit's DLA subgraph. A unit t
 _SHUFFLES = ("Transpose", *VIEWS)
 
 
+class Price(NamedTuple):
+    """The latency that a second of GPU time is worth."""
+
+    layers: float
+    reformats: float
+
+
 class Cost(NamedTuple):
     latency: float = 0.0
-    gpu: float = 0.0
+    layers: float = 0.0  # the GPU time of layers, without that in which they only wait
+    reformats: float = 0.0
 
-    def at(self, gpu_price: float) -> float:
-        return self.latency + gpu_price * self.gpu
-
-
-def _on_the_gpu(times: Iterable[Time]) -> Cost:
-    every = list(times)
-    return Cost(sum(time.seconds for time in every), sum(time.seconds - time.waiting for time in every))
+    def at(self, price: Price) -> float:
+        return self.latency + price.layers * self.layers + price.reformats * self.reformats
 
 
 @dataclass(eq=False)
@@ -45,7 +48,6 @@ class Unit:
     costs: CostModel
     nodes: tuple[ir.Node, ...]
     gpu_nodes: tuple[ir.Node, ...]  # what the GPU would run
-    gpu_factor: float  # on its GPU time
     is_inserted: bool = False  # a shuffle around a rewrite, or a later part of one, which goes when that is undone
     # The unit that takes this one's work in, if both are on that device.
     dla_host: Unit | None = None
@@ -58,8 +60,8 @@ class Unit:
 
     @functools.cached_property
     def on_gpu(self) -> Cost:
-        cost = _on_the_gpu(map(self.costs.gpu_time, gpu_layers(self.gpu_nodes)))
-        return Cost(cost.latency, cost.gpu * self.gpu_factor)
+        times = [self.costs.gpu_time(layer) for layer in gpu_layers(self.gpu_nodes)]
+        return Cost(sum(time.seconds for time in times), sum(time.seconds - time.waiting for time in times))
 
     @functools.cached_property
     def edges(self) -> tuple[list[ir.Value], list[ir.Value]]:
@@ -78,14 +80,8 @@ class Unit:
 
 
 class Units:
-    def __init__(
-        self, nodes: Sequence[ir.Node], homes: Mapping[ir.Node, int], costs: CostModel, replaced: Replaced,
-        gpu_factor: float,
-    ) -> None:  # fmt: skip
-        """`nodes` are all but the I/O adapters, in running order. `homes` numbers the subgraphs of those on the DLA.
-
-        `gpu_factor` multiplies the GPU time of each unit, and not that of reformatting.
-        """
+    def __init__(self, nodes: Sequence[ir.Node], homes: Mapping[ir.Node, int], costs: CostModel, replaced: Replaced):
+        """`nodes` are all but the I/O adapters, in running order. `homes` numbers the subgraphs of those on the DLA."""
         self.costs, self.all, self.of = costs, list[Unit](), dict[ir.Node | None, Unit]()
         rewrites: dict[tuple[ir.Node, ...], Unit] = {}
         inserted: list[tuple[Unit, tuple[ir.Node, ...]]] = []
@@ -98,7 +94,7 @@ class Units:
         for (_, _, alone), run in groupby(nodes, key):
             members = tuple(run)
             originals = replaced(members[0])
-            unit = Unit(costs, members, members if alone or originals in rewrites else originals, gpu_factor)
+            unit = Unit(costs, members, members if alone or originals in rewrites else originals)
             if originals and (alone or rewrites.setdefault(originals, unit) is not unit):
                 unit.is_inserted = True
                 inserted.append((unit, originals))
@@ -125,7 +121,8 @@ class Units:
                     host.guests.append(unit)
 
     def _reformat(self, value: ir.Value) -> Cost:
-        return _on_the_gpu([self.costs.reformat_time(value)] * self.costs.reformats)
+        seconds = self.costs.reformat_time(value).seconds if self.costs.reformats else 0.0
+        return Cost(seconds, reformats=seconds)
 
     def consumers(self, value: ir.Value) -> list[Unit | None]:
         """None stands for a graph output or an I/O adapter."""
@@ -138,7 +135,7 @@ class Units:
             source = homes.get(producer) if (producer := self.of.get(value.producer())) else None
             others = {unit and homes.get(unit) for unit in self.consumers(value)} - {source}
             parts += [self.reformat(value)] * (len(others - {None}) + (source is not None and bool(others)))
-        return Cost(sum(part.latency for part in parts), sum(part.gpu for part in parts))
+        return Cost(*map(sum, zip(*parts, strict=True)))
 
     def by_subgraph(self, homes: Homes) -> list[list[Unit]]:
         groups = defaultdict(list)

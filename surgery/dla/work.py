@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from surgery.dla.fusion import COPIES
 from surgery.dla.macs import macs_of
 from surgery.graph.constants import is_constant, scalar_of
+from surgery.graph.indexing import slice_ranges
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, input_at, is_op, operand, subgraphs
 from surgery.graph.shapes import static_shape
 
@@ -68,11 +70,23 @@ def dla_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
         before, after = (static_shape(value) or () for value in (operand(node), node.outputs[0]))
         if op in VIEWS and before[:2] == after[:2]:  # every element stays where it is
             return Work(launches=0)
-        return Work(bytes=moved, launches=int(op in VIEWS))  # the others can be part of a neighbour's addressing
+        return Work(bytes=moved, launches=1 if op in VIEWS else _unaligned_pieces(node, precision))
     if op in _SHUFFLES:
         return Work(shuffled=padded_elements(static_shape(node.outputs[0]) or (), "fp16"), bytes=moved)
     macs = _padded_macs(node, precision) if op in PRODUCTS else macs_of(node).least
     return Work(macs, max(read, written) if op in _REDUCING else written, bytes=moved)
+
+
+def _unaligned_pieces(node: ir.Node, precision: Precision) -> int:
+    """A piece of a Concat, Split or Slice is only an address, unless its channels start in the middle of an atom."""
+    if is_op(node, "Slice"):
+        ranges = slice_ranges(node) if len(static_shape(operand(node)) or ()) == 4 else None
+        starts = [ranges[1].start] if ranges and 1 in ranges else []
+    else:
+        shapes = [static_shape(each) or () for each in (node.inputs if is_op(node, "Concat") else node.outputs)]
+        along_channels = attribute(node, "axis", 0) % 4 == 1 and all(len(shape) == 4 for shape in shapes)
+        starts = list(accumulate(shape[1] for shape in shapes[:-1])) if along_channels else []
+    return sum(start % (_ATOM // BYTES[precision]) != 0 for start in starts)
 
 
 def _padded_macs(node: ir.Node, precision: Precision) -> int:

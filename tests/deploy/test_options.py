@@ -350,7 +350,7 @@ def test_only_a_conv_on_the_dla_reads_dla_hwc4_and_in_its_own_precision(body, ki
 
 def test_a_part_with_no_scale_is_no_int8_build(folder, board):
     model = net("e = Erf(x) s = Sigmoid(e) a = Conv(s, u) b = Conv(a, v) t = Sigmoid(b) y = Erf(t)")
-    settings = {"split": True, "build": {"standalone": True, "script_only": True}}
+    settings = {"split": True, "goal": "no-gpu", "build": {"standalone": True, "script_only": True}}
     assert not {"x", "e", "t", "y"} & quantize(model, settings=settings).int8.scales.keys()
     assert board("out.build.sh").returncode == 0
     builds = [set(line.split()) for line in Path("board/arguments.all").read_text().splitlines()]

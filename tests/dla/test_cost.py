@@ -100,3 +100,10 @@ def test_a_concat_reads_a_repeated_input_each_time():
 def test_a_loop_launches_its_body_in_each_iteration(trips, launches):
     body = "b (int64 i, bool go, float[1,64,16,16] s) => (bool on, float[1,64,16,16] t) { on = Not(go) t = Erf(s) }"
     assert gpu_work(nodes(f"y = Loop <body={body}> (n, , x)", n=i64(trips)), "fp16").launches == launches
+
+
+@pytest.mark.parametrize(("sizes", "launches"), [([16, 48], (0, 1)), ([32, 32], (0, 0)), ([10, 22, 32], (1, 1))])
+def test_a_piece_that_starts_inside_an_atom_takes_a_layer(sizes, launches):
+    outputs = ", ".join([*"ab"[: len(sizes) - 1], "y"])
+    split = nodes(f"{outputs} = Split <axis=1> (x, sizes)", sizes=i64(sizes))
+    assert tuple(dla_work(split, precision).launches for precision in ("fp16", "int8")) == launches

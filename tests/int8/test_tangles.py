@@ -25,6 +25,7 @@ def test_the_files_compute_what_was_simulated(folder, generator, seed):
     data = {name: np.asarray(noise(8, *array.shape), array.dtype) for name, array in feeds_for(model).items()}
     np.savez("data.npz", **data)
     settings = {"input": "in.onnx", "output": "out.onnx", "target": target, "data": "data.npz"}
+    settings |= {} if target == "gpu" else {"goal": "no-gpu"}
     passes = default_passes("int8", target, min_snr=-200, keep_fp16=pins)
     try:
         found = Pipeline.from_dict(settings | {"passes": passes, "verify": {"test_data": "data.npz"}}).run().int8

@@ -227,10 +227,11 @@ def test_a_transpose_does_not_come_between_a_layer_and_its_activation():
 
 
 @pytest.mark.parametrize("factor", [8, 16, 32])
-def test_a_segmenters_last_enlargement_is_cheap_enough_at_any_size(factor):
+def test_a_segmenters_last_enlargement_has_a_short_form_at_any_size(factor):
     text = '(float[1,21,40,40] x) => (float[?,?,?,?] y) { a = Conv(x, w) y = Resize <mode="linear"> (a, , s) }'
     model = parse(text, w=noise(2, 21, 1, 1), s=f32([1, 1, factor, factor]))
-    assert lowered_ops(model) == "Conv Resize Resize AveragePool Resize Slice"
+    assert " ".join(ops(transform(model, LOWER, goal="no-gpu")[0])) == "Conv Resize Resize AveragePool Resize Slice"
+    assert (lowered_ops(model) == "Conv Resize") is (factor > 8)  # 2 channels are padded to 16, so a large one is slow
 
 
 @pytest.mark.parametrize(
@@ -244,7 +245,7 @@ def test_a_segmenters_last_enlargement_is_cheap_enough_at_any_size(factor):
 def test_a_long_stride_takes_a_few_layers(shape, kernel, attributes):
     model = parse(f"(float[{shape}] x) => (float y) {{ y = Conv <{attributes}> (x, w) }}", w=noise(*kernel))
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    result = PassManager([LOWER]).run(model)
+    result = PassManager([LOWER], goal="no-gpu").run(model)
     assert (result.placement.on("gpu"), result.verification.summary()["verified"]) == ([], True)
     assert len(result.model.graph) < 30
 

@@ -71,7 +71,7 @@ def shufflenet_v2(net, half, split=split_after_a_shuffle):
 
 
 @pytest.mark.parametrize("split", [split_after_a_shuffle, split_by_parity])
-@pytest.mark.parametrize(("half", "precision"), [(7, "fp16"), (58, "int8")])
+@pytest.mark.parametrize(("half", "precision"), [(58, "fp16"), (58, "int8")])
 def test_shufflenet_v2_keeps_only_slices_and_one_concat_for_each_unit(net, split, half, precision):
     model = shufflenet_v2(net, half, split)
     graph, _ = lowered(model, precision)
@@ -104,7 +104,7 @@ def test_wide_grouped_convolutions_keep_their_groups(net):
 
 
 def test_no_zeros_are_added_where_an_infinity_is_clipped_later(net):
-    x = net.conv(shuffle(net, net.Relu(net.input(24, 14, 14)), 3), 24, 24, group=3)
+    x = net.conv(shuffle(net, net.Relu(net.input(24, 56, 56)), 3, 56), 24, 24, group=3)
     model = net.model(net.Clip(x, 0.0, 6.0))
     result, _ = transform(model, "simplify", LOWER)
     feeds = feeds_for(model)
@@ -167,9 +167,9 @@ def test_every_new_tensor_of_a_folded_shuffle_has_an_int8_scale(net):
 
 
 def siblings(net, gain=1.0, shift=0.0, tail=None, **attributes):
-    x, weight = net.Tanh(net.input(8, 4, 4)), net.noise(4, 8, 1, 1)
+    x, weight = net.Tanh(net.input(8, 4, 4)), net.noise(32, 8, 1, 1)
     first = net.Relu(net.Conv(x, weight))
-    second = (tail or net.Relu)(net.Conv(x, weight[::-1] * gain, np.full(4, shift), **attributes))
+    second = (tail or net.Relu)(net.Conv(x, weight[::-1] * gain, np.full(32, shift), **attributes))
     return net.model([net.GlobalMaxPool(first), net.GlobalMaxPool(second)])
 
 
@@ -195,7 +195,7 @@ def test_given_int8_scales_decide_whether_siblings_can_share_one(net, other, mer
 
 
 def test_outputs_share_no_int8_scale(net):
-    x, weight = net.Tanh(net.input(8, 4, 4)), net.noise(4, 8, 1, 1)
+    x, weight = net.Tanh(net.input(8, 4, 4)), net.noise(32, 8, 1, 1)
     model = net.model([net.Conv(x, weight), net.Conv(x, -weight)])
     assert ["merged siblings" in lowered(model, precision)[1] for precision in ("fp16", "int8")] == [True, False]
 
@@ -213,8 +213,13 @@ def test_a_sibling_that_is_frozen_or_kept_off_the_dla_stays(net):
 
 def test_no_slice_is_put_before_a_reshape_where_tensorrt_rejects_that(net):
     x = net.Tanh(net.input(8, 4, 4))
-    model = net.model([net.Tanh(net.Reshape(net.conv(x, 8, 4), [0, 4, 2, 8])) for _ in range(2)])
+    model = net.model([net.Tanh(net.Reshape(net.conv(x, 8, 32), [0, 32, 2, 8])) for _ in range(2)])
     assert ["merged siblings" in lowered(model, target=each)[1] for each in ("orin-jp6", "xavier")] == [True, False]
+
+
+def test_siblings_stay_apart_if_a_slice_would_start_inside_an_atom(net):
+    x = net.Tanh(net.input(8, 4, 4))
+    assert not lowered(net.model([net.Tanh(net.Relu(net.conv(x, 8, 4))) for _ in range(2)]))[1]
 
 
 def test_large_siblings_stay_apart_because_slicing_them_takes_longer(net):

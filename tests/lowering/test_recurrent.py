@@ -85,7 +85,7 @@ def bidirectional(op="LSTM", attributes="", steps=4, sequences=1, features=3, hi
 
 @pytest.mark.parametrize(("op", "tanhs"), [("LSTM", 2), ("GRU", 1), ("RNN", 1)])
 def test_both_directions_share_the_layers_of_a_step(op, tanhs):
-    model = bidirectional(op, steps=12)
+    model = bidirectional(op, steps=12, hidden=16)
     result = unrolled(model)
     assert ops(result).count("Tanh") == 12 * tanhs
     assert_same_function(model, result)
@@ -110,7 +110,7 @@ def test_directions_stay_apart(model, sigmoids):
 
 
 def test_a_nan_reaches_only_the_steps_after_it_in_each_direction():
-    model = bidirectional(steps=6)
+    model = bidirectional(steps=6, hidden=16)
     feeds = {"x": noise(6, 1, 3)}
     feeds["x"][2] = np.nan
     (got,) = ReferenceEvaluator(unrolled(model)).run(None, feeds)

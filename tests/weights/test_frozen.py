@@ -186,7 +186,7 @@ def test_the_run_reports_the_cost_and_a_pattern_that_matches_nothing(surgery):
         in done.out
     )
     frozen = json.loads(Path("out.manifest.json").read_text())["frozen"]
-    assert (list(frozen["weights"]), frozen["gpu_nodes"]) == (["conv1.weight"], ["a"])
+    assert (list(frozen["weights"]), frozen["gpu_nodes"]) == (["conv1.weight"], ["a", "b"])  # the two fuse
     assert {name: list(nodes) for name, nodes in frozen["cost"].items()} == {
         "fold-batchnorm": ["b"],
         "convert-dtype": ["a"],

@@ -9,5 +9,5 @@ orin-nx:
   dla_cores: 2  # the 8 GB module has one
   dla_mhz: 614  # in MAXN. It is 1229 in MAXN SUPER, the mode in which the factors were measured
   dla_fp16_factor: 2.67
-  dla_memory_factor: 0.43
+  dla_memory_factor: 0.426
   gpu_factor: 0.411

@@ -72,11 +72,11 @@ rates:  # of an AGX Orin, as tools/fit_rates.py fits them to published measureme
   dla_mhz: 1600
   dla_macs_per_second: 2.91e+11
   dla_int8_macs_per_second: 1.03e+13
-  dla_elements_per_second: 4.63e+09
+  dla_elements_per_second: 4.62e+09
   dla_int8_elements_per_second: 7.95e+10
   dla_shuffled_elements_per_second: 1.05e+09
   dla_bytes_per_second: 1.32e+11
-  dla_layer_seconds: 5.91e-06
+  dla_layer_seconds: 5.89e-06
   round_trip_seconds: 1.61e-04
   transfer_bytes_per_second: 3.12e+10
   gpu_macs_per_second: 1.04e+13
