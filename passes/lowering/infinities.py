@@ -71,7 +71,8 @@ class Infinities:
         """
         if (node := self._original_of(lowered)) is None or node in self._before_isnan:
             return True
-        if dropped and self._arrivals[node] is _Reach.ALONE:
+        # A recurrent layer's own gates remove a lone infinity, so its unrolled form must not spread it before them.
+        if (dropped or is_op(node, *RECURRENT)) and self._arrivals[node] is _Reach.ALONE:
             return True
         return any(_removes(consumer, reach) for consumer, reach in self._downstream(node))
 

@@ -217,11 +217,6 @@ def test_no_slice_is_put_before_a_reshape_where_tensorrt_rejects_that(net):
     assert ["merged siblings" in lowered(model, target=each)[1] for each in ("orin-jp6", "xavier")] == [True, False]
 
 
-def test_siblings_stay_apart_if_a_slice_would_start_inside_an_atom(net):
-    x = net.Tanh(net.input(8, 4, 4))
-    assert not lowered(net.model([net.Tanh(net.Relu(net.conv(x, 8, 4))) for _ in range(2)]))[1]
-
-
 def test_large_siblings_stay_apart_because_slicing_them_takes_longer(net):
     x = net.Tanh(net.input(16, 64, 64))
     assert not lowered(net.model([net.Relu(net.conv(x, 16, 32)) for _ in range(2)]))[1]

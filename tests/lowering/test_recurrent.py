@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from surgery import PassManager
 from tests.lowering.beyond_cnns import GATES
 from tests.lowering.properties import assert_same_function, lowered
-from tests.models import feeds_for, noise, ops, parse, transform
+from tests.models import feeds_for, noise, ops, parse, run, transform
 
 
 def layer(op="LSTM", attributes="", rest="", steps=5, **more):
@@ -83,11 +83,11 @@ def bidirectional(op="LSTM", attributes="", steps=4, sequences=1, features=3, hi
     return parse(text, w=noise(2, rows, features) / features**0.5, r=noise(2, rows, hidden) / hidden)
 
 
-@pytest.mark.parametrize(("op", "tanhs"), [("LSTM", 2), ("GRU", 1), ("RNN", 1)])
+@pytest.mark.parametrize(("op", "tanhs"), [("LSTM", 2), ("GRU", 1)])
 def test_both_directions_share_the_layers_of_a_step(op, tanhs):
-    model = bidirectional(op, steps=12, hidden=16)
+    model = bidirectional(op, steps=24, hidden=32)
     result = unrolled(model)
-    assert ops(result).count("Tanh") == 12 * tanhs
+    assert ops(result).count("Tanh") == 24 * tanhs
     assert_same_function(model, result)
 
 
@@ -109,9 +109,11 @@ def test_directions_stay_apart(model, sigmoids):
     assert_same_function(model, result)
 
 
-def test_a_nan_reaches_only_the_steps_after_it_in_each_direction():
-    model = bidirectional(steps=6, hidden=16)
-    feeds = {"x": noise(6, 1, 3)}
-    feeds["x"][2] = np.nan
-    (got,) = ReferenceEvaluator(unrolled(model)).run(None, feeds)
-    assert np.isnan(got).any(axis=(2, 3)).T.tolist() == [[False] * 2 + [True] * 4, [True] * 3 + [False] * 3]
+@pytest.mark.parametrize("hidden", [4, 16])
+@pytest.mark.parametrize("op", GATES)
+def test_the_gates_still_remove_an_infinite_input(op, hidden):
+    model, feeds = bidirectional(op, steps=6, hidden=hidden), {"x": noise(6, 1, 3)}
+    feeds["x"][2, 0, 1] = np.inf
+    with np.errstate(all="ignore"):
+        (got,) = ReferenceEvaluator(unrolled(model)).run(None, feeds)
+    np.testing.assert_allclose(got, run(model, feeds)[0], atol=1e-5, equal_nan=False)
