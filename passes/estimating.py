@@ -27,8 +27,14 @@ class BuildFlags:
     fp16_follows: bool = False  # the model's float types are still to be converted
 
 
-def latency_of(model: ir.Model, found: Partition, build: BuildFlags) -> Latency | None:
-    """Returns the estimates for a model and its partition, or None if the shape of an input is not known."""
+def latency_of(
+    model: ir.Model, found: Partition, build: BuildFlags, *, original: Latency | None = None, in_int8: bool = True
+) -> Latency | None:
+    """Returns the estimates for a model and its partition, or None if the shape of an input is not known.
+
+    `original` are those of the export that the model was converted from. The GPU alone would run that export, and not
+    the forms that were made for the DLA.
+    """
     if dynamic_inputs(model):
         return None
     target, quantized = found.target, is_quantized(model)
@@ -43,14 +49,11 @@ def latency_of(model: ir.Model, found: Partition, build: BuildFlags) -> Latency 
         fp32_nodes=frozenset(map(label, typed)),
         reformats=build.gpu_fallback,
     )
-    result, alone = found.estimate(costs), found.estimate_on_the_gpu(CostModel(target, precision, precision))
-    offers_int8 = precision == "fp16" and target.dla is not None and target.dla.int8 and result.loadables
-    return Latency(result, alone, in_int8=found.estimate(replace(costs, precision="int8")) if offers_int8 else None)
-
-
-def beside_the_original(converted: Latency | None, original: Latency | None) -> Latency | None:
-    """The GPU alone would run the original, and not the forms that were made for the DLA."""
-    if converted is None or original is None:
-        return converted
-    alone = converted.result if converted.target.dla is None else original.gpu_only
-    return replace(converted, raw=original.result, gpu_only=alone)
+    result = found.estimate(costs)
+    if original is None:
+        alone = found.estimate_on_the_gpu(CostModel(target, precision, precision))
+    else:
+        alone = result if target.dla is None else original.gpu_only
+    offers_int8 = in_int8 and precision == "fp16" and target.dla is not None and target.dla.int8 and result.loadables
+    faster = found.estimate(replace(costs, precision="int8")) if offers_int8 else None
+    return Latency(result, alone, None if original is None else original.result, faster)

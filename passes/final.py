@@ -20,7 +20,6 @@ from surgery.passes.base import Context
 from surgery.passes.prediction import predict
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.quantizing.qdq import is_quantized_in_any_way
-from surgery.passes.quantizing.selection import Int8Selector, complete_scales
 from surgery.passes.splitting import split_model
 from surgery.quant.outcome import Quantization
 from surgery.report import Observer, PassReport
@@ -106,6 +105,8 @@ class CompleteScales(_Int8Pass):
             context.observer.notice("verify.test_data is for judging INT8, and this run has none, so it is not used.")
 
     def run(self, model: ir.Model, context: RunContext) -> None:
+        from surgery.passes.quantizing.selection import complete_scales
+
         context.samples = context.samples or (context.data.of(model) if context.real_data else None)
         complete_scales(model, context, self.calibration)
 
@@ -117,6 +118,8 @@ class SelectInt8(_Int8Pass):
     simulates: bool
 
     def run(self, model: ir.Model, context: RunContext) -> None:
+        from surgery.passes.quantizing.selection import Int8Selector
+
         selector = Int8Selector(model, context, context.places, self.calibration or Int8Options(), context.observer)
         samples = (context.samples or context.data.of(model)) if self.simulates else None
         test = context.test_data.of(model) if context.test_data.is_real else None

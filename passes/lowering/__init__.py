@@ -7,7 +7,7 @@ trial), finds the rewrites that were unprofitable, and lowers again without them
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -81,10 +81,9 @@ def lower_for_dla(
     if context.objective.has_bounds and not _is_within_bounds(result.model, context):
         forced = _run_trials(source, dla, replace(context, on_dla=("*",)), max_steps, assume_finite, replaced)
         result = forced if _is_within_bounds(forced.model, context) or not context.gpu_fallback else result
-    for node in _unsupported(result.model, dla):
-        if why := result.declines.get(node):
-            outcome = "stays on the GPU" if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
-            context.report.declined(label(node), outcome, why)
+    for node in _unsupported(result.model, dla, among=result.declines):
+        outcome = "stays on the GPU" if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
+        context.report.declined(label(node), outcome, result.declines[node])
     had_unsupported = next(_unsupported(source, dla), None) is not None
     if result.report.changes and (had_unsupported or _price(result.model, dla, costs) < _price(source, dla, costs)):
         _shorten_names(result.model.graph, source.graph)
@@ -107,9 +106,9 @@ def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
             taken.add(stem)
 
 
-def _unsupported(model: ir.Model, dla: Dla) -> Iterator[ir.Node]:
-    adapters = io_adapters(model.graph)
-    nodes = (node for node in model.graph if node not in adapters and not is_op(node, "Constant"))
+def _unsupported(model: ir.Model, dla: Dla, among: Container[ir.Node] | None = None) -> Iterator[ir.Node]:
+    adapters, asked = io_adapters(model.graph), (node for node in model.graph if among is None or node in among)
+    nodes = (node for node in asked if node not in adapters and not is_op(node, "Constant"))
     return (node for node in nodes if unsupported_reason(node, dla, model.opset_imports) is not None)
 
 

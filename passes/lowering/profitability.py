@@ -10,16 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.devices import io_adapters, place_nodes
-from surgery.dla.partition import Policy, partition
+from surgery.dla.partition import Partition, Policy, partition
 from surgery.graph.blocks import blocks_of
 from surgery.graph.constants import FLOATS, is_weight, live_inputs, tensor_of
-from surgery.graph.nodes import VIEWS, is_op
+from surgery.graph.nodes import PRODUCTS, VIEWS, is_op
 from surgery.graph.origins import SOURCE_NODE, Origin
+from surgery.passes.lowering.builder import NodeTest
 from surgery.passes.lowering.layout.unsupported_ops import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.reasons import Code, Reason, as_reason
 
+_STRANDED = Reason(Code.NOT_PROFITABLE, "its neighbours are there, and by itself it is not worth a loadable")
 _ALONG_THE_BATCH = as_reason("it works along the batch")
 _MASKS = ("Add", "Sub", "Mul", "Where", "Concat", "Pad")
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu", "Clip", "MaxPool", "ReduceMax", "Max")
@@ -80,7 +82,33 @@ def unprofitable_rewrites(
     for node, why in result.moved.items():
         if node in own:
             found.setdefault(own[node], _ALONG_THE_BATCH if own[node] in rebatched else why)
+    if found and trial.dla.gpu_fallback and policy.objective.goal != "no-gpu" and not policy.objective.has_bounds:
+        found |= dict.fromkeys(_stranded(originals, result, found, policy.wanted), _STRANDED)
     return found
+
+
+def _stranded(
+    originals: Mapping[Origin, ir.Node], result: Partition, undone: Collection[Origin], wanted: NodeTest
+) -> Iterator[Origin]:
+    """Yields the light nodes that the undone rewrites had absorbed, if only GPU nodes will be around them.
+
+    The next trial would lower them by themselves, and one more would be needed to undo that.
+    """
+    present = {SOURCE_NODE.get(node) for node in result.graph if not is_op(node, *SHUFFLES)}
+    on_dla = {SOURCE_NODE.get(node) for each in result.subgraphs for node in each.nodes}.difference(undone)
+    absorbed = {node: origin for origin, node in originals.items() if origin not in present and origin not in undone}
+    unseen = set(absorbed)
+    for first in absorbed:
+        group = [first] if first in unseen else []
+        unseen.discard(first)
+        for node in group:
+            beside = unseen.intersection((*node.predecessors(), *node.successors()))
+            group += beside
+            unseen -= beside
+        around = {SOURCE_NODE.get(each) for node in group for each in (node, *node.predecessors(), *node.successors())}
+        is_light = not any(is_op(node, *PRODUCTS) or wanted(node) for node in group)
+        if is_light and on_dla.isdisjoint(around) and any(each in undone for each in around):
+            yield from (absorbed[node] for node in group if not is_op(node, "Constant", "Cast", *VIEWS))
 
 
 def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: Collection[ir.Node]) -> bool:

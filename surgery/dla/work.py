@@ -137,9 +137,9 @@ def _operands(layer: Sequence[ir.Node]) -> tuple[list[ir.Value], int]:
     inputs, weights, inside = dict[ir.Value, None](), 0, set(layer)
     for node in layer:
         for value in node.inputs:
-            if value is None or value.producer() in inside:
+            if value is None or (producer := value.producer()) in inside:
                 continue
-            if is_constant(value):
+            if (producer is None or producer.op_type == "Constant") and is_constant(value):
                 weights += elements(value)
             else:
                 inputs[value] = None

@@ -13,6 +13,7 @@ VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_COMMON = VIEWS | PRODUCTS | {"Add", "Mul", "Relu", "Sigmoid", "Clip", "Concat", "Transpose", "Cast", "Constant"}
 _GRAPHS = frozenset({ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS})
 _PLAIN = frozenset(ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS"))
 _RANDOM = frozenset(
@@ -94,6 +95,8 @@ def is_used(value: ir.Value) -> bool:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
+    if node.op_type in _COMMON and not node.domain:  # every walk asks this of every node
+        return found
     for attr in node.attributes.data.values():
         if attr.type in _GRAPHS and not attr.is_ref():
             found += [attr.value] if attr.type == ir.AttributeType.GRAPH else attr.value

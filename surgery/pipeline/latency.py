@@ -12,7 +12,7 @@ from surgery.errors import RequirementError, SurgeryError, count, listing
 from surgery.graph.constraints import KEEP_FP16, KEEP_ON_GPU
 from surgery.graph.nodes import label
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
-from surgery.passes.estimating import BuildFlags, beside_the_original, latency_of
+from surgery.passes.estimating import BuildFlags, latency_of
 from surgery.passes.final import FinalPass, RunContext, SelectInt8
 from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
@@ -21,12 +21,12 @@ from surgery.reasons import Code
 _MOST_PLACEMENTS = 3
 
 
-def _of_the_result(model: ir.Model, context: RunContext) -> Latency | None:
+def _of_the_result(model: ir.Model, context: RunContext, original: Latency | None = None) -> Latency | None:
     assert context.partition is not None
     in_int8 = set(context.int8.int8_nodes if context.int8 else ())
     others = (label(node) for node in model.graph if label(node) not in in_int8) if in_int8 else ()
     build = BuildFlags("int8" if in_int8 else "fp16", others, context.gpu_fallback, converted=True)
-    return latency_of(model, context.partition, build)
+    return latency_of(model, context.partition, build, original=original)
 
 
 @dataclass
@@ -79,7 +79,7 @@ class EstimateLatency(FinalPass):
         if self.function_may_change:
             infer_shapes(reference := context.reference.model())
             context.latency = _of_the_export(reference, context)
-        context.latency = latency = beside_the_original(_of_the_result(model, context), context.latency)
+        context.latency = latency = _of_the_result(model, context, context.latency)
         bound = context.objective.max_latency
         if latency is not None and bound is not None and latency.result.latency_ms > bound:
             raise RequirementError(
@@ -91,7 +91,7 @@ class EstimateLatency(FinalPass):
 def _of_the_export(model: ir.Model, context: RunContext) -> Latency | None:
     if dynamic_inputs(model):
         return None
-    return latency_of(model, predict(model, context.target).partition, BuildFlags(context.precision))
+    return latency_of(model, predict(model, context.target).partition, BuildFlags(context.precision), in_int8=False)
 
 
 def _need_static_shapes(model: ir.Model, context: RunContext) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from surgery.deploy.audit.agreement import Audited
 from surgery.dla.comparison import Latency
 from surgery.dla.io import IoMapping
 from surgery.dla.parts import Part
@@ -19,6 +19,9 @@ from surgery.quant.outcome import Quantization
 from surgery.report import PassReport
 from surgery.verify.record import Verification
 from surgery.weights.freezing import Freezing
+
+if TYPE_CHECKING:  # most runs build nothing, and need not load the code that reads logs
+    from surgery.deploy.audit.agreement import Audited
 
 
 @dataclass(frozen=True)

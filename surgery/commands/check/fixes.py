@@ -22,7 +22,7 @@ from surgery.graph.shapes import dynamic_inputs
 from surgery.passes.approximating.finding import find_sites
 from surgery.passes.base import Context
 from surgery.passes.catalog import Approximate, ConvertDtype, FoldBatchnorm, LowerForDla, Simplify, StripQdq
-from surgery.passes.estimating import BuildFlags, beside_the_original, latency_of
+from surgery.passes.estimating import BuildFlags, latency_of
 from surgery.passes.placement import profitable_policy
 from surgery.passes.prediction import predict
 from surgery.reasons import Code, Reason
@@ -81,7 +81,7 @@ def try_the_passes(
         return None
     converted = predict(trial, target, replace(profitable_policy(context, ()), fp16_follows=True))
     build = BuildFlags(precision, converted=True, fp16_follows=True)
-    latency = beside_the_original(latency_of(trial, converted.partition, build), before)
+    latency = latency_of(trial, converted.partition, build, original=before)
     if not (latency and latency.dla_is_a_poor_choice and any(map(_is_attention, trial.graph))):  # it would stay cut up
         fixed(approximable & fallbacks.keys(), Approximate.pass_name)
     return Converted(converted.placement(), latency)
