@@ -18,7 +18,8 @@ from surgery.graph.origins import SOURCE_NODE, Origin
 from surgery.passes.lowering.builder import NodeTest
 from surgery.passes.lowering.layout.unsupported_ops import LIFTED_EVERYWHERE
 from surgery.passes.lowering.rules import Lowerer
-from surgery.passes.lowering.shuffles import SHUFFLES
+from surgery.passes.lowering.shuffles import SHUFFLES, is_shuffle, steps_of
+from surgery.passes.lowering.strides import shuffles_of
 from surgery.reasons import Code, Reason, as_reason
 
 _STRANDED = Reason(Code.NOT_PROFITABLE, "its neighbours are there, and by itself it is not worth a loadable")
@@ -108,7 +109,15 @@ def _stranded(
         around = {SOURCE_NODE.get(each) for node in group for each in (node, *node.predecessors(), *node.successors())}
         is_light = not any(is_op(node, *PRODUCTS) or wanted(node) for node in group)
         if is_light and on_dla.isdisjoint(around) and any(each in undone for each in around):
-            yield from (absorbed[node] for node in group if not is_op(node, "Constant", "Cast", *VIEWS))
+            yield from (absorbed[node] for node in group if not is_op(node, "Constant") and not _may_vanish(node))
+
+
+def _may_vanish(node: ir.Node) -> bool:
+    """Whether the node moves no data, or may cancel a Transpose beside it. Rewriting that helps on the GPU too."""
+    if not is_op(node, "Transpose"):
+        return is_op(node, "Cast", *VIEWS)
+    cancels = any(is_op(each, "Transpose") for each in (*node.predecessors(), *node.successors()))
+    return cancels or (is_shuffle(node) and not shuffles_of(steps_of(node)))
 
 
 def _is_lifted_for_free(original: ir.Node, nodes: Sequence[ir.Node], adapters: Collection[ir.Node]) -> bool:

@@ -165,3 +165,11 @@ def test_an_approximation_that_would_not_pay_is_left_exact():
     model, passes = parse(text, w=noise(4, 4, 1, 1), one=f32(1)), default_passes(approximate=True)
     assert "Log" in on_gpu(converted(model, passes))
     assert on_gpu(converted(model, passes, goal="no-gpu")) == set()
+
+
+def test_a_transpose_that_moves_nothing_is_dropped_between_gpu_nodes_too():
+    layer = 'LSTM <hidden_size=32, direction="bidirectional">'
+    text = f"""(float[96,1,64] x) => (float[96,2,1,32] y) {{
+        h = {layer} (x, w, r)  t = Transpose <perm=[0,2,1,3]> (h)  s = Reshape(t, flat)  y = {layer} (s, w, r) }}"""
+    result = converted(parse(text, w=noise(2, 128, 64) / 8, r=noise(2, 128, 32) / 8, flat=i64([96, 1, 64])))
+    assert on_gpu(result) == {"LSTM", "Reshape"}
