@@ -56,4 +56,9 @@ def latency_of(
         alone = result if target.dla is None else original.gpu_only
     offers_int8 = in_int8 and precision == "fp16" and target.dla is not None and target.dla.int8 and result.loadables
     faster = found.estimate(replace(costs, precision="int8")) if offers_int8 else None
-    return Latency(result, alone, None if original is None else original.result, faster)
+    if original is None:
+        return Latency(result, alone, in_int8=faster)
+    # A placement that was chosen to make FP16 fast may leave more to the GPU than INT8 needs to.
+    price, offers = target.rates.least_gpu_price, filter(None, (faster, original.in_int8))
+    faster = min(offers, key=lambda each: each.latency_ms + price * each.gpu_ms, default=None)
+    return Latency(result, alone, original.result, faster, original.result.gpu_ms)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,9 +14,11 @@ from surgery.cli.printing import only_json, say
 from surgery.cli.tables import wrapped
 from surgery.commands.frame_rates import wanted_rates
 from surgery.commands.milliseconds import Subject, latency_lines, ms
+from surgery.errors import count
 
 if TYPE_CHECKING:
     from surgery.commands.estimate import Estimated
+    from surgery.dla.latency import LayerTime
 
 _SLOWEST = 8
 _KINDS = {"start": "starting loadables", "reformat": "reformatting"}
@@ -116,7 +119,7 @@ def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
     parts = (f"{what} {ms(time)}" for what, time in sorted(shares.items(), key=lambda pair: -pair[1]))
     yield f"\nThe time goes to: {', '.join(parts)}."
     pairs = list(zip(result.layers, found.hints, strict=True))
-    shown = pairs if verbose else sorted(pairs, key=lambda pair: -pair[0].ms)[:_SLOWEST]
+    shown = pairs if verbose else sorted(_with_edges_merged(pairs), key=lambda pair: -pair[0].ms)[:_SLOWEST]
     table = [("Time", "Device", "Layer", "Bound by", "Would help")]
     for layer, hint in shown:
         device = f"{layer.device} {layer.precision or ''}".upper().strip()
@@ -126,3 +129,12 @@ def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
     yield from wrapped(table, 4, {2: 40, 3: 16})
     if len(shown) < len(pairs):
         yield f"--verbose and --json list all {len(pairs)}."
+
+
+def _with_edges_merged(pairs: Sequence[tuple[LayerTime, str]]) -> Iterator[tuple[LayerTime, str]]:
+    """Yields the layers, one row for the starts of all loadables, and one for all reformatting."""
+    yield from (pair for pair in pairs if pair[0].kind == "layer")
+    for kind, noun in (("start", "loadable"), ("reformat", "tensor")):
+        if alike := [pair for pair in pairs if pair[0].kind == kind]:
+            slowest, hint = max(alike, key=lambda pair: pair[0].ms)
+            yield replace(slowest, name=count(len(alike), noun), ms=sum(layer.ms for layer, _ in alike)), hint

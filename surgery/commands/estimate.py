@@ -64,7 +64,7 @@ def estimate_opened(
     _check_precision(opened, own, precision, keep_fp16)
     if build.converted and precision not in (None, own):
         report.note(f"The model was converted for {own}. The estimate is for the same placement in {precision}.")
-        opened = replace(opened, gpu_only_ms=None)
+        opened = replace(opened, recorded=None)
         build = replace(build, fp16_nodes=())
     for node, pattern in select(model.graph, gpu, report).items():
         KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))

@@ -86,6 +86,8 @@ def remarks(latency: Latency, subject: Subject = "model") -> Iterator[str]:
     if latency.dla_is_a_poor_choice and subject == "model":
         yield why_the_dla_is_a_poor_choice(latency)
         return
+    if latency.target.dla is not None and result.layers and not result.loadables and subject == "model":
+        yield "Nothing is on the DLA. For an engine that never uses it, --target gpu is the simpler way."
     if latency.dla_is_a_poor_choice and subject == "export":
         yield f"The export gains little from the DLA, as {_poor_use(latency)}. 'surgery check' tries a conversion."
     if latency.in_int8 is not None and latency.int8_is_much_faster:

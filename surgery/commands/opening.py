@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from surgery.data.preparing import prepare
+from surgery.deploy.manifest import LatencyRecord
 from surgery.deploy.needs import BuildNeeds, read_build_needs
 from surgery.dla.comparison import Latency
 from surgery.dla.target import Target
@@ -40,14 +41,15 @@ class OpenedModel:
     target: Target
     build: BuildFlags
     notices: list[str]
-    gpu_only_ms: float | None = None  # of the original, if the manifest has that figure for this module
+    recorded: LatencyRecord | None = None  # the manifest's estimates, if they are for this GPU
     needs: BuildNeeds | None = None  # of a converted model
 
     def completed(self, latency: Latency | None) -> Latency | None:
         """The GPU alone would run the original, and not the forms that a conversion has made for the DLA."""
-        if latency is None or self.gpu_only_ms is None:
+        if latency is None or (recorded := self.recorded) is None:
             return latency
-        return replace(latency, gpu_only=latency.gpu_only.scaled_to(self.gpu_only_ms))
+        alone, raw = latency.gpu_only.scaled_to(recorded.gpu_only_ms), recorded.raw
+        return replace(latency, gpu_only=alone, export_gpu_ms=None if raw is None else raw.gpu_ms)
 
 
 def open_model(
@@ -67,8 +69,8 @@ def open_model(
         return OpenedModel(source.model, platform, BuildFlags(), notices.sentences)
     constrain(source.model, needs.gpu_nodes, needs.fp32_nodes)
     same_gpu = (platform.rates, platform.module.gpu_factor) == (needs.target.rates, needs.target.module.gpu_factor)
-    alone = needs.gpu_only_ms if same_gpu and needs.part is None else None
-    return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, alone, needs)
+    recorded = needs.latency if same_gpu and needs.part is None else None
+    return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, recorded, needs)
 
 
 def build_flags(model: ir.Model, needs: BuildNeeds) -> BuildFlags:

@@ -61,12 +61,22 @@ class VerificationRecord(_Record):
     chosen_outputs: list[str] = []
 
 
-class LatencyRecord(_Record):
+class EstimateRecord(_Record):
     latency_ms: float
     range: list[float]
     gpu_ms: float
     loadables: int
+
+
+class LatencyRecord(EstimateRecord):
     gpu_only_ms: float
+    gpu_only_range: list[float]
+    estimated: bool
+    fitted: bool
+    module: str
+    dla_mhz: float
+    precision: str
+    raw: EstimateRecord | None = None
 
 
 class PlacementRecord(_Record):

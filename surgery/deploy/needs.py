@@ -13,7 +13,7 @@ from typing import Any
 
 from surgery.deploy.cache import decode_cache
 from surgery.deploy.companions import PART_TAG, cache_path, manifest_path, relative
-from surgery.deploy.manifest import COPY_BOTH, BuildRecord, Manifest, unreadable
+from surgery.deploy.manifest import COPY_BOTH, BuildRecord, LatencyRecord, Manifest, unreadable
 from surgery.deploy.options import EngineOptions
 from surgery.dla.target import Target
 from surgery.dla.targets.loading import is_file_name, is_packaged, load_target, target_document, target_from
@@ -39,9 +39,9 @@ class BuildNeeds:
     in_parts: bool = False  # the parts are to be built, and not this whole
     part: str | None = None  # its device, if the model is a part
     whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
-    # These two only inform an estimate.
+    # These only inform an estimate.
     outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # the layers of a Q/DQ model that stay in FP16
-    gpu_only_ms: float | None = field(default=None, compare=False)
+    latency: LatencyRecord | None = field(default=None, compare=False)
 
     def record(self, folder: Path) -> BuildRecord:
         """Returns the `build` section of a manifest in this folder."""
@@ -102,7 +102,7 @@ def needs_in(manifest: Manifest, model: Path) -> BuildNeeds:
         raise unreadable(manifest_path(model), problem) from None
     needs = BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
     outside = tuple(manifest.int8.fp16) if manifest.int8 and manifest.int8.explicit else ()
-    return replace(needs, outside_qdq=outside, gpu_only_ms=manifest.latency.gpu_only_ms if manifest.latency else None)
+    return replace(needs, outside_qdq=outside, latency=manifest.latency)
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,8 @@ class Latency:
     result: Estimate  # of the model as it will be built
     gpu_only: Estimate  # of the same function with no DLA, at the same precision
     raw: Estimate | None = None  # of the export that the model was converted from, as trtexec would build it
-    in_int8: Estimate | None = None  # of an FP16 result's placement, with every layer in INT8 that can be
+    in_int8: Estimate | None = None  # of an FP16 result, with every layer in INT8 that can be
+    export_gpu_ms: float | None = None  # the raw export's GPU time, which a manifest keeps without its layers
 
     @property
     def target(self) -> Target:
@@ -31,7 +33,9 @@ class Latency:
 
     @property
     def frees_little_gpu(self) -> bool:
-        return self.result.has_gpu_layers and self.result.gpu_ms > self.gpu_only.latency_ms / 2
+        """If the export took less, then the goal has put layers on the GPU, and the model is not to blame."""
+        least = min(self.result.gpu_ms, math.inf if self.export_gpu_ms is None else self.export_gpu_ms)
+        return self.result.has_gpu_layers and least > self.gpu_only.latency_ms / 2
 
     @property
     def dla_is_a_poor_choice(self) -> bool:

@@ -91,7 +91,8 @@ class EstimateLatency(FinalPass):
 def _of_the_export(model: ir.Model, context: RunContext) -> Latency | None:
     if dynamic_inputs(model):
         return None
-    return latency_of(model, predict(model, context.target).partition, BuildFlags(context.precision), in_int8=False)
+    found, is_bounded = predict(model, context.target).partition, context.objective.max_latency is not None
+    return latency_of(model, found, BuildFlags(context.precision), in_int8=is_bounded)
 
 
 def _need_static_shapes(model: ir.Model, context: RunContext) -> None:

@@ -38,8 +38,9 @@ def _switch(given: Any) -> bool | None:
     return True if word in _YES else False if word in _NO else None
 
 
-def _without_the_unit(given: Any) -> Any:
-    return given.strip().lower().removesuffix("ms") if isinstance(given, str) else given
+def _in(unit: str) -> BeforeValidator:
+    """Lets a number be followed by its unit."""
+    return BeforeValidator(lambda given: given.strip().lower().removesuffix(unit) if isinstance(given, str) else given)
 
 
 class Require(Options):
@@ -104,11 +105,11 @@ class Work(Options):
     """The platform: the name of a packaged target, or a target file."""
     module: Annotated[str, Word] | None = None
     """The Jetson module whose speed is estimated: agx-orin or orin-nx. By default, the target's."""
-    dla_clock: Number | None = None
+    dla_clock: Annotated[Number, _in("mhz")] | None = None
     """The DLA's clock in MHz, which depends on the power mode. By default, the module's."""
     goal: Annotated[GoalName, Word] = "auto"
     """`auto` seeks the least latency plus a price on GPU time. `fastest` ignores GPU time, and `no-gpu` latency."""
-    max_latency: Annotated[Number, Field(gt=0), BeforeValidator(_without_the_unit)] | None = None
+    max_latency: Annotated[Number, Field(gt=0), _in("ms")] | None = None
     """In milliseconds. `auto` seeks the least GPU time within this estimate, and the run fails if it is exceeded."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
     """Shapes by input name. The DLA needs a static shape for every input."""

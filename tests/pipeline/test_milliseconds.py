@@ -10,6 +10,7 @@ import yaml
 
 from surgery.commands.milliseconds import figure
 from tests.dla.test_objective import cnn, recognizer
+from tests.dla.test_placement import separated_convs
 from tests.models import noise, parse
 
 
@@ -63,6 +64,26 @@ def test_a_slower_result_says_what_that_bought(surgery):
     onnx.save(recognizer(), "net.onnx")
     text = surgery("convert", "net.onnx", "-o", "out.onnx", "--no-verify", "--goal", "no-gpu").out
     assert "slower than the raw export, which frees 0.2" in text
+
+
+def test_a_goal_that_moves_layers_to_the_gpu_does_not_make_the_dla_a_poor_choice(surgery):
+    onnx.save(cnn(), "net.onnx")
+    for flags, advice in (
+        (("--max-latency", "2.5"), "INT8 would be"),
+        (("--goal", "fastest"), "Nothing is on the DLA"),
+    ):
+        text = surgery("convert", "net.onnx", "-o", "out.onnx", "--no-verify", *flags).out
+        assert (advice in text, "poor choice" in text + surgery("estimate", "out.onnx").out) == (True, False)
+
+
+def test_the_slowest_layers_count_all_starts_as_one_row(surgery):
+    onnx.save(separated_convs(8, 8, 8), "net.onnx")
+    assert surgery("estimate", "net.onnx").out.count("Start: 3 loadables") == 1
+
+
+def test_a_pipeline_file_may_give_the_units(surgery):
+    Path("p.yaml").write_text("input: net.onnx\noutput: out.onnx\nmax_latency: 30 ms\ndla_clock: 1369 MHz")
+    assert answer(surgery, "run", "p.yaml")["pipeline"].items() >= {"max_latency": 30, "dla_clock": 1369}.items()
 
 
 def test_a_dynamic_model_gets_no_figure(surgery):
