@@ -47,7 +47,7 @@ def assembled(b: LoweringBuilder, picks: Sequence[Pick]) -> ir.Value:
         matrix = np.equal.outer([column[pick] for pick in picks], np.arange(len(offered))).astype(np.float32)
         return mixed_channels(b, joined(b, [b.cropped(x, {CHANNELS: s}) for x, s in spans.items()], CHANNELS), matrix)
 
-    # The estimate of a Slice counts only its bytes, which is too little to go by if most slices are single channels.
+    # Nobody has measured a Slice, so its estimate is too little to go by if most slices are single channels.
     interleaved = len(starts) > max(len(picks) / 2, _FEW_SLICES)
     return b.first(by_matrix, by_slices) if interleaved else b.cheapest(by_slices, by_matrix)
 
