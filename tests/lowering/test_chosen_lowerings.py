@@ -255,3 +255,9 @@ def test_convolutions_that_one_rewrite_replaces_keep_their_own_names():
         g = Gather <axis=1> (x, order)  first = Conv <group=8> (g, d)  y = Conv(first, w) }"""
     model = parse(text, order=i64([3, 1, 7, 0, 2, 6, 5, 4]), d=noise(8, 1, 3, 3), w=noise(4, 8, 1, 1))
     assert [node.name for node in check_pass(LOWER, model, "Conv Conv").graph.node] == ["first", "y"]
+
+
+def test_a_real_batch_does_not_leave_n_to_fill_the_channels():
+    text = "(float[2,70,8,70] x) => (float[2,23,8,12] y) { y = Slice(x, starts, ends, axes, steps) }"
+    model = parse(text, starts=i64([-23, 2]), ends=i64([70, 70]), axes=i64([3, 1]), steps=i64([2, 3]))
+    assert PassManager([LOWER], goal="no-gpu").run(model).placement.on("gpu") == []

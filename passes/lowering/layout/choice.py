@@ -159,8 +159,11 @@ def choose_layouts(
     rebatched = any(layout.physical(ops[node].outputs[0])[0] != problem.batch for node, layout in layouts.items())
     if rebatched and problem.total(layouts) >= UNSUPPORTED:  # ops with time in N cannot change that one at a time
         layouts = min(layouts, problem.solve(any_batch=False), key=problem.total)
-    if all(op.is_in(NCHW) for op in ops.values()) and problem.total(dict.fromkeys(ops, NCHW)) <= problem.total(layouts):
-        return {}
+    if all(op.is_in(NCHW) for op in ops.values()):
+        # A real batch leaves N only for the sake of support, and not of time, because that may take a GPU Reshape.
+        unit = UNSUPPORTED if rebatched and problem.batch > 1 else 1
+        if problem.total(dict.fromkeys(ops, NCHW)) // unit <= problem.total(layouts) // unit:
+            return {}
     return {node: layout for node, layout in layouts.items() if problem.op_costs[node].cost(layout) < IMPOSSIBLE}
 
 
