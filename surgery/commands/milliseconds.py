@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Subject = Literal["model", "export", "part"]  # only the first is as good on the DLA as it can be made
 NEEDS_SHAPES = "The latency is not estimated, because an input has a dynamic shape. Pin it with --shape."
 HEADER = ("", "Latency", "Likely range", "GPU time")
-_NOTICEABLY = 1.1  # times slower than the raw export
+_NOTICEABLY = 1.02  # times slower than the raw export
 _NOTICEABLE_MS = 0.1  # of reformatting
 
 
