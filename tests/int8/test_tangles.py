@@ -42,5 +42,7 @@ def test_the_files_compute_what_was_simulated(folder, generator, seed):
         for each, want, got in zip(noises, run(model, feeds), run(built, feeds), strict=True):
             each.add(want, got)
     for value, each in zip(model.graph.output, noises, strict=True):
+        if value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
+            continue  # it has an agreement in place of a signal-to-noise ratio
         # Past 50 dB it is FP16's rounding, which only the simulation forces. The two also round ties apart.
         assert min(found.simulation.outputs.snr[value.name], 50) == pytest.approx(min(each.decibels, 50), abs=3)
