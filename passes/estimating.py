@@ -21,10 +21,17 @@ class BuildFlags:
     """What the build is told, as far as it changes the time. The devices are in the partition."""
 
     precision: Literal["fp16", "int8"] = "fp16"
-    fp16_nodes: Iterable[str] = ()  # the names of the nodes that an INT8 build keeps in FP16
+    fp16_nodes: frozenset[str] = frozenset()  # the names of the nodes that an INT8 build keeps in FP16
     gpu_fallback: bool = True
     converted: bool = False  # only the DLA's layers have INT8 scales. Left to itself, trtexec gives all a scale
     fp16_follows: bool = False  # the model's float types are still to be converted
+
+    @classmethod
+    def of_a_conversion(cls, model: ir.Model, int8_nodes: Iterable[str], *, gpu_fallback: bool) -> BuildFlags:
+        """Returns the flags for a converted model in which these nodes, and no others, are in INT8."""
+        in_int8 = frozenset(int8_nodes)
+        others = frozenset(map(label, model.graph)) - in_int8 if in_int8 else frozenset[str]()
+        return cls("int8" if in_int8 else "fp16", others, gpu_fallback, converted=True)
 
 
 def latency_of(
@@ -45,7 +52,7 @@ def latency_of(
         target,
         precision,
         gpu_precision=precision if has_gpu_scales else "fp16",
-        fp16_nodes=frozenset(build.fp16_nodes),
+        fp16_nodes=build.fp16_nodes,
         fp32_nodes=frozenset(map(label, typed)),
         reformats=build.gpu_fallback,
     )

@@ -13,9 +13,8 @@ from surgery.graph.nodes import label
 from surgery.graph.origins import EXPANDED_FROM
 from surgery.passes.base import Context
 from surgery.passes.prediction import predict
-from surgery.passes.selection import is_named, select
+from surgery.passes.selection import is_named, keep_on_gpu, select
 from surgery.passes.simplifying.naming import name_nodes
-from surgery.reasons import Code, Reason
 
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
@@ -31,8 +30,7 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     report.changed("named a node", name_nodes(model))  # the build addresses layers by name
     if dla is None:
         return
-    for node, pattern in chosen.items():
-        KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
+    keep_on_gpu(chosen)
     report.changed("pinned to the GPU", len(chosen))
 
     found = predict(model, context.target, profitable_policy(context, on_dla))

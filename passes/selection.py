@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from surgery.errors import suggest
+from surgery.graph.constraints import KEEP_ON_GPU
 from surgery.graph.names import matches
 from surgery.graph.origins import former_names
 from surgery.reasons import Code, Reason
@@ -29,6 +30,11 @@ def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport
             report.note(f"The pattern '{pattern}' matches no node. {suggest(pattern, names)}")
         chosen = dict.fromkeys(found, pattern) | chosen
     return chosen
+
+
+def keep_on_gpu(chosen: Mapping[ir.Node, str]) -> None:
+    for node, pattern in chosen.items():
+        KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
 
 
 def kept_by(pattern: str) -> Reason:

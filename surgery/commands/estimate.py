@@ -17,14 +17,13 @@ from surgery.dla.devices import is_quantized
 from surgery.dla.partition import Partition
 from surgery.dla.targets.loading import TargetLike
 from surgery.errors import SurgeryError, count, listing
-from surgery.graph.constraints import KEEP_FP16, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP16
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import label
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
 from surgery.passes.estimating import latency_of
 from surgery.passes.prediction import predict
-from surgery.passes.selection import kept_by, select
-from surgery.reasons import Code, Reason
+from surgery.passes.selection import keep_on_gpu, kept_by, select
 from surgery.report import PassReport
 
 
@@ -65,9 +64,8 @@ def estimate_opened(
     if build.converted and precision not in (None, own):
         report.note(f"The model was converted for {own}. The estimate is for the same placement in {precision}.")
         opened = replace(opened, recorded=None)
-        build = replace(build, fp16_nodes=())
-    for node, pattern in select(model.graph, gpu, report).items():
-        KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
+        build = replace(build, fp16_nodes=frozenset())
+    keep_on_gpu(select(model.graph, gpu, report))
     for node, pattern in select(model.graph, keep_fp16, report).items():
         KEEP_FP16.set(node, kept_by(pattern))
     build = replace(build, precision=precision or own, gpu_fallback=build.gpu_fallback and gpu_fallback)

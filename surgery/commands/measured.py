@@ -37,7 +37,7 @@ def as_told(model: ir.Model, build: BuildFlags, told: Invocation) -> BuildFlags:
     constrain(model, layers_told(told.devices, "gpu", names), layers_told(told.precisions, "fp32", names))
     if build.converted and (precision == build.precision or is_quantized(model)):
         return replace(build, gpu_fallback=told.gpu_fallback)
-    return BuildFlags(precision, layers_told(told.precisions, "fp16", names), told.gpu_fallback)
+    return BuildFlags(precision, frozenset(layers_told(told.precisions, "fp16", names)), told.gpu_fallback)
 
 
 def beside_the_estimate(

@@ -74,10 +74,8 @@ def open_model(
 
 
 def build_flags(model: ir.Model, needs: BuildNeeds) -> BuildFlags:
-    in_int8, fallback = set(needs.int8_nodes), not needs.options.is_strict
-    if not in_int8:
-        return BuildFlags("fp16", needs.outside_qdq, fallback, converted=True)
-    return BuildFlags("int8", [label(node) for node in model.graph if label(node) not in in_int8], fallback, True)
+    build = BuildFlags.of_a_conversion(model, needs.int8_nodes, gpu_fallback=not needs.options.is_strict)
+    return build if needs.int8_nodes else replace(build, fp16_nodes=frozenset(needs.outside_qdq))
 
 
 def constrain(model: ir.Model, gpu_nodes: Collection[str], fp32_nodes: Collection[str]) -> None:

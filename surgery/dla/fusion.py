@@ -11,10 +11,10 @@ from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, is_op, uses_of
 from surgery.graph.shapes import static_shape
 
 COPIES = frozenset({"Concat", "Split", "Slice", *VIEWS})
-_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu"})
-_DLA_TAILS = _ACTIVATIONS | {"BatchNormalization", "Add"}
+FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu"})
+_DLA_TAILS = FUSED_ACTIVATIONS | {"BatchNormalization", "Add"}
 _GPU_TAILS = _DLA_TAILS | {"Cast", *QUANTIZERS}
-POINTWISE = _ACTIVATIONS | {
+POINTWISE = FUSED_ACTIVATIONS | {
     "Abs", "Add", "And", "BatchNormalization", "Cast", "Ceil", "Celu", "Cos", "Div", "Elu", "Equal", "Erf", "Exp",
     "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsNaN", "Less", "LessOrEqual", "Log",
     "Max", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Round", "Selu", "Sigmoid", "Sign",
@@ -30,7 +30,7 @@ def dla_layers(nodes: Sequence[ir.Node], precision_of: Callable[[ir.Node], str])
 
     def joins(layer: Layer, value: ir.Value, node: ir.Node) -> bool:
         first, last = layer[0], layer[-1]
-        if first.op_type in COPIES or last.op_type in _ACTIVATIONS or last.op_type == node.op_type:
+        if first.op_type in COPIES or last.op_type in FUSED_ACTIVATIONS or last.op_type == node.op_type:
             return False
         # While a rule builds new nodes, a tensor's consumers include those of the candidates that it has dropped.
         others = (each for each, _ in uses_of(value) if each is not node)

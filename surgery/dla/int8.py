@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from surgery.dla.fusion import FUSED_ACTIVATIONS
 from surgery.dla.target import Target
 from surgery.graph.constants import is_constant, live_inputs, live_io
 from surgery.graph.nodes import attribute, is_op
@@ -15,7 +16,6 @@ ALWAYS_FP16 = ("Sigmoid", "Tanh", "Softmax", "LRN")  # the DLA promotes these by
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
 _ONE_SCALE = ("MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax", "Concat", "Reshape", "Flatten", "Transpose")
 _ACCUMULATING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", *_ELEMENTWISE)
-_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu")
 
 
 def not_in_int8(node: ir.Node, target: Target) -> str | None:
@@ -32,7 +32,7 @@ def fuses(producer: ir.Node, consumer: ir.Node) -> bool:
     """Whether the DLA fuses a node with its only consumer, so that the tensor between them is not quantized."""
     if is_op(consumer, "BatchNormalization"):
         return is_op(producer, "Conv", "ConvTranspose")
-    return is_op(producer, *_ACCUMULATING) and is_op(consumer, *_ACTIVATIONS)
+    return is_op(producer, *_ACCUMULATING) and is_op(consumer, *FUSED_ACTIVATIONS)
 
 
 def tied(node: ir.Node) -> list[ir.Value]:

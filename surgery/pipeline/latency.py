@@ -23,9 +23,8 @@ _MOST_PLACEMENTS = 3
 
 def _of_the_result(model: ir.Model, context: RunContext, original: Latency | None = None) -> Latency | None:
     assert context.partition is not None
-    in_int8 = set(context.int8.int8_nodes if context.int8 else ())
-    others = (label(node) for node in model.graph if label(node) not in in_int8) if in_int8 else ()
-    build = BuildFlags("int8" if in_int8 else "fp16", others, context.gpu_fallback, converted=True)
+    in_int8 = context.int8.int8_nodes if context.int8 else ()
+    build = BuildFlags.of_a_conversion(model, in_int8, gpu_fallback=context.gpu_fallback)
     return latency_of(model, context.partition, build, original=original)
 
 

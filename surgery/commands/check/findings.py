@@ -10,7 +10,6 @@ from typing import Any
 from surgery.commands.milliseconds import why_the_dla_is_a_poor_choice
 from surgery.dla.buildable import Problem
 from surgery.dla.comparison import Latency
-from surgery.dla.latency import Estimate
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.errors import listing
@@ -71,9 +70,7 @@ class Findings:
     converted: Placement | None  # after the default passes, if no node then has to stay FP32
     notices: list[str] = field(default_factory=list)
     buildable: bool = True  # no node is known to be misread or rejected by the target's TensorRT
-    latency: Latency | None = (
-        None  # after the default passes if it has a `raw` estimate, and else of the model as it is
-    )
+    latency: Latency | None = None  # after the default passes if it has a `raw` estimate, or else as the model is
     is_converted: bool = False  # a manifest says how the model is built
 
     def causes(self) -> list[list[Finding]]:
@@ -83,11 +80,6 @@ class Findings:
             if each.why is not None and not each.place.folded:
                 groups[each.place.device, each.why.limit or each.why.text, each.help].append(each)
         return sorted(groups.values(), key=lambda group: (group[0].place.device != "gpu", -len(group)))
-
-    @property
-    def estimate(self) -> Estimate | None:
-        """The estimate for the model as it is."""
-        return None if self.latency is None else self.latency.raw or self.latency.result
 
     def _latency_summary(self, latency: Latency) -> dict[str, Any]:
         """Like the rest of the findings, it is about the model as it is, and has a key for the converted one."""
