@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 from surgery.dla.objective import Objective
@@ -41,7 +43,9 @@ class Context:
     objective: Objective = field(default_factory=Objective)
     gpu_fallback: bool = True  # the engine may have GPU layers, and so the GPU reformats the tensors of its loadables
     holds_out: bool = False  # INT8 will be judged on some of the samples, so calibration must leave those alone
-    stripped_qdq: bool = False  # some of the INT8 scales come from the model's own Q/DQ
+    judges_int8: bool = False  # INT8 will be simulated and held to an accuracy goal
+    given_scales: bool = False  # some of the INT8 scales come from a calibration cache or from the model's own Q/DQ
+    stripped_qdq: bool = False  # the original is a Q/DQ model
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
     freezer: Freezer | None = None
     collector: RangeCollector | None = None  # the pass's own, after verification has run the model through it
@@ -104,6 +108,21 @@ class Pass(Options):
     def run(self, model: ir.Model, context: Context) -> None:
         """Edit the model in place. Never edit a tensor's numbers in place: give the value a new tensor."""
         raise NotImplementedError(f"{self.title()} must define run(self, model, context)")
+
+
+class PassWithFiles(Pass):
+    """A pass whose options name files that it reads. A run never writes over those."""
+
+    file_options: ClassVar[tuple[str, ...]]
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The paths that the pass reads, by option name."""
+        return {option: path for option, path in self if option in self.file_options and path is not None}
+
+    def found_from(self, folder: Path) -> PassWithFiles:
+        paths = {option: os.path.join(folder, os.path.expanduser(path)) for option, path in self.files.items()}
+        return self.model_copy(update=paths) if paths else self
 
 
 P = TypeVar("P", bound=type[Pass])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from surgery.dla.target import Target
-from surgery.options import Number, Shape, Texts, Word, type_word
-from surgery.passes.base import MAX_STEPS, Context, Effect, Pass, builtin, is_builtin
+from surgery.options import Number, PathText, Shape, Texts, Word, type_word
+from surgery.passes.base import MAX_STEPS, Context, Effect, Pass, PassWithFiles, builtin, is_builtin
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 
@@ -197,9 +198,9 @@ class Calibrate(Pass, Int8Options):
     """Measure INT8 scales on the samples, and choose the layers that stay in FP16.
 
     Targets up to JetPack 6 get a float model and a calibration cache. Strongly typed targets get a model
-    with Q/DQ nodes. The result is simulated on samples that were not used for calibration. If it misses the
-    accuracy goal, the pass moves layers back to FP16, choosing the cheapest set that it finds to meet the
-    goal. The default goal is a signal-to-noise ratio of 20 dB at each output.
+    with Q/DQ nodes. The pass equalizes channels, chooses ranges, and fits the INT8 weights and biases. The
+    result is simulated on samples that were not used for that, and measured in the model's own task. If it
+    misses the accuracy goal, the layers that win the most accuracy for their time go back to FP16.
     """
 
     pass_name: ClassVar[str] = "calibrate"
@@ -245,6 +246,35 @@ class StripQdq(Pass):
         from surgery.passes.quantizing.stripping import strip_qdq
 
         strip_qdq(model, context)
+
+
+@builtin
+class LoadCalibrationCache(PassWithFiles):
+    """Take the INT8 scales from a calibration cache that TensorRT wrote for this model.
+
+    Each scale is recorded on the tensor of its name, where later passes preserve it. The pass names the
+    tensors that the cache lacks. A later `calibrate` measures those if there are samples; otherwise their
+    layers stay in FP16.
+    """
+
+    pass_name: ClassVar[str] = "load-calibration-cache"
+    file_options: ClassVar[tuple[str, ...]] = ("cache",)
+
+    cache: PathText
+    """The cache, which starts with a line such as TRT-8600-EntropyCalibration2."""
+
+    def order_error(self, earlier: Sequence[Pass], target: Target) -> str | None:
+        if target.dla is not None and not target.dla.int8:
+            return f"The DLA of target {target.name} computes in FP16 only. Use fp16."
+        rewriting = (Simplify, FoldBatchnorm, Approximate, LowerForDla, Calibrate, ConvertDtype, LoadCalibrationCache)
+        if first := next((each for each in earlier if isinstance(each, rewriting)), None):
+            return f"The cache names the tensors as they were exported. Move it before {first.title()}."
+        return None
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.quantizing.importing import load_cache
+
+        load_cache(model, context, Path(self.cache))
 
 
 @builtin
@@ -336,7 +366,7 @@ class Extract(Pass):
 PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
     for each in (
-        LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, Simplify, FoldBatchnorm, Approximate,
-        LowerForDla, Calibrate, ConvertDtype, PlaceLayers, Legalize,
+        LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, LoadCalibrationCache, Simplify,
+        FoldBatchnorm, Approximate, LowerForDla, Calibrate, ConvertDtype, PlaceLayers, Legalize,
     )
 }  # fmt: skip

@@ -36,6 +36,7 @@ class RunContext(Context):
     test_data: Sampler
     interface: Interface  # the inputs and outputs that the model must keep
     reference: Snapshot  # what the result must compute: the original, unless a pass changed that on purpose
+    explores: bool = False  # a report wants more points of accuracy against latency than the INT8 goal needs
     reports: list[PassReport] = field(default_factory=list)
     places: dict[ir.Node, Place] = field(default_factory=dict)  # of the nodes that TensorRT does not fold away
     partition: Partition | None = None
@@ -85,17 +86,18 @@ class _Int8Pass(FinalPass):
     calibration: Int8Options | None  # the options of the pipeline's calibrate pass, if it has one
 
     def has_work(self, context: RunContext) -> bool:
-        return self.calibration is not None or context.stripped_qdq
+        return self.calibration is not None or context.given_scales
 
 
 @dataclass
 class CompleteScales(_Int8Pass):
-    """Gives scales to the tensors that passes have made since calibrate or strip-qdq."""
+    """Gives scales to the tensors that passes have made since the scales were measured or taken over."""
 
     strips_qdq: bool
+    loads_cache: bool
 
     def check_input(self, model: ir.Model, context: RunContext) -> None:
-        has_scales = self.strips_qdq and is_quantized_in_any_way(model)
+        has_scales = self.loads_cache or (self.strips_qdq and is_quantized_in_any_way(model))
         if self.calibration is not None and not (context.real_data or has_scales):
             raise SurgeryError(
                 "INT8 needs real samples: scales measured on noise give a model that builds, runs and is wrong. "
@@ -115,15 +117,17 @@ class CompleteScales(_Int8Pass):
 class SelectInt8(_Int8Pass):
     """Chooses the layers that compute in INT8. The model stays float until ApplyInt8."""
 
-    simulates: bool
-
     def run(self, model: ir.Model, context: RunContext) -> None:
         from surgery.passes.quantizing.selection import Int8Selector
+        from surgery.passes.quantizing.simulation import Judge
 
-        selector = Int8Selector(model, context, context.places, self.calibration or Int8Options(), context.observer)
-        samples = (context.samples or context.data.of(model)) if self.simulates else None
-        test = context.test_data.of(model) if context.test_data.is_real else None
-        context.int8 = selector.choose(context.reference, samples, test)
+        assert context.partition is not None
+        options, observer = self.calibration or Int8Options(), context.observer
+        judge = Judge(context, options, observer, context.reference, context.data, context.test_data, context.explores)
+        selector = Int8Selector(model, context, context.places, context.partition, options, observer)
+        context.int8 = selector.choose(
+            context.samples or context.data.of(model), judge if context.judges_int8 else None
+        )
 
 
 @dataclass
@@ -169,13 +173,16 @@ class Split(FinalPass):
         verifier.check_chain([restored(part.model, context.io) if context.io else part.model for part in context.parts])
 
 
+@dataclass
 class ApplyInt8(_Int8Pass):
-    """Corrects the biases of the INT8 layers and writes any Q/DQ, in the model and in each of its parts."""
+    """Writes the fitted weights of the INT8 layers and any Q/DQ, in the model and in each of its parts."""
 
     edits_model = True
 
+    name: str  # of the pass that the weights' record names for these changes
+
     def title(self) -> str:
-        return "strip-qdq" if self.calibration is None else "calibrate"
+        return self.name
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         assert context.int8 is not None

@@ -7,9 +7,19 @@ from typing import Literal
 
 from surgery.dla.target import Target
 from surgery.passes.base import Pass
-from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, Legalize, PlaceLayers, Simplify, StripQdq
+from surgery.passes.catalog import (
+    Approximate,
+    Calibrate,
+    ConvertDtype,
+    Legalize,
+    LoadCalibrationCache,
+    PlaceLayers,
+    Simplify,
+    StripQdq,
+)
 from surgery.passes.weight_passes import LoadWeights, RenameInitializers
 
+INT8_PASSES = (Calibrate, LoadCalibrationCache, StripQdq)  # each of these gives tensors their scales
 _AFTER_PLACEMENT = (RenameInitializers, LoadWeights, Legalize)  # load-weights has its own order check
 
 
@@ -25,8 +35,7 @@ def with_fused_ops_kept(passes: Sequence[Pass]) -> list[Pass]:
 def sets_a_precision(passes: Sequence[Pass]) -> bool:
     """Returns whether these passes choose types or scales for TensorRT. Those of `--precision keep` do not."""
     return any(
-        isinstance(each, (Calibrate, StripQdq)) or (isinstance(each, ConvertDtype) and each.to != "keep")
-        for each in passes
+        isinstance(each, INT8_PASSES) or (isinstance(each, ConvertDtype) and each.to != "keep") for each in passes
     )
 
 
@@ -53,5 +62,5 @@ def order_error_of(step: Pass, earlier: Sequence[Pass], target: Target) -> str |
 
 def dla_precision(passes: Sequence[Pass], target: Target, *, has_qdq: bool) -> Literal["fp16", "int8"]:
     """Returns what the DLA will compute in after these passes. A model's own Q/DQ is INT8, stripped or kept."""
-    is_wanted = has_qdq or any(isinstance(each, Calibrate) for each in passes)
+    is_wanted = has_qdq or any(isinstance(each, (Calibrate, LoadCalibrationCache)) for each in passes)
     return "int8" if is_wanted and (target.dla is None or target.dla.int8) else "fp16"

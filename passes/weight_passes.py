@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -13,7 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.options import Number, PathText, Texts, one_or_several
-from surgery.passes.base import Context, Effect, Pass, builtin
+from surgery.passes.base import Context, Effect, Pass, PassWithFiles, builtin
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -21,8 +19,10 @@ if TYPE_CHECKING:
 FROM_THE_SOURCE = "Load the checkpoint into its source, the exported model, and run its pipeline again."
 
 
-class NamingPass(Pass):
+class NamingPass(PassWithFiles):
     """The base class of the passes that have renaming rules and may read checkpoints."""
+
+    file_options: ClassVar[tuple[str, ...]] = ("checkpoint", "base")
 
     strip_prefix: Texts = ()
     """One or more prefixes to remove from names. A prefix that repeats is removed every time."""
@@ -51,15 +51,6 @@ class NamingPass(Pass):
                     f"'{pattern}': '{replacement}' is not valid ({problem}). Correct the expression"
                 ) from None
         return rules
-
-    @property
-    def files(self) -> dict[str, str]:
-        """The paths of the checkpoints that the pass reads, by option name."""
-        return {option: path for option, path in self if option in ("checkpoint", "base") and path is not None}
-
-    def found_from(self, folder: Path) -> NamingPass:
-        paths = {option: os.path.join(folder, os.path.expanduser(path)) for option, path in self.files.items()}
-        return self.model_copy(update=paths) if paths else self
 
 
 @builtin

@@ -104,17 +104,20 @@ def _shuffles_of(steps: tuple[Step, ...]) -> tuple[Shuffle, ...]:
 def in_rank_4(shuffle: Shuffle, batch: int, limit: int, shapes: tuple[Shape, ...]) -> Sequence[Step] | None:
     """Returns the shuffle as the fewest rank-4 transposes that keep the batch and have no axis over the limit.
 
-    A transpose that starts or ends in one of `shapes` is preferred, as it saves a reshape.
+    A transpose that starts in the first of `shapes` and ends in the second, or does one of these, saves reshapes.
     """
     inner = shuffle.within(batch)
     if inner is None:
         return None
+    single = []
     for shape, order in itertools.product(shapes, itertools.permutations((1, 2, 3))):
         if len(shape) == 4 and shape[0] == batch and max(shape[1:]) <= limit:
             for start in (shape, (batch, *(shape[order.index(axis) + 1] for axis in (1, 2, 3)))):
                 step = Step(start, (0, *order))
                 if [each.merged() for each in shuffles_of([step])] == [shuffle.merged()]:
-                    return [step]
+                    single.append(step)
+    if single:
+        return [min(single, key=lambda step: (step.shape, tuple(step.shape[axis] for axis in step.order)) != shapes)]
     for finer in _refinements(inner, limit):
         if (path := _search(finer.step(), limit)) is not None:
             return [Step((batch, *step.shape), (0, *(axis + 1 for axis in step.order))) for step in path]

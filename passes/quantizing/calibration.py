@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from surgery.errors import SurgeryError, count
 from surgery.graph.constants import HALVES
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
 from surgery.graph.interface import inline_functions
-from surgery.graph.nodes import is_op, label, operand
+from surgery.graph.nodes import label
 from surgery.graph.scales import LEVELS, SCALE, Scale, reaches_an_output
 from surgery.passes.base import Context
 from surgery.passes.precision.hazards import divisors, fp16_hazards
@@ -21,14 +21,21 @@ from surgery.passes.quantizing.equalization import equalize
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.quantizing.qdq import is_quantized_in_any_way, prepare_for_int8
 from surgery.passes.selection import kept_by, select
+from surgery.quant.eligibility import likely_layers
 from surgery.quant.layers import inner_tensors
-from surgery.quant.measuring import Feeds, activations, measure_tensors
+from surgery.quant.measuring import Feeds, activations, calibrating_errors, measure_tensors
+from surgery.quant.saturation import emphases
+from surgery.quant.scheme import HISTOGRAM
+from surgery.quant.sensitivity import Profile, measure_profiles
 from surgery.quant.spreading import spread_scales
-from surgery.quant.weights import INPUT_MEANS, InputMeans, channel_axis
 from surgery.reasons import Code, Reason
 from surgery.runtime.ranges import Ranges
+from surgery.verify.accuracy import USUAL_SNR
+from surgery.verify.tasks.base import AnyTask
+from surgery.verify.tasks.recognition import task_of
 
 _FEW_SAMPLES = 16
+_NEGLIGIBLE = 0.15  # of the noise that the goal allows
 
 
 def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
@@ -39,12 +46,18 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
     prepare_for_int8(model, context)
     for node, pattern in select(model.graph, options.keep_fp16, report).items():
         KEEP_FP16.set(node, kept_by(pattern))
+    has_scales = any(map(SCALE.get, activations(model.graph)))  # a rewrite that changes values would invalidate them
     if options.average_by_conv and context.target.dla is not None:
         averages_to_convs(model, context.target.dla, report)
     if context.real_data:
-        if options.equalize and not any(map(SCALE.get, activations(model.graph))):  # it would invalidate scales
-            equalize(model, lambda: _calibrating(context, options), report)
-        ranges = measure_scales(model, context, options)
+        task = recognized_task(model, context, options)
+        if options.equalize and not has_scales:
+            profiles = measure_profiles(model, calibrating(context, options), task)
+            layers = likely_layers(model.graph, context.target, task)
+            equalize(
+                model, context, layers, profiles, _negligible_noise(options, task) if context.judges_int8 else None
+            )
+        ranges = measure_scales(model, context, options, task)
     # A weakly typed build runs every layer of an FP32 model in FP16 or INT8, unless it is told otherwise.
     if not context.target.strongly_typed and not any(value.dtype in HALVES for value in activations(model.graph)):
         for node, why in fp16_hazards(model.graph, ranges, trusted=context.real_data).items():
@@ -52,51 +65,60 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
             report.declined(label(node), "stays FP32", Reason(Code.NEEDS_FP32, why))
 
 
-def measure_scales(model: ir.Model, context: Context, options: Int8Options) -> Ranges:
+def recognized_task(model: ir.Model, context: Context, options: Int8Options) -> AnyTask | None:
+    with calibrating_errors():
+        return task_of(model, calibrating(context, options), options.task)
+
+
+def _negligible_noise(options: Int8Options, task: AnyTask | None) -> float:
+    """Returns the noise that is far below what the goal allows, or 0 if the two cannot be compared."""
+    if options.bounds.keys() - {"min_snr" if task is None else "max_loss"}:
+        return 0
+    if task is None:
+        return _NEGLIGIBLE * 10 ** ((USUAL_SNR - options.bounds.get("min_snr", USUAL_SNR)) / 10)
+    return _NEGLIGIBLE * (options.bounds.get("max_loss", task.usual_losses[0]) / task.usual_losses[0]) ** 2
+
+
+def measure_scales(model: ir.Model, context: Context, options: Int8Options, task: AnyTask | None) -> Ranges:
     """Gives a scale to each tensor that has none. Returns the ranges of all tensors."""
     graph = model.graph
     spread_scales(graph)
     wanted = {value.name or "": value for value in activations(graph) if SCALE.get(value) is None}
     # A tensor inside a fused layer is never rounded, and an output must never be clipped: both get their whole range.
-    inner = inner_tensors(graph)
-    clipped = {name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)}
-    convs = _corrected_convs(graph, options)
-    found = measure_tensors(
-        model,
-        _calibrating(context, options, checked=True),
-        histograms_of=() if options.method == "minmax" else clipped,
-        means_of={operand(conv).name or "" for conv in convs},
-        smallest_of=divisors(graph),
-    )
+    inner, profile = inner_tensors(graph), Profile()
+    clipped = [name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)]
+    if clipped and options.method == "mse":
+        profile = measure_profiles(model, calibrating(context, options), task)[0]
+    emphasis = emphases(graph, profile)
+    histograms_of = {name: emphasis.get(name) for name in clipped if options.method != "minmax"}
+    found = measure_tensors(model, calibrating(context, options), histograms_of, divisors(graph))
     for name, value in wanted.items():
-        size = found.histograms[name].range(options.method, options.percentile) if name in found.histograms else 0
+        histogram, size = found.histograms.get(name), found.peaks.get(name, 0)
+        if histogram is not None and math.isfinite(size):
+            size = histogram.range(options.method, options.percentile) or size
         factor = float(np.float32(size / LEVELS))
         SCALE.set(value, Scale(factor if np.finfo(np.float32).tiny < factor < math.inf else None))
-    for conv in convs:
-        if (means := found.means.get(operand(conv).name or "")) is not None and np.isfinite(means).all():
-            INPUT_MEANS.set(conv, InputMeans(means, operand(conv).name))
+        if histogram is not None and name in profile and histogram.peak > 0:
+            HISTOGRAM.set(value, histogram)
     if wanted:
         context.report.changed("measured a tensor", len(wanted))
         few = " They may miss part of a range: a few hundred is usual." if found.samples < _FEW_SAMPLES else ""
         context.report.note(f"Calibrated by {options.method} on {count(found.samples, 'sample')}.{few}")
-    return Ranges({name: each.peak for name, each in found.histograms.items()}, found.smallest)
+    return Ranges(found.peaks, found.smallest)
 
 
-def is_measured(graph: ir.Graph, options: Int8Options) -> bool:
-    """Returns whether every tensor has its scale, and every Conv has the input means for its bias correction."""
-    return all(map(SCALE.get, activations(graph))) and all(map(INPUT_MEANS.get, _corrected_convs(graph, options)))
-
-
-def _corrected_convs(graph: ir.Graph, options: Int8Options) -> list[ir.Node]:
-    return [node for node in graph if options.correct_bias and is_op(node, "Conv") and channel_axis(node) is not None]
-
-
-def _calibrating(context: Context, options: Int8Options, *, checked: bool = False) -> Iterator[Feeds]:
+def calibrating(context: Context, options: Int8Options) -> Iterator[Feeds]:
+    """Yields the samples that are not held out, and shows the progress through them."""
     assert context.samples is not None
+    total = sum(1 for _ in context.samples())
     for index, feeds in enumerate(context.samples()):
-        context.progress(index, None)
-        for name, array in feeds.items() if checked else ():
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
+        context.progress(index, total)
         if not (context.holds_out and options.holds_out(index)):
+            _reject_nan(index, feeds.items())
             yield feeds
+
+
+def _reject_nan(index: int, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+    for name, array in arrays:
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")

@@ -69,7 +69,7 @@ def strip_qdq(model: ir.Model, context: Context) -> None:
         if report.changes[change]:
             report.note(note.format(count(report.changes[change], "tensor")))
     _note_weights(model.graph, in_8_bits, context)
-    context.stripped_qdq = True
+    context.stripped_qdq = context.given_scales = True
 
 
 def fuse_qdq(model: ir.Model) -> None:

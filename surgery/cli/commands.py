@@ -31,6 +31,7 @@ _SWITCHES: dict[str, tuple[str, Any]] = {  # the pipeline's key and value for ea
     "no_verify": ("verify", False),
 }
 _KEYS = ("module", "dla_clock", "goal", "max_latency")  # the flags that give the key of their own name
+_OF_CALIBRATE = ("task", "max_loss", "min_snr", "min_top1", "fp16_layers")  # and that pass's option of their own name
 
 
 class _Program(click.Group):
@@ -177,16 +178,17 @@ def schema(kind: str) -> None:
 
 def _default_pipeline(
     model: str, output: str, target: str | None, shape: tuple[str, ...], data: str | None, preprocess: tuple[str, ...],
-    precision: str, approximate: bool, min_snr: float | None, min_top1: float | None, standalone: bool,
+    precision: str, approximate: bool, labels: str | None, calibration_cache: str | None, standalone: bool,
     keep_fp32: tuple[str, ...], dump_passes: str | None, **given: Any,
 ) -> Pipeline:  # fmt: skip
     from surgery.commands.template import default_pipeline
     from surgery.pipeline.settings import parse_shapes
 
     name, shapes = DEFAULT_TARGET if target is None else target, parse_shapes(shape)
-    accuracy = {key: bound for key, bound in (("min_snr", min_snr), ("min_top1", min_top1)) if bound is not None}
-    if accuracy and precision != "int8":
-        raise SurgeryError("--min-snr and --min-top1 are goals for INT8. Add --precision int8.")
+    accuracy = {key: given[key] for key in _OF_CALIBRATE if given[key] is not None}
+    for_int8 = accuracy | {"labels": labels, "calibration_cache": calibration_cache}
+    if precision != "int8" and (key := next((key for key, value in for_int8.items() if value is not None), None)):
+        raise SurgeryError(f"--{key.replace('_', '-')} is for INT8. Add --precision int8.")
     if keep_fp32 and precision in ("keep", "fp32"):
         raise SurgeryError(
             f"--keep-fp32 has no effect with --precision {precision}, which lowers no precision. Remove one of the two."
@@ -194,7 +196,12 @@ def _default_pipeline(
     keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
     keys |= dict(_keys_of(given).values())
     keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
-    keys |= {"data": flags.samples_from(data, preprocess), "precision": precision, "keep_fp32": keep_fp32}
+    keys |= {
+        "data": flags.samples_from(data, preprocess, labels),
+        "cache": calibration_cache,
+        "precision": precision,
+        "keep_fp32": keep_fp32,
+    }
     return default_pipeline(
         model, output, target=name, shapes=shapes, approximate=approximate, accuracy=accuracy, **keys
     )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from surgery.dla.latency import LayerTime
 
 _SLOWEST = 8
-_KINDS = {"start": "starting loadables", "reformat": "reformatting"}
+_KINDS = {"start": "starting loadables", "reformat": "reformatting", "conversion": "changing precision"}
 
 
 @click.command()
@@ -132,9 +132,9 @@ def _lines(found: Estimated, verbose: bool) -> Iterator[str]:
 
 
 def _with_edges_merged(pairs: Sequence[tuple[LayerTime, str]]) -> Iterator[tuple[LayerTime, str]]:
-    """Yields the layers, one row for the starts of all loadables, and one for all reformatting."""
+    """Yields the layers, and one row for each kind of overhead."""
     yield from (pair for pair in pairs if pair[0].kind == "layer")
-    for kind, noun in (("start", "loadable"), ("reformat", "tensor")):
+    for kind, noun in (("start", "loadable"), ("reformat", "tensor"), ("conversion", "tensor")):
         if alike := [pair for pair in pairs if pair[0].kind == kind]:
             slowest, hint = max(alike, key=lambda pair: pair[0].ms)
             yield replace(slowest, name=count(len(alike), noun), ms=sum(layer.ms for layer, _ in alike)), hint

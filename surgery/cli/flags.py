@@ -98,12 +98,28 @@ _OF_THE_DEFAULT_PIPELINE = (
         type=click.Choice(["keep", "fp16", "bf16", "fp32", "int8"], case_sensitive=False),
         default="fp16",
         show_default=True,
-        help="The precision to compute in. int8 needs --data, unless the model has Q/DQ.",
+        help="The precision to compute in. int8 needs --data, Q/DQ nodes or a calibration cache.",
     ),
     click.option("--keep-fp32", multiple=True, metavar="PATTERN", help="Keep matching nodes in FP32. Repeatable."),
     _switch("--approximate", "Also move GELU, normalizations and similar ops to the DLA, by approximating them."),
-    click.option("--min-snr", type=float, metavar="DB", help="For int8: the SNR goal for each output. Default: 20."),
+    click.option(
+        "--task",
+        metavar="TASK",
+        help="For int8: classification, detection, segmentation, keypoints, text or none. By default it is recognized.",
+    ),
+    click.option(
+        "--labels", metavar="PATH", help="For int8: a detector's labels, as COCO JSON or a folder of YOLO files."
+    ),
+    click.option(
+        "--max-loss",
+        type=float,
+        metavar="POINTS",
+        help="For int8: the most that the task's measure may lose against FP32.",
+    ),
+    click.option("--min-snr", type=float, metavar="DB", help="For int8: the SNR goal for each output."),
     click.option("--min-top1", type=float, metavar="SHARE", help="For int8: the top-1 agreement goal, from 0 to 1."),
+    click.option("--fp16-layers", type=int, metavar="N", help="For int8: keep the N layers in FP16 that win the most."),
+    click.option("--calibration-cache", metavar="FILE", help="For int8: take the scales from TensorRT's cache."),
     _switch("--standalone", "Make the build script build a loadable for cuDLA; with --split, one for each DLA part."),
 )
 
@@ -118,13 +134,18 @@ def of_a_conversion(command: F) -> F:
     return of_a_run(command, *_OF_THE_DEFAULT_PIPELINE)
 
 
-def samples_from(path: str | None, preprocessing: tuple[str, ...]) -> str | dict[str, str] | None:
-    """Returns --data and --preprocess as the value of a pipeline's `data` key."""
+def samples_from(
+    path: str | None, preprocessing: tuple[str, ...], labels: str | None = None
+) -> str | dict[str, str] | None:
+    """Returns --data, --preprocess and --labels as the value of a pipeline's `data` key."""
     from surgery.pipeline.settings import parse_preprocessing
 
-    if path is None and preprocessing:
-        raise SurgeryError("--preprocess is for images. Name their folder with --data.")
-    return {**parse_preprocessing(preprocessing), "path": path} if path is not None and preprocessing else path
+    keys = parse_preprocessing(preprocessing) | ({} if labels is None else {"labels": labels})
+    if path is None and keys:
+        raise SurgeryError(
+            f"{'--preprocess' if preprocessing else '--labels'} is for images. Name their folder with --data."
+        )
+    return {**keys, "path": path} if path is not None and keys else path
 
 
 def pairs(given: Iterable[str], flag: str, example: str, *, split: Split = str.rpartition) -> dict[str, str]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from surgery.pipeline.result import Result
 
 
+_BAR_WIDTH = 24
 _QUIET_SECONDS = 5.0  # between progress lines, where there is no terminal to redraw
 
 
@@ -72,7 +73,7 @@ def only_json(as_json: bool) -> contextlib.AbstractContextManager[object]:
 
 
 class Terminal(Observer):
-    """Prints each pass as it ends. Progress goes to standard error, as a spinner or (in a log) as occasional lines."""
+    """Prints each pass as it ends. Progress goes to standard error, as a bar or (in a log) as occasional lines."""
 
     def __init__(self, *, verbose: bool = False) -> None:
         self._verbose = verbose
@@ -98,9 +99,13 @@ class Terminal(Observer):
             self._task, self._since = task, time.monotonic()
         self._progress = f"{task}: {done} of {total}" if total else f"{task}: {done} done" if done else task
         if self._status is not None:
+            from rich.progress_bar import ProgressBar
+            from rich.table import Table
             from rich.text import Text
 
-            self._status.update(Text(printable(self._progress)))
+            line = Table.grid(padding=(0, 1))
+            line.add_row(*[ProgressBar(total, done, width=_BAR_WIDTH)] * bool(total), Text(printable(self._progress)))
+            self._status.update(line)
             self._status.start()
 
     def finished(self, report: PassReport) -> None:

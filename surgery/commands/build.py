@@ -23,8 +23,9 @@ from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, on_module, target_for
 from surgery.errors import SurgeryError, listing
-from surgery.passes.catalog import Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq
+from surgery.passes.catalog import ConvertDtype, LowerForDla, PlaceLayers
 from surgery.passes.prediction import predict
+from surgery.passes.sequence import INT8_PASSES
 from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 from surgery.storage.paths import as_path, check_distinct
@@ -32,7 +33,7 @@ from surgery.storage.transaction import check_destination, write_files
 from surgery.weights.record import passes_on_record
 
 # After one of these passes, the model alone does not say how it must be built.
-_NEED_THE_MANIFEST = frozenset(each.pass_name for each in (Calibrate, ConvertDtype, LowerForDla, PlaceLayers, StripQdq))
+_NEED_THE_MANIFEST = frozenset(each.pass_name for each in (*INT8_PASSES, ConvertDtype, LowerForDla, PlaceLayers))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from surgery.deploy.audit.invocation import Invocation, module_of
 from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board import SCRIPT, Connection, RemoteResult, connect
-from surgery.deploy.cache import CACHE_SUFFIX, encode_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.plan import BuildPlan, check_not_misread, check_release, check_static
@@ -32,6 +31,7 @@ from surgery.errors import SurgeryError, brief, shown
 from surgery.graph.scratch import scratch_folder
 from surgery.graph.snapshot import Snapshot
 from surgery.passes.estimating import BuildFlags
+from surgery.quant.cache import CACHE_SUFFIX, encode_cache
 from surgery.report import Observer
 from surgery.storage.save import Companion, Hashes, save_with_companions
 from surgery.storage.transaction import write_files

@@ -44,6 +44,8 @@ def hints_for(estimate: Estimate, found: Partition, *, converted: bool) -> list[
 
 
 def _at_an_edge(layer: LayerTime, estimate: Estimate, converted: bool) -> str:
+    if layer.kind == "conversion":
+        return "fewer layers in FP16"
     if estimate.loadables > 1:
         return "fewer loadables" + ("" if converted else ", which 'surgery convert' seeks")
     if layer.kind == "reformat":

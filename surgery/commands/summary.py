@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from surgery.commands.int8_summary import simulation_lines
 from surgery.commands.verdict import verification_lines
 from surgery.errors import count, listing
 from surgery.report import Approximation, PassReport
@@ -80,17 +81,8 @@ def _int8_lines(int8: Quantization, uncounted: Sequence[str], verbose: bool) -> 
     yield f"Chosen for INT8: {count(len(int8.int8_nodes), 'node')}{work}, {form}."
     for line in _grouped({name: f"stays FP16 because {why}" for name, why in int8.reasons.items()}, verbose):
         yield f"    {line}"
-    if (simulation := int8.simulation) is None:
-        return
-    goal = f" That meets the goal ({bounds})." if (bounds := simulation.goal.describe()) else ""
-    yield f"INT8 simulation on {count(simulation.samples, 'sample')} of {simulation.data}, not on hardware.{goal}"
-    yield from (f"    {line}" for line in simulation.outputs.lines())
-    layers = simulation.layers
-    if verbose:
-        yield from (f"    {snr:6.1f} dB after {name}" for name, snr in layers.items())
-    elif layers:
-        worst = listing((f"{name} ({layers[name]:.1f} dB)" for name in sorted(layers, key=layers.__getitem__)), 3)
-        yield f"    noisiest layers: {worst}; --verbose and the manifest list them all"
+    if int8.simulation is not None:
+        yield from simulation_lines(int8.simulation, verbose=verbose)
 
 
 def _share(share: float, uncounted: Sequence[str]) -> str:

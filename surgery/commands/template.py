@@ -12,7 +12,7 @@ from surgery.data.declaration import Data
 from surgery.dla.targets import TARGET_NAMES
 from surgery.dla.targets.loading import is_file_name
 from surgery.documents.syntax import quoted
-from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype
+from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, LoadCalibrationCache
 from surgery.pipeline.settings import FORMAT_VERSION, default_passes
 
 _TEMPLATE = """\
@@ -46,7 +46,7 @@ goal: {goal}
 # 'surgery passes' describes these. A pass of your own is written my_passes.py:Name.
 passes:
   # - load-weights: {{checkpoint: new.pt, base: exported.pt}}
-{strip}  - simplify
+{scales}  - simplify
   - fold-batchnorm
   # - rename-initializers: {{strip_prefix: model_.}}
   {approximate}- approximate  # GELU, normalizations and similar ops; the result is close but not exact
@@ -74,8 +74,10 @@ report: {report}
 # Without this section, or with 'script_only: true', copy the .build.sh script to the board with the model.
 {build}
 """
+_PATHS = ("path", "labels", "cache")
 _CALIBRATE = """\
-  # Layers go back to FP16 until the goal is met: min_snr (20 dB by default), min_top1, or a metric of your own.
+  # The task is auto, classification, detection, segmentation, keypoints, text or none. Layers go back to FP16 until
+  # the goal is met: max_loss in the task's own measure, min_snr, min_top1, or a metric of your own.
   - calibrate: {}
 """
 
@@ -86,13 +88,16 @@ def default_pipeline(
     *,
     target: str,
     precision: str,
-    accuracy: Mapping[str, float] | None = None,
+    accuracy: Mapping[str, Any] | None = None,
+    cache: str | None = None,
     approximate: bool = False,
     keep_fp32: Sequence[str] = (),
     **keys: Any,
 ) -> Pipeline:
     """Returns the pipeline that `convert` runs. `keys` are further keys of a pipeline file."""
     passes = default_passes(precision, target, approximate=approximate, **(accuracy or {}))
+    if cache is not None:
+        passes[0] = {LoadCalibrationCache.pass_name: {"cache": cache}}
     for step in passes:
         if keep_fp32 and isinstance(step, dict) and ConvertDtype.pass_name in step:
             step[ConvertDtype.pass_name]["keep_fp32"] = list(keep_fp32)
@@ -134,9 +139,9 @@ def commented_file(pipeline: Pipeline) -> str:
         max_latency=_optional("max_latency", settings.max_latency, 33),
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
-        strip="" if calibrate is None else "  - strip-qdq  # skipped unless the model has Q/DQ\n",
+        scales=_scales_entry(pipeline) if calibrate else "",
         approximate="" if any(isinstance(step, Approximate) for step in pipeline.passes) else "# ",
-        calibrate=_CALIBRATE.format(_flow({"method": calibrate.method} | calibrate.bounds)) if calibrate else "",
+        calibrate=_CALIBRATE.format(_flow(_options_of(calibrate))) if calibrate else "",
         precision=conversion.to,
         keep_fp32=f", keep_fp32: [{', '.join(map(quoted, conversion.keep_fp32))}]" if conversion.keep_fp32 else "",
         verify="{each_pass: false}" if settings.verify.enabled else "false",
@@ -149,6 +154,18 @@ def commented_file(pipeline: Pipeline) -> str:
     )
 
 
+def _scales_entry(pipeline: Pipeline) -> str:
+    (first, *_), name = pipeline.settings.passes, LoadCalibrationCache.pass_name
+    if isinstance(first, Mapping) and name in first:
+        return f"  - {name}: {_flow(first[name])}\n"
+    return "  - strip-qdq  # skipped unless the model has Q/DQ\n"
+
+
+def _options_of(calibrate: Calibrate) -> dict[str, Any]:
+    requested = {} if calibrate.fp16_layers is None else {"fp16_layers": calibrate.fp16_layers}
+    return {"task": calibrate.task, "method": calibrate.method} | calibrate.bounds | requested
+
+
 def _optional(key: str, given: str | float | None, example: str | float) -> str:
     return f"{'# ' * (given is None)}{key}: {str(given or example).removesuffix('.0')}"
 
@@ -158,5 +175,5 @@ def _data(data: str | Data) -> str:
 
 
 def _flow(options: Mapping[str, Any]) -> str:
-    entries = (f"{key}: {quoted(value) if key == 'path' else value}" for key, value in options.items())
+    entries = (f"{key}: {quoted(value) if key in _PATHS else value}" for key, value in options.items())
     return "{" + ", ".join(entries) + "}"

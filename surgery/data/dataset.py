@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from surgery.data.declaration import Data, declared
 from surgery.data.folders import IMAGES, sample_files
+from surgery.data.labels import Classes, Label, labeller
 from surgery.data.samples import Feeds, Input, read_samples, samples_in
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
@@ -49,7 +51,9 @@ class Dataset:
             found = sample_files(path, images=bool(self._data.image_keys))
             self.files, self.notice = found.files, found.notice
         if self.holds_images and not self._data.image_keys and isinstance(like, Data):
-            self._data = like.model_copy(update={"path": self._data.path, "limit": self._data.limit})
+            self._data = like.model_copy(update={key: getattr(self._data, key) for key in ("path", "limit", "labels")})
+        if self._data.labels is not None and not self.holds_images:
+            raise SurgeryError(f"The data {path} is not images, so it cannot have 'labels'. Use a metric of your own.")
         if self._data.image_keys and not self.holds_images:
             raise SurgeryError(
                 f"The data {path} is not images, so its {listing(self._data.image_keys)} would do nothing. "
@@ -71,8 +75,28 @@ class Dataset:
             return itertools.islice(_non_empty(read_samples(self.files, inputs, singly=singly), self._data.path), limit)
         from surgery.data.images import read_images
 
-        number = min(limit or len(self.files), len(self.files))  # spread out, as folders are often sorted by class
-        return read_images([self.files[i * len(self.files) // number] for i in range(number)], self._data, inputs)
+        return read_images(self._images(), self._data, inputs)
+
+    def _images(self) -> list[Path]:
+        number = min(self._data.limit or len(self.files), len(self.files))
+        return [self.files[i * len(self.files) // number] for i in range(number)]  # folders are often sorted by class
+
+    def labels(self, inputs: Sequence[Input], classes: Classes | None) -> list[list[Label | None]]:
+        """Returns the labels of each sample's images, or an empty list if there are none that fit these classes."""
+        given = None if self._data.labels is None else Path(os.path.expanduser(self._data.labels)).absolute()
+        if classes is None and given is not None:
+            raise SurgeryError(
+                "'labels' needs a detector, and none was recognized. Add --task detection, or remove it."
+            )
+        if classes is None or not self.holds_images:
+            return []
+        from surgery.data.images import batch_size, in_the_input
+
+        root, place = Path(os.path.expanduser(self._data.path)).absolute(), partial(in_the_input, self._data, inputs[0])
+        if (label_of := labeller(self.files, root, given, classes, place)) is None:
+            return []
+        found, batch = list(map(label_of, self._images())), batch_size(self._data, inputs[0])
+        return [found[start : start + batch] for start in range(0, len(found), batch)]
 
     @property
     def holds_images(self) -> bool:

@@ -30,12 +30,14 @@ Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list), one_or_severa
 
 
 class Data(Options):
-    """Where the samples are. The keys after `limit` preprocess images, with defaults from the preset or the model."""
+    """Where the samples are. The keys after `labels` preprocess images, with defaults from the preset or the model."""
 
     path: PathText
     """An image, an .npz, an .npy, Polygraphy's .json, a folder of those, or a loader as `FILE.py:NAME`."""
     limit: Positive | None = None
     """The maximum number of samples. The first ones are used, except that images are picked evenly across a folder."""
+    labels: PathText | None = None
+    """For a detector's images: a COCO .json, or a folder of YOLO .txt files. Those are also found beside the images."""
     preset: Annotated[Literal["imagenet", "yolo", "unit", "raw"], Word] | None = None
     """How images are fitted and scaled. The keys below override it."""
     size: Shape | None = None
@@ -106,7 +108,7 @@ class Data(Options):
 
     @property
     def image_keys(self) -> list[str]:
-        return [key for key, value in self if value is not None and key not in ("path", "limit")]
+        return [key for key, value in self if value is not None and key not in ("path", "limit", "labels")]
 
     @property
     def scales_pixels(self) -> bool:
@@ -127,8 +129,10 @@ Samples = Annotated[str | Data, BeforeValidator(_path_or_declaration)]
 
 
 def with_path(data: str | Data, change: Callable[[str], str]) -> str | Data:
-    """Returns the same data with `change` applied to its path."""
-    return change(data) if isinstance(data, str) else data.model_copy(update={"path": change(data.path)})
+    """Returns the same data with `change` applied to its paths."""
+    if isinstance(data, str):
+        return change(data)
+    return data.model_copy(update={"path": change(data.path), "labels": data.labels and change(data.labels)})
 
 
 def declared(data: str | Data) -> Data:

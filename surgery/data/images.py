@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from surgery.graph.shapes import fits, show
 
 _LOADER = "Give the samples through a Python loader instead."
 _LETTERBOX_GREY = 114
+_ORIENTATION = 0x0112  # the EXIF tag
 _JPEG2000_START = b"\xff\x4f\xff\x51"  # the codestream's first two markers
 _JPEG2000_DEPTH = 38  # the offset after them of the first channel's bit depth minus 1
 _UNDECLARED = (
@@ -96,19 +98,25 @@ def _format(spec: Input, data: Data) -> _Format:
     return _Format(batch, channels, height, width, channels_last)
 
 
-def _pixels(file: Path, data: Data, fmt: _Format) -> Array:
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(file) as stored:
-            if _has_more_than_8_bits(stored, file):
-                raise SurgeryError(f"The image {file} has more than 8 bits a channel, and no known range. {_LOADER}")
-            if getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's JPEG with its previews
-                raise SurgeryError(
-                    f"The image {file} has several frames, but a file is one sample. Save each frame as a file of "
-                    "its own, or give the samples through a Python loader."
-                )
-            image = (ImageOps.exif_transpose(stored) or stored).convert("L" if fmt.channels == 1 else "RGB")
+            yield stored
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as problem:
         raise SurgeryError(f"Cannot read the image {file}: {brief(problem)}. Replace it or remove it.") from None
+
+
+def _pixels(file: Path, data: Data, fmt: _Format) -> Array:
+    with _opened(file) as stored:
+        if _has_more_than_8_bits(stored, file):
+            raise SurgeryError(f"The image {file} has more than 8 bits a channel, and no known range. {_LOADER}")
+        if getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's JPEG with its previews
+            raise SurgeryError(
+                f"The image {file} has several frames, but a file is one sample. Save each frame as a file of "
+                "its own, or give the samples through a Python loader."
+            )
+        image = (ImageOps.exif_transpose(stored) or stored).convert("L" if fmt.channels == 1 else "RGB")
     pixels = np.asarray(_fitted(image, data, fmt)).reshape(fmt.height, fmt.width, fmt.channels)
     return pixels[..., ::-1] if data.channels == "bgr" else pixels
 
@@ -142,23 +150,41 @@ def _resized(image: Image.Image, size: tuple[int, int], interpolation: str) -> I
     return Image.merge(image.mode, [each.point(lambda number: number + 0.5).convert("L") for each in channels])
 
 
-def _fitted(image: Image.Image, data: Data, fmt: _Format) -> Image.Image:
-    size, how = (fmt.width, fmt.height), data.value("interpolation", "bilinear")
+def _placement(size: tuple[int, int], data: Data, fmt: _Format) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns where the corner of an image of this width and height goes in the input, and its size there."""
     fit = data.value("fit", "stretch" if data.resize is None else "crop")
     if fit == "stretch":
-        return _resized(image, size, how)
-    ratios = fmt.width / image.width, fmt.height / image.height
+        return (0, 0), (fmt.width, fmt.height)
+    ratios = fmt.width / size[0], fmt.height / size[1]
     if fit == "letterbox":
         zoom = min(ratios)
     else:
-        zoom = max(ratios) * data.crop_margin if data.resize is None else data.resize / min(image.size)
-    width, height = (max(round(side * zoom), 1) for side in image.size)
+        zoom = max(ratios) * data.crop_margin if data.resize is None else data.resize / min(size)
+    width, height = (max(round(side * zoom), 1) for side in size)
     if fit == "crop" and (width < fmt.width or height < fmt.height):
         raise SurgeryError(f"'resize' is {data.resize}, too small to crop {fmt.height}x{fmt.width} from. Raise it.")
-    canvas = Image.new(image.mode, size, (data.value("fill", _LETTERBOX_GREY),) * fmt.channels)
-    corner = int((fmt.width - width) / 2), int((fmt.height - height) / 2)
-    canvas.paste(_resized(image, (width, height), how), corner)
+    return (int((fmt.width - width) / 2), int((fmt.height - height) / 2)), (width, height)
+
+
+def _fitted(image: Image.Image, data: Data, fmt: _Format) -> Image.Image:
+    corner, size = _placement(image.size, data, fmt)
+    canvas = Image.new(image.mode, (fmt.width, fmt.height), (data.value("fill", _LETTERBOX_GREY),) * fmt.channels)
+    canvas.paste(_resized(image, size, data.value("interpolation", "bilinear")), corner)
     return canvas
+
+
+def in_the_input(data: Data, spec: Input, file: Path, shares: Array) -> Array:
+    """Returns where points lie in the input's pixels, from their x and y as shares of the upright image's size."""
+    fmt = _format(spec, data)
+    with _opened(file) as stored:
+        is_turned = stored.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+        corner, size = _placement(stored.size[::-1] if is_turned else stored.size, data, fmt)
+    points: Array = np.clip(shares * size + corner, 0, (fmt.width, fmt.height))
+    return points
+
+
+def batch_size(data: Data, spec: Input) -> int:
+    return _format(spec, data).batch
 
 
 def _normalized(batch: Array, data: Data, spec: Input) -> Array:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from surgery.data.dataset import Dataset
+from surgery.data.labels import Classes, Label, NoLabelsError
 from surgery.data.noise import noise, tiled
 from surgery.data.preparing import profile_shapes
 from surgery.data.profile import Range
@@ -17,6 +18,7 @@ from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.snapshot import Snapshot
+from surgery.report import Observer
 from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
@@ -45,6 +47,16 @@ class Sampler:
             drawn = functools.cache(lambda: list(noise(sized)))
             return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
         return self._after_extract or (lambda: dataset.read(inputs, singly=self._singly))
+
+    def labels(self, model: ir.Model, classes: Classes | None, observer: Observer) -> list[list[Label | None]]:
+        """Returns the labels of each sample's items, or an empty list."""
+        try:
+            return (
+                [] if self._dataset is None or self._after_extract else self._dataset.labels(inputs_of(model), classes)
+            )
+        except NoLabelsError as why:
+            observer.notice(str(why))
+            return []
 
     def at_profile_bounds(self, model: ir.Model) -> Samples | None:
         """Returns the first sample tiled or cropped to the profile's min and max shapes, or None with no profile."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from surgery.deploy.cache import CACHE_SUFFIX
+from surgery.quant.cache import CACHE_SUFFIX
 
 COMPANIONS = INPUTS, OUTPUTS, REPORT = ".inputs.json", ".outputs.json", ".report.html"
 PART_TAG = r"\.[0-9]+\.(dla|gpu)"  # as a regular expression, what follows the stem in the name of a part

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.deploy.cache import decode_cache
 from surgery.deploy.companions import PART_TAG, cache_path, manifest_path, relative
 from surgery.deploy.manifest import COPY_BOTH, BuildRecord, LatencyRecord, Manifest, unreadable
 from surgery.deploy.options import EngineOptions
@@ -19,6 +18,7 @@ from surgery.dla.target import Target
 from surgery.dla.targets.loading import is_file_name, is_packaged, load_target, target_document, target_from
 from surgery.errors import SurgeryError, brief
 from surgery.options import key_of
+from surgery.quant.cache import decode_cache
 from surgery.quant.outcome import Quantization
 from surgery.storage.load import Source
 

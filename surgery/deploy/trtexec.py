@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from surgery.deploy.bindings import Binding
-from surgery.deploy.cache import CACHE_SUFFIX
 from surgery.deploy.options import FORMATS, MIB
 from surgery.deploy.plan import BuildPlan
 from surgery.dla.target import Release
 from surgery.errors import SurgeryError, listing
 from surgery.graph.names import addressable
+from surgery.quant.cache import CACHE_SUFFIX
 
 _MOST_ARGUMENT = 120_000  # bytes; Linux rejects a single argument of 128 KiB
 _POOLS = {

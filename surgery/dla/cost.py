@@ -15,10 +15,11 @@ from surgery.dla.target import Target
 from surgery.dla.work import BYTES, Precision, Work, dla_work, gpu_work, padded_elements, reformat_work
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
 from surgery.graph.nodes import PRODUCTS, is_op, label, operand
+from surgery.graph.shapes import static_shape
 
 Bound = Literal["macs", "elements", "shuffle", "memory", "overhead", "steps"]
 _NODE_SECONDS = 1e-12  # only so that fewer nodes win a tie
-_BY_TABLE = ("Sigmoid", "Tanh")
+BY_TABLE = ("Sigmoid", "Tanh")
 _GPU_INT8 = frozenset({*PRODUCTS, "MaxPool", "AveragePool", "Concat", "Split", "Resize"})
 
 
@@ -44,8 +45,8 @@ class CostModel:
         if self.precision == "fp16":
             return "fp16"
         # Sigmoid and Tanh compute in FP16, but on an INT8 tensor the measurements fit the INT8 rates better.
-        if is_op(node, *_BY_TABLE) and not KEEP_FP16.get(node):
-            if (producer := operand(node).producer()) is None or is_op(producer, *_BY_TABLE):
+        if is_op(node, *BY_TABLE) and not KEEP_FP16.get(node):
+            if (producer := operand(node).producer()) is None or is_op(producer, *BY_TABLE):
                 return "int8"
             node = producer
         return "fp16" if self._stays_fp16(node) or not_in_int8(node, self.target) else "int8"
@@ -104,6 +105,11 @@ class CostModel:
         """Returns the DLA's time for one pass over a tensor of this shape, without the layer's own overhead."""
         size = padded_elements(shape, self.precision)
         return self.dla_time_of(Work(0, size, 0, 2 * size * BYTES[self.precision], 0), self.precision).seconds
+
+    def conversion_time(self, value: ir.Value) -> Time:
+        """Converting a tensor between INT8 and FP16 on the DLA is taken to be a layer that only moves its bytes."""
+        size = sum(padded_elements(static_shape(value) or (), each) * BYTES[each] for each in ("fp16", "int8"))
+        return self.dla_time_of(Work(0, 0, 0, size, 1), "int8")
 
     def reformat_time(self, value: ir.Value) -> Time:
         return self.reformat_time_of(reformat_work(value))

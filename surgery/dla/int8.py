@@ -14,7 +14,7 @@ QDQ_PLACEMENT = (
 )
 ALWAYS_FP16 = ("Sigmoid", "Tanh", "Softmax", "LRN")  # the DLA promotes these by itself
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
-_ONE_SCALE = ("MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax", "Concat", "Reshape", "Flatten", "Transpose")
+_SELECTING = ("Concat", "Split", "Slice", "Reshape", "Flatten", "Transpose", "MaxPool", "GlobalMaxPool", "ReduceMax")
 _ACCUMULATING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", *_ELEMENTWISE)
 
 
@@ -39,5 +39,9 @@ def tied(node: ir.Node) -> list[ir.Value]:
     """Returns the tensors that must share a scale. A node that only moves data shares one, to avoid rounding twice."""
     if is_op(node, *_ELEMENTWISE):
         return list(dict.fromkeys(live_inputs(node)))
-    moves = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
-    return live_io(node) if moves or is_op(node, *_ONE_SCALE) else []
+    return live_io(node) if only_selects(node) or is_op(node, "AveragePool") else []
+
+
+def only_selects(node: ir.Node) -> bool:
+    """Whether every number in the node's result is one of its input's, so that it rounds nothing at a shared scale."""
+    return is_op(node, *_SELECTING) or (is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest")

@@ -17,7 +17,7 @@ from surgery.dla.work import Precision, Work
 from surgery.graph.constants import live_reads
 from surgery.graph.nodes import PRODUCTS, label, subgraphs, uses_of
 
-Kind = Literal["layer", "start", "reformat"]
+Kind = Literal["layer", "start", "reformat", "conversion"]
 UNMEASURED_ERROR = 3.0  # the least factor of the range, for a kind of layer whose time nobody has published
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax"})
 _MEASURED = {  # alone, or as a noticeable part of a whole model
@@ -28,7 +28,7 @@ _MEASURED = {  # alone, or as a noticeable part of a whole model
 
 @dataclass(frozen=True)
 class LayerTime:
-    """A fused layer, the start of a loadable, or the reformatting of a tensor at a loadable's edge."""
+    """A fused layer, the start of a loadable, or the reformatting of a tensor at its edge or to another precision."""
 
     name: str
     op: str
@@ -126,8 +126,16 @@ def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int) -> Iterato
     yield LayerTime(
         f"loadable {number}", "Start", "dla", costs.start_seconds * 1e3, "overhead", rates.dla_error, "start"
     )
-    timed = ((layer, costs.dla_time(layer)) for layer in costs.dla_layers(subgraph.nodes))
-    yield from (_layer(layer, "dla", time, costs) for layer, time in timed if time.seconds)
+    inside = set(subgraph.nodes)
+    for layer in costs.dla_layers(subgraph.nodes):
+        if (time := costs.dla_time(layer)).seconds:
+            yield _layer(layer, "dla", time, costs)
+        own = costs.dla_precision_of(layer[0])
+        for value in layer[-1].outputs if costs.precision == "int8" else ():
+            if others := {costs.dla_precision_of(node) for node in value.consumers() if node in inside} - {own}:
+                time, name = costs.conversion_time(value), f"{value.name} to {others.pop().upper()}"
+                ms, error = time.seconds * 1e3, max(rates.dla_error, UNMEASURED_ERROR)
+                yield LayerTime(name, "Reformat", "dla", ms, time.bound, error, "conversion", "int8", work=time.work)
     yield from reformatted(outputs, "out of")
 
 

@@ -104,13 +104,13 @@ def store(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
     return weight
 
 
-def set_bias(layer: ir.Node, bias: ir.Value) -> None:
-    """Gives a layer a new initializer as its bias. The old bias is removed unless something else uses it."""
-    old = input_at(layer, 2)
+def set_weight(layer: ir.Node, index: int, weight: ir.Value) -> None:
+    """Gives a layer a new initializer as an input. The old one is removed unless something else uses it."""
+    old = input_at(layer, index)
     assert layer.graph is not None
-    layer.graph.register_initializer(bias)
-    layer.resize_inputs(3)
-    layer.replace_input_with(2, bias)
+    layer.graph.register_initializer(weight)
+    layer.resize_inputs(max(len(layer.inputs), index + 1))
+    layer.replace_input_with(index, weight)
     if old is not None:
         drop_if_unused(old)
 

@@ -50,6 +50,7 @@ class PassManager:
 
     `keep_samples` is how many samples the result's trace holds. `profile` is the build's, whose ends are verified.
     With `for_tensorrt`, the run ends by making the model one that the target's TensorRT reads correctly, or fails.
+    With `explore`, an INT8 run simulates a few more choices of FP16 layers than its goal needs.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class PassManager:
         dla_clock: float | None = None,
         goal: str = "auto",
         max_latency: float | None = None,
+        explore: bool = False,
     ) -> None:
         given = {
             "passes": passes,
@@ -95,7 +97,7 @@ class PassManager:
         platform = load_target(DEFAULT_TARGET if target is None else target)
         self.target = on_module(platform, self._work.module, self._work.dla_clock)
         self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))
-        self._for_tensorrt = for_tensorrt
+        self._for_tensorrt, self._explores = for_tensorrt, explore
         self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
         source = cast("Loader", data) if is_loader(data) else self._work.data
         self._data = None if source is None else Dataset(source)
@@ -173,6 +175,8 @@ class PassManager:
             objective=Objective(work.goal, work.max_latency, max_gpu_nodes, work.require.max_segments),
             gpu_fallback=self.gpu_fallback,
             holds_out=calibrates and simulates_int8(self.passes, work) and data.is_real and not test.is_real,
+            judges_int8=simulates_int8(self.passes, work),
+            explores=self._explores,
             observer=observer,
             data=data,
             test_data=test,

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from surgery.data.profile import Range
 from surgery.passes import legalizing
 from surgery.passes.base import Context, Pass, builtin, is_builtin
-from surgery.passes.catalog import Calibrate, Extract, Legalize, Simplify, StripQdq
+from surgery.passes.catalog import Calibrate, Extract, Legalize, LoadCalibrationCache, Simplify, StripQdq
 from surgery.passes.final import AdaptIO, ApplyInt8, CompleteScales, FinalPass, SelectInt8, Split
-from surgery.passes.sequence import sets_a_precision
+from surgery.passes.sequence import INT8_PASSES, sets_a_precision
 from surgery.pipeline.latency import EstimateLatency, PlaceAgain
 from surgery.pipeline.requirements import CheckBuildable, CheckPlacement, CheckProfile
 from surgery.pipeline.settings import Work
@@ -37,7 +37,9 @@ def calibration_in(passes: Sequence[Pass]) -> Calibrate | None:
 
 def simulates_int8(passes: Sequence[Pass], work: Work) -> bool:
     """An accuracy goal is checked even where verification is off."""
-    return work.verify.enabled or bool((calibration := calibration_in(passes)) and calibration.bounds)
+    return work.verify.enabled or bool(
+        (calibration := calibration_in(passes)) and (calibration.bounds or calibration.fp16_layers is not None)
+    )
 
 
 def schedule(
@@ -45,19 +47,19 @@ def schedule(
 ) -> Schedule:
     """The INT8 layers are chosen before the model is adapted and split, and are written into the parts afterwards."""
     strict = for_tensorrt and sets_a_precision(passes) and not work.split  # parts may be built where the whole cannot
-    calibration = calibration_in(passes)
+    calibration, kinds = calibration_in(passes), {base for step in passes for base in type(step).__mro__}
     inputs_may_change = any(step.effect == "changes" and not step.is_simulated for step in passes)
     final = [
         CheckBuildable(strict=strict, in_parts=work.split) if for_tensorrt else None,
         CheckProfile(profile=profile) if profile else None,
-        CompleteScales(calibration=calibration, strips_qdq=any(isinstance(step, StripQdq) for step in passes)),
+        CompleteScales(calibration, strips_qdq=StripQdq in kinds, loads_cache=LoadCalibrationCache in kinds),
         CheckPlacement(require=work.require, gpu_fallback=gpu_fallback, in_parts=work.split),
-        selection := SelectInt8(calibration=calibration, simulates=simulates_int8(passes, work)),
+        selection := SelectInt8(calibration=calibration),
         PlaceAgain(selection=selection) if work.max_latency is not None else None,
         AdaptIO(inputs_may_change=inputs_may_change) if work.io == "dla" else None,
         EstimateLatency(function_may_change=inputs_may_change) if for_tensorrt else None,
         Split() if work.split else None,
-        ApplyInt8(calibration=calibration),
+        ApplyInt8(calibration, next((kind for kind in INT8_PASSES if kind in kinds), Calibrate).pass_name),
     ]
     closing = [_LegalizeIfNeeded(keep_qdq=not sets_a_precision(passes))] if for_tensorrt else []
     settled = max((index + 1 for index, step in enumerate(passes) if _may_remove_nodes(step)), default=0)

@@ -9,11 +9,10 @@ from typing import Any
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.options import MOST_MISTAKES, Location, OptionError, key_of
-from surgery.passes.base import Pass
+from surgery.passes.base import Pass, PassWithFiles
 from surgery.passes.catalog import PASSES, Calibrate
 from surgery.passes.sequence import order_error_of
 from surgery.passes.user import as_pass, load_pass
-from surgery.passes.weight_passes import NamingPass
 
 _MOST_PASSES = 1000
 
@@ -41,7 +40,7 @@ def resolve(entries: Sequence[Any], target: Target, folder: Path) -> list[Pass]:
                 raise SurgeryError(why)
             if isinstance(step, Calibrate):
                 step.load_metric(folder)
-            steps.append(step.found_from(folder) if isinstance(step, NamingPass) else step)
+            steps.append(step.found_from(folder) if isinstance(step, PassWithFiles) else step)
         except OptionError as problem:
             mistakes += problem.under("passes", index, *(entry if isinstance(entry, Mapping) else ())).mistakes
         except SurgeryError as problem:

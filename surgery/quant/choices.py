@@ -17,6 +17,7 @@ from surgery.graph.cutting import tensors_by_name
 from surgery.graph.names import Names
 from surgery.runtime.runner import outputs
 from surgery.runtime.stubs import Cut
+from surgery.verify.accuracy import BEFORE_THE_CHOICE
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class FinalChoices:
     def before(self, model: ir.Model, _cut: Cut, _names: Names) -> Mapping[str, ir.Value]:
         """A probe that returns the inputs of the selection ops."""
         tensors = tensors_by_name(model.graph)
-        return {f"{name}, before the choice": tensors[name] for name in self.entering if name in tensors}
+        return {name + BEFORE_THE_CHOICE: tensors[name] for name in self.entering if name in tensors}
 
     def with_outputs(self, model: ir.Model, cut: Cut, names: Names) -> Mapping[str, ir.Value]:
         """A probe that returns the inputs of the selection ops and the model's outputs."""

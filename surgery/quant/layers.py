@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -28,6 +28,11 @@ class Layer:
         return label(self.nodes[0])
 
     @property
+    def copies(self) -> tuple[ir.Value, ...]:
+        """The outputs whose numbers are on their grid already, so that rounding them adds no noise."""
+        return self.writes if self.tied and int8.only_selects(self.nodes[0]) else ()
+
+    @property
     def inner(self) -> list[ir.Value]:
         return [node.outputs[0] for node in self.nodes[:-1]]
 
@@ -35,6 +40,20 @@ class Layer:
 def find_layers(graph: ir.Graph, target: Target, eligible: Callable[[ir.Node], bool]) -> list[Layer]:
     """Returns the layers that the candidate nodes form, in execution order."""
     return list(_on_the_gpu(graph, eligible) if target.dla is None else _on_the_dla(graph, eligible))
+
+
+def tie_groups(layers: Iterable[Layer]) -> list[list[ir.Value]]:
+    """Returns the tensors that these layers round, in the groups that must share a scale."""
+    groups: dict[ir.Value, list[ir.Value]] = {}
+    for layer in layers:
+        for value in (*layer.reads, *layer.writes):
+            groups.setdefault(value, [value])
+        for value in layer.tied:
+            small, large = sorted((groups.setdefault(value, [value]), groups[layer.tied[0]]), key=len)
+            if small is not large:
+                large += small
+                groups |= dict.fromkeys(small, large)
+    return list({id(group): group for group in groups.values()}.values())
 
 
 def _on_the_dla(graph: ir.Graph, eligible: Callable[[ir.Node], bool]) -> Iterator[Layer]:

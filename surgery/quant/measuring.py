@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +20,7 @@ from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import is_op
-from surgery.graph.shapes import static_shape
+from surgery.graph.shapes import dynamic_inputs, infer_shapes, pin_shapes, static_shape
 from surgery.graph.snapshot import Snapshot
 from surgery.quant.histogram import Histogram
 from surgery.runtime.ranges import extremes
@@ -51,29 +55,48 @@ def sampled(after: Inserter, value: ir.Value, shape: tuple[int, ...] | None) -> 
     return after.add("Slice", flat, *(np.array([bound], np.int64) for bound in (0, size, 0, stride_for(size))))
 
 
+def pinned(model: ir.Model, samples: Iterable[Feeds]) -> tuple[ir.Model, Iterator[Feeds]]:
+    """Returns the model with the shapes of the first sample, and the samples that have those shapes."""
+    if all(static_shape(value) is not None for value in (*model.graph.inputs, *model.graph.outputs)):
+        return model, iter(samples)
+    first, copy = next(samples := iter(samples)), model.clone()
+    shapes = {value.name or "": first[value.name or ""].shape for value in dynamic_inputs(copy)}
+    pin_shapes(copy, shapes)
+    infer_shapes(copy)
+    alike = (feeds for feeds in samples if all(feeds[name].shape == shape for name, shape in shapes.items()))
+    return copy, itertools.chain([first], alike)
+
+
+class Emphasis(NamedTuple):
+    """For each channel of a tensor: the interval outside which its values are as good as the ends, and its weight."""
+
+    low: Array
+    high: Array
+    sensitivity: Array
+    headroom: float  # its values are counted as this many times larger
+
+
 @dataclass
 class Statistics:
     """The measurements, by tensor name. A tensor that follows a plugin op has none."""
 
     samples: int = 0
+    peaks: dict[str, float] = field(default_factory=dict)  # infinite if the tensor held NaN
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
-    means: dict[str, Array] = field(default_factory=dict)  # of each channel
     smallest: dict[str, float] = field(default_factory=dict)  # the smallest nonzero magnitude
 
 
 def measure_tensors(
-    model: ir.Model, samples: Iterable[Feeds], *, histograms_of: Collection[str], means_of: Collection[str],
-    smallest_of: Collection[str],
+    model: ir.Model, samples: Iterable[Feeds], histograms_of: Mapping[str, Emphasis | None],
+    smallest_of: Collection[str] = (),
 ) -> Statistics:  # fmt: skip
-    """Measures the peak of every activation, and the histograms, means and smallest magnitudes of those named."""
+    """Measures the peak of every activation, and the histograms and smallest magnitudes of those named."""
     shapes = {value.name or "": static_shape(value) for value in activations(model.graph)}
 
     def probes(after: Inserter, name: str, value: ir.Value) -> Iterator[tuple[str, ir.Value]]:
         yield from zip("+" if is_op(value.producer(), "Relu") else "+-", extremes(after, value), strict=False)
         if name in histograms_of:
-            yield "~", sampled(after, value, shapes[name])
-        if name in means_of:
-            yield "m", after.add("GlobalAveragePool", after.cast(value))
+            yield "~", after.cast(value) if shapes[name] is None else sampled(after, value, shapes[name])
         if name in smallest_of:
             yield "=", value
 
@@ -81,17 +104,34 @@ def measure_tensors(
     for results in _probed(model, samples, shapes, probes):
         found.samples += 1
         for name, parts in results.items():
-            some = parts.get("~", np.zeros(0, np.float32))
-            size = math.prod(shapes[name] or some.shape)
-            peak = float(np.abs([parts["+"], parts.get("-", parts["+"])]).max())
-            found.histograms[name].add(peak, some[:: stride_for(size)] if shapes[name] is None else some, size)
-            if "m" in parts:
-                mean = found.means.get(name, 0)
-                found.means[name] = mean + (parts["m"].mean(0).ravel() - mean) / found.samples
+            ends = np.array([parts["+"], parts.get("-", parts["+"])], float)
+            found.peaks[name] = max(found.peaks.get(name, 0), math.inf if np.isnan(ends).any() else np.abs(ends).max())
+            if "~" in parts:
+                shape = parts["~"].shape if shapes[name] is None else shapes[name] or ()
+                some = parts["~"].ravel()[:: stride_for(math.prod(shape)) if shapes[name] is None else 1]
+                _count(found.histograms[name], ends, some, shape, histograms_of[name])
             if "=" in parts:
                 sizes = np.abs(parts["="])
                 found.smallest[name] = float(sizes[sizes > 0].min(initial=found.smallest.get(name, math.inf)))
     return found
+
+
+def _count(histogram: Histogram, ends: Array, some: Array, shape: Sequence[int], emphasis: Emphasis | None) -> None:
+    size, weights = math.prod(shape), None
+    if emphasis is not None and len(some) and np.isfinite(ends).all():
+        channel = _channels_sampled(tuple(shape), len(emphasis.low))
+        some = some * np.float32(emphasis.headroom)
+        ends = (ends * emphasis.headroom).clip(emphasis.low.min(), emphasis.high.max())
+        if np.isfinite(emphasis.low).any() or np.isfinite(emphasis.high).any():
+            some = np.minimum(np.maximum(some, emphasis.low[channel]), emphasis.high[channel]).astype(np.float32)
+            ends = np.append(ends, np.abs(some).max())
+        weights = (emphasis.sensitivity * (len(emphasis.low) / size))[channel]
+    histogram.add(float(np.abs(ends).max()), some, size, weights)
+
+
+@functools.lru_cache(64)
+def _channels_sampled(shape: tuple[int, ...], channels: int) -> Array:
+    return np.arange(0, math.prod(shape), stride_for(math.prod(shape))) // math.prod(shape[2:]) % channels
 
 
 def channel_peaks(model: ir.Model, samples: Iterable[Feeds], names: Collection[str]) -> dict[str, Array]:
@@ -121,13 +161,18 @@ def _probed(
             for letter, result in probes(Inserter(copy.graph, fresh, value), name, value)
         }
 
+    with calibrating_errors(), open_runner(Snapshot.of(model), Stubs(), probe, busy=True) as runner:
+        for found in runner.run_each(samples):
+            results: dict[str, dict[str, Array]] = defaultdict(dict)
+            for key, array in found.items():
+                results[key[1:]][key[0]] = array
+            yield results
+
+
+@contextlib.contextmanager
+def calibrating_errors() -> Iterator[None]:
     try:
-        with open_runner(Snapshot.of(model), Stubs(), probe, busy=True) as runner:
-            for found in runner.run_each(samples):
-                results: dict[str, dict[str, Array]] = defaultdict(dict)
-                for key, array in found.items():
-                    results[key[1:]][key[0]] = array
-                yield results
+        yield
     except RunError as problem:
         fix = "Give samples that it accepts."
         raise SurgeryError(f"The model cannot be run to calibrate it: {problem}. {fix}") from None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
+from surgery.dla.latency import rounded
 from surgery.dla.target import Target
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.names import Names
@@ -17,9 +18,24 @@ from surgery.graph.snapshot import Snapshot
 from surgery.quant.explicit import write_qdq
 from surgery.quant.layers import find_layers
 from surgery.quant.scheme import Scheme
-from surgery.quant.weights import correct_bias, is_correctable
+from surgery.quant.weights import Fitted
 from surgery.reasons import Reason
 from surgery.verify.accuracy import Accuracy, Goal
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """The simulated accuracy and the estimated latency with this many layers from the top of the ranking in FP16."""
+
+    fp16_layers: int
+    latency_ms: float | None
+    accuracy: Accuracy
+    all_fp16: bool = False
+
+    def summary(self) -> dict[str, Any]:
+        figures = {each.name: round(each.value, 3) for each in self.accuracy.measures}
+        figures |= {"snr": round(min(self.accuracy.snr.values()), 2)} if self.accuracy.snr else {}
+        return {"fp16_layers": self.fp16_layers, "latency_ms": self.latency_ms and rounded(self.latency_ms)} | figures
 
 
 @dataclass(frozen=True)
@@ -31,11 +47,15 @@ class Simulation:
     goal: Goal
     outputs: Accuracy
     layers: dict[str, float]  # signal-to-noise in decibels, at each layer's result
+    fp16_layers: int = 0  # which of the tradeoffs was chosen
+    tradeoffs: Sequence[Tradeoff] = ()
+    at_fault: Sequence[str] = ()  # the layers that add the most noise, if INT8 alone misses the goal
 
     def summary(self) -> dict[str, Any]:
-        goal = {key: bound for key, bound in asdict(self.goal).items() if bound is not None}
-        about = {"simulated": True, "data": self.data, "samples": self.samples, "goal": goal}
-        return about | asdict(self.outputs) | {"layers": {name: round(snr, 2) for name, snr in self.layers.items()}}
+        about = {"simulated": True, "data": self.data, "samples": self.samples, "goal": self.goal.bounds}
+        about |= self.outputs.summary() | {"layers": {name: round(snr, 2) for name, snr in self.layers.items()}}
+        about |= {"at_fault": list(self.at_fault)} if self.at_fault else {}
+        return about | {"fp16_layers": self.fp16_layers, "tradeoffs": [each.summary() for each in self.tradeoffs]}
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,7 @@ class Quantization:
     left_out: dict[str, Reason] = field(default_factory=dict)  # why a layer that might have been in INT8 is not
     mac_share: float = 0.0  # the fraction of the model's MACs that run in INT8
     simulation: Simulation | None = None
+    fitted: Mapping[str, Fitted] = field(default_factory=dict, repr=False, compare=False)  # by layer
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -61,11 +82,11 @@ class Quantization:
         }
 
     def apply(self, model: ir.Model, target: Target) -> None:
-        """Corrects the biases of the INT8 layers, and writes the Q/DQ nodes if the target needs them."""
+        """Writes the fitted weights and biases of the INT8 layers, and the Q/DQ nodes if the target needs them."""
         names, chosen = Names.of(model.graph), set(self.int8_nodes)
         for node in model.graph:
-            if label(node) in chosen and is_correctable(node):
-                correct_bias(node, names)
+            if (fitted := self.fitted.get(label(node))) is not None:
+                fitted.apply(node, names)
         if self.explicit:
             write_qdq(model, named_scheme(model.graph, target, chosen, self.scales))
 

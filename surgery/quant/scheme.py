@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.scales import SCALE
-from surgery.quant.layers import Layer
+from surgery.graph.annotations import Annotation
+from surgery.graph.scales import LEVELS, scale_factor
+from surgery.quant.histogram import Histogram, shared_range
+from surgery.quant.layers import Layer, tie_groups
+
+HISTOGRAM = Annotation[ir.Value, Histogram]("surgery.histogram")  # of a tensor whose range is the one of least noise
 
 
 @dataclass(frozen=True)
@@ -19,20 +24,13 @@ class Scheme:
 
     @classmethod
     def of(cls, layers: Iterable[Layer]) -> Scheme:
-        """Builds a scheme from the tensors' own scales. Tensors that must share a scale all get the largest one."""
+        """Builds a scheme from the tensors' own scales, and gives those that are tied one scale."""
         layers = tuple(layers)
-        scales = {
-            value: scale.factor
-            for layer in layers
-            for value in (*layer.reads, *layer.inner, *layer.writes)
-            if (scale := SCALE.get(value)) is not None and scale.factor is not None
-        }
-        groups: dict[ir.Value, set[ir.Value]] = {}
-        for layer in layers:
-            group = {member for value in layer.tied for member in groups.get(value, [value])}
-            groups |= dict.fromkeys(group, group)
-        shared = {value: max(scales[member] for member in group) for value, group in groups.items()}
-        return cls(layers, scales | shared)
+        scales = {value: scale_factor(value) for layer in layers for value in layer.inner}
+        copies = {value for layer in layers for value in layer.copies}
+        for group in tie_groups(layers):
+            scales |= dict.fromkeys(group, shared_scale(group, copies))
+        return cls(layers, scales)
 
     @cached_property
     def nodes(self) -> frozenset[ir.Node]:
@@ -46,6 +44,14 @@ class Scheme:
     def rounds(self, value: ir.Value, consumer: ir.Node | None) -> bool:
         """Returns whether this consumer gets the tensor in INT8. None stands for the model's caller."""
         return value in self._rounded or (value, consumer) in self._rounded
+
+
+def shared_scale(group: Collection[ir.Value], copies: Container[ir.Value]) -> float:
+    """Returns the scale with the least noise for all of these tensors, or the largest if one must not be clipped."""
+    if len(group) == 1 or not all(map(HISTOGRAM.get, group)):
+        return max(map(scale_factor, group))
+    histograms = filter(None, (HISTOGRAM.get(value) for value in group if value not in copies))
+    return float(np.float32(shared_range(list(histograms)) / LEVELS))
 
 
 def consumers_of(value: ir.Value) -> list[ir.Node | None]:

@@ -7,28 +7,23 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.annotations import Annotation
-from surgery.graph.constants import FLOATS, Array, array_of, as_tensor, constant_value, is_constant, read, tensor_of
+from surgery.graph.constants import (
+    FLOATS,
+    Array,
+    as_tensor,
+    constant_value,
+    derive,
+    is_constant,
+    read,
+    tensor_of,
+)
 from surgery.graph.names import Names
 from surgery.graph.nodes import PRODUCTS, attribute, input_at, is_op, operand
 from surgery.graph.provenance import record_derived
 from surgery.graph.scales import LEVELS
-from surgery.graph.weights import set_bias
+from surgery.graph.weights import set_weight
 
-
-class InputMeans(NamedTuple):
-    """The mean of each channel of a Conv's input, from which its bias is corrected if it ends up in INT8."""
-
-    means: Array
-    tensor: str | None  # the name of that input
-
-
-def _if_same_input(held: InputMeans, new: ir.Node) -> InputMeans | None:
-    """Keeps the means only if a rewrite keeps the input. Otherwise they are measured again after the last pass."""
-    return held if is_op(new, "Conv") and operand(new).name == held.tensor else None
-
-
-INPUT_MEANS = Annotation[ir.Node, InputMeans]("surgery.input_means", _if_same_input)
+_ON_THE_GRID = 0.15  # of a step, which leaves room for weights that are stored in FP16
 
 
 def channel_axis(node: ir.Node) -> int | None:
@@ -67,30 +62,35 @@ def quantized(node: ir.Node) -> tuple[Array, Array]:
     return np.clip(np.rint(levels, out=levels), -LEVELS, LEVELS, out=levels), scales
 
 
-def is_correctable(node: ir.Node) -> bool:
-    return INPUT_MEANS.get(node) is not None and (input_at(node, 2) is None or is_constant(node.inputs[2]))
+def is_on_its_grid(node: ir.Node) -> bool:
+    levels, scales = quantized(node)
+    return bool(np.abs(weights_of(node) / scales - levels).max() < _ON_THE_GRID)
 
 
-def bias_of(conv: ir.Node) -> Array:
-    bias = array_of(input_at(conv, 2))
-    return np.zeros(len(weights_of(conv)), np.float32) if bias is None else bias.astype(np.float32)
+class Fitted(NamedTuple):
+    """The weights and the bias that reconstruction chose for an INT8 layer."""
+
+    levels: Array | None  # None if each weight keeps its nearest level
+    scales: Array
+    bias: Array | None  # None if it stays as it is
+
+    def constants(self, node: ir.Node) -> dict[int, ir.TensorProtocol]:
+        """Returns the rounded weights and any new bias, by the index of the node's input."""
+        dtype = operand(node, 1).dtype
+        levels, scales = quantized(node) if self.levels is None else (self.levels, self.scales)
+        weights = derive(as_tensor(levels), lambda array: array * scales, dtype=dtype)
+        return {1: weights} | ({} if self.bias is None else {2: as_tensor(self.bias, dtype)})
+
+    def apply(self, node: ir.Node, names: Names) -> None:
+        """Gives the layer new constants, as others may share its old ones."""
+        new, weights, bias = self.constants(node), operand(node, 1), input_at(node, 2)
+        if self.bias is not None:
+            name = names.fresh(f"{weights.name}.bias.corrected" if bias is None else f"{bias.name}.corrected")
+            set_weight(node, 2, record_derived(constant_value(name, new[2]), (bias, weights)))
+        if self.levels is not None:
+            set_weight(
+                node, 1, record_derived(constant_value(names.fresh(f"{weights.name}.rounded"), new[1]), [weights])
+            )
 
 
-def corrected_bias(conv: ir.Node) -> Array:
-    """Returns the bias minus the mean error that rounding the weights adds to each output channel."""
-    (errors, scales), groups = quantized(conv), attribute(conv, "group", 1)
-    held = INPUT_MEANS.get(conv)
-    assert held is not None
-    errors *= scales
-    errors -= weights_of(conv)
-    by_input = errors.reshape(groups, -1, errors.shape[1], errors[0, 0].size).sum(3)
-    shift: Array = np.einsum("goc,gc->go", by_input, held.means.reshape(groups, -1)).ravel()
-    return (bias_of(conv) - shift).astype(np.float32)
-
-
-def correct_bias(conv: ir.Node, names: Names) -> None:
-    """Gives the Conv its corrected bias, as a new constant."""
-    old, weights = input_at(conv, 2), operand(conv, 1)
-    name = names.fresh(f"{weights.name}.bias.corrected" if old is None else f"{old.name}.corrected")
-    set_bias(conv, record_derived(constant_value(name, as_tensor(corrected_bias(conv), weights.dtype)), (old, weights)))
-    INPUT_MEANS.clear(conv)
+NEAREST = Fitted(None, np.zeros(0), None)

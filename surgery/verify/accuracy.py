@@ -5,17 +5,20 @@ from __future__ import annotations
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
 from surgery.usercode import blamed_on
+from surgery.verify.tasks.base import Measure
+from surgery.verify.tasks.scoring import TaskAccuracy
 
 USUAL_SNR = 20.0  # decibels: the accuracy goal where the user gives none
+BEFORE_THE_CHOICE = ", before the choice"  # ends the key of a tensor that is compared in place of reordered outputs
 
 MOST_DECIBELS = 200.0  # stands for "no noise at all", and its negative for "not comparable": JSON has no infinity
 _GAP = 32  # slices whose peaks are this far apart hold different quantities, such as pixels and scores
@@ -48,10 +51,26 @@ class Noise:
         """The signal-to-noise ratio. If some slices are far smaller than the rest, theirs counts where it is worse."""
         found = [_decibels(self._signal, self._error)]
         for peaks, signal, error in self._slices.values():
-            ordered = np.sort(peaks[peaks > 0])
-            for low in ordered[:-1][(ordered[1:] > _GAP * ordered[:-1]) & (ordered[1:] > 1)][-1:]:
-                found.append(_decibels(signal[peaks <= low].sum(), error[peaks <= low].sum()))
+            if (small := _small_slices(peaks)).any():
+                found.append(_decibels(signal[small].sum(), error[small].sum()))
         return min(found)
+
+
+def _small_slices(peaks: Array) -> Array:
+    """Returns which slices lie below the last wide gap among these peaks."""
+    ordered = np.sort(peaks[peaks > 0])
+    return peaks <= ordered[:-1][(ordered[1:] > _GAP * ordered[:-1]) & (ordered[1:] > 1)].max(initial=-1)  # type: ignore[no-any-return]
+
+
+def relative_weights(expected: Array) -> Array:
+    """Returns weights under which an error as large as the tensor, or as its far smaller slices, has the norm 1."""
+    sizes = np.abs(np.nan_to_num(expected.astype(float), posinf=0, neginf=0))
+    weights = np.full(sizes.shape, 1 / (np.linalg.norm(sizes) or math.inf))
+    for axis in range(sizes.ndim) if sizes.ndim > 1 else ():
+        slices, own = np.moveaxis(sizes, axis, 0), np.moveaxis(weights, axis, 0)
+        if (small := _small_slices(slices.reshape(len(slices), -1).max(1))).any():
+            own[small] = np.maximum(own[small], 1 / np.linalg.norm(slices[small]))
+    return weights.astype(np.float32)
 
 
 def _decibels(signal: float, error: float) -> float:
@@ -67,15 +86,34 @@ class Accuracy:
     snr: dict[str, float] = field(default_factory=dict)  # in decibels, for the float outputs
     top1: dict[str, float] = field(default_factory=dict)  # the share of equal classes, or of equal integers
     metric: float | None = None  # the user's own
+    task: TaskAccuracy | None = None
+
+    @property
+    def measures(self) -> Sequence[Measure]:
+        return self.task.measures if self.task else ()
+
+    @property
+    def snr_of_outputs(self) -> list[str]:
+        """The outputs that have a signal-to-noise ratio. The inputs of a final choice stand in for some."""
+        return [name for name in self.snr if not name.endswith(BEFORE_THE_CHOICE)]
+
+    def summary(self) -> dict[str, Any]:
+        figures = {"snr": self.snr, "top1": self.top1, "metric": self.metric}
+        return figures | ({"task": self.task.summary()} if self.task and self.measures else {})
 
     def lines(self) -> Iterator[str]:
-        for name in self.snr | self.top1:
+        measured = self.task.task.outputs if self.task and self.measures else ()
+        if self.task and measured:
+            yield from self.task.lines()
+            if ratios := [self.snr[name] for name in measured if name in self.snr]:
+                yield f"signal-to-noise {min(ratios):.1f} dB{' at the noisiest of its outputs' * (len(ratios) > 1)}"
+        for name in (name for name in self.snr | self.top1 if name not in measured):
             snr = [f"signal-to-noise {self.snr[name]:.1f} dB"] if name in self.snr else []
             top1 = [f"top-1 agreement {self.top1[name]:.1%}"] if name in self.top1 else []
             yield f"'{name}': {', '.join(snr + top1)}"
         if self.metric is not None:
             yield f"your metric: {self.metric:.4g}"
-        elif not (self.snr or self.top1):
+        elif not (self.snr or self.top1 or measured):
             yield "no output could be compared"
 
     def describe(self) -> str:
@@ -87,20 +125,39 @@ class Goal:
     min_snr: float | None = None
     min_top1: float | None = None
     min_metric: float | None = None
+    max_loss: float | None = None  # in the task's main measure. Its other measures are held in proportion
+    snr_of: tuple[str, ...] = ()  # the outputs that `min_snr` is for, if not all
 
-    def is_met(self, found: Accuracy) -> bool:
-        figures = found.snr.values(), found.top1.values(), [] if found.metric is None else [found.metric]
+    @property
+    def bounds(self) -> dict[str, float]:
+        return {key: bound for key, bound in vars(self).items() if bound is not None and key != "snr_of"}
+
+    def is_met(self, found: Accuracy, case: Literal["best", "likely", "worst"] = "likely") -> bool:
+        """The best and the worst case are the ends of the confidence intervals of the task's measures."""
+        snr = [ratio for name, ratio in found.snr.items() if name in self.snr_of or not self.snr_of]
+        figures = snr, found.top1.values(), [] if found.metric is None else [found.metric]
         bounds = self.min_snr, self.min_top1, self.min_metric
+        if self.max_loss is not None and found.task is not None:
+            usual = found.task.task.usual_losses
+            for measure, own in zip(found.measures, usual, strict=False):
+                if measure.loss(case) > self.max_loss * own / usual[0] + 1e-9:
+                    return False
+            if not found.measures:
+                return False
         return all(bound is None or each >= bound for bound, some in zip(bounds, figures, strict=True) for each in some)
 
     def check_measurable(self, found: Accuracy) -> None:
+        if self.max_loss is not None and not found.measures:
+            why = "FP32 finds nothing in the samples that judge INT8" if found.task else "the task was not recognized"
+            fix = "Give samples of what it will see" if found.task else "Name it with --task"
+            raise SurgeryError(f"max_loss is in the task's own measure, and {why}. {fix}, or use min_snr.")
         if self.min_snr is not None and not found.snr:
             raise SurgeryError("min_snr needs a float output that can be simulated. Use min_top1 or a metric.")
         if self.min_top1 is not None and not found.top1:
             raise SurgeryError("min_top1 needs an output of class scores. Give calibrate a class_axis, or use min_snr.")
 
     def describe(self) -> str:
-        return ", ".join(f"{key} {bound:g}" for key, bound in vars(self).items() if bound is not None)
+        return ", ".join(f"{key} {bound:g}" for key, bound in self.bounds.items())
 
 
 @dataclass(frozen=True)

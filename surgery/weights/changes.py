@@ -11,7 +11,7 @@ from surgery.graph.constants import FLOATS, as_tensor, constant_value, dims, rea
 from surgery.graph.names import Names
 from surgery.graph.nodes import attribute, input_at
 from surgery.graph.provenance import PROVENANCE, Provenance, provenance_or_own
-from surgery.graph.weights import aliased_initializer, own_uses, set_bias, store, stored, weights
+from surgery.graph.weights import aliased_initializer, own_uses, set_weight, store, stored, weights
 from surgery.report import PassReport
 from surgery.weights.checkpoints import Checkpoints
 from surgery.weights.heuristics import filters_of, layers_of
@@ -113,7 +113,7 @@ def _add_own_bias(layer: ir.Node, change: Change, names: Names) -> ir.Value:
     suffix = ".folded" if change.recipe.form == "folded" else ""
     bias = constant_value(names.fresh(change.recipe.sources[0] + suffix), change.tensor)
     PROVENANCE.set(bias, Provenance(exported_as=bias.name))
-    set_bias(layer, bias)
+    set_weight(layer, 2, bias)
     return bias
 
 

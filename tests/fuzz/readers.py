@@ -17,8 +17,8 @@ import onnx
 from surgery import Pipeline, SurgeryError, audit_log, load_onnx_model
 from surgery.cli.audit import show_audits
 from surgery.commands.check.examining import check_model
-from surgery.deploy.cache import decode_cache, encode_cache
 from surgery.dla.targets.loading import load_target
+from surgery.quant.cache import decode_cache, encode_cache
 from tests.audit import logs
 from tests.models import conv_bn_relu, noise, parse
 from tests.pipeline.test_file import FULL

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from surgery import PassManager, SurgeryError
-from surgery.deploy.cache import encode_cache
 from surgery.dla.targets.loading import load_target
+from surgery.quant.cache import encode_cache
 from surgery.quant.histogram import Histogram
 from tests.int8.nets import answers, as_built, classifier, kernel, manifest, net, quantize, samples, snr
 from tests.models import batchnorm, f32, noise, ops, transform

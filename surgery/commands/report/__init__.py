@@ -26,9 +26,10 @@ from surgery.commands.milliseconds import (
 from surgery.commands.report.causes import causes_of
 from surgery.commands.report.chart import chart_of
 from surgery.commands.report.network import draw
+from surgery.commands.report.pictures import pair_of
 from surgery.commands.report.timeline import timeline_of
+from surgery.commands.report.tradeoffs import plot_of
 from surgery.commands.summary import describe_placement, pass_lines, printable, result_lines
-from surgery.deploy.cache import CACHE_SUFFIX
 from surgery.deploy.companions import stem_of
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.planning import BuildUnit, limits_of
@@ -37,6 +38,8 @@ from surgery.dla.comparison import Latency
 from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.pipeline.result import Result
+from surgery.quant.cache import CACHE_SUFFIX
+from surgery.quant.outcome import Simulation
 from surgery.report import Observer
 from surgery.version import __version__
 
@@ -45,8 +48,9 @@ _SLOWEST = 5
 
 
 def render_report(
-    result: Result, units: Sequence[BuildUnit], needs: BuildNeeds, observer: Observer, *, source: Path, output: Path
-) -> bytes:
+    result: Result, units: Sequence[BuildUnit], needs: BuildNeeds, observer: Observer, *, source: Path, output: Path,
+    bgr: bool,
+) -> bytes:  # fmt: skip
     assert result.trace is not None
     target, placement, stem = needs.target, result.placement, stem_of(output)
     before, after = result.trace.original.model(), result.model.clone()
@@ -77,6 +81,7 @@ def render_report(
         limits=limits_of(units),
         check=result.check_command,
         **_times(latency),
+        **_accuracy(result.int8.simulation if result.int8 else None, bgr),
         **_layers(result, needs, observer),
     )
     return text.encode(errors="backslashreplace")
@@ -131,6 +136,12 @@ def _times(latency: Latency | None) -> dict[str, Any]:
         "slowest": sorted(latency.result.layers, key=lambda layer: -layer.ms)[:_SLOWEST],
         "bounds": BOUNDS,
     }
+
+
+def _accuracy(simulation: Simulation | None, bgr: bool) -> dict[str, Any]:
+    scored = simulation.outputs.task if simulation and simulation.outputs.measures else None
+    pairs = [pair_of(scored.task, example, bgr=bgr) for example in scored.worst] if scored else []
+    return {"simulation": simulation, "plot": simulation and plot_of(simulation), "pairs": pairs}
 
 
 def _layers(result: Result, needs: BuildNeeds, observer: Observer) -> dict[str, Any]:

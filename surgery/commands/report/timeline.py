@@ -14,7 +14,12 @@ from surgery.dla.latency import Estimate, Kind, LayerTime
 _PIXEL = 100 / WIDTH  # positions are percentages of the axis, so that the timeline fits any screen
 _MERGED = 3 * _PIXEL  # thin layers are merged up to this width, at which a pointer can hit them
 _MOST_TICKS = 6
-_NOUNS: dict[Kind, str] = {"layer": "layers", "start": "starts of loadables", "reformat": "reformats"}
+_NOUNS: dict[Kind, str] = {
+    "layer": "layers",
+    "start": "starts of loadables",
+    "reformat": "reformats",
+    "conversion": "changes of precision",
+}
 
 
 @dataclass

@@ -26,7 +26,8 @@ from surgery.deploy.staleness import moves_aside, stale_engines
 from surgery.dla.parts import Part
 from surgery.dla.targets.loading import is_file_name
 from surgery.errors import SurgeryError
-from surgery.passes.catalog import Calibrate, StripQdq
+from surgery.passes.catalog import LoadCalibrationCache
+from surgery.passes.sequence import INT8_PASSES
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.settings import Build
 from surgery.storage.leftovers import ExistingFiles
@@ -52,13 +53,15 @@ class Destinations:
             for path in (self._build.engine, self._build.timing_cache)
         )
         self._read = dict.fromkeys(data_files, "the data") | dict.fromkeys(checkpoints_of(pipeline), "a checkpoint")
+        caches = (step.cache for step in pipeline.passes if isinstance(step, LoadCalibrationCache))
+        self._read |= dict.fromkeys(map(Path, caches), "the calibration cache that is imported")
         self._read |= {pipeline.file: "the pipeline file"} if pipeline.file else {}
         self._read |= {Path(pipeline.path(settings.target)): "the target file"} if is_file_name(settings.target) else {}
         self._read |= {} if self.in_place else {self.model: "the input model"}
         self._protected = list(self._read)
         self._written: dict[str, Path] = {}
         self._build_roles = {_TIMING}  # the roles of the files that an engine build writes
-        in_int8 = any(isinstance(step, (Calibrate, StripQdq)) for step in pipeline.passes)
+        in_int8 = any(isinstance(step, INT8_PASSES) for step in pipeline.passes)
         wanted = {
             "the output": self.output,
             MANIFEST: manifest_path(self.output),

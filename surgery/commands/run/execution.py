@@ -14,8 +14,7 @@ from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinati
 from surgery.commands.run.originals import check_is_equivalent, io_signature
 from surgery.commands.run.recording import describe_run, record_files
 from surgery.commands.run.retraining import check_not_transformed
-from surgery.data.declaration import with_path
-from surgery.deploy.cache import CACHE_SUFFIX, cache_sha256, encode_cache
+from surgery.data.declaration import declared, with_path
 from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
 from surgery.deploy.manifest import GoldenRecord
 from surgery.deploy.needs import BuildNeeds, needs_in
@@ -31,6 +30,7 @@ from surgery.pipeline.definition import Definition
 from surgery.pipeline.manager import PassManager
 from surgery.pipeline.result import Result
 from surgery.pipeline.settings import Build
+from surgery.quant.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.report import Observer
 from surgery.storage.leftovers import ExistingFiles
 from surgery.storage.load import Source, load_source
@@ -81,6 +81,7 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         verify=settings.verify.model_copy(update={"test_data": test}),
         gpu_fallback=not (settings.build and settings.build.is_strict),
         profile=settings.build.profile if settings.build else None,
+        explore=settings.report,
         keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
         **{
             key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io", "goal", "max_latency")
@@ -167,7 +168,11 @@ class _RunOutputs:
 
         self._observer.working("Writing the report")
         paths = {"source": self._places.model, "output": self._places.output}
-        self._companions[REPORT] = render_report(self._result, self._units, self._needs, self._observer, **paths)
+        shown = (each for each in (self._pipeline.settings.verify.test_data, self._pipeline.settings.data) if each)
+        bgr = next((data.channels for data in map(declared, shown) if data.image_keys), None) == "bgr"
+        self._companions[REPORT] = render_report(
+            self._result, self._units, self._needs, self._observer, **paths, bgr=bgr
+        )
 
     def build(self, builder: LocalBuilder | BoardBuilder) -> None:
         units, target, result = self._units, self._pipeline.target, self._result

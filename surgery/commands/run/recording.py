@@ -13,7 +13,7 @@ from surgery.deploy.companions import relative
 from surgery.deploy.manifest import FORMAT_VERSION, BuildRecord, FileRecord, Manifest, PartRecord
 from surgery.dla.parts import Part
 from surgery.dla.targets.loading import is_file_name, is_packaged, target_document
-from surgery.passes.base import Pass, is_builtin
+from surgery.passes.base import Pass, PassWithFiles, is_builtin
 from surgery.passes.weight_passes import NamingPass
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.result import Result
@@ -39,8 +39,8 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
     }
     for key, holder in sections.items():
         if holder and key in holder:
-            holder, key = (holder[key], "path") if isinstance(holder[key], dict) else (holder, key)
-            holder[key] = relative(pipeline.path(holder[key]), output.parent)
+            holder, paths = (holder[key], ("path", "labels")) if isinstance(holder[key], dict) else (holder, (key,))
+            holder |= {path: relative(pipeline.path(holder[path]), output.parent) for path in paths if path in holder}
     steps = zip(pipeline.settings.passes, pipeline.passes, strict=True)
     further = {
         "latency": result.latency and result.latency.summary(),
@@ -91,7 +91,7 @@ def _file(hashes: Mapping[str, str]) -> dict[str, Any]:
 def _entry(written: Any, step: Pass, folder: Path) -> dict[str, Any]:
     name = next(iter(written)) if isinstance(written, Mapping) else written
     options = dict(step) if is_builtin(step) else {**dict(step), "effect": step.effect}
-    if isinstance(step, NamingPass):
+    if isinstance(step, PassWithFiles):
         options |= {option: relative(path, folder) for option, path in step.files.items()}
     return {name if isinstance(name, str) and ":" in name else step.title(): options}
 
