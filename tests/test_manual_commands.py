@@ -13,7 +13,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from tests.models import conv_bn_relu, noise, parse, weights
+from tests.models import conv_bn_relu, noise, weights
 from tests.test_manual import PAGES, ROOT, blocks, read
 from tests.weights.nets import named, saved
 
@@ -24,9 +24,9 @@ SMALLER = {
     "benchmark.py scale": "--rounds 1 --nodes 60 --mib 16",
     "benchmark.py save": "--rounds 1 --mib 16",
     "fuzz.py": "--seeds 2",
-    "int8_benchmark.py": "--rounds 1 --calibration 4 --test 4 --peers MinMax -- classifier.onnx",
+    "int8_benchmark.py": "--peers MinMax",
 }
-WITH_PYTORCH = ("int8_benchmark.py", "retraining.py")
+WITH_PYTORCH = ("retraining.py",)
 
 
 def commands_in(page):
@@ -92,6 +92,10 @@ def test_the_output_that_a_page_shows_is_real(surgery, page):
 def run_tool(line):
     Path("models").mkdir()
     shutil.copy("net.onnx", "models")
+    Path("trained/net").mkdir(parents=True)
+    shutil.copy("net.onnx", "trained/net/model.onnx")
+    np.save("trained/net/calib.npy", noise(8, 3, 6, 6))
+    np.savez("trained/net/test.npz", x=noise(4, 3, 6, 6, seed=1))
     line = line.partition("#")[0] + next((f" {flags}" for start, flags in SMALLER.items() if f"/{start}" in line), "")
     _, tool, *words = shlex.split(line)
     arguments = [each for word in words for each in (glob.glob(word) if "*" in word else [word])]
@@ -115,9 +119,5 @@ def test_a_tool(folder, tensorrt, line):
     "line", [line for line in starting("python tools/") if title(line).startswith(WITH_PYTORCH)], ids=title
 )
 def test_a_tool_that_needs_pytorch(folder, line):
-    for module in ("torch", "skimage"):
-        pytest.importorskip(module)
-    nodes = "c = Conv<strides=[8,8]>(x, w) r = Relu(c) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm(f, d)"
-    text = f"(float[1,3,224,224] x) => (float[1,10] y) {{ {nodes} }}"
-    onnx.save(parse(text, w=noise(8, 3, 3, 3), d=noise(8, 10)), "classifier.onnx")
+    pytest.importorskip("torch")
     run_tool(re.sub(r"(retraining.py example).*", r"\1", line))  # the other names need torchvision

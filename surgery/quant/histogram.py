@@ -38,7 +38,8 @@ class Histogram:
         if not len(bins):
             return
         self._first = self._first if len(self._counts) else int(bins.min())
-        self._peak_weight = 1 if weights is None else float(weights.mean())
+        if weights is not None and peak == self.peak:
+            self._peak_weight = float(weights[np.abs(some).argmax()])
         first, weights = min(int(bins.min()), self._first), None if weights is None else weights[some != 0]
         counts = np.bincount(bins - np.uint32(first), weights, self._first + len(self._counts) - first)
         weighted = counts * (size / len(some))

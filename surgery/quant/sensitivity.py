@@ -116,7 +116,7 @@ def _measured(model: ir.Model, samples: Iterable[Feeds], task: AnyTask | None) -
     random = np.random.default_rng(0)
 
     def signs(shape: tuple[int, ...]) -> Array:
-        return random.integers(0, 2, shape, np.int8) * np.float32(2) - 1
+        return np.asarray(random.integers(0, 2, shape, np.int8) * 2 - 1, np.float32)
 
     with (
         calibrating_errors(),

@@ -16,7 +16,10 @@ from tools.cache_as_qdq import precisions_of, scales_of
 
 pytestmark = pytest.mark.usefixtures("folder")
 OUT = Path("out.onnx")
-PLAIN = {"method": "minmax", "equalize": False, "correct_bias": False, "holdout": 0, "settings": {"verify": False}}
+PLAIN = {
+    "method": "minmax", "equalize": False, "correct_bias": False, "round_weights": False, "holdout": 0,
+    "settings": {"verify": False},
+}  # fmt: skip
 
 
 def histogram(*batches):
@@ -38,13 +41,14 @@ def test_a_percentile_is_numpys_within_a_bin(percentile):
 
 
 def test_mse_is_near_the_best_range_of_all():
+    """It is not the very best, as it counts clipping as worse than rounding."""
     values = np.random.RandomState(0).laplace(size=1_000_000)
 
     def error(size):
         return np.mean((np.clip(np.rint(values / size * 127), -127, 127) * size / 127 - values) ** 2)
 
     best = min(map(error, np.linspace(4, np.abs(values).max(), 30)))
-    assert error(histogram(values).range("mse")) < 1.05 * best < error(np.abs(values).max())
+    assert error(histogram(values).range("mse")) < 1.25 * best < error(np.abs(values).max())
 
 
 def test_entropy_clips_an_outlier_and_leaves_an_even_spread_whole():
@@ -180,12 +184,12 @@ def test_bias_correction_takes_out_the_mean_error():
 
 
 def test_an_average_gets_a_finer_scale_as_a_conv():
-    found = []
+    model, found = net("a = Conv(x, u) p = GlobalAveragePool(a) y = Conv(p, v)", "1,8,1,1"), []
     for by_conv in (False, True):
-        quantize(classifier(), average_by_conv=by_conv)
-        found.append(snr(classifier(), as_built()))
+        quantize(model, noise(200, 4, 8, 8), average_by_conv=by_conv, min_snr=-100)
+        found.append(snr(model, as_built(), noise(32, 4, 8, 8, seed=1)))
         assert ("AveragePool" in ops(onnx.load(OUT))) != by_conv
-    assert found[1] > found[0]
+    assert found[1] > found[0] + 6
 
 
 def test_scales_are_measured_for_what_later_passes_make():

@@ -44,5 +44,5 @@ def test_the_files_compute_what_was_simulated(folder, generator, seed):
     for value, each in zip(model.graph.output, noises, strict=True):
         if value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
             continue  # it has an agreement in place of a signal-to-noise ratio
-        # Past 50 dB it is FP16's rounding, which only the simulation forces. The two also round ties apart.
-        assert min(found.simulation.outputs.snr[value.name], 50) == pytest.approx(min(each.decibels, 50), abs=3)
+        # Past 45 dB it is FP16's rounding, which only the simulation forces. The two also round ties apart.
+        assert min(found.simulation.outputs.snr[value.name], 45) == pytest.approx(min(each.decibels, 45), abs=3)

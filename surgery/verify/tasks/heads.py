@@ -117,6 +117,8 @@ def _in_rows(model: Signature, size: tuple[int, int], declared: bool) -> Iterato
     scores = rows[..., 4 : 5 if is_final else end]
     if not scores.size or scores.min() < 0 or scores.max() > 1.001:
         return
+    if np.allclose(model.samples[0][name].sum(-1), 1, atol=0.01):  # a Softmax's result, whose size is a coincidence
+        return
     if not (is_told or strides or in_threes or (is_final and candidates <= _MOST_FINAL)):
         return
     has_objectness = end > 5 and not (transposed or is_final) and bool(strides or in_threes)

@@ -29,7 +29,9 @@ def jackknife(statistic: Callable[[Array], float], items: int) -> tuple[float, f
     if groups < 2 or np.isnan(without).any():
         return value, -math.inf, math.inf
     freedom = groups - 1
-    students_t = _Z + 2.4 / freedom + 2.6 / freedom**2 + 5.7 / freedom**4  # within 2% of the exact quantile
+    students_t = (
+        _Z + 2.37 / freedom + 2.82 / freedom**2 + 2.56 / freedom**3 + 3 / freedom**5
+    )  # within 2% of the exact quantile
     reach = students_t * math.sqrt(freedom * without.var())
     return value, value - reach, value + reach
 
