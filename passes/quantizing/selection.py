@@ -40,7 +40,7 @@ from surgery.verify.tasks.base import AnyTask
 
 _FOR_THE_GOAL = Reason(Code.ACCURACY_GOAL, "the accuracy goal needs it")
 _TIES_FAR_SCALES = Reason(Code.NO_INT8_FORM, f"in INT8 it would tie scales that differ more than {MOST_WIDENING} times")
-_BY_REQUEST = Reason(Code.ACCURACY_GOAL, "fp16_layers includes it")
+_BY_REQUEST = Reason(Code.USER_PATTERN, "fp16_layers includes it")
 _LEFT_TO_THE_GPU = (
     "No layer is in INT8, because the goal puts them on the GPU, where a conversion for the DLA keeps FP16. "
     "For INT8 on the GPU use --target gpu, and for INT8 on the DLA use --goal no-gpu."

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.annotations import Annotation
+from surgery.graph.nodes import is_op, operand
 from surgery.graph.scales import LEVELS, scale_factor
 from surgery.quant.histogram import Histogram, shared_range
 from surgery.quant.layers import Layer, tie_groups
@@ -30,6 +31,10 @@ class Scheme:
         copies = {value for layer in layers for value in layer.copies}
         for group in tie_groups(layers):
             scales |= dict.fromkeys(group, shared_scale(group, copies))
+        for last in (layer.nodes[-1] for layer in layers if layer.inner):
+            # Should the DLA not fuse such an activation, rounding before it at the same scale changes nothing.
+            if is_op(last, "Relu", "Clip") and HISTOGRAM.get(last.outputs[0]) and last.outputs[0] in scales:
+                scales[operand(last)] = scales[last.outputs[0]]
         return cls(layers, scales)
 
     @cached_property

@@ -135,7 +135,10 @@ class Goal:
     def is_met(self, found: Accuracy, case: Literal["best", "likely", "worst"] = "likely") -> bool:
         """The best and the worst case are the ends of the confidence intervals of the task's measures."""
         snr = [ratio for name, ratio in found.snr.items() if name in self.snr_of or not self.snr_of]
-        figures = snr, found.top1.values(), [] if found.metric is None else [found.metric]
+        top1 = found.top1
+        if found.task is not None and found.task.task.name == "classification":
+            top1 = top1 | {name: 1 - found.measures[0].loss(case) / 100 + 1e-9 for name in found.task.task.outputs}
+        figures = snr, top1.values(), [] if found.metric is None else [found.metric]
         bounds = self.min_snr, self.min_top1, self.min_metric
         if self.max_loss is not None and found.task is not None:
             usual = found.task.task.usual_losses

@@ -34,7 +34,7 @@ def model_of(body, shape=SHAPE):
 def in_int8(model, x, folder, *, equalize=True, **options):
     """Converts with a goal that is always met, so that every layer that may be INT8 is."""
     np.save(folder / "x.npy", x)
-    calibrate = {"calibrate": {"min_snr": -99, "equalize": equalize}}
+    calibrate = {"calibrate": {"min_snr": -99, "equalize": equalize, "round_weights": False, "correct_bias": False}}
     passes = ["simplify", {"approximate": options}, "lower-for-dla", calibrate, EVERYTHING]
     done = PassManager(passes, data=folder / "x.npy").run(model)
     return done, done.reports[1].approximations

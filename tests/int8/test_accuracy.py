@@ -15,6 +15,7 @@ from tools.int8_example import MODEL, accuracies
 
 pytestmark = pytest.mark.usefixtures("folder")
 OUT = Path("out.onnx")
+AS_IT_IS = {"equalize": False, "method": "minmax"}  # or `fragile` would not be
 
 
 def fragile():
@@ -49,14 +50,14 @@ def test_a_tie_is_rounded_away_from_zero():
 
 
 def test_each_layers_figure_shows_where_the_signal_is_lost():
-    layers = quantize(fragile(), equalize=False, min_snr=0).int8.simulation.layers
+    layers = quantize(fragile(), **AS_IT_IS, min_snr=0).int8.simulation.layers
     assert list(layers) == list("abcdy")
     assert min(layers[name] for name in "abc") > 25 > 18 > layers["d"]
 
 
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
 def test_a_goal_moves_only_the_sensitive_layers(target):
-    found = quantize(fragile(), target=target, equalize=False, min_snr=26).int8
+    found = quantize(fragile(), target=target, **AS_IT_IS, min_snr=26).int8
     # The last layer may follow them, as that saves a change of precision.
     assert found.reasons in [dict.fromkeys(names, "the accuracy goal needs it") for names in ("cd", "cdy")]
     assert snr(fragile(), as_built()) > 25.5
@@ -64,7 +65,7 @@ def test_a_goal_moves_only_the_sensitive_layers(target):
 
 
 def test_with_no_goal_a_ruined_model_is_still_not_written():
-    assert set(quantize(fragile(), equalize=False).int8.reasons) == {"c", "d"}
+    assert set(quantize(fragile(), **AS_IT_IS).int8.reasons) == {"c", "d"}
     assert manifest()["int8"]["simulation"]["goal"] == {"min_snr": 20}
 
 
@@ -115,7 +116,7 @@ def undefined(expected, actual):
 @pytest.mark.parametrize("name", ["nearness", "Worst"])
 def test_a_metric_of_the_users_own_is_a_goal(name):
     Path("metrics.py").write_text(METRICS)
-    found = quantize(fragile(), equalize=False, metric=f"metrics.py:{name}", min_metric=-0.06).int8
+    found = quantize(fragile(), **AS_IT_IS, metric=f"metrics.py:{name}", min_metric=-0.06).int8
     assert set(found.reasons) == {"c", "d"}
     assert -0.06 <= found.simulation.outputs.metric < 0
 
@@ -135,7 +136,7 @@ def test_a_goal_that_cannot_be_measured_is_not_passed(options, reason):
 
 
 def test_top1_along_a_given_axis():
-    found = quantize(fragile(), equalize=False, class_axis=1, min_top1=0.93).int8
+    found = quantize(fragile(), **AS_IT_IS, class_axis=1, min_top1=0.93).int8
     assert set(found.reasons) == {"c", "d"}
     with pytest.raises(VerificationError, match="min_top1 1"):
         quantize(fragile(), class_axis=1, min_top1=1)

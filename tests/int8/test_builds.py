@@ -121,7 +121,7 @@ def test_tensorrt_builds_it_with_int8_layers(surgery, tensorrt, monkeypatch, tar
 def test_the_parts_of_an_int8_model_compute_what_it_does(target):
     model = net("a = Conv(x, u) b = Conv(a, v) e = Erf(b) y = Conv(e, w)")
     passes = [
-        "calibrate",
+        {"calibrate": {"method": "minmax"}},
         {"convert-dtype": {"to": "fp16" if target == "orin-jp7" else "keep"}},
         {"place-layers": {"dla": "*"}},
     ]

@@ -179,3 +179,8 @@ def test_anchors_are_added_and_scaled_outside_int8():
 
 def test_a_tail_that_decodes_nothing_stays_in_int8():
     assert "m" in quantize(net("a = Conv(x, u) b = Conv(a, v) m = Add(a, b) y = Sigmoid(m)")).int8.int8_nodes
+
+
+def test_an_activation_that_is_not_fused_would_lose_nothing():
+    quantize(net("a = Conv(x, u, low) r = Relu(a) y = Conv(r, v)", low=f32([-3] * 8)), equalize=False)
+    assert scales_of(OUT)["a"] == scales_of(OUT)["r"]

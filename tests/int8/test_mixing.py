@@ -10,7 +10,7 @@ from surgery.verify.tasks.classification import Classification
 from surgery.verify.tasks.scoring import TaskAccuracy
 from surgery.verify.tasks.uncertainty import share_of_trials
 from tests.int8.nets import kernel, manifest, quantize
-from tests.int8.test_accuracy import fragile
+from tests.int8.test_accuracy import AS_IT_IS, fragile
 from tests.models import noise, parse
 
 TASK = Classification(assumed="", outputs=("y",), classes=2, probabilities=False)
@@ -20,7 +20,7 @@ class Named(str):
     name = property(str)
 
 
-def chosen(agreeing, trials, latencies=(1, 2, 3, 4), *, noises=(1, 0.5, 0.25, 0), is_default=True):
+def chosen(agreeing, trials, latencies=(1, 2, 3, 4), *, noises=(1, 0.5, 0.25, 0), is_default=True, goal=None):
     """Each argument has an entry for 0, 1, 2 and all 3 layers in FP16."""
     layers = list(map(Named, "abc"))
 
@@ -29,7 +29,7 @@ def chosen(agreeing, trials, latencies=(1, 2, 3, 4), *, noises=(1, 0.5, 0.25, 0)
 
     moves = [Move((layer,), left) for layer, left in zip(layers, noises[1:], strict=True)]
     mixer = Mixer(layers, lambda: (noises[0], moves), simulate, lambda in_fp16: latencies[len(in_fp16)])
-    return mixer.choose(Goal(max_loss=10), is_default=is_default, fix="")
+    return mixer.choose(goal or Goal(max_loss=10), is_default=is_default, fix="")
 
 
 def test_a_miss_that_may_be_chance_buys_no_costly_layer():
@@ -51,6 +51,7 @@ def test_the_users_goal_is_met_by_the_figure_itself_where_it_can_be():
 @pytest.mark.parametrize("is_default", [True, False])
 def test_a_noisy_measure_does_not_fail_the_run(is_default):
     assert chosen((3, 7, 7, 7), 8, is_default=is_default) == 1
+    assert chosen((3, 7, 7, 7), 8, is_default=is_default, goal=Goal(min_top1=0.9)) == 1
 
 
 def test_a_clear_miss_names_the_layers_and_the_way_back_from_training():
@@ -70,13 +71,13 @@ def test_of_two_equally_harmful_places_the_faster_goes_first(folder):
 
 
 def test_a_point_can_be_asked_for_again(folder, files):
-    found = quantize(fragile(), equalize=False, min_snr=26).int8.simulation
+    found = quantize(fragile(), **AS_IT_IS, min_snr=26).int8.simulation
     first = files()["out.onnx"], files()["out.calib.cache"]
     assert set(found.at_fault) == {"c", "d"}
     assert manifest()["latency"]["latency_ms"] == next(
         each["latency_ms"] for each in manifest()["int8"]["simulation"]["tradeoffs"] if each["fp16_layers"] == 2
     )
-    quantize(fragile(), equalize=False, fp16_layers=found.fp16_layers)
+    quantize(fragile(), **AS_IT_IS, fp16_layers=found.fp16_layers)
     assert (files()["out.onnx"], files()["out.calib.cache"]) == first
     with pytest.raises(SurgeryError, match="only 5 layers can be in INT8"):
         quantize(fragile(), fp16_layers=5)

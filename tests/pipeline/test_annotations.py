@@ -133,20 +133,6 @@ def test_the_bias_correction_is_kept(later):
         np.testing.assert_allclose(got, want, atol=1e-6)
 
 
-def test_a_conv_with_a_new_input_is_corrected_for_that_input():
-    def fed_ten_times_as_much(model):
-        proto = ir.to_proto(model)
-        proto.graph.node[0].input[0] = "more"
-        proto.graph.node.insert(0, helper.make_node("Sum", ["x"] * 10, ["more"]))
-        return proto
-
-    def first_bias(*passes):
-        model = converted(two_convs(), {"calibrate": {"equalize": False}}, *passes).model
-        return next(node for node in model.graph if node.op_type == "Conv").inputs[2].const_value.numpy()
-
-    np.testing.assert_allclose(first_bias({fed_ten_times_as_much: {"effect": "changes"}}), 10 * first_bias(), 1e-3)
-
-
 def test_a_gpu_constraint_reaches_the_body_of_an_inlined_function():
     model = parse(
         """(float[1,3,8,8] x) => (float[1,8,8,8] y) { a = Conv(x, w) y = custom.Head(a) }

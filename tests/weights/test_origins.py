@@ -49,7 +49,9 @@ def test_the_manifest_and_the_list_name_each_weights_sources_and_passes(surgery)
 def test_a_source_is_named_wherever_changing_it_changes_a_weight(precision, target):
     np.savez("data.npz", x=noise(16, 4, 5, 5))
     passes = default_passes(
-        precision, target, **{"equalize": False, "correct_bias": False} if precision == "int8" else {}
+        precision,
+        target,
+        **{"equalize": False, "correct_bias": False, "round_weights": False} if precision == "int8" else {},
     )
     settings = {"target": target, "data": "data.npz"}
     found, before = origins(export(OLD), *passes, **settings), weights(through(export(OLD), *passes, **settings))
