@@ -97,7 +97,7 @@ def score(folder: Path, result: Path) -> str:
     test, original = dict(np.load(folder / "test.npz")), folder / "model.onnx"
     model, samples = load_onnx_model(original), test["x"]
     pairs = enumerate(zip(outputs_of(original, samples), outputs_of(result, samples), strict=True))
-    if (task := task_of(model, ({model.graph.inputs[0].name or "": x[None]} for x in samples), "auto")) is None:
+    if (task := task_of(model, ({model.graph.inputs[0].name or "": x[None]} for x in samples[:8]), "auto")) is None:
         return compare((Case(index, {}, want), got) for index, (want, got) in pairs).describe()
     board, labels = Scoreboard(task), test.get("labels", np.zeros(0))
     for index, (want, got) in pairs:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
+from surgery.data.samples import evenly
 from surgery.errors import SurgeryError, count
 from surgery.graph.constants import HALVES
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
@@ -35,6 +36,7 @@ from surgery.verify.tasks.base import AnyTask
 from surgery.verify.tasks.recognition import task_of
 
 _FEW_SAMPLES = 16
+_RECOGNIZED_ON, _PROFILED = 8, 64  # the most samples that show the task, and that sensitivities are measured on
 _NEGLIGIBLE = 0.15  # of the noise that the goal allows
 
 
@@ -52,7 +54,7 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
     if context.real_data:
         task = recognized_task(model, context, options)
         if options.equalize and not has_scales:
-            profiles = measure_profiles(model, calibrating(context, options), task)
+            profiles = measure_profiles(model, calibrating(context, options, _PROFILED), task)
             layers = likely_layers(model.graph, context.target, task)
             equalize(
                 model, context, layers, profiles, _negligible_noise(options, task) if context.judges_int8 else None
@@ -67,7 +69,7 @@ def calibrate(model: ir.Model, context: Context, options: Int8Options) -> None:
 
 def recognized_task(model: ir.Model, context: Context, options: Int8Options) -> AnyTask | None:
     with calibrating_errors():
-        return task_of(model, calibrating(context, options), options.task)
+        return task_of(model, calibrating(context, options, _RECOGNIZED_ON), options.task)
 
 
 def _negligible_noise(options: Int8Options, task: AnyTask | None) -> float:
@@ -88,7 +90,7 @@ def measure_scales(model: ir.Model, context: Context, options: Int8Options, task
     inner, profile = inner_tensors(graph), Profile()
     clipped = [name for name, value in wanted.items() if value not in inner and not reaches_an_output(value)]
     if clipped and options.method == "mse":
-        profile = measure_profiles(model, calibrating(context, options), task)[0]
+        profile = measure_profiles(model, calibrating(context, options, _PROFILED), task)[0]
     emphasis = emphases(graph, profile)
     histograms_of = {name: emphasis.get(name) for name in clipped if options.method != "minmax"}
     found = measure_tensors(model, calibrating(context, options), histograms_of, divisors(graph))
@@ -107,18 +109,15 @@ def measure_scales(model: ir.Model, context: Context, options: Int8Options, task
     return Ranges(found.peaks, found.smallest)
 
 
-def calibrating(context: Context, options: Int8Options) -> Iterator[Feeds]:
-    """Yields the samples that are not held out, and shows the progress through them."""
-    assert context.samples is not None
-    total = sum(1 for _ in context.samples())
-    for index, feeds in enumerate(context.samples()):
-        context.progress(index, total)
-        if not (context.holds_out and options.holds_out(index)):
-            _reject_nan(index, feeds.items())
-            yield feeds
+def calibrating(context: Context, options: Int8Options, most: int | None = None) -> Iterator[Feeds]:
+    """Yields the samples that are not held out, or at most so many of them, and shows the progress."""
 
+    def numbered() -> Iterator[tuple[int, Feeds]]:
+        assert context.samples is not None
+        return (each for each in enumerate(context.samples()) if not (context.holds_out and options.holds_out(each[0])))
 
-def _reject_nan(index: int, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
-    for name, array in arrays:
-        if array.dtype.kind == "f" and np.isnan(array).any():
-            raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
+    for index, feeds in evenly(numbered, most, context.progress):
+        for name, array in feeds.items():
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                raise SurgeryError(f"Sample {index} has NaN in '{name}', which hides every range. Remove it.")
+        yield feeds

@@ -89,7 +89,7 @@ class Int8Selector:
         return replace(candidates.quantization(moved), left_out=reasons, simulation=simulation)
 
     def _candidates(
-        self, layers: Sequence[Layer], task: AnyTask | None, samples: Callable[[], Iterator[Feeds]]
+        self, layers: Sequence[Layer], task: AnyTask | None, samples: Callable[[int], Iterator[Feeds]]
     ) -> Candidates:
         options, context = self.options, self.context
         rounds, shifts = (each and context.real_data for each in (options.round_weights, options.correct_bias))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from surgery.data.samples import Samples
+from surgery.data.samples import Samples, evenly
 from surgery.data.sampling import Sampler
 from surgery.errors import SurgeryError
 from surgery.graph.constants import FLOATS, HALVES
@@ -59,16 +58,10 @@ class Candidates:
 
     def rank(self, samples: Samples, context: Context, observer: Observer) -> tuple[float, list[Move]]:
         """The `samples` include the held-out ones, which show what the ranges clip."""
-
-        def first(number: int) -> Iterator[Feeds]:
-            total = sum(1 for _ in itertools.islice(samples(), number))
-            for done, feeds in enumerate(itertools.islice(samples(), number)):
-                observer.working("Ranking the layers", done, total)
-                yield feeds
-
-        profile = measure_profiles(self.model, first(_PROFILED), self.task)[0]
+        progress = functools.partial(observer.working, "Ranking the layers")
+        profile = measure_profiles(self.model, evenly(samples, _PROFILED, progress), self.task)[0]
         as_seen = {name: each._replace(headroom=1) for name, each in emphases(self.model.graph, profile).items()}
-        histograms = measure_tensors(self.model, first(_COUNTED), as_seen).histograms
+        histograms = measure_tensors(self.model, evenly(samples, _COUNTED, progress), as_seen).histograms
         of_weights = {layer.name: weight_noise(layer.nodes[0], profile) for layer in self.widest.layers}
         return ranked_moves(self.widest.layers, NoiseModel(dict(histograms), of_weights), context.costs)
 
@@ -124,7 +117,11 @@ class Judge:
             layers = layer_noise(simulator, candidates.scheme(moved), fitted, inputs)
             at_fault = mixer.most_at_fault() if not goal.is_met(mixer.accuracy(0)) else []
             tradeoffs = mixer.tradeoffs(explore=self.explores)
-            return moved, Simulation(kind, len(cases), goal, mixer.accuracy(point), layers, point, tradeoffs, at_fault)
+        accuracy = mixer.accuracy(point)
+        if (scored := accuracy.task) is not None:
+            named = [replace(each, file=sampler.file_name(model, each.sample, each.item)) for each in scored.worst]
+            accuracy = replace(accuracy, task=replace(scored, worst=named))
+        return moved, Simulation(kind, len(cases), goal, accuracy, layers, point, tradeoffs, at_fault)
 
     def _goal_and_point(self, mixer: Mixer, kind: str) -> tuple[Goal, int]:
         if (requested := self.options.fp16_layers) is not None:

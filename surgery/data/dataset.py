@@ -90,13 +90,21 @@ class Dataset:
             )
         if classes is None or not self.holds_images:
             return []
-        from surgery.data.images import batch_size, in_the_input
+        from surgery.data.images import in_the_input
 
         root, place = Path(os.path.expanduser(self._data.path)).absolute(), partial(in_the_input, self._data, inputs[0])
         if (label_of := labeller(self.files, root, given, classes, place)) is None:
             return []
-        found, batch = list(map(label_of, self._images())), batch_size(self._data, inputs[0])
-        return [found[start : start + batch] for start in range(0, len(found), batch)]
+        return [list(map(label_of, batch)) for batch in self.batches(inputs)]
+
+    def batches(self, inputs: Sequence[Input]) -> list[list[Path]]:
+        """Returns the image files of each sample, or an empty list if the samples are not images."""
+        if not self.holds_images:
+            return []
+        from surgery.data.images import batch_size
+
+        files, size = self._images(), batch_size(self._data, inputs[0])
+        return [files[start : start + size] for start in range(0, len(files), size)]
 
     @property
     def holds_images(self) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from surgery.graph.constants import FLOATS, HALVES, Array
 from surgery.graph.shapes import fits, show
 from surgery.storage.arrays import StoredArray, json_samples, open_arrays
 
+T = TypeVar("T")
 Feeds = dict[str, Array]
 Samples = Callable[[], Iterator[Mapping[str, Array]]]  # each call starts again from the first sample
 _Numbers: TypeAlias = Array | StoredArray
@@ -134,3 +135,14 @@ def _stacked(source: str, shape: tuple[int, ...], spec: Input) -> tuple[int, ...
         f"{source} holds a {show(shape)} array, but input '{spec.name}' is {show(spec.shape)}. "
         "Give samples of that shape, or several joined along the first axis."
     )
+
+
+def evenly(items: Callable[[], Iterable[T]], most: int | None, progress: Callable[[int, int], None]) -> Iterator[T]:
+    """Yields at most so many items, from all over a stream: its start alone may be one class, or one scene."""
+    total = sum(1 for _ in items())
+    wanted = min(most or total, total)
+    chosen = {number * total // wanted: number for number in range(wanted)}
+    for index, item in enumerate(items()):
+        if index in chosen:
+            progress(chosen[index], wanted)
+            yield item

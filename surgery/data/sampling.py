@@ -58,6 +58,11 @@ class Sampler:
             observer.notice(str(why))
             return []
 
+    def file_name(self, model: ir.Model, sample: int, item: int) -> str | None:
+        """Returns the name of the image that is this item of a sample, if it is one."""
+        batches = [] if self._dataset is None or self._after_extract else self._dataset.batches(inputs_of(model))
+        return batches[sample][item].name if batches and item < len(batches[sample]) else None
+
     def at_profile_bounds(self, model: ir.Model) -> Samples | None:
         """Returns the first sample tiled or cropped to the profile's min and max shapes, or None with no profile."""
         if not (shapes := profile_shapes(model, self._profile)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Generic, TypeVar
@@ -17,12 +18,12 @@ T = TypeVar("T")
 
 
 class DiskList(Generic[T]):
-    """An append-only list that is stored in a temporary file."""
+    """An append-only list that is stored in a temporary file. Several threads may read it while none appends."""
 
     def __init__(self) -> None:
         with scratch_errors():
             self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
-        self._starts = [0]
+        self._starts, self._reading = [0], threading.Lock()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -42,8 +43,9 @@ class DiskList(Generic[T]):
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> T:
-        self._file.seek(self._starts[index])
-        item: T = pickle.load(self._file)  # noqa: S301  (our own file)
+        with self._reading:
+            self._file.seek(self._starts[index])
+            item: T = pickle.load(self._file)  # noqa: S301  (our own file)
         return item
 
     def __iter__(self) -> Iterator[T]:

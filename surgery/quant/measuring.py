@@ -20,7 +20,7 @@ from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import is_op
-from surgery.graph.shapes import dynamic_inputs, infer_shapes, pin_shapes, static_shape
+from surgery.graph.shapes import dynamic_inputs, fits, infer_shapes, pin_shapes, static_shape
 from surgery.graph.snapshot import Snapshot
 from surgery.quant.histogram import Histogram
 from surgery.runtime.ranges import extremes
@@ -63,8 +63,11 @@ def pinned(model: ir.Model, samples: Iterable[Feeds]) -> tuple[ir.Model, Iterato
     shapes = {value.name or "": first[value.name or ""].shape for value in dynamic_inputs(copy)}
     pin_shapes(copy, shapes)
     infer_shapes(copy)
-    alike = (feeds for feeds in samples if all(feeds[name].shape == shape for name, shape in shapes.items()))
-    return copy, itertools.chain([first], alike)
+    return copy, itertools.chain([first], (feeds for feeds in samples if fits_inputs(copy, feeds)))
+
+
+def fits_inputs(model: ir.Model, feeds: Feeds) -> bool:
+    return all(fits(value.shape, feeds[value.name or ""].shape) for value in model.graph.inputs)
 
 
 class Emphasis(NamedTuple):

@@ -1,12 +1,13 @@
 """Fits the weights and biases of a scheme's layers in running order, each on what the INT8 layers before it give it.
 
-The float model and the INT8 one run side by side, one node at a time on all the samples, so that only the tensors
-that are still needed are in memory.
+The float model and the INT8 one run side by side, one node at a time on all the samples. Only the tensors that are
+still needed are kept, and large ones are kept on disk.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter
@@ -20,26 +21,29 @@ import onnx_ir as ir
 from surgery.graph.constants import Array, array_of, is_constant, live_inputs
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.nodes import attribute, input_at, is_op, is_pure, label, operand
+from surgery.graph.scratch import DiskList
 from surgery.graph.shapes import static_shape
 from surgery.graph.windows import windows_of
-from surgery.quant.measuring import Feeds, pinned
+from surgery.quant.measuring import Feeds, fits_inputs, pinned
 from surgery.quant.rounding import Rows, fit_layer
 from surgery.quant.scheme import Scheme
 from surgery.quant.weights import NEAREST, Fitted, channel_axis, is_on_its_grid, quantized, weights_of
 from surgery.runtime.evaluate import open_node
 from surgery.runtime.session import AT_ONCE, RunError
 
-_MEMORY = 640 * 2**20  # bytes, for the tensors of all samples
+_SCRATCH = 2**30  # bytes, for the tensors of all samples. A large model is fitted on fewer
 _BYTES = 5  # for each element: the float, and its INT8 level
-_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
+_IN_MEMORY = 2**17  # bytes of one sample's tensor, above which it goes to disk
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 64
 _CHECKING = 4  # every so-manieth sample checks the fit, and has no part in it
-_PATCH_ELEMENTS, _MOST_ROWS = 2**24, 2**14
+_PATCH_ELEMENTS, _MOST_ROWS = 2**23, 2**14
+_Stack = list[Array] | DiskList[Array]  # one tensor on every sample
 
 
 @dataclass(frozen=True)
 class Reconstruction:
     model: ir.Model
-    samples: Callable[[], Iterable[Feeds]]
+    samples: Callable[[int], Iterable[Feeds]]  # gives at most so many
     rounds: bool  # the weights may leave their nearest levels
     shifts: bool  # the biases are corrected
     keeps_grids: bool  # weights that were trained on their grid stay as they are
@@ -50,11 +54,12 @@ class Reconstruction:
         wanted = {label(node) for node in weighted if not (self.keeps_grids and is_on_its_grid(node))}
         if not wanted or not (self.rounds or self.shifts):
             return {}
-        model, samples = pinned(self.model, self.samples())
+        model = pinned(self.model, self.samples(1))[0]
         nodes = _needed_for([node for node in model.graph if label(node) in wanted], model.graph)
-        number = min(max(_MEMORY // (_BYTES * _most_live_elements(nodes)), _FEWEST_SAMPLES), _MOST_SAMPLES)
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            run = _SideBySide(model, nodes, scheme, list(itertools.islice(samples, number)), pool)
+        number = min(max(_SCRATCH // (_BYTES * _most_live_elements(nodes)), _FEWEST_SAMPLES), _MOST_SAMPLES)
+        samples = (feeds for feeds in self.samples(number) if fits_inputs(model, feeds))
+        with ThreadPoolExecutor(AT_ONCE) as pool, contextlib.closing(_SideBySide(model, nodes, scheme, pool)) as run:
+            run.feed(samples)
             fitted = {}
             for done, node in enumerate(nodes if run.samples > 1 else ()):
                 progress(done, len(nodes))
@@ -64,7 +69,7 @@ class Reconstruction:
                 run.release_inputs_of(node)
         return fitted
 
-    def _fitted(self, node: ir.Node, inputs: Iterable[Array], results: Sequence[Array]) -> Fitted | None:
+    def _fitted(self, node: ir.Node, inputs: Iterable[Array], results: _Stack) -> Fitted | None:
         bias, (levels, scales) = input_at(node, 2), quantized(node)
         is_plain = not attribute(node, "transA") and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
         old = np.zeros((), np.float32) if bias is None else array_of(bias)
@@ -115,58 +120,66 @@ def _examples(node: ir.Node, x: Array, y: Array, most: int, random: np.random.Ge
 class _SideBySide:
     """The float and the INT8 model's tensors on every sample. A tensor that is rounded is held as its levels."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        nodes: Sequence[ir.Node],
-        scheme: Scheme,
-        samples: Sequence[Feeds],
-        pool: ThreadPoolExecutor,
-    ) -> None:
-        self.samples, self._opsets, self._pool = len(samples), model.opset_imports, pool
+    def __init__(self, model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme, pool: ThreadPoolExecutor) -> None:
+        self.samples, self._model, self._pool = 0, model, pool
         tensors = tensors_by_name(model.graph)
         self._scales = {tensors[value.name or ""]: np.float32(scale) for value, scale in scheme.scales.items()}
         self._written = {value.name for layer in scheme.layers for value in layer.writes}
         self._read = {(value.name, layer.name) for layer in scheme.layers for value in layer.reads}
         self._weighted = {layer.name for layer in scheme.layers if channel_axis(layer.nodes[0]) is not None}
         self._uses = Counter(value for node in nodes for value in set(live_inputs(node)))
-        self._floats = {value: [feeds[value.name or ""] for feeds in samples] for value in model.graph.inputs}
-        self._int8 = dict(self._floats)
+        self._floats, self._int8 = dict[ir.Value, _Stack](), dict[ir.Value, _Stack]()
+
+    def close(self) -> None:
+        self._release([*self._floats, *self._int8])
+
+    def feed(self, samples: Iterable[Feeds]) -> None:
+        for feeds in samples:
+            self.samples += 1
+            _append(self._floats, {value: feeds[value.name or ""] for value in self._model.graph.inputs})
+        self._int8 |= self._floats
 
     def step(
-        self, node: ir.Node, fit: Callable[[ir.Node, Iterable[Array], Sequence[Array]], Fitted | None] | None
+        self, node: ir.Node, fit: Callable[[ir.Node, Iterable[Array], _Stack], Fitted | None] | None
     ) -> Fitted | None:
         """Runs a node in both models, and lets `fit` choose its INT8 weights in between."""
-        inputs, fitted = live_inputs(node), None
-        if not is_pure(node, self._opsets) or any(value not in self._floats for value in inputs):
-            return None
-        floats = self._run(node, {}, lambda value, index: self._floats[value][index], lambda _, array: array)
-        if fit is not None:
-            seen = (self._as_read(node, operand(node), index) for index in range(self.samples))
-            fitted = fit(node, seen, floats[node.outputs[0]])
-        constants = (fitted or NEAREST).constants(node) if label(node) in self._weighted else {}
-        self._int8 |= self._run(node, constants, lambda value, index: self._as_read(node, value, index), self._as_held)
-        self._floats |= floats
+        fitted = None
+        if is_pure(node, self._model.opset_imports) and all(value in self._int8 for value in live_inputs(node)):
+            self._run(self._floats, node, {}, lambda value, index: self._floats[value][index], lambda _, array: array)
+            if fit is not None:
+                seen = (self._as_read(node, operand(node), index) for index in range(self.samples))
+                fitted = fit(node, seen, self._floats[node.outputs[0]])
+            constants = (fitted or NEAREST).constants(node) if label(node) in self._weighted else {}
+            self._run(self._int8, node, constants, functools.partial(self._as_read, node), self._as_held)
         return fitted
 
     def release_inputs_of(self, node: ir.Node) -> None:
         self._uses.subtract(set(live_inputs(node)))
-        for value in (*live_inputs(node), *node.outputs):
-            if self._uses[value] <= 0:
-                self._floats.pop(value, None), self._int8.pop(value, None)
+        self._release(value for value in (*live_inputs(node), *node.outputs) if self._uses[value] <= 0)
+
+    def _release(self, values: Iterable[ir.Value]) -> None:
+        for value, stacks in itertools.product(values, (self._floats, self._int8)):
+            if isinstance(stack := stacks.pop(value, None), DiskList):
+                stack.close()
 
     def _run(
-        self, node: ir.Node, constants: Mapping[int, ir.TensorProtocol], read: Callable[[ir.Value, int], Array],
-        hold: Callable[[ir.Value, Array], Array],
-    ) -> dict[ir.Value, list[Array]]:  # fmt: skip
-        with open_node(node, self._opsets, constants) as run:
+        self, into: dict[ir.Value, _Stack], node: ir.Node, constants: Mapping[int, ir.TensorProtocol],
+        read: Callable[[ir.Value, int], Array], hold: Callable[[ir.Value, Array], Array],
+    ) -> None:  # fmt: skip
+        inputs = live_inputs(node)
 
-            def one(index: int) -> dict[ir.Value, Array]:
-                results = run({value: read(value, index) for value in live_inputs(node)})
-                return {value: hold(value, array) for value, array in results.items()}
+        def one(index: int) -> dict[ir.Value, Array]:
+            results = run({value: read(value, index) for value in inputs})
+            return {value: hold(value, array) for value, array in results.items()}
 
-            every = list(self._pool.map(one, range(self.samples)))
-        return {value: [each[value] for each in every] for value in every[0]}
+        try:
+            with open_node(node, self._model.opset_imports, constants) as run:
+                for start in range(0, self.samples, 2 * AT_ONCE):
+                    for results in self._pool.map(one, range(self.samples)[start : start + 2 * AT_ONCE]):
+                        _append(into, results)
+        except RunError:
+            self._release(node.outputs)
+            raise
 
     def _as_held(self, value: ir.Value, array: Array) -> Array:
         return self._levels(value, array) if value.name in self._written else array
@@ -184,6 +197,13 @@ class _SideBySide:
             levels = np.asarray(np.divide(array, self._scales[value], dtype=np.float32))
             np.rint(levels, out=levels).clip(-128, 127, out=levels)
             return levels.astype(np.int8)
+
+
+def _append(stacks: dict[ir.Value, _Stack], arrays: Mapping[ir.Value, Array]) -> None:
+    for value, array in arrays.items():
+        if value not in stacks:
+            stacks[value] = DiskList() if getattr(array, "nbytes", 0) > _IN_MEMORY else []
+        stacks[value].append(array)
 
 
 def _needed_for(layers: Iterable[ir.Node], graph: ir.Graph) -> list[ir.Node]:

@@ -6,7 +6,6 @@ then add the noise v * sensitivity. A noise of 1 is about what the default accur
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +30,6 @@ from surgery.verify.tasks.base import AnyTask
 ROUNDING = 1 / (12 * LEVELS**2)  # the variance of the rounding error, for a range of 1
 _RELATIVE = 10 ** (-USUAL_SNR / 20)  # the error that the default goal allows where there is no task
 _MOST_HEADROOM = 4
-_MOST_SAMPLES = 48
 # The share of an error's variance that is the same all over a channel, as where an image is flat.
 _SHARED = 0.2
 _FAINTEST = 1e-3  # of the mean noise of a tensor's channels. A few samples may miss what a channel is needed for
@@ -70,7 +68,7 @@ def measure_profiles(
     """Returns the profile on all the samples, and on each half of them. It lacks tensors that are not finite."""
     model, alike = pinned(model, samples)
     sums, counts = (dict[str, Array](), dict[str, Array]()), [0, 0]
-    for index, found in enumerate(_measured(model, itertools.islice(alike, _MOST_SAMPLES), task)):
+    for index, found in enumerate(_measured(model, alike, task)):
         half = sums[index % 2]
         counts[index % 2] += 1
         half.update({name: _joined(half[name], rows) if name in half else rows.astype(float) for name, rows in found})

@@ -163,6 +163,7 @@ def test_a_detector_is_measured_in_ap_and_shown_in_the_report(surgery, files):
     assert (page.count("data:image/jpeg"), NAME in page, "&lt;script&gt;" in page) == (8, False, True)
     assert "<code>--fp16-layers 0</code> (this result)" in page
     assert "<code>--precision fp16</code>" in page
+    assert "INT8, <bdi>05.png</bdi>" in page
 
 
 @pytest.mark.parametrize(

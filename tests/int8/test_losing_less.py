@@ -182,5 +182,14 @@ def test_a_tail_that_decodes_nothing_stays_in_int8():
 
 
 def test_an_activation_that_is_not_fused_would_lose_nothing():
-    quantize(net("a = Conv(x, u, low) r = Relu(a) y = Conv(r, v)", low=f32([-3] * 8)), equalize=False)
+    quantize(net("a = Conv(x, u, low) r = Relu(a) y = Conv(r, v)", low=f32([-1] * 8)), equalize=False)
     assert scales_of(OUT)["a"] == scales_of(OUT)["r"]
+
+
+def test_samples_that_are_sorted_by_kind_are_all_represented():
+    """The last two channels are silent for the first 100 samples, and the gains must not take them as weak."""
+    data = noise(200, 4, 8, 8)
+    data[:100, 2:] /= 100
+    model = net("a = Conv(x, k) y = Conv(a, j)", "1,4,8,8", k=f32(np.eye(4))[..., None, None], j=kernel(4, 4))
+    quantize(model, data, min_snr=-100)
+    assert snr(model, as_built(), noise(16, 4, 8, 8, seed=1)) > 32

@@ -45,20 +45,21 @@ class Overlay:
 
 @dataclass(frozen=True)
 class Pair:
-    example: Example
+    title: str
     picture: str | None  # as a data URL, or None if the input is no image
     size: tuple[int, int]
     sides: dict[str, Overlay]
 
 
 def pair_of(task: AnyTask, example: Example, *, bgr: bool) -> Pair:
+    title = example.file or f"sample {example.sample}"
     sides = {"FP32": _overlay(task, example.fp32), "INT8": _overlay(task, example.int8)}
     for array in example.inputs.values():
         if (size := image_size(array.shape)) is not None:
             image = array[min(example.item, len(array) - 1)] if array.ndim == 4 else array
             pixels = np.moveaxis(image, 0, -1) if image.shape[1:] == size else image
-            return Pair(example, _url(_stretched(pixels[..., ::-1] if bgr else pixels), "JPEG"), size, sides)
-    return Pair(example, None, (0, 0), sides)
+            return Pair(title, _url(_stretched(pixels[..., ::-1] if bgr else pixels), "JPEG"), size, sides)
+    return Pair(title, None, (0, 0), sides)
 
 
 def _stretched(pixels: Array) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from surgery.quant.outcome import Simulation, Tradeoff
 
-_WIDTH, _HEIGHT, _LEFT, _MARGIN = 720, 240, 52, 24
+_WIDTH, _HEIGHT, _LEFT, _MARGIN = 1080, 240, 52, 24
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -23,7 +22,6 @@ from surgery.verify.tasks.keypoints import as_keypoints
 from surgery.verify.tasks.segmentation import as_segmentation
 from surgery.verify.tasks.text import as_text_recognition
 
-_SAMPLES = 8
 _LONGEST_NAMES = 2**20  # characters
 _EXPECTED = {
     "classification": "one vector of class scores for each item",
@@ -35,10 +33,10 @@ _EXPECTED = {
 
 
 def task_of(model: ir.Model, samples: Iterable[Mapping[str, Array]], declared: str) -> AnyTask | None:
-    """Returns the task that the user has `declared`. For "auto", it is None unless the outputs leave little doubt."""
+    """Returns the task that the user has `declared`. For "auto", it is None unless a few samples leave little doubt."""
     if declared == "none":
         return None
-    few = list(itertools.islice(samples, _SAMPLES))
+    few = list(samples)
     with open_runner(Snapshot.of(model), Stubs(), busy=True) as runner:
         names = [value.name or "" for value in model.graph.outputs]
         outputs = [

@@ -24,6 +24,7 @@ class Example:
     fp32: Any
     int8: Any
     harm: float
+    file: str | None = None  # the name of its image
 
 
 @dataclass(frozen=True)
