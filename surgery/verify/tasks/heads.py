@@ -69,12 +69,14 @@ def _corners(centres: Array, sizes: Array) -> Array:
     return np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
 
 
-def _of_finished_boxes(boxes: Array, size: tuple[int, int]) -> tuple[Callable[[Array], Array], str]:
+def _of_finished_boxes(
+    boxes: Array, size: tuple[int, int], *, final: bool = False
+) -> tuple[Callable[[Array], Array], str]:
     """Tells corners from centres and sizes, and pixels from shares, by these boxes. Returns a decoder and its name."""
     normalized = np.abs(boxes).max(initial=0) < _NORMALIZED
     pixels = np.tile(size[::-1], 2) if normalized else 1
     unit = " as shares of the input" if normalized else ""
-    if not boxes.size or (boxes[..., 2:] >= boxes[..., :2]).mean() > 0.99:
+    if not boxes.size or (final and not normalized) or (boxes[..., 2:] >= boxes[..., :2]).all(-1).mean() > 0.9:
         return lambda box: box * pixels, f"corners{unit}"
     return lambda box: _corners(box[..., :2], box[..., 2:]) * pixels, f"centres and sizes{unit}"
 
@@ -123,7 +125,7 @@ def _in_rows(model: Signature, size: tuple[int, int], declared: bool) -> Iterato
         return
     has_objectness = end > 5 and not (transposed or is_final) and bool(strides or in_threes)
     first = 4 + has_objectness
-    decode, form = _of_finished_boxes(rows[..., :4], size)
+    decode, form = _of_finished_boxes(rows[..., :4], size, final=is_final)
     if has_objectness and strides and rows[..., :4].min() < 0 and rows[..., :4].max() < _RAW:
         decode, form = _from_cells(size, strides), "offsets from cells"
 
