@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import sys
 import tempfile
@@ -56,19 +57,29 @@ def prepare_for_the_peer(model: Path, prepared: Path) -> None:
 
 def quantize_with_onnxruntime(model: str, samples: str, method: str, *ops: str) -> None:
     import logging
-    from types import SimpleNamespace
 
     import numpy as np
     import onnx
     from onnxruntime.quantization import CalibrationMethod, QuantFormat, quantize_static
 
     logging.disable(logging.WARNING)
-    name = onnx.load(model).graph.input[0].name
-    feeds = ({name: np.array(sample[np.newaxis])} for sample in np.load(samples, mmap_mode="r"))
+    name, stack = onnx.load(model).graph.input[0].name, np.load(samples, mmap_mode="r")
+
+    class Reader:
+        def __len__(self) -> int:
+            return len(stack)
+
+        def set_range(self, start_index: int, end_index: int) -> None:
+            self.feeds = ({name: np.array(sample[np.newaxis])} for sample in stack[start_index:end_index])
+
+        def get_next(self) -> dict[str, Any] | None:
+            return next(self.feeds, None)
+
+    stride = math.gcd(len(stack), 4)  # by default, a histogram method keeps every tensor of every sample in memory
     quantize_static(
-        model, "out.onnx", SimpleNamespace(get_next=lambda: next(feeds, None)), QuantFormat.QDQ, list(ops) or None,
+        model, "out.onnx", Reader(), QuantFormat.QDQ, list(ops) or None,
         per_channel=True, calibrate_method=CalibrationMethod[method],
-        extra_options={"ActivationSymmetric": True, "WeightSymmetric": True},
+        extra_options={"ActivationSymmetric": True, "WeightSymmetric": True, "CalibStridedMinMax": stride},
     )  # fmt: skip
 
 

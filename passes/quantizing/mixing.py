@@ -20,6 +20,7 @@ from surgery.verify.accuracy import Accuracy, Goal
 _NOTICEABLE = 0.85  # a point is worth simulating if it has at most this share of the last point's noise
 _PRICE = 5  # while the default goal is in doubt, each percent of latency must take away this many percent of the noise
 _MOST_SLOWDOWN = 1.15
+_MOST_CHANCE = 2.5  # times the default goal. A larger loss is not put down to chance while FP16 layers can still help
 _SAFE_NOISE = 0.3  # of the noise that the default goal allows. No time is spent on going below it
 _EXPLORED = (1.1, 1.3, 1.8)  # times the latency in INT8, for the points that a report shows
 
@@ -54,7 +55,7 @@ class Mixer:
         return self._simulated[point]
 
     def requested(self, point: int) -> int:
-        if point >= len(self.layers):
+        if point and point >= len(self.layers):
             raise SurgeryError(
                 f"fp16_layers is {point}, and only {count(len(self.layers), 'layer')} can be in INT8. "
                 "Give a smaller number, or use --precision fp16."
@@ -67,17 +68,19 @@ class Mixer:
         in_doubt = is_default and not goal.is_met(in_int8, "worst")
         first = self._cheap_point() if in_doubt and in_int8.measures else 0
 
+        lenient = replace(goal, max_loss=goal.max_loss and _MOST_CHANCE * goal.max_loss) if is_default else goal
+
         def meets(point: int) -> bool:
-            return goal.is_met(self.accuracy(point), "best" if is_default else "likely")
+            return goal.is_met(self.accuracy(point), "best") and lenient.is_met(self.accuracy(point))
 
         if meets(first):
             return first
         if goal.is_met(self.accuracy(len(self.layers)), "best"):
             if (found := _first([point for point in self._ranking[1] if point >= first], meets)) is not None:
                 return found
-            close = (point for point in sorted(self._simulated) if goal.is_met(self._simulated[point], "best"))
-            if (found := next(close)) < len(self.layers):
-                return found
+            tried = (point for point in sorted(self._simulated) if point < len(self.layers))
+            if close := [point for point in tried if goal.is_met(self._simulated[point], "best")]:
+                return min(close, key=lambda point: self._simulated[point].measures[0].loss())
         raise VerificationError(
             f"The accuracy goal ({goal.describe()}) cannot be met with any layer in INT8.\n"
             f"Simulated in INT8: {self.accuracy(0).describe()}.\n"

@@ -112,12 +112,11 @@ class Judge:
             rank = functools.cache(lambda: candidates.rank(samples, self.context, self.observer))
             mixer = Mixer(candidates.widest.layers, rank, simulate, candidates.latency_ms)
             goal, point = self._goal_and_point(mixer, kind)
-            moved = mixer.in_fp16(point)
+            moved, accuracy = mixer.in_fp16(point), mixer.accuracy(point)
             fitted, inputs = candidates.quantization(moved).fitted, (case.inputs for case in cases)
             layers = layer_noise(simulator, candidates.scheme(moved), fitted, inputs)
             at_fault = mixer.most_at_fault() if not goal.is_met(mixer.accuracy(0)) else []
             tradeoffs = mixer.tradeoffs(explore=self.explores)
-        accuracy = mixer.accuracy(point)
         if (scored := accuracy.task) is not None:
             named = [replace(each, file=sampler.file_name(model, each.sample, each.item)) for each in scored.worst]
             accuracy = replace(accuracy, task=replace(scored, worst=named))

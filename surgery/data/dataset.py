@@ -14,7 +14,7 @@ import numpy as np
 
 from surgery.data.declaration import Data, declared
 from surgery.data.folders import IMAGES, sample_files
-from surgery.data.labels import Classes, Label, labeller
+from surgery.data.labels import Classes, Label, NoLabelsError, labeller
 from surgery.data.samples import Feeds, Input, read_samples, samples_in
 from surgery.errors import SurgeryError, listing
 from surgery.graph.constants import Array
@@ -95,7 +95,12 @@ class Dataset:
         root, place = Path(os.path.expanduser(self._data.path)).absolute(), partial(in_the_input, self._data, inputs[0])
         if (label_of := labeller(self.files, root, given, classes, place)) is None:
             return []
-        return [list(map(label_of, batch)) for batch in self.batches(inputs)]
+        try:
+            return [list(map(label_of, batch)) for batch in self.batches(inputs)]
+        except SurgeryError as problem:
+            if given is not None:
+                raise
+            raise NoLabelsError(f"The text files of the images are not taken as labels. {problem}") from None
 
     def batches(self, inputs: Sequence[Input]) -> list[list[Path]]:
         """Returns the image files of each sample, or an empty list if the samples are not images."""

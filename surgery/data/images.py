@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -173,14 +173,13 @@ def _fitted(image: Image.Image, data: Data, fmt: _Format) -> Image.Image:
     return canvas
 
 
-def in_the_input(data: Data, spec: Input, file: Path, shares: Array) -> Array:
-    """Returns where points lie in the input's pixels, from their x and y as shares of the upright image's size."""
+def in_the_input(data: Data, spec: Input, file: Path) -> Callable[[Array], Array]:
+    """Returns the function from x and y as shares of the upright image's size to the input's pixels."""
     fmt = _format(spec, data)
     with _opened(file) as stored:
         is_turned = stored.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
         corner, size = _placement(stored.size[::-1] if is_turned else stored.size, data, fmt)
-    points: Array = np.clip(shares * size + corner, 0, (fmt.width, fmt.height))
-    return points
+    return lambda shares: np.clip(shares * size + corner, 0, (fmt.width, fmt.height))
 
 
 def batch_size(data: Data, spec: Input) -> int:

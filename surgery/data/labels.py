@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Label:
     classes: Array | None = None
     crowds: Array | None = None
     points: Array | None = None  # for each object and keypoint: x, y, and whether it is labelled
+    outlines: Sequence[Sequence[Array]] = ()  # for each object, its polygons
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,18 @@ class Classes:
     points: int = 0  # the keypoints of each object
 
 
-# From an image's file, and points as shares of its width and height, to those points in the pixels of the input.
-Placer = Callable[[Path, Array], Array]
+class _Object(NamedTuple):
+    """Its coordinates are shares of the image's width and height."""
+
+    category: int
+    box: Array  # two corners
+    points: Array
+    outlines: Sequence[Array] = ()
+    crowd: bool = False
+
+
+# For an image's file, the function from points as shares of its width and height to the pixels of the input.
+Placer = Callable[[Path], Callable[[Array], Array]]
 Labeller = Callable[[Path], Label | None]
 
 
@@ -65,7 +76,7 @@ def labeller(files: Sequence[Path], root: Path, given: Path | None, classes: Cla
         return _from_coco(given, files, classes, place)
     texts = {file: next((each for each in _text_files(file, root, given) if each.is_file()), None) for file in files}
     if any(texts.values()):  # YOLO has no file for an image with no objects
-        return lambda file: _from_yolo(texts[file], file, classes, place)
+        return lambda file: _placed(file, place, _from_yolo(texts[file], classes), classes)
     if given is not None:
         raise SurgeryError(f"{shown(given)} has no .txt file that is named like an image, such as {files[0].stem}.txt.")
     return None
@@ -100,36 +111,36 @@ def _text_files(image: Path, root: Path, given: Path | None) -> list[Path]:
     return [Path(*parts[:last], "labels", *parts[last + 1 :]), name]
 
 
-def _from_yolo(text: Path | None, image: Path, classes: Classes, place: Placer) -> Label:
-    corners, categories, points = [], [], []
-    for number, line in enumerate(_read(text).splitlines() if text else (), start=1):
-        if not line.strip():
-            continue
-        where = f"Line {number} of {shown(text or image)}"
-        try:
-            category, *values = map(float, line.split())
-        except ValueError:
-            raise SurgeryError(
-                f"{where} is not numbers. Write 'class x y width height', with decimal points."
-            ) from None
-        row, per_point = np.array(values), (len(values) - 4) / (classes.points or math.inf)
-        if not category.is_integer() or not 0 <= category < classes.count:
-            raise SurgeryError(
-                f"{where} has class {category:g}, and the model's are 0 to {classes.count - 1}. Correct it."
-            )
-        if len(row) == 4 or per_point in (2, 3):
-            box = np.array([row[:2] - row[2:4] / 2, row[:2] + row[2:4] / 2])
-        elif len(row) >= 6 and len(row) % 2 == 0 and not classes.points:  # a polygon
-            box = np.array([row.reshape(-1, 2).min(0), row.reshape(-1, 2).max(0)])
-        else:
-            raise SurgeryError(f"{where} has {len(row) + 1} numbers. Write 'class x y width height'.")
-        if not (np.abs(row[:4] - 0.5) <= 0.5 + _SLACK).all():
-            raise SurgeryError(f"{where} is outside the image. Give coordinates as shares of its size, from 0 to 1.")
-        own = row[4:].reshape(-1, int(per_point)) if per_point in (2, 3) else np.zeros((classes.points, 3))
-        corners.append(box)
-        categories.append(int(category))
-        points.append(own if own.shape[1] == 3 else np.column_stack([own, own.any(1)]))
-    return _placed(image, place, np.array(corners), categories, [False] * len(corners), np.array(points), classes)
+def _from_yolo(text: Path | None, classes: Classes) -> list[_Object]:
+    lines = enumerate(_read(text).splitlines() if text else (), start=1)
+    return [
+        _yolo_object(line, f"Line {number} of {shown(text)}", classes)
+        for number, line in lines
+        if text and line.strip()
+    ]
+
+
+def _yolo_object(line: str, where: str, classes: Classes) -> _Object:
+    try:
+        category, *values = map(float, line.split())
+    except ValueError:
+        raise SurgeryError(f"{where} is not numbers. Write 'class x y width height', with decimal points.") from None
+    row, points = np.array(values), np.zeros((classes.points, 3))
+    per_point = (len(row) - 4) / (classes.points or math.inf)
+    is_polygon = len(row) >= 6 and len(row) % 2 == 0 and not classes.points
+    if not category.is_integer() or not 0 <= category < classes.count:
+        raise SurgeryError(f"{where} has class {category:g}, and the model's are 0 to {classes.count - 1}. Correct it.")
+    if not (len(row) == 4 or per_point in (2, 3) or is_polygon):
+        raise SurgeryError(f"{where} has {len(row) + 1} numbers. Write 'class x y width height'.")
+    if not (np.isfinite(row).all() and (np.abs(row[:4] - 0.5) <= 0.5 + _SLACK).all()):
+        raise SurgeryError(f"{where} is outside the image. Give coordinates as shares of its size, from 0 to 1.")
+    if is_polygon:
+        outline = row.reshape(-1, 2)
+        return _Object(int(category), np.array([outline.min(0), outline.max(0)]), points, [outline])
+    if per_point:
+        points = row[4:].reshape(classes.points, -1)
+        points = points if per_point == 3 else np.column_stack([points, points.any(1)])
+    return _Object(int(category), np.array([row[:2] - row[2:4] / 2, row[:2] + row[2:4] / 2]), points)
 
 
 def _from_coco(path: Path, files: Sequence[Path], classes: Classes, place: Placer) -> Labeller:
@@ -148,7 +159,8 @@ def _from_coco(path: Path, files: Sequence[Path], classes: Classes, place: Place
         for file in files:
             alike = by_name[file.name]
             for _, image in alike if len(alike) == 1 else (x for x in alike if file.parts[-len(x[0]) :] == x[0]):
-                labels[file] = _coco_objects(objects[image["id"]], image, index, classes)
+                known = (each for each in objects[image["id"]] if each["category_id"] in index)
+                labels[file] = [_coco_object(each, image, index[each["category_id"]], classes) for each in known]
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, ZeroDivisionError, RecursionError) as problem:
         why = f"it lacks the key {problem}" if isinstance(problem, KeyError) else brief(problem)
         raise SurgeryError(
@@ -156,7 +168,7 @@ def _from_coco(path: Path, files: Sequence[Path], classes: Classes, place: Place
         ) from None
     if not labels:
         raise SurgeryError(f"{shown(path)} names none of the images, such as {files[0].name}. Give the file of these.")
-    return lambda file: _placed(file, place, *labels[file], classes) if file in labels else None
+    return lambda file: _placed(file, place, labels[file], classes) if file in labels else None
 
 
 def _class_indices(categories: Sequence[Any], classes: Classes, path: Path) -> dict[Any, int]:
@@ -173,26 +185,29 @@ def _class_indices(categories: Sequence[Any], classes: Classes, path: Path) -> d
     )
 
 
-def _coco_objects(
-    objects: Sequence[Any], image: Any, index: dict[Any, int], classes: Classes
-) -> tuple[Array, list[int], list[bool], Array]:
-    known, size = [each for each in objects if each["category_id"] in index], (1 / image["width"], 1 / image["height"])
-    boxes = np.array([each["bbox"] for each in known], float).reshape(len(known), 2, 2).cumsum(1) * size
-    blank = [0] * 3 * classes.points
-    points = np.array([(each.get("keypoints") or blank) if classes.points else blank for each in known], float)
-    categories, crowds = [index[each["category_id"]] for each in known], [bool(each.get("iscrowd")) for each in known]
-    return boxes, categories, crowds, points.reshape(len(known), classes.points, 3) * (*size, 1)
+def _coco_object(annotation: Any, image: Any, category: int, classes: Classes) -> _Object:
+    shares, polygons = (1 / image["width"], 1 / image["height"]), annotation.get("segmentation")
+    points = (annotation.get("keypoints") if classes.points else None) or [0] * 3 * classes.points
+    return _Object(
+        category,
+        np.array(annotation["bbox"], float).reshape(2, 2).cumsum(0) * shares,
+        np.array(points, float).reshape(classes.points, 3) * (*shares, 1),
+        [np.array(each, float).reshape(-1, 2) * shares for each in polygons] if isinstance(polygons, list) else (),
+        bool(annotation.get("iscrowd")),
+    )
 
 
-def _placed(
-    image: Path, place: Placer, boxes: Array, categories: list[int], crowds: list[bool], points: Array, classes: Classes
-) -> Label:
-    points = points.reshape(len(categories), classes.points, 3)
-    corners = place(image, boxes.reshape(-1, 2, 2)).reshape(-1, 4)
-    placed = np.concatenate([place(image, points[..., :2]), points[..., 2:] > 0], -1)
-    seen = (corners[:, 2:] > corners[:, :2]).all(1)  # a crop may cut an object away
-    arrays = (np.array(each, kind)[seen] for each, kind in ((categories, int), (crowds, bool)))
-    return Label(None, corners[seen], next(arrays), next(arrays), placed[seen] if classes.points else None)
+def _placed(image: Path, place: Placer, objects: Sequence[_Object], classes: Classes) -> Label:
+    moved = place(image)
+    seen = [each for each in objects if (np.diff(moved(each.box), axis=0) > 0).all()]  # a crop may cut an object away
+    points = np.array([np.column_stack([moved(each.points[:, :2]), each.points[:, 2] > 0]) for each in seen])
+    return Label(
+        corners=np.array([moved(each.box) for each in seen]).reshape(-1, 4),
+        classes=np.array([each.category for each in seen], int),
+        crowds=np.array([each.crowd for each in seen], bool),
+        points=points.reshape(-1, classes.points, 3) if classes.points else None,
+        outlines=[list(map(moved, each.outlines)) for each in seen],
+    )
 
 
 def _read(path: Path) -> str:

@@ -79,6 +79,13 @@ def test_a_label_follows_a_photograph_that_its_camera_turned():
     assert labels()[0].corners.tolist() == [[12, 8, 20, 24]]
 
 
+def test_polygons_are_read_from_both_formats():
+    photograph("set/images/a.png"), write("set/labels/a.txt", "1 .25 .25 .75 .25 .5 .75")
+    coco([(1, "cat"), (2, "dog")], segmentation=[[16, 8, 48, 8, 32, 24]])
+    for keys in ({}, {"labels": "coco.json"}):
+        assert labels(**keys)[0].outlines[0][0].tolist() == [[8, 12], [24, 12], [16, 20]]
+
+
 def test_keypoints_are_read_from_both_formats():
     photograph("set/images/a.png"), write("set/labels/a.txt", "1 .5 .5 .5 .5 .5 .25 2 0 0 0")
     coco([(1, "cat"), (2, "dog")], keypoints=[32, 8, 2, 0, 0, 0])
@@ -116,7 +123,10 @@ def test_cocos_categories_become_the_models_classes(categories):
 def test_bad_labels_name_their_cause(path, text, given, cause):
     photograph("set/images/a.png"), write(path, text)
     with pytest.raises(SurgeryError, match=cause):
-        labels(labels=given)
+        labels(labels=given or "set/labels")
+    if given is None:  # files that were only found may be something else, and must not stop the run
+        with pytest.raises(NoLabelsError, match=cause):
+            labels()
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,10 @@ def test_a_miss_that_may_be_chance_buys_no_costly_layer():
     assert chosen((1300, 1600, 1600, 1600), 1600) == 1
 
 
+def test_a_ruined_model_does_not_pass_for_want_of_samples():
+    assert chosen((1, 2, 2, 2), 2) == 1
+
+
 def test_cheap_layers_are_taken_only_while_the_goal_is_in_doubt_and_the_noise_matters():
     cheap = (1, 1.02, 2, 4)
     assert chosen((16, 16, 16, 16), 16, cheap) == 1

@@ -128,6 +128,10 @@ def test_a_segmentation_head_gives_the_iou_of_its_masks():
     prototypes[0, 1, :7] = -1  # the box covers rows 4 to 9
     original, halved = ({"y": rows(CELLS, *BOX, 0.9, 1 - k, k).swapaxes(1, 2), "p": prototypes} for k in (0, 1))
     assert [m.value for m in scored(task_for(original), [original], [halved]).measures] == pytest.approx([100, 50])
+    lower_half = f32([[12, 28], [28, 28], [28, 40], [12, 40]])
+    label = Label(None, f32([CORNERS]), np.array([0]), outlines=[[lower_half]])
+    found = scored(task_for(original), [original], [halved], [label])
+    assert (found.of_fp32[1].value, found.of_int8[1].value) == (50, 100)
 
 
 def test_top1_agreement_and_accuracy():

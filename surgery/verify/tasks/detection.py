@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from surgery.data.labels import Classes, Label
 from surgery.graph.constants import Array
@@ -31,6 +32,7 @@ class Objects(NamedTuple):
     points: Array | None = None  # for each box and keypoint: x, y and its confidence
     coefficients: Array | None = None
     prototypes: Array | None = None
+    outlines: Sequence[Sequence[Array]] = ()  # of labelled objects, in place of masks
 
 
 class Matched(NamedTuple):
@@ -111,6 +113,12 @@ class Detection(Task[Objects, Matched]):
         mask: Array = inside & (np.tensordot(objects.coefficients[index], objects.prototypes, 1) > 0)
         return mask
 
+    def _filled(self, polygons: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        image = Image.new("1", self.size[::-1])
+        for polygon in (each for each in polygons if len(each) > 2):
+            ImageDraw.Draw(image).polygon((polygon - 0.5).ravel().tolist(), fill=1)
+        return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.NEAREST))
+
     def tally(self, truth: Objects, found: Objects) -> Matched:
         sure, details = truth.boxes.scores >= self.confident, np.zeros(2)
         overlaps = truth.boxes.overlaps(found.boxes)
@@ -118,8 +126,9 @@ class Detection(Task[Objects, Matched]):
             other = int(overlaps[own].argmax())
             if truth.points is not None and found.points is not None and truth.points.shape[1] == found.points.shape[1]:
                 details += distances(truth.points[own], found.points[other])
-            elif truth.prototypes is not None:
-                wanted, given = self.mask(truth, own), self.mask(found, other)
+            elif found.prototypes is not None and (truth.prototypes is not None or truth.outlines[own]):
+                given = self.mask(found, other)
+                wanted = self._filled(truth.outlines[own], given.shape) if truth.outlines else self.mask(truth, own)
                 details += (wanted & given).sum(), (wanted | given).sum()
         return Matched(truth.boxes if sure.all() else truth.boxes[sure], found.boxes, details)
 
@@ -175,7 +184,8 @@ class Detection(Task[Objects, Matched]):
     def labelled(self, label: Label) -> Objects | None:
         if label.corners is None or label.classes is None:
             return None
-        return Objects(Boxes(label.corners, np.ones(len(label.corners)), label.classes, label.crowds), label.points)
+        boxes = Boxes(label.corners, np.ones(len(label.corners)), label.classes, label.crowds)
+        return Objects(boxes, label.points, outlines=label.outlines)
 
     def true_measures(self, tallies: Sequence[Matched]) -> list[Measure]:
         return average_precision("mAP", [each[:2] for each in tallies], by_class=True) + self._details(tallies)
