@@ -67,11 +67,11 @@ class Mixer:
         in_int8 = self.accuracy(0)
         in_doubt = is_default and not goal.is_met(in_int8, "worst")
         first = self._cheap_point() if in_doubt and in_int8.measures else 0
-
-        lenient = replace(goal, max_loss=goal.max_loss and _MOST_CHANCE * goal.max_loss) if is_default else goal
+        # The interval must reach the goal, and the figure itself this bound.
+        bound = replace(goal, max_loss=goal.max_loss and _MOST_CHANCE * goal.max_loss) if is_default else goal
 
         def meets(point: int) -> bool:
-            return goal.is_met(self.accuracy(point), "best") and lenient.is_met(self.accuracy(point))
+            return goal.is_met(self.accuracy(point), "best") and bound.is_met(self.accuracy(point))
 
         if meets(first):
             return first

@@ -112,12 +112,10 @@ def _text_files(image: Path, root: Path, given: Path | None) -> list[Path]:
 
 
 def _from_yolo(text: Path | None, classes: Classes) -> list[_Object]:
-    lines = enumerate(_read(text).splitlines() if text else (), start=1)
-    return [
-        _yolo_object(line, f"Line {number} of {shown(text)}", classes)
-        for number, line in lines
-        if text and line.strip()
-    ]
+    if text is None:
+        return []
+    name, lines = shown(text), enumerate(_read(text).splitlines(), start=1)
+    return [_yolo_object(line, f"Line {number} of {name}", classes) for number, line in lines if line.strip()]
 
 
 def _yolo_object(line: str, where: str, classes: Classes) -> _Object:
@@ -199,13 +197,15 @@ def _coco_object(annotation: Any, image: Any, category: int, classes: Classes) -
 
 def _placed(image: Path, place: Placer, objects: Sequence[_Object], classes: Classes) -> Label:
     moved = place(image)
-    seen = [each for each in objects if (np.diff(moved(each.box), axis=0) > 0).all()]  # a crop may cut an object away
-    points = np.array([np.column_stack([moved(each.points[:, :2]), each.points[:, 2] > 0]) for each in seen])
+    corners = moved(np.array([each.box for each in objects]).reshape(-1, 2, 2)).reshape(-1, 4)
+    kept = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(1))  # a crop may cut an object away
+    seen = [objects[index] for index in kept.tolist()]
+    points = np.array([each.points for each in seen]).reshape(len(seen), classes.points, 3)
     return Label(
-        corners=np.array([moved(each.box) for each in seen]).reshape(-1, 4),
+        corners=corners[kept],
         classes=np.array([each.category for each in seen], int),
         crowds=np.array([each.crowd for each in seen], bool),
-        points=points.reshape(-1, classes.points, 3) if classes.points else None,
+        points=np.concatenate([moved(points[..., :2]), points[..., 2:] > 0], -1) if classes.points else None,
         outlines=[list(map(moved, each.outlines)) for each in seen],
     )
 
