@@ -7,7 +7,7 @@ order of its elements.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,18 +34,28 @@ def require_static(model: ir.Model) -> None:
         raise SurgeryError(f"The DLA's own inputs need static shapes. Pin {listing(names)} with --shape or 'shapes'.")
 
 
-def adapt_io(model: ir.Model, target: Target, int8: Quantization | None) -> tuple[IoMapping, Quantization | None]:
-    """Adapts the model in place. INT8 scales follow their tensors, and the I/O of a node kept in FP32 stays FP32."""
+def adapt_io(
+    model: ir.Model, target: Target, int8: Quantization | None, on_cpu: Container[ir.Node]
+) -> tuple[IoMapping, Quantization | None]:
+    """Adapts the model in place. INT8 scales follow their tensors, and the I/O of a node kept in FP32 stays FP32.
+
+    An input or output that only the nodes `on_cpu` touch is left as it is, and is not in the mapping.
+    """
     graph = model.graph
     require_static(model)
     infer_shapes(model)  # an output may be declared with symbolic sizes that the inputs determine
     in_fp32 = not any(value.dtype in HALVES for node in graph for value in node.outputs)
-    before = [[TensorSpec.of(value) for value in side] for side in (graph.inputs, graph.outputs)]
-    editor = _Editor(graph)
-    for value in graph.inputs:
+    inputs = [value for value in graph.inputs if not _only_feeds(value, on_cpu)]
+    outputs = [value.name or "" for value in graph.outputs if not _is_made_by(value, on_cpu)]
+
+    def output(name: str) -> ir.Value:
+        return next(value for value in graph.outputs if value.name == name)
+
+    before, editor = [list(map(TensorSpec.of, side)) for side in (inputs, map(output, outputs))], _Editor(graph)
+    for value in inputs:
         editor.adapt_input(value)
-    for name in [value.name for value in graph.outputs]:
-        editor.adapt_output(next(value for value in graph.outputs if value.name == name))
+    for name in outputs:
+        editor.adapt_output(output(name))
     remove_dead(graph)
 
     def change(original: TensorSpec, value: ir.Value) -> AdaptedTensor:
@@ -54,8 +64,22 @@ def adapt_io(model: ir.Model, target: Target, int8: Quantization | None) -> tupl
         build_narrows = build_narrows and not _is_made_by_a_plugin(value)
         return AdaptedTensor(value.name or "", original, now, replace(now, dtype="float16") if build_narrows else now)
 
-    mapping = IoMapping(tuple(map(change, before[0], graph.inputs)), tuple(map(change, before[1], graph.outputs)))
+    mapping = IoMapping(tuple(map(change, before[0], inputs)), tuple(map(change, before[1], map(output, outputs))))
     return mapping, int8 and editor.remap_scales(int8)
+
+
+def _only_feeds(value: ir.Value, nodes: Container[ir.Node]) -> bool:
+    """Returns whether only these nodes read an input, directly or through casts and reshapes."""
+    return bool(value.consumers()) and all(
+        each in nodes or (is_op(each, "Cast", *VIEWS) and _only_feeds(each.outputs[0], nodes))
+        for each in value.consumers()
+    )
+
+
+def _is_made_by(value: ir.Value, nodes: Container[ir.Node]) -> bool:
+    while (node := value.producer()) is not None and node not in nodes and is_op(node, "Cast", *VIEWS):
+        value = operand(node)
+    return node is not None and node in nodes
 
 
 def _nodes_at(value: ir.Value) -> Iterator[ir.Node]:

@@ -58,6 +58,12 @@ class Context:
 
         return CostModel(self.target, self.precision, reformats=self.gpu_fallback)
 
+    @property
+    def stays_off_the_dla(self) -> str:
+        """What a report says of a node that is not on the DLA."""
+        is_named = self.objective.fallback == "cpu" or self.target.dla is None or self.target.dla.gpu_fallback
+        return f"stays on the {self.objective.fallback.upper()}" if is_named else "stays off the DLA"
+
 
 class Pass(Options):
     """A frozen record whose fields are its options and whose docstring is its help."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from surgery.data.sampling import Sampler
 from surgery.dla.comparison import Latency
 from surgery.dla.io import IoMapping
-from surgery.dla.partition import Partition
+from surgery.dla.partition import Partition, Policy
 from surgery.dla.parts import Part
 from surgery.dla.placement import Place, Placement
 from surgery.errors import SurgeryError, listing
@@ -52,7 +52,7 @@ class RunContext(Context):
         return [model, *(part.model for part in self.parts if part.model is not model)]
 
     def record_placement(self, model: ir.Model) -> None:
-        found = predict(model, self.target)
+        found = predict(model, self.target, Policy(objective=self.objective))
         self.places = {node: place for node, place in found.places.items() if not place.folded}
         self.partition, self.placement = found.partition, found.placement()
 
@@ -146,7 +146,8 @@ class AdaptIO(FinalPass):
             require_static(model)
 
     def run(self, model: ir.Model, context: RunContext) -> None:
-        context.io, context.int8 = adapt_io(model, context.target, context.int8)
+        on_cpu = {node for node, place in context.places.items() if place.device == "cpu"}
+        context.io, context.int8 = adapt_io(model, context.target, context.int8, on_cpu)
         context.record_placement(model)
         if unadapted := context.io.unadapted():
             context.observer.notice(
@@ -161,13 +162,13 @@ class AdaptIO(FinalPass):
 
 
 class Split(FinalPass):
-    """Cuts the model into a chain of parts: one for each DLA subgraph, and the GPU's between them."""
+    """Cuts the model into a chain of parts: one for each DLA subgraph, and those of the GPU or CPU between them."""
 
     is_verified = True
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         context.observer.working("Splitting")
-        context.parts = split_model(model, context.target)
+        context.parts = split_model(model, context.target, context.objective)
 
     def verify(self, model: ir.Model, context: RunContext, verifier: Verifier) -> None:
         verifier.check_chain([restored(part.model, context.io) if context.io else part.model for part in context.parts])

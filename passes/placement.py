@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from surgery.dla.partition import Mode, Policy
 from surgery.errors import listing
-from surgery.graph.constraints import KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA, computes_in_fp32
 from surgery.graph.nodes import label
 from surgery.graph.origins import EXPANDED_FROM
 from surgery.passes.base import Context
 from surgery.passes.prediction import predict
 from surgery.passes.selection import is_named, keep_on_gpu, select
 from surgery.passes.simplifying.naming import name_nodes
+from surgery.reasons import Code, Reason
+
+ON_THE_CPU = Reason(Code.NEEDS_FP32, "the CPU runs it")
 
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
@@ -24,28 +28,44 @@ def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
     )
 
 
+def keep_on_the_cpu(model: ir.Model, context: Context, *, fp16_follows: bool) -> list[ir.Node]:
+    """Under the goal no-gpu, constrains the CPU's nodes to stay there and in FP32, in which ONNX Runtime computes."""
+    if context.objective.fallback != "cpu":
+        return []
+    policy = replace(profitable_policy(context, context.on_dla), fp16_follows=fp16_follows)
+    policy = replace(policy, excluded=lambda node: is_named(node, context.off_dla))
+    places = predict(model, context.target, policy).places
+    found = {node: place.reason for node, place in places.items() if place.device == "cpu" and not place.folded}
+    for node, why in found.items():
+        if not is_named(node, context.off_dla):  # the pass that holds the pattern gives that as the reason
+            KEEP_OFF_DLA.set(node, why or ON_THE_CPU)
+        if computes_in_fp32(node) and not KEEP_FP32.get(node):
+            KEEP_FP32.set(node, ON_THE_CPU)
+    return list(found)
+
+
 def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: Sequence[str] = ()) -> None:
-    report, dla = context.report, context.target.dla
+    report, dla, fallback = context.report, context.target.dla, context.objective.fallback
     chosen, wanted = (select(model.graph, patterns, report) for patterns in (gpu, on_dla))
     report.changed("named a node", name_nodes(model))  # the build addresses layers by name
     if dla is None:
         return
     keep_on_gpu(chosen)
-    report.changed("pinned to the GPU", len(chosen))
+    report.changed(f"pinned to the {fallback.upper()}", len(chosen))
 
     found = predict(model, context.target, profitable_policy(context, on_dla))
     if found.partition.overruled:
         report.note("Some nodes stay on the DLA against the estimate, because moving them would break 'require'.")
     moved = found.moved()
-    report.changed("moved a node to the GPU", len(moved))
+    report.changed(f"moved a node to the {fallback.upper()}", len(moved))
     # The other nodes of a decomposed op are only predicted to run on the GPU, so they get the constraint too.
     moved_ops = {op_name: why for node, why in moved.items() if (op_name := EXPANDED_FROM.get(node))}
-    off = {n: each for n, each in found.places.items() if each.device == "gpu" and not each.folded}
+    off = {n: each for n, each in found.places.items() if each.device == fallback and not each.folded}
     for node, place in off.items():
-        why = KEEP_ON_GPU.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
+        why = KEEP_OFF_DLA.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
         if why is not None:
-            KEEP_ON_GPU.set(node, why)
-        outcome = "stays on the GPU" if dla.gpu_fallback else "stays off the DLA"
-        report.declined(place.name, outcome, why or place.reason or "")
+            KEEP_OFF_DLA.set(node, why)
+        report.declined(place.name, context.stays_off_the_dla, why or place.reason or "")
+    keep_on_the_cpu(model, context, fp16_follows=False)
     if missed := [label(node) for node in off if node in wanted and node not in chosen]:
         report.note(f"'dla' names {listing(missed, 3)}, which the DLA does not support.")

@@ -12,7 +12,7 @@ from surgery.dla.partition import Partition, Policy, partition
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.graph.constants import is_constant
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import QUANTIZERS, is_op, label, operand, values
 from surgery.graph.provenance import PROVENANCE
 from surgery.graph.rewrite import Builder, rewrite, rule
@@ -37,7 +37,7 @@ class Prediction:
         return [self.originals[node] for node in nodes if node in self.originals]
 
     def moved(self) -> dict[ir.Node, Reason]:
-        """Returns the model's own nodes that the policy has moved to the GPU, each with the reason."""
+        """Returns the model's own nodes that the policy has moved off the DLA, each with the reason."""
         return {self.originals[node]: why for node, why in self.partition.moved.items() if node in self.originals}
 
     def placement(self) -> Placement:
@@ -68,7 +68,11 @@ def predict(model: ir.Model, target: Target, policy: Policy | None = None) -> Pr
         if node not in places:
             consumer = next((each for value in node.outputs for each in value.consumers() if each in places), None)
             device = "io" if consumer is None else places[consumer].device
-            pinned = target.dla is not None and bool(KEEP_ON_GPU.get(node) or KEEP_FP32.get(node))
+            pinned = (
+                found.fallback == "gpu"
+                and target.dla is not None
+                and bool(KEEP_OFF_DLA.get(node) or KEEP_FP32.get(node))
+            )
             places[node] = Place("", "", "gpu" if pinned else device, _FOLDED, pinned)  # the build is told all the same
     return Prediction(found, originals, {n: replace(places[n], name=label(n), op=n.op_type) for n in nodes})
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from surgery.errors import suggest
-from surgery.graph.constraints import KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_OFF_DLA
 from surgery.graph.names import matches
 from surgery.graph.origins import former_names
 from surgery.reasons import Code, Reason
@@ -34,7 +34,7 @@ def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport
 
 def keep_on_gpu(chosen: Mapping[ir.Node, str]) -> None:
     for node, pattern in chosen.items():
-        KEEP_ON_GPU.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
+        KEEP_OFF_DLA.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
 
 
 def kept_by(pattern: str) -> Reason:

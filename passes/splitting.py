@@ -1,4 +1,4 @@
-"""Splits a model into a chain of parts: one for each DLA subgraph, and one for each run of GPU nodes between them."""
+"""Splits a model into a chain of parts: one for each DLA subgraph, and one for the GPU or CPU between them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from surgery.dla.objective import Objective
 from surgery.dla.partition import Mode, Policy, partition
 from surgery.dla.parts import Part
 from surgery.dla.placement import Subgraph
@@ -16,12 +17,12 @@ from surgery.graph.cutting import cut, tensors_by_name
 from surgery.passes.prediction import fold_constants, has_foldable_nodes
 
 
-def split_model(model: ir.Model, target: Target) -> list[Part]:
+def split_model(model: ir.Model, target: Target, objective: Objective) -> list[Part]:
     """Returns the parts in execution order. Each reads, by name, the model's inputs and earlier parts' outputs."""
-    whole = model
+    whole, policy = model, Policy(Mode.STANDALONE, objective=objective)
     if target.dla is not None and has_foldable_nodes(model):  # a standalone loadable has no GPU to compute them on
         fold_constants(model := model.clone())
-    graph, subgraphs = model.graph, partition(model, target, Policy(Mode.STANDALONE)).in_running_order()
+    graph, subgraphs = model.graph, partition(model, target, policy).in_running_order()
     inputs = [_inputs_of(each, graph) for each in subgraphs]
     needed, parts = {*graph.outputs, *(value for own in inputs for value in own)}, []
     for subgraph, own in zip(subgraphs, inputs, strict=True):
@@ -29,7 +30,7 @@ def split_model(model: ir.Model, target: Target) -> list[Part]:
         outputs += filter(is_constant, graph.outputs if subgraph is subgraphs[-1] else ())
         if outputs:
             parts.append(Part(subgraph.device, _between(model, own, outputs)))
-    return parts or [Part("gpu", whole)]
+    return parts or [Part(objective.fallback, whole)]
 
 
 def _inputs_of(subgraph: Subgraph, graph: ir.Graph) -> list[ir.Value]:

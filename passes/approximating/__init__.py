@@ -13,7 +13,7 @@ from functools import partial
 import onnx_ir as ir
 
 from surgery.graph.bounds import Prover
-from surgery.graph.constraints import KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_OFF_DLA
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.nodes import VIEWS, is_op, label
 from surgery.graph.origins import APPROXIMATES
@@ -161,7 +161,7 @@ def _gpu_nodes(model: ir.Model, sites: Iterable[Site], context: Context) -> dict
 
     lower_for_dla(trial, context, replaced=replaced)
     for node, pattern in select(trial.graph, context.off_dla, context.report).items():
-        KEEP_ON_GPU.set(node, kept_by(pattern))
+        KEEP_OFF_DLA.set(node, kept_by(pattern))
     policy = replace(profitable_policy(context, context.on_dla), fp16_follows=True, replaced=replaced)
     places = predict(trial, context.target, policy).partition.places
-    return {node: place.reason for node, place in places.items() if place.device == "gpu" and place.reason}
+    return {node: place.reason for node, place in places.items() if place.device in ("gpu", "cpu") and place.reason}

@@ -15,7 +15,7 @@ from surgery.dla.buildable import find_problems, problem_of
 from surgery.dla.devices import full_precision_nodes
 from surgery.dla.target import Target
 from surgery.graph.constants import FLOATS
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import attribute, is_op, label, remove_if_dead, schema_of, walk
 from surgery.graph.opsets import first_opset
@@ -151,7 +151,7 @@ def _splitting_test(model: ir.Model, target: Target) -> Callable[[ir.Node], bool
 
     def needs_splitting(node: ir.Node) -> bool:
         by_type = mixes_types and node.graph is model.graph and node.outputs[0].dtype == ir.DataType.FLOAT
-        constrained = KEEP_ON_GPU.get(node) or (not target.strongly_typed and (by_type or KEEP_FP32.get(node)))
+        constrained = KEEP_OFF_DLA.get(node) or (not target.strongly_typed and (by_type or KEEP_FP32.get(node)))
         return bool(constrained and layers.is_several_layers(node, target)) or layers.may_overflow_unseen(node, target)
 
     return needs_splitting

@@ -15,17 +15,20 @@ import onnx_ir as ir
 from surgery.dla.caveats import caveat
 from surgery.dla.cost import CostModel
 from surgery.dla.devices import io_adapters, is_quantized
-from surgery.dla.partition import Mode, Policy, partition
+from surgery.dla.partition import Mode, Partition, Policy, partition
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla, Target
 from surgery.dla.units import Replaced
 from surgery.errors import listing
+from surgery.graph.annotations import is_constrained
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
-from surgery.graph.nodes import attribute, is_op, label, schema_of, values
-from surgery.graph.origins import SOURCE_NODE, Origin, reset_source_nodes
+from surgery.graph.nodes import attribute, is_op, label, operand, schema_of, values
+from surgery.graph.origins import APPROXIMATES, SOURCE_NODE, Origin, reset_source_nodes
 from surgery.graph.shapes import dynamic_inputs, static_shape
 from surgery.passes.base import MAX_STEPS, Context
+from surgery.passes.lowering.builder import LoweringBuilder
+from surgery.passes.lowering.heads import Heads
 from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.profitability import reached_by_masks, unprofitable_rewrites
 from surgery.passes.lowering.rules import Lowerer
@@ -77,12 +80,22 @@ def lower_for_dla(
     source, preparation = model.clone(), PassReport("")
     convert_opset(source, max(model.opset_imports[""], context.target.min_opset), preparation)
     reset_source_nodes(source.graph)
-    result = _run_trials(source, dla, context, max_steps, assume_finite, replaced)
-    if context.objective.has_bounds and not _is_within_bounds(result.model, context):
-        forced = _run_trials(source, dla, replace(context, on_dla=("*",)), max_steps, assume_finite, replaced)
-        result = forced if _is_within_bounds(forced.model, context) or not context.gpu_fallback else result
+
+    def lowered(start: ir.Model) -> Lowerer:
+        found = _run_trials(start, dla, context, max_steps, assume_finite, replaced)
+        if context.objective.has_bounds and not _is_within_bounds(_partition(found.model, context), context):
+            forced = _run_trials(start, dla, replace(context, on_dla=("*",)), max_steps, assume_finite, replaced)
+            if _is_within_bounds(_partition(forced.model, context), context) or not context.gpu_fallback:
+                return forced
+        return found
+
+    result = lowered(source)
+    if by_scale := _decoded_by_scale(source, dla, context, assume_finite, decoding := PassReport("")):
+        other = lowered(by_scale)
+        other.report.changes.update(decoding.changes)
+        result = min(result, other, key=lambda each: _rank(each.model, context))
     for node in _unsupported(result.model, dla, among=result.declines):
-        outcome = "stays on the GPU" if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
+        outcome = context.stays_off_the_dla if dla.gpu_fallback else "has no lowering that Orin's DLA supports,"
         context.report.declined(label(node), outcome, result.declines[node])
     had_unsupported = next(_unsupported(source, dla), None) is not None
     if result.report.changes and (had_unsupported or _price(result.model, dla, costs) < _price(source, dla, costs)):
@@ -91,10 +104,53 @@ def lower_for_dla(
         context.report.changes.update(preparation.changes + result.report.changes)
 
 
-def _is_within_bounds(model: ir.Model, context: Context) -> bool:
-    policy = Policy(Mode.PROFITABLE, fp16_follows=True, costs=context.costs, objective=context.objective)
-    found = partition(model, context.target, policy)
-    return context.objective.allows(sum(place.device == "gpu" for place in found.places.values()), found.segments)
+def _decoded_by_scale(
+    source: ir.Model, dla: Dla, context: Context, assume_finite: bool, report: PassReport
+) -> ir.Model | None:
+    """Returns a copy in which the detection heads decode each scale on its own, or None if there are none."""
+
+    def is_fixed(node: ir.Node) -> bool:
+        return is_named(node, context.off_dla) or is_constrained(node) or APPROXIMATES.get(node) is not None
+
+    if not any(is_op(node, "Concat") and is_op(operand(node).producer(), *SHUFFLES) for node in source.graph):
+        return None
+    model = source.clone()
+    if not (heads := Heads(model.graph, dla, is_fixed)).nodes:
+        return None
+    infinities = None if assume_finite else Infinities(source.graph, _by_origin(source.graph))
+    heads.rewrite(model, lambda b: LoweringBuilder(b, dla, context.costs, is_fixed, is_fixed, None, infinities), report)
+    context.report.left_alone.update(report.left_alone)
+    reset_source_nodes(model.graph)
+    return model if report.changes else None
+
+
+def _by_origin(graph: ir.Graph) -> dict[Origin, ir.Node]:
+    return {origin: node for node in graph if (origin := SOURCE_NODE.get(node)) is not None}
+
+
+def _partition(model: ir.Model, context: Context) -> Partition:
+    policy = Policy(
+        Mode.PROFITABLE, fp16_follows=True, costs=context.costs, objective=context.objective,
+        excluded=lambda node: is_named(node, context.off_dla), wanted=lambda node: is_named(node, context.on_dla),
+    )  # fmt: skip
+    return partition(model, context.target, policy)
+
+
+def _is_within_bounds(found: Partition, context: Context) -> bool:
+    off_dla = sum(place.device == found.fallback for place in found.places.values())
+    return context.objective.allows(off_dla, found.segments)
+
+
+def _rank(model: ir.Model, context: Context) -> tuple[bool, int, float]:
+    """Returns a key that is least for the lowered model that suits the user's bounds, patterns and goal best."""
+    found, objective, costs = _partition(model, context), context.objective, context.costs
+    estimate = found.estimate(costs)
+    stranded = (node for node, place in found.places.items() if place.device == found.fallback)
+    missed = sum(is_named(node, context.on_dla) and not is_op(node, "Concat", *SHUFFLES) for node in stranded)
+    is_late = objective.max_latency is not None and estimate.latency_ms > objective.max_latency
+    price = 0 if objective.goal == "fastest" or is_late else costs.gpu_price
+    cost = estimate.latency_ms + price * (estimate.gpu_ms + estimate.cpu_ms)
+    return is_late or not _is_within_bounds(found, context), missed, cost
 
 
 def _shorten_names(graph: ir.Graph, source: ir.Graph) -> None:
@@ -127,7 +183,7 @@ def _run_trials(
     source: ir.Model, dla: Dla, context: Context, max_steps: int, assume_finite: bool, replaced: Replaced
 ) -> Lowerer:
     """Runs trials until no new rewrite is unprofitable. Returns the last, with a reason for each node it left."""
-    originals = {origin: node for node in source.graph if (origin := SOURCE_NODE.get(node)) is not None}
+    originals = _by_origin(source.graph)
     off_dla, on_dla = (
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)

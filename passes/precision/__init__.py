@@ -15,6 +15,7 @@ from surgery.graph.provenance import frozen_among
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset
+from surgery.passes.placement import ON_THE_CPU, keep_on_the_cpu
 from surgery.passes.precision.casts import avoid_casts
 from surgery.passes.precision.digits import is_convolution, precision_hazards
 from surgery.passes.precision.hazards import bf16_hazards, exceeds_fp32, fp16_hazards, misread_parameters
@@ -50,6 +51,8 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
     narrow_integers(model, context, ranges)
     reasons = {label(n): Reason(Code.NEEDS_FP32, why) for n, why in _hazards(model.graph, context, to, ranges).items()}
     reasons |= {label(n): kept_by(p) for n in model.graph if (p := patterns.get(n.outputs[0].name))}
+    if to in ("fp16", "bf16"):
+        reasons |= dict.fromkeys(map(label, keep_on_the_cpu(model, context, fp16_follows=True)), ON_THE_CPU)
     if to != "keep":
         conversion = _Conversion(to, ranges, keep_io)
         if to == "fp32" or context.trial is None:
@@ -105,7 +108,7 @@ class _Conversion:
             kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
         plan.apply(report)
         for node, why in kept.items():
-            if node.graph is not None and not is_op(node, "Cast"):
+            if node.graph is not None and not is_op(node, "Cast") and why is not ON_THE_CPU:
                 report.declined(label(node), "stays FP32", why)
         # A model that only moves data stays FP32 to avoid casts, but none of its nodes needs a precision constraint.
         is_needed = len(kept) < len(plan.choices) or any(why is not _SAVES_CASTS for why in kept.values())

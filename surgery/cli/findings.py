@@ -12,7 +12,12 @@ from surgery.commands.summary import describe_placement
 from surgery.errors import count, listing
 
 _MAX_CAUSES = 12
-_TITLES = {"gpu": "Not on the DLA", "unknown": "Device unknown", "dla": "On the DLA, with a caveat"}
+_TITLES = {
+    "gpu": "Not on the DLA",
+    "cpu": "On the CPU",
+    "unknown": "Device unknown",
+    "dla": "On the DLA, with a caveat",
+}
 _HEADER = ("Nodes", "Cause", "Evidence", "Would help")
 
 

@@ -80,12 +80,12 @@ _OF_A_RUN = (
     click.option(
         "--goal",
         type=click.Choice(["auto", "fastest", "no-gpu"], case_sensitive=False),
-        help="auto, the default, weighs latency against GPU time. fastest ignores GPU time, and no-gpu the latency.",
+        help="auto, the default, weighs latency against GPU time. fastest ignores GPU time. no-gpu uses the CPU.",
     ),
     click.option(
         "--max-latency", type=_Quantity("ms"), help="Use the least GPU time within this estimated latency, or fail."
     ),
-    _switch("--split", "Also write each DLA subgraph, and the GPU parts between them, as separate models."),
+    _switch("--split", "Also write each DLA subgraph, and the parts between them, as separate models."),
     _switch("--dla-io", "Make the inputs and outputs FP16 and rank 4. The manifest records the mapping."),
     _switch("--golden", "Also write reference inputs and outputs, for checking the engine on the board."),
     _switch("--report", "Also write an HTML report of the placement, the passes and the error of each layer."),

@@ -60,6 +60,8 @@ def build_from(
     source = load_source(model)
     if (stored := read_build_needs(source)) is None:
         _check_not_converted(source)
+    elif stored.part == "cpu":
+        raise SurgeryError(f"{source.path.name} is a CPU part, which ONNX Runtime runs as it is. Build the DLA parts.")
     with contextlib.ExitStack() as stack:
         choices: dict[str, Any] = {"measure": measure, "module": module, "dla_clock": dla_clock}
         board = None if host is None else stack.enter_context(on_board(host, observer, **choices))

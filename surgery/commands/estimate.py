@@ -14,7 +14,7 @@ from surgery.commands.hints import hints_for
 from surgery.commands.opening import OpenedModel, open_model
 from surgery.dla.comparison import Latency
 from surgery.dla.devices import is_quantized
-from surgery.dla.partition import Partition
+from surgery.dla.partition import Partition, Policy
 from surgery.dla.targets.loading import TargetLike
 from surgery.errors import SurgeryError, count, listing
 from surgery.graph.constraints import KEEP_FP16
@@ -70,7 +70,7 @@ def estimate_opened(
         KEEP_FP16.set(node, kept_by(pattern))
     build = replace(build, precision=precision or own, gpu_fallback=build.gpu_fallback and gpu_fallback)
     _tell_names_apart(model.graph)
-    found = predict(model, target).partition
+    found = predict(model, target, Policy(objective=opened.objective)).partition
     latency = opened.completed(latency_of(model, found, build))
     assert latency is not None
     obstacle = None

@@ -18,7 +18,7 @@ from surgery.reasons import Code
 
 BOUNDS: dict[Bound, str] = {
     "macs": "MACs",
-    "elements": "elementwise unit",
+    "elements": "elements",
     "shuffle": "Softmax and Transpose unit",
     "memory": "memory",
     "overhead": "fixed overhead",
@@ -34,6 +34,8 @@ def hints_for(estimate: Estimate, found: Partition, *, converted: bool) -> list[
     for layer in estimate.layers:
         if layer.kind != "layer":
             hints.append(_at_an_edge(layer, estimate, converted))
+        elif layer.device == "cpu":
+            hints.append("")
         elif layer.device == "gpu":
             hints.append(_on_the_gpu(found.places[nodes[layer.name]]))
         else:
@@ -46,6 +48,8 @@ def hints_for(estimate: Estimate, found: Partition, *, converted: bool) -> list[
 def _at_an_edge(layer: LayerTime, estimate: Estimate, converted: bool) -> str:
     if layer.kind == "conversion":
         return "fewer layers in FP16"
+    if layer.device == "cpu":
+        return "smaller tensors between the DLA and the CPU"
     if estimate.loadables > 1:
         return "fewer loadables" + ("" if converted else ", which 'surgery convert' seeks")
     if layer.kind == "reformat":

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 Subject = Literal["model", "export", "part"]  # only the first is as good on the DLA as it can be made
 NEEDS_SHAPES = "The latency is not estimated, because an input has a dynamic shape. Pin it with --shape."
-HEADER = ("", "Latency", "Likely range", "GPU time")
+_CPU_RATES = {
+    "observed": "were measured on such a board",
+    "derived": "are derived from its datasheet, and were not measured",
+    "unknown": "are a guess",
+}
 _NOTICEABLY = 1.02  # times slower than the raw export
 _NOTICEABLE_MS = 0.1  # of reformatting
 
@@ -38,9 +42,12 @@ def heading(latency: Latency) -> str:
     return f"Estimated, not measured, for {conditions(latency.target, latency.result.precision)}"
 
 
-def rows(latency: Latency, name: str) -> list[tuple[str, ...]]:
-    """Returns the cells under HEADER. `name` is what to call the model that the estimate is for."""
-    return [(title, ms(e.latency_ms), likely_range(e), ms(e.gpu_ms)) for title, e in titled(latency, name).items()]
+def table(latency: Latency, name: str) -> list[tuple[str, ...]]:
+    """Returns the header and the rows. `name` is what to call the model that the estimate is for."""
+    rows: list[tuple[str, ...]] = [("", "Latency", "Likely range", "GPU time", "CPU time")]
+    for title, each in titled(latency, name).items():
+        rows.append((title, ms(each.latency_ms), likely_range(each), ms(each.gpu_ms), ms(each.cpu_ms)))
+    return rows if latency.result.cpu_ms else [row[:-1] for row in rows]
 
 
 def titled(latency: Latency, name: str) -> dict[str, Estimate]:
@@ -57,9 +64,9 @@ def likely_range(estimate: Estimate) -> str:
     return f"{figure(estimate.range[0])} to {ms(estimate.range[1])}"
 
 
-def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
         yield "".join(f"  {cell:<{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
@@ -68,7 +75,7 @@ def latency_lines(latency: Latency | None, name: str, subject: Subject = "model"
         yield NEEDS_SHAPES
         return
     yield f"{heading(latency)}:"
-    yield from aligned([HEADER, *rows(latency, name)])
+    yield from aligned(table(latency, name))
     yield from remarks(latency, subject)
 
 
@@ -79,6 +86,10 @@ def remarks(latency: Latency, subject: Subject = "model") -> Iterator[str]:
         yield caution
     if result.uncounted:
         yield f"The time of {listing(result.uncounted, 2)} is counted only in part, so the true figures are higher."
+    if result.cpu_ms:
+        yield f"The CPU time is that of one core, at rates that {_CPU_RATES[latency.target.rates.cpu_evidence]}."
+    if latency.cpu_dominates:
+        yield _cpu_dominates(result)
     if raw is not None and is_slower_than_the_export(latency):
         yield _what_it_bought(result, raw)
     if not result.has_gpu_layers and result.loadables == 1 and result.gpu_ms > _NOTICEABLE_MS:
@@ -99,6 +110,14 @@ def lack_of_evidence(target: Target) -> str | None:
     if target.rates.fitted:
         return None
     return f"No measurement of {target.name} is known, so these figures and their ranges are guesses."
+
+
+def _cpu_dominates(result: Estimate) -> str:
+    slowest = max((layer for layer in result.layers if layer.device == "cpu"), key=lambda layer: layer.ms)
+    return (
+        f"Warning: the CPU dominates, with {ms(result.cpu_ms)} against the DLA's {ms(result.dla_ms)}. Its slowest step "
+        f"is {slowest.op} ({slowest.name}). Try --approximate or a smaller input, or let --goal auto use the GPU."
+    )
 
 
 def _what_it_bought(result: Estimate, raw: Estimate) -> str:

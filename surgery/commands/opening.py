@@ -12,11 +12,12 @@ from surgery.data.preparing import prepare
 from surgery.deploy.manifest import LatencyRecord
 from surgery.deploy.needs import BuildNeeds, read_build_needs
 from surgery.dla.comparison import Latency
+from surgery.dla.objective import Objective
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import TargetLike, load_target, on_module
 from surgery.errors import SurgeryError
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import label
 from surgery.passes.estimating import BuildFlags
 from surgery.reasons import Code, Reason
@@ -24,6 +25,7 @@ from surgery.report import Observer
 from surgery.storage.load import Source, load_source
 
 _IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest keeps it on the GPU")
+_CPU_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest puts it in a CPU part")
 _FP32_IN_MANIFEST = Reason(Code.IN_MANIFEST, "the manifest says so")
 
 
@@ -43,6 +45,10 @@ class OpenedModel:
     notices: list[str]
     recorded: LatencyRecord | None = None  # the manifest's estimates, if they are for this GPU
     needs: BuildNeeds | None = None  # of a converted model
+
+    @property
+    def objective(self) -> Objective:
+        return Objective("no-gpu" if self.needs is not None and self.needs.cpu_nodes else "auto")
 
     def completed(self, latency: Latency | None) -> Latency | None:
         """The GPU alone would run the original, and not the forms that a conversion has made for the DLA."""
@@ -68,6 +74,10 @@ def open_model(
     if needs is None:
         return OpenedModel(source.model, platform, BuildFlags(), notices.sentences)
     constrain(source.model, needs.gpu_nodes, needs.fp32_nodes)
+    on_cpu = set(needs.cpu_nodes)
+    for node in source.model.graph:
+        if label(node) in on_cpu:
+            KEEP_OFF_DLA.set(node, _CPU_IN_MANIFEST)
     same_gpu = (platform.rates, platform.module.gpu_factor) == (needs.target.rates, needs.target.module.gpu_factor)
     recorded = needs.latency if same_gpu and needs.part is None else None
     return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, recorded, needs)
@@ -85,4 +95,4 @@ def constrain(model: ir.Model, gpu_nodes: Collection[str], fp32_nodes: Collectio
         if label(node) in in_fp32:
             KEEP_FP32.set(node, _FP32_IN_MANIFEST)
         elif label(node) in on_gpu:
-            KEEP_ON_GPU.set(node, _IN_MANIFEST)
+            KEEP_OFF_DLA.set(node, _IN_MANIFEST)

@@ -127,9 +127,8 @@ def _stream(model: Estimated, wanted_fps: float | None, end: int | None) -> Stre
         return part.latency_ms if end is None else part.range[end]
 
     result, alone = model.latency.result, time(model.latency.gpu_only, "gpu")
-    return Stream(
-        time(result, "dla"), time(result, "gpu"), alone, 0 if model.obstacle else result.loadables, wanted_fps
-    )
+    loadables = 0 if model.obstacle else result.loadables
+    return Stream(time(result, "dla"), time(result, "gpu"), alone, loadables, wanted_fps, time(result, "cpu"))
 
 
 def _loadables(assignment: Assignment, core: Core) -> int:

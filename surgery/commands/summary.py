@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _MAX_REASONS = 8
 # The manifest stores these keys of `changes`, so they keep their wording there and are reworded only for display.
-_LABELS = {"pinned to the GPU": "kept on the GPU"}
+_LABELS = {"pinned to the GPU": "kept on the GPU", "pinned to the CPU": "kept on the CPU"}
 
 
 def printable(text: str) -> str:
@@ -93,9 +93,10 @@ def _share(share: float, uncounted: Sequence[str]) -> str:
 
 def describe_placement(placement: Placement) -> str:
     unknown = f", {len(placement.on('unknown'))} unknown" if placement.on("unknown") else ""
+    cpu = f", {len(placement.on('cpu'))} on the CPU" if placement.on("cpu") else ""
     subgraphs = len(placement.loadables)
     longest = f" ({placement.segments} on the longest path)" if placement.segments < subgraphs else ""
     return (
         f"{count(subgraphs, 'DLA subgraph')}{longest}; {count(len(placement.on('dla')), 'node')} on the DLA "
-        f"({_share(placement.dla_mac_share, placement.uncounted)}), {len(placement.on('gpu'))} on the GPU{unknown}"
+        f"({_share(placement.dla_mac_share, placement.uncounted)}), {len(placement.on('gpu'))} on the GPU{cpu}{unknown}"
     )

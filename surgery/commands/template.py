@@ -28,7 +28,8 @@ target: {target}
 {module}
 {dla_clock}
 
-# 'auto' weighs latency against GPU time, 'fastest' ignores GPU time, and 'no-gpu' puts all that it can on the DLA.
+# 'auto' weighs latency against GPU time, and 'fastest' ignores GPU time. 'no-gpu' always splits the model, into
+# standalone loadables for the DLA and parts for the CPU.
 # With max_latency, in milliseconds, 'auto' uses the least GPU time within it. The run fails if the estimate is higher.
 goal: {goal}
 {max_latency}

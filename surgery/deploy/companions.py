@@ -8,7 +8,7 @@ from pathlib import Path
 from surgery.quant.cache import CACHE_SUFFIX
 
 COMPANIONS = INPUTS, OUTPUTS, REPORT = ".inputs.json", ".outputs.json", ".report.html"
-PART_TAG = r"\.[0-9]+\.(dla|gpu)"  # as a regular expression, what follows the stem in the name of a part
+PART_TAG = r"\.[0-9]+\.(dla|gpu|cpu)"  # as a regular expression, what follows the stem in the name of a part
 
 
 def stem_of(model: Path) -> str:

@@ -32,7 +32,7 @@ class FileRecord(_Record):
 
 
 class PartRecord(FileRecord):
-    device: Literal["dla", "gpu"]
+    device: Literal["dla", "gpu", "cpu"]
     inputs: list[str]
     outputs: list[str]
 
@@ -65,6 +65,7 @@ class EstimateRecord(_Record):
     latency_ms: float
     range: list[float]
     gpu_ms: float
+    cpu_ms: float = 0
     loadables: int
 
 
@@ -87,6 +88,7 @@ class PlacementRecord(_Record):
 class BuildRecord(_Record):
     gpu_nodes: list[str]
     fp32_nodes: list[str]
+    cpu_nodes: list[str] = []
     int8_nodes: list[str] = []
     fp16_nodes: list[str] = []
     cache_sha256: str | None = None

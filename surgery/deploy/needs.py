@@ -40,6 +40,7 @@ class BuildNeeds:
     part: str | None = None  # its device, if the model is a part
     whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
     # These only inform an estimate.
+    cpu_nodes: tuple[str, ...] = field(default=(), compare=False)
     outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # the layers of a Q/DQ model that stay in FP16
     latency: LatencyRecord | None = field(default=None, compare=False)
 
@@ -51,7 +52,12 @@ class BuildNeeds:
         keys: dict[str, Any] = {"gpu_nodes": sorted(self.gpu_nodes), "fp32_nodes": sorted(self.fp32_nodes)}
         if self.cache_sha256 is not None:
             keys |= {"int8_nodes": self.int8_nodes, "fp16_nodes": self.fp16_nodes, "cache_sha256": self.cache_sha256}
-        optional = {"options": options, "halves": self.halves, "shared": self.shared}
+        optional = {
+            "cpu_nodes": sorted(self.cpu_nodes),
+            "options": options,
+            "halves": self.halves,
+            "shared": self.shared,
+        }
         return BuildRecord.model_validate(keys | {key: value for key, value in optional.items() if value})
 
     def conversion(self, hashes: Iterable[str]) -> str:
@@ -102,7 +108,7 @@ def needs_in(manifest: Manifest, model: Path) -> BuildNeeds:
         raise unreadable(manifest_path(model), problem) from None
     needs = BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
     outside = tuple(manifest.int8.fp16) if manifest.int8 and manifest.int8.explicit else ()
-    return replace(needs, outside_qdq=outside, latency=manifest.latency)
+    return replace(needs, cpu_nodes=tuple(build.cpu_nodes), outside_qdq=outside, latency=manifest.latency)
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:

@@ -1,4 +1,4 @@
-"""Plans the builds that a model needs: one, or one for each part if the DLA parts may not use the GPU."""
+"""Plans the builds that a model needs: one, or one for each DLA or GPU part if there is no GPU fallback."""
 
 from __future__ import annotations
 
@@ -71,6 +71,8 @@ def plan_units(
     else:
         units = []
         for index, part in enumerate(parts):
+            if part.device == "cpu":  # ONNX Runtime reads it as it is
+                continue
             own = needs if part.device == "dla" else on_the_gpu(needs, as_a_part=True)
             plan = plan_for(part.model, target, own, int8, use_dla=part.device == "dla")
             units.append(BuildUnit(f".{index}.{part.device}", part.model, plan))

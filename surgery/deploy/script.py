@@ -108,7 +108,7 @@ is_stray() {{
     [ -e "$1" ]
 }}
 for number in '[0-9]' '[0-9][0-9]' '[0-9][0-9][0-9]'; do
-    for file in {stem}.$number.dla.onnx {stem}.$number.gpu.onnx; do
+    for file in {stem}.$number.dla.onnx {stem}.$number.[cg]pu.onnx; do
         ! is_stray "$file" || fail "$file is a part of another model, and could be mistaken for this one's. Move it."
     done
 done

@@ -25,9 +25,10 @@ class Stream:
     gpu_only_ms: float
     loadables: int  # 0 if it cannot go to a core
     wanted_fps: float | None = None
+    cpu_ms: float = 0  # of its CPU parts, which are taken to have a CPU core to themselves
 
     def latency_ms(self, core: Core) -> float:
-        return self.gpu_only_ms if core is None else self.dla_ms + self.gpu_ms
+        return self.gpu_only_ms if core is None else self.dla_ms + self.gpu_ms + self.cpu_ms
 
     def gpu_ms_on(self, core: Core) -> float:
         return self.gpu_only_ms if core is None else self.gpu_ms
@@ -85,7 +86,8 @@ class Assignment:
         if core is None:
             return on_gpu
         slowdown = 1 + self.board.interference * len(set(self.cores) - {core, None})
-        return on_gpu + slowdown * sum(each.dla_ms for each, at in placed if at == core)
+        on_dla = slowdown * sum(each.dla_ms for each, at in placed if at == core)
+        return on_gpu + on_dla + self.streams[index].cpu_ms
 
     def _choices(self) -> _Choices:
         return np.array([[-1 if core is None else core for core in self.cores]], np.int8)
@@ -135,7 +137,7 @@ class _Trials:
         for core in range(board.cores):
             self.cost[..., core] = np.where(choices == core, dla, on_dla * dla * board.interference)
         self.cost[..., -1] = np.where(on_dla, gpu, alone)
-        self.ceilings = 1 / np.where(on_dla, dla + gpu, alone)
+        self.ceilings = 1e3 / np.where(on_dla, [each.latency_ms(0) for each in streams], alone * 1e3)
         # A rate that no device reaches counts as the best one's, so that it does not hold back all the others.
         self.aims = np.array([min(each.wanted_fps or 0, _fastest_fps(each, board)) for each in streams])
         self.is_free = self.aims == 0

@@ -32,6 +32,10 @@ class Latency:
         return self.in_int8 is not None and self.result.latency_ms >= _MANY_TIMES * self.in_int8.latency_ms > 0
 
     @property
+    def cpu_dominates(self) -> bool:
+        return self.result.cpu_ms > self.result.dla_ms
+
+    @property
     def frees_little_gpu(self) -> bool:
         """If the export took less, then the goal has put layers on the GPU, and the model is not to blame."""
         least = min(self.result.gpu_ms, math.inf if self.export_gpu_ms is None else self.export_gpu_ms)

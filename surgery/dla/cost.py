@@ -12,7 +12,17 @@ import onnx_ir as ir
 from surgery.dla.fusion import Layer, dla_layers
 from surgery.dla.int8 import not_in_int8
 from surgery.dla.target import Target
-from surgery.dla.work import BYTES, Precision, Work, dla_work, gpu_work, padded_elements, reformat_work
+from surgery.dla.work import (
+    BYTES,
+    Precision,
+    Work,
+    cpu_work,
+    dla_work,
+    elements,
+    gpu_work,
+    padded_elements,
+    reformat_work,
+)
 from surgery.graph.constraints import KEEP_FP16, KEEP_FP32
 from surgery.graph.nodes import PRODUCTS, is_op, label, operand
 from surgery.graph.shapes import static_shape
@@ -71,6 +81,22 @@ class CostModel:
     def gpu_time(self, layer: Sequence[ir.Node]) -> Time:
         precision = self.gpu_precision_of(layer[0])
         return self.gpu_time_of(gpu_work(layer, precision), precision)
+
+    def cpu_time(self, node: ir.Node) -> Time:
+        return self._cpu_time_of(cpu_work(node))
+
+    def packing_time(self, value: ir.Value) -> Time:
+        """The CPU converts a tensor between a loadable's packed format and the plain one of a CPU part."""
+        return self._cpu_time_of(Work(elements=elements(value)))
+
+    def _cpu_time_of(self, work: Work) -> Time:
+        rates = self.target.rates
+        parts: dict[Bound, float] = {
+            "memory": work.bytes / rates.cpu_bytes_per_second,
+            "macs": work.macs / rates.cpu_macs_per_second,
+            "elements": work.elements / rates.cpu_elements_per_second,
+        }
+        return _longest(parts, work, rates.cpu_node_seconds)
 
     def dla_time_of(self, work: Work, precision: Precision) -> Time:
         """The DLA's units work at the same time, so the busiest one sets a layer's time."""

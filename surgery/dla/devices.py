@@ -12,7 +12,7 @@ from surgery.dla.placement import Place
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Target
 from surgery.graph.constants import HALVES
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, label, operand, walk
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.reasons import Code, Reason
@@ -36,7 +36,7 @@ def place_nodes(
             return Place(name, op, "io")
         if target.dla is None:
             return Place(name, op, "gpu", _NO_DLA)
-        if why := KEEP_ON_GPU.get(node):
+        if why := KEEP_OFF_DLA.get(node):
             return Place(name, op, "gpu", why, pinned=True)
         why = _QUANTIZED if quantized else unsupported_reason(node, target.dla, model.opset_imports)
         in_fp32 = kept is not None or node in by_type

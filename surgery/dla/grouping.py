@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from surgery.dla.caveats import is_wrapped_in_shuffles
+from surgery.dla.objective import Fallback
 from surgery.dla.placement import Subgraph
 from surgery.graph.constants import live_reads
 from surgery.graph.nodes import VIEWS, is_op
@@ -54,10 +55,12 @@ def _connected(graph: ir.Graph, on_dla: Collection[ir.Node], stages: dict[ir.Nod
     return sorted(subgraphs, key=lambda subgraph: subgraph.stage)
 
 
-def in_running_order(nodes: Sequence[ir.Node], on_dla: Sequence[Subgraph]) -> list[Subgraph]:
-    """Returns the DLA subgraphs, and after each stage of them one GPU subgraph, which may be empty.
+def in_running_order(
+    nodes: Sequence[ir.Node], on_dla: Sequence[Subgraph], fallback: Fallback = "gpu"
+) -> list[Subgraph]:
+    """Returns the DLA subgraphs, and after each stage of them one of the other device, which may be empty.
 
-    A GPU node runs as late as it can, which gives the fewest subgraphs with work.
+    A node that is not on the DLA runs as late as it can, which gives the fewest subgraphs with work.
     """
     consumers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in nodes:
@@ -69,5 +72,5 @@ def in_running_order(nodes: Sequence[ir.Node], on_dla: Sequence[Subgraph]) -> li
     for node in reversed([node for node in nodes if node not in latest]):
         latest[node] = min((latest[each] for value in node.outputs for each in consumers[value]), default=last)
         waiting[latest[node]].append(node)
-    on_gpu = [Subgraph("gpu", tuple(reversed(group)), stage) for stage, group in enumerate(waiting)]
-    return sorted([*on_dla, *on_gpu], key=lambda each: each.stage)
+    others = [Subgraph(fallback, tuple(reversed(group)), stage) for stage, group in enumerate(waiting)]
+    return sorted([*on_dla, *others], key=lambda each: each.stage)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -68,6 +68,10 @@ class Estimate:
         return sum(layer.ms for layer in self.layers if layer.device == "dla")
 
     @property
+    def cpu_ms(self) -> float:
+        return sum(layer.ms for layer in self.layers if layer.device == "cpu")
+
+    @property
     def range(self) -> tuple[float, float]:
         return sum(each.ms / each.error for each in self.layers), sum(each.ms * each.error for each in self.layers)
 
@@ -90,7 +94,8 @@ class Estimate:
 
     def summary(self) -> dict[str, Any]:
         figures = {"latency_ms": rounded(self.latency_ms), "range": list(map(rounded, self.range))}
-        return figures | {"gpu_ms": rounded(self.gpu_ms), "loadables": self.loadables}
+        on_cpu = {"cpu_ms": rounded(self.cpu_ms)} if self.cpu_ms else {}
+        return figures | {"gpu_ms": rounded(self.gpu_ms), **on_cpu, "loadables": self.loadables}
 
 
 def rounded(ms: float) -> float:
@@ -98,28 +103,38 @@ def rounded(ms: float) -> float:
     return float(f"{ms:.4g}")
 
 
-def estimate(running_order: Iterable[Subgraph], costs: CostModel) -> Estimate:
-    """`running_order` holds the subgraphs of both devices, without the I/O adapters, which cost nothing."""
+def estimate(running_order: Sequence[Subgraph], costs: CostModel) -> Estimate:
+    """`running_order` holds the subgraphs of all devices, without the I/O adapters, which cost nothing."""
     layers, uncounted, loadables = list[LayerTime](), list[str](), 0
+    on_cpu = {node for each in running_order if each.device == "cpu" for node in each.nodes}
     for subgraph in running_order:
         if subgraph.device == "dla":
             loadables += 1
-            layers += _in_a_loadable(subgraph, costs, loadables)
+            layers += _in_a_loadable(subgraph, costs, loadables, on_cpu)
+            continue
+        if subgraph.device == "cpu":
+            timed = (([node], costs.cpu_time(node)) for node in subgraph.nodes)
         else:
             timed = ((layer, costs.gpu_time(layer)) for layer in gpu_layers(subgraph.nodes))
-            layers += (_layer(layer, "gpu", time, costs) for layer, time in timed if time.seconds)
-            uncounted += (label(node) for node in subgraph.nodes if subgraphs(node) or not macs_of(node).known)
+        layers += (_layer(layer, subgraph.device, time, costs) for layer, time in timed if time.seconds)
+        uncounted += (label(node) for node in subgraph.nodes if subgraphs(node) or not macs_of(node).known)
     return Estimate(costs, tuple(layers), tuple(uncounted))
 
 
-def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int) -> Iterator[LayerTime]:
+def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int, on_cpu: Set[ir.Node]) -> Iterator[LayerTime]:
     rates = costs.target.rates
 
     def reformatted(values: Iterable[ir.Value], direction: str) -> Iterator[LayerTime]:
-        for value in values if costs.reformats else ():
-            time, name = costs.reformat_time(value), f"{value.name} {direction} loadable {number}"
-            ms = time.seconds * 1e3
-            yield LayerTime(name, "Reformat", "gpu", ms, time.bound, rates.dla_error, "reformat", work=time.work)
+        for value in values:
+            device: Processor
+            if not on_cpu.isdisjoint(value.consumers() if direction == "out of" else [value.producer()]):
+                device, time, error = "cpu", costs.packing_time(value), rates.cpu_error
+            elif costs.reformats:
+                device, time, error = "gpu", costs.reformat_time(value), rates.dla_error
+            else:
+                continue
+            name = f"{value.name} {direction} loadable {number}"
+            yield LayerTime(name, "Reformat", device, time.seconds * 1e3, time.bound, error, "reformat", work=time.work)
 
     inputs, outputs = edges_of(subgraph.nodes)
     yield from reformatted(inputs, "into")
@@ -140,13 +155,15 @@ def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int) -> Iterato
 
 
 def _layer(nodes: Sequence[ir.Node], device: Processor, time: Time, costs: CostModel) -> LayerTime:
-    first, rates = nodes[0], costs.target.rates
+    first, rates, ms = nodes[0], costs.target.rates, time.seconds * 1e3
+    if device == "cpu":
+        return LayerTime(label(first), first.op_type, device, ms, time.bound, rates.cpu_error, work=time.work)
     precision = costs.dla_precision_of(first) if device == "dla" else costs.gpu_precision_of(first)
     error = rates.dla_error if device == "dla" else rates.gpu_error
     tiny_on_the_dla = device == "dla" and time.bound == "overhead"
     if first.domain or first.op_type not in _MEASURED[device] or tiny_on_the_dla or precision == "fp32":
         error = max(error, UNMEASURED_ERROR)
-    ms, fused = time.seconds * 1e3, tuple(map(label, nodes[1:]))
+    fused = tuple(map(label, nodes[1:]))
     return LayerTime(label(first), first.op_type, device, ms, time.bound, error, "layer", precision, fused, time.work)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 GoalName = Literal["auto", "fastest", "no-gpu"]
+Fallback = Literal["gpu", "cpu"]  # the device that runs what the DLA does not
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,10 @@ class Objective:
     max_latency: float | None = None  # in milliseconds. Under `auto`, the least GPU time within it is sought
     max_gpu_nodes: int | None = None  # this bound and the next outrank the estimate
     max_segments: int | None = None
+
+    @property
+    def fallback(self) -> Fallback:
+        return "cpu" if self.goal == "no-gpu" else "gpu"
 
     @property
     def has_bounds(self) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.reasons import Code, Reason
 
-Processor = Literal["dla", "gpu"]
+Processor = Literal["dla", "gpu", "cpu"]
 Device = Literal[Processor, "io", "unknown"]  # an "io" node is a cast or reshape that only adapts an input or output
 
 
@@ -32,7 +32,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Nodes that one device runs without waiting for the other. TensorRT compiles a DLA subgraph into a loadable."""
+    """Nodes that one device runs without waiting for another. TensorRT compiles a DLA subgraph into a loadable."""
 
     device: Processor
     nodes: tuple[ir.Node, ...]
@@ -52,6 +52,9 @@ class Placement:
 
     def on(self, device: Device) -> list[Place]:
         return [place for place in self.nodes if place.device == device and not place.folded]
+
+    def off_the_dla(self) -> list[Place]:
+        return [*self.on("gpu"), *self.on("cpu")]
 
     def summary(self) -> dict[str, Any]:
         nodes = [

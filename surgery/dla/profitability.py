@@ -27,7 +27,12 @@ _SLOWER = {
     "fastest": "it is estimated to be faster there",
     "max_latency": "that is estimated to meet the bound on the latency with the least GPU time",
 }
-_FOR_SEGMENTS = Reason(Code.NOT_PROFITABLE, "max_segments allows no further DLA subgraph")
+FOR_SEGMENTS = Reason(Code.NOT_PROFITABLE, "max_segments allows no further DLA subgraph")
+
+
+def too_many_loadables(most: int) -> Reason:
+    full = f"a DLA core holds {most} loadables, and other DLA subgraphs gain more than this node's"
+    return Reason(Code.TOO_MANY_LOADABLES, full)
 
 
 @dataclass(frozen=True)
@@ -76,13 +81,13 @@ class Chooser:
         elif objective.goal == "auto":
             best = self._or_whole(self._plan(anchors, price, self._costs.target.rates.gpu_error), price)
         else:
-            best = self._plan(self._wanted if objective.goal == "fastest" else every, price)
+            best = self._plan(self._wanted, price)
         plan = best
         if not self._is_allowed(best):
             forced = self._plan(every, price)
             others = (each for first in (best, forced) for each in self._with_fewer_subgraphs(first, anchors, price))
             plan = next(filter(self._is_allowed, others), best)
-        usual = Reason(Code.NOT_PROFITABLE, _SLOWER.get("max_latency" if seeks_latency else objective.goal, ""))
+        usual = Reason(Code.NOT_PROFITABLE, _SLOWER["max_latency" if seeks_latency else objective.goal])
         gone = (unit for unit in self._units.homes if unit not in plan.homes)
         moved = {node: plan.reasons.get(unit, usual) for unit in gone for node in unit.nodes}
         return Choice(plan.subgraphs, moved, overruled=not plan.homes.keys() <= best.homes.keys())
@@ -143,8 +148,7 @@ class Chooser:
         """Returns the plan with only these subgraphs on the DLA, or the first of them that a core can hold."""
         assert self._costs.target.dla is not None
         most = self._costs.target.dla.max_loadables
-        full = f"a DLA core holds {most} loadables, and other DLA subgraphs gain more than this node's"
-        reasons = {unit: Reason(Code.TOO_MANY_LOADABLES, full) for chain in staying[most:] for unit in chain}
+        reasons = {unit: too_many_loadables(most) for chain in staying[most:] for unit in chain}
         if len(staying) == len(plan.subgraphs) <= most:
             return plan
         return self._regrouped([unit for chain in staying[:most] for unit in chain], plan.reasons | reasons)
@@ -180,7 +184,7 @@ class Chooser:
         yield plan
         ranked = self._ranked(plan, anchors, price)
         while self._objective.max_segments is not None and ranked and not ranked[-1][0]:
-            reasons = plan.reasons | dict.fromkeys(ranked.pop()[2], _FOR_SEGMENTS)
+            reasons = plan.reasons | dict.fromkeys(ranked.pop()[2], FOR_SEGMENTS)
             yield (plan := self._regrouped([unit for _, _, chain in ranked for unit in chain], reasons))
 
     def _within_the_latency(self, anchors: Collection[Unit]) -> _Plan:

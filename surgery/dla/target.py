@@ -168,6 +168,18 @@ class Rates(Options):
     """The factor by which an estimate of DLA time may be too high or too low. It sets the range that is shown."""
     gpu_error: _Factor
     """The same for GPU time."""
+    cpu_macs_per_second: _Rate = 1e10
+    """The MACs that one CPU core does in a second in ONNX Runtime, in FP32."""
+    cpu_elements_per_second: _Rate = 1e9
+    """The elements that it transposes, packs, reduces, sorts or passes through a function such as Exp in a second."""
+    cpu_bytes_per_second: _Rate = 1e10
+    """The memory bandwidth that it reaches in copies and simple arithmetic."""
+    cpu_node_seconds: _Rate = 2e-6
+    """The time that each node of a CPU part adds, apart from its work."""
+    cpu_error: _Factor = 3
+    """The factor by which an estimate of CPU time may be too high or too low."""
+    cpu_evidence: Literal["observed", "derived", "unknown"] = "unknown"
+    """Whether the CPU's rates were measured on such a board, derived from its datasheet, or are a guess."""
 
 
 class Module(Options):

@@ -1,4 +1,4 @@
-"""Counts the work that a layer gives to each unit of the DLA or the GPU. The counts do not depend on any rate."""
+"""Counts the work that a layer gives to each unit of a device. The counts do not depend on any rate."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from surgery.dla.fusion import COPIES
+from surgery.dla.fusion import COPIES, FUSED_ACTIVATIONS
 from surgery.dla.macs import macs_of
 from surgery.graph.constants import is_constant, scalar_of
 from surgery.graph.indexing import slice_ranges
@@ -27,11 +27,13 @@ _PIXEL = 4  # the channels of an image, whose neighbouring pixels an INT8 convol
 _ENDLESS = 2**31 - 1  # the least trip count with which an exporter says that a loop ends by its condition
 _SHUFFLES = frozenset({"Softmax", "Transpose", "LRN"})
 _REDUCING = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax"})
+_STREAMING = PRODUCTS | COPIES | FUSED_ACTIVATIONS | {"Add", "Sub", "Mul", "Max", "Min", "Abs", "Neg", "Cast", "Pad"}
+_PICKING = ("Slice", "Gather", "GatherElements", "GatherND")  # they read no more than they write
 
 
 class Work(NamedTuple):
     macs: int = 0  # on the DLA, with those that idle on padding
-    elements: int = 0  # that pass through the DLA's elementwise and pooling units, with padding
+    elements: int = 0  # that pass through the DLA's elementwise and pooling units, or the CPU's one by one
     shuffled: int = 0  # the elements of a Softmax or Transpose on the DLA
     bytes: int = 0  # read from memory and written to it
     launches: int = 1  # the DLA operations or GPU kernels that are started
@@ -116,6 +118,16 @@ def gpu_work(layer: Sequence[ir.Node], precision: Precision) -> Work:
     launches = 1 + _iterations(node) * max(map(len, subgraphs(node)), default=0)
     steps = (static_shape(operand(node)) or (0,))[0] if is_op(node, *RECURRENT) else 0
     return Work(macs_of(node).least, bytes=(read + written) * BYTES[precision], launches=launches, steps=steps)
+
+
+def cpu_work(node: ir.Node) -> Work:
+    """ONNX Runtime computes in FP32. Beyond simple arithmetic and copies, it is bound by the number of elements."""
+    if is_op(node, *VIEWS):
+        return Work(launches=0)
+    work = gpu_work([node], "fp32")
+    tensors = node.outputs if is_op(node, *_PICKING) else (*_operands([node])[0], *node.outputs)
+    one_by_one = 0 if node.op_type in _STREAMING else max(map(elements, tensors))
+    return work._replace(elements=one_by_one, launches=work.launches + work.steps, steps=0)
 
 
 def _iterations(node: ir.Node) -> int:

@@ -14,7 +14,7 @@ def computes_in_fp32(node: ir.Node) -> bool:
     return not is_op(node, "Cast", "Constant") and any(v.dtype in (ir.DataType.FLOAT, None) for v in connected(node))
 
 
-KEEP_ON_GPU = Annotation[ir.Node, Reason]("surgery.keep_on_gpu", is_constraint=True)
+KEEP_OFF_DLA = Annotation[ir.Node, Reason]("surgery.keep_off_dla", is_constraint=True)
 KEEP_FP16 = Annotation[ir.Node, Reason]("surgery.keep_fp16", is_constraint=True)  # it must stay out of INT8
 KEEP_FP32 = Annotation[ir.Node, Reason](
     "surgery.keep_fp32", lambda reason, new: reason if computes_in_fp32(new) else None, is_constraint=True

@@ -21,6 +21,7 @@ SOURCE_NODE = Annotation[ir.Node, Origin]("surgery.source_node")  # as it was be
 EXPANDED_FROM = Annotation[ir.Node, str]("surgery.expanded_from")  # the name of the op that it is an expansion of
 MERGED_FROM = Annotation[ir.Node, tuple[str, ...]]("surgery.merged_from")  # the names of the layers that it merges
 APPROXIMATES = Annotation[ir.Node, str]("surgery.approximates")  # the tensor's name; it was tested in FP16
+IS_UNTRAINED = Annotation[ir.Node, bool]("surgery.is_untrained")  # as a Conv, it only moves or decodes values
 FROM_FP32_OP = Annotation[ir.Node, bool]("surgery.from_fp32_op")  # TensorRT would compute that op in FP32
 
 

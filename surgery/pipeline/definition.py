@@ -15,7 +15,7 @@ from surgery.documents.document import Document
 from surgery.errors import SurgeryError
 from surgery.options import Location, OptionError, key_of
 from surgery.passes.base import Pass
-from surgery.pipeline.settings import Settings, default_passes
+from surgery.pipeline.settings import Build, Settings, default_passes
 from surgery.pipeline.steps import resolve
 
 
@@ -63,6 +63,10 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
             raise OptionError([((key,), str(problem))]) from None
     if settings.goal == "no-gpu" and target.dla is None:
         raise OptionError([(("goal",), f"Target {target.name} has no DLA. Change the goal or the target.")])
+    if settings.goal == "no-gpu" and (key := _asks_for_the_gpu(settings.build)):
+        raise OptionError(
+            [(("build", key), f"The goal no-gpu builds nothing for the GPU. Remove '{key}', or the goal.")]
+        )
     if not is_file_name(settings.target):
         settings = settings.model_copy(update={"target": target.name})
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:
@@ -73,3 +77,10 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
         if conflict := settings.build.conflict(target, use_dla=use_dla):
             raise OptionError([(("build", conflict[0]), conflict[1])])
     return settings, target, tuple(passes)
+
+
+def _asks_for_the_gpu(build: Build | None) -> str | None:
+    """Returns the key of a `build` section that does."""
+    if build is None or build.device == "gpu":
+        return build and "device"
+    return "gpu_fallback" if "gpu_fallback" in build.model_fields_set and not build.is_strict else None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from surgery.dla.comparison import Latency
 from surgery.errors import RequirementError, SurgeryError, count, listing
-from surgery.graph.constraints import KEEP_FP16, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP16, KEEP_OFF_DLA
 from surgery.graph.nodes import label
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
 from surgery.passes.estimating import BuildFlags, latency_of
@@ -35,7 +35,7 @@ class PlaceAgain(FinalPass):
     selection: SelectInt8
 
     def has_work(self, context: RunContext) -> bool:
-        return context.int8 is not None and context.placement_follows
+        return context.int8 is not None and context.placement_follows and context.objective.fallback == "gpu"
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         bound = context.objective.max_latency or math.inf
@@ -52,7 +52,7 @@ class PlaceAgain(FinalPass):
                 return
             for node in model.graph:
                 if node in moved:
-                    KEEP_ON_GPU.set(node, moved[node])
+                    KEEP_OFF_DLA.set(node, moved[node])
                 elif (why := left_out.get(label(node))) and why.code is Code.ACCURACY_GOAL:
                     KEEP_FP16.set(node, why)
             context.observer.notice(

@@ -89,11 +89,14 @@ class PassManager:
             "dla_clock": dla_clock,
             "goal": goal,
             "max_latency": max_latency,
-            "io": io or ("keep" if gpu_fallback else "dla"),
+            "io": io,
         }
+        work = Work.parse(given, "PassManager")
+        gpu_fallback = gpu_fallback and work.goal != "no-gpu"
+        implied = {"io": work.io or ("keep" if gpu_fallback else "dla"), "split": work.in_parts}
+        self._work = work.model_copy(update=implied)
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
-        self._work = Work.parse(given, "PassManager")
         platform = load_target(DEFAULT_TARGET if target is None else target)
         self.target = on_module(platform, self._work.module, self._work.dla_clock)
         self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))

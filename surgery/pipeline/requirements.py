@@ -10,12 +10,14 @@ import onnx_ir as ir
 from surgery.data.preparing import check_profile
 from surgery.data.profile import Range
 from surgery.dla.buildable import describe, find_problems
+from surgery.dla.partition import Policy
 from surgery.dla.placement import Place, Placement
 from surgery.dla.target import Target
 from surgery.errors import RequirementError, SurgeryError, count, listing
 from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.nodes import label
 from surgery.passes.final import FinalPass, RunContext
+from surgery.passes.prediction import predict
 from surgery.pipeline.settings import Require
 from surgery.report import Observer
 
@@ -35,6 +37,9 @@ class CheckBuildable(FinalPass):
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         problems = find_problems(model, context.target)
+        if problems and context.objective.fallback == "cpu":  # TensorRT never reads the CPU's parts
+            places = predict(model, context.target, Policy(objective=context.objective)).places
+            problems = {n: each for n, each in problems.items() if n in places and places[n].device != "cpu"}
         kinds, sentences = {problem.kind for problem in problems.values()}, describe(problems, context.target)
         if "misread" in kinds and (self.in_parts or "rejected" not in kinds):
             raise SurgeryError("\n".join([*sentences, "Nothing was written."]))
@@ -83,13 +88,14 @@ def _check_requirements(require: Require, placement: Placement, target: Target, 
             f"'require' bounds the use of a DLA, and target {placement.target} has none, so it is not checked."
         )
         return
-    off, subgraphs = [*placement.on("gpu"), *placement.on("unknown")], count(placement.segments, "DLA subgraph")
+    off, subgraphs = [*placement.off_the_dla(), *placement.on("unknown")], count(placement.segments, "DLA subgraph")
+    device = "CPU" if placement.on("cpu") else "GPU"
     if require.max_segments is not None and placement.segments > require.max_segments:
         missed = f"max_segments is {require.max_segments}, and the longest path has {subgraphs}"
     elif require.max_segments and not placement.segments:
         missed = f"max_segments is {require.max_segments}, and no node at all is on the DLA"
     elif require.max_gpu_nodes is not None and len(off) > require.max_gpu_nodes:
-        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and the GPU has {count(len(off), 'node')}"
+        missed = f"max_gpu_nodes is {require.max_gpu_nodes}, and the {device} has {count(len(off), 'node')}"
     else:
         return
     raise RequirementError(
@@ -102,7 +108,7 @@ def _check_needs_no_gpu(placement: Placement, *, in_parts: bool) -> None:
     if not (placement.loadables or placement.on("unknown")):
         raise RequirementError(
             f"The build has no GPU fallback, and no node is predicted to run on the DLA: "
-            f"{_causes(placement.on('gpu'))}. Nothing was written. Change that, or build for the GPU with --target gpu."
+            f"{_causes(placement.off_the_dla())}. Nothing was written. Change that, or use the GPU with --target gpu."
         )
     if not in_parts and (off := placement.on("gpu")):
         raise RequirementError(

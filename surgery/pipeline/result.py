@@ -55,3 +55,8 @@ class Result:
     def gpu_nodes(self) -> frozenset[str]:
         """The nodes that the build must keep on the GPU."""
         return frozenset(place.name for place in self.placement.nodes if place.pinned)
+
+    @property
+    def cpu_nodes(self) -> frozenset[str]:
+        """The nodes of the CPU parts, under the goal no-gpu."""
+        return frozenset(place.name for place in self.placement.on("cpu"))

@@ -13,6 +13,7 @@ from surgery.passes.base import Context, Pass, builtin, is_builtin
 from surgery.passes.catalog import Calibrate, Extract, Legalize, LoadCalibrationCache, Simplify, StripQdq
 from surgery.passes.final import AdaptIO, ApplyInt8, CompleteScales, FinalPass, SelectInt8, Split
 from surgery.passes.sequence import INT8_PASSES, sets_a_precision
+from surgery.pipeline.cpu_parts import CheckCpuParts, CheckNoPlugins
 from surgery.pipeline.latency import EstimateLatency, PlaceAgain
 from surgery.pipeline.requirements import CheckBuildable, CheckPlacement, CheckProfile
 from surgery.pipeline.settings import Work
@@ -49,7 +50,9 @@ def schedule(
     strict = for_tensorrt and sets_a_precision(passes) and not work.split  # parts may be built where the whole cannot
     calibration, kinds = calibration_in(passes), {base for step in passes for base in type(step).__mro__}
     inputs_may_change = any(step.effect == "changes" and not step.is_simulated for step in passes)
+    without_gpu = work.goal == "no-gpu"
     final = [
+        CheckNoPlugins() if without_gpu else None,
         CheckBuildable(strict=strict, in_parts=work.split) if for_tensorrt else None,
         CheckProfile(profile=profile) if profile else None,
         CompleteScales(calibration, strips_qdq=StripQdq in kinds, loads_cache=LoadCalibrationCache in kinds),
@@ -59,6 +62,7 @@ def schedule(
         AdaptIO(inputs_may_change=inputs_may_change) if work.io == "dla" else None,
         EstimateLatency(function_may_change=inputs_may_change) if for_tensorrt else None,
         Split() if work.split else None,
+        CheckCpuParts() if without_gpu else None,
         ApplyInt8(calibration, next((kind for kind in INT8_PASSES if kind in kinds), Calibrate).pass_name),
     ]
     closing = [_LegalizeIfNeeded(keep_qdq=not sets_a_precision(passes))] if for_tensorrt else []

@@ -108,7 +108,7 @@ class Work(Options):
     dla_clock: Annotated[Number, _in("mhz")] | None = None
     """The DLA's clock in MHz, which depends on the power mode. By default, the module's."""
     goal: Annotated[GoalName, Word] = "auto"
-    """`auto` seeks the least latency plus a price on GPU time. `fastest` ignores GPU time, and `no-gpu` latency."""
+    """`auto` seeks the least latency plus a price on GPU time. `fastest` ignores GPU time. `no-gpu` uses the CPU."""
     max_latency: Annotated[Number, Field(gt=0), _in("ms")] | None = None
     """In milliseconds. `auto` seeks the least GPU time within this estimate, and the run fails if it is exceeded."""
     shapes: dict[str, Shape] = Field(default_factory=dict)
@@ -122,13 +122,17 @@ class Work(Options):
     verify: Verify = Field(default_factory=Verify)
     """How the result is verified: a section, or `false`."""
     split: bool = False
-    """Also write each DLA subgraph, and the GPU parts between them, as separate models."""
+    """Also write each DLA subgraph, and the parts between them, as separate models. `no-gpu` always does."""
     io: Annotated[Literal["keep", "dla"], Word] | None = None
     """`dla` makes the inputs and outputs FP16 and rank 4. It is the default only for a build without GPU fallback."""
     require: Require = Field(default_factory=Require)
     """Limits on the predicted placement. On a target with no DLA, they are skipped with a notice."""
     dump_passes: PathText | None = None
     """A folder in which to save the model after each pass, for debugging. No earlier file there is replaced."""
+
+    @property
+    def in_parts(self) -> bool:
+        return self.split or self.goal == "no-gpu"
 
     @field_validator("verify", mode="before")
     @classmethod
@@ -151,6 +155,15 @@ class Settings(Work):
     """Also write reference inputs and outputs, for checking the engine on the board."""
     report: bool = False
     """Also write an HTML report of the conversion."""
+
+    @property
+    def build_options(self) -> Build:
+        """The `build` section with what the goal implies. Without that section, only the script is written."""
+        build = self.build or Build(script_only=True)
+        if self.goal != "no-gpu":
+            return build
+        is_chosen = "standalone" in build.model_fields_set and not build.standalone
+        return build.model_copy(update={"gpu_fallback": False} if is_chosen else {"standalone": True})
 
     @field_validator("version")
     @classmethod

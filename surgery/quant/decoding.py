@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import dims, is_weight, live_inputs, tensor_of
 from surgery.graph.nodes import PRODUCTS, VIEWS, is_op, operand
+from surgery.graph.origins import IS_UNTRAINED
 from surgery.graph.shapes import aligned, rank_of
 from surgery.quant.layers import fused_chains
 
@@ -49,7 +50,8 @@ def _logits(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _is_trained(node: ir.Node) -> bool:
-    return is_op(node, *PRODUCTS) and any(map(is_weight, node.inputs)) and not _is_expectation(node)
+    has_weights = is_op(node, *PRODUCTS) and any(map(is_weight, node.inputs))
+    return has_weights and not IS_UNTRAINED.get(node) and not _is_expectation(node)
 
 
 def _is_expectation(node: ir.Node) -> bool:

@@ -15,6 +15,7 @@ from surgery.commands.opening import open_model
 from surgery.dla.buildable import Problem, describe
 from surgery.dla.comparison import Latency
 from surgery.dla.int8 import QDQ_PLACEMENT
+from surgery.dla.objective import Objective
 from surgery.dla.partition import Policy
 from surgery.dla.target import Target
 from surgery.dla.targets import DEFAULT_TARGET
@@ -44,25 +45,28 @@ def check_model(
     observer = observer or Observer()
     observer.working("Loading the model")
     found = open_model(path, target, shapes, data, module=module, dla_clock=dla_clock, default_target=default_target)
-    findings = examine(found.model, found.target, observer, fixes=fixes, build=found.build)
+    findings = examine(found.model, found.target, observer, fixes=fixes, build=found.build, objective=found.objective)
     return replace(findings, notices=[*found.notices, *findings.notices], latency=found.completed(findings.latency))
 
 
 def examine(
     model: ir.Model, target: Target, observer: Observer, *, fixes: bool = True, build: BuildFlags | None = None,
-    latency: Latency | None = None,
+    latency: Latency | None = None, objective: Objective | None = None,
 ) -> Findings:  # fmt: skip
     """Returns the findings for a prepared model, whose functions it inlines and whose nodes it names in place.
 
     With `fixes`, it also finds the pass that helps each node, which takes most of the time. It estimates only
     with `build`. A caller that has the estimates gives them as `latency`, since the fixes depend on them.
     """
+    objective = objective or Objective()
     problems = inline_and_find_problems(model, target, fixes=fixes)
+    if objective.fallback == "cpu":  # the conversion has checked the DLA's parts, and TensorRT reads no others
+        problems, fixes = {}, False
     notices = [*describe(problems, target), *[QDQ_PLACEMENT] * fuses_qdq(model, target)]
     observer.working("Predicting the placement")
     names = {node: label(node) for node in model.graph}
     name_nodes(model)  # names may repeat, and `try_the_passes` tracks nodes by name
-    prediction = predict(model, target, Policy(caveats=True))
+    prediction = predict(model, target, Policy(caveats=True, objective=objective))
     lost = {node for each in prediction.partition.past_the_limit() for node in prediction.own(each.nodes)}
     found = {
         node: Finding(replace(place, name=names[node]), past_the_limit=node in lost, addressed_as=place.name)

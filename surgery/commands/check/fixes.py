@@ -15,7 +15,7 @@ from surgery.dla.partition import Policy
 from surgery.dla.placement import Placement
 from surgery.dla.target import Target
 from surgery.graph.constants import is_weight
-from surgery.graph.constraints import KEEP_FP32, KEEP_ON_GPU
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import VIEWS, connected, is_op, label
 from surgery.graph.origins import SOURCE_NODE
 from surgery.graph.shapes import dynamic_inputs
@@ -57,7 +57,7 @@ def try_the_passes(
 
     trial, approximable = model.clone(), set[str]()
     precision = "fp16" if before is None else before.result.costs.precision
-    off_dla = (*map(label, filter(KEEP_ON_GPU.get, model.graph)), *kept)
+    off_dla = (*map(label, filter(KEEP_OFF_DLA.get, model.graph)), *kept)
     context = Context(target, PassReport(""), precision, off_dla=off_dla)
     for node in trial.graph:
         if label(node) in kept:

@@ -14,13 +14,12 @@ from surgery.commands.check.examining import examine
 from surgery.commands.golden import against_the_reference
 from surgery.commands.hints import BOUNDS
 from surgery.commands.milliseconds import (
-    HEADER,
     NEEDS_SHAPES,
     heading,
     is_slower_than_the_export,
     ms,
     remarks,
-    rows,
+    table,
     titled,
 )
 from surgery.commands.report.causes import causes_of
@@ -35,6 +34,7 @@ from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.planning import BuildUnit, limits_of
 from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.comparison import Latency
+from surgery.dla.objective import Objective
 from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.pipeline.result import Result
@@ -58,7 +58,8 @@ def render_report(
     latency = result.latency
     of_the_export = latency and Latency(latency.raw or latency.result, latency.gpu_only)
     was = examine(before, target, observer, latency=of_the_export)
-    now = examine(after, target, observer, fixes=bool(placement.on("gpu")), latency=latency)
+    objective = Objective("no-gpu" if result.cpu_nodes else "auto")
+    now = examine(after, target, observer, fixes=bool(placement.on("gpu")), latency=latency, objective=objective)
     earlier, remaining = causes_of(was, "was"), causes_of(now, "now")
     maps = {
         "Before": (describe_placement(was.placement), draw(before.graph, was.placement, earlier)),
@@ -72,6 +73,7 @@ def render_report(
         version=__version__,
         verdict=_verdict(result, has_dla=target.dla is not None),
         lines=[*result_lines(result, target, verbose=False), *(verification.left_out if verification else ())],
+        uses_cpu=bool(result.cpu_nodes),
         maps=maps,
         earlier=earlier,
         remaining=remaining,
@@ -112,6 +114,7 @@ def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
     latency, time = result.latency, "The latency is not estimated."
     if latency is not None:
         gpu = f", with {ms(latency.result.gpu_ms)} of GPU time" if has_dla else ""
+        gpu += f" and {ms(latency.result.cpu_ms)} of CPU time" if latency.result.cpu_ms else ""
         time = f"Estimated at {ms(latency.result.latency_ms)}{gpu}."
     grade = "open" if not sound else "good" if latency and not unknown and _is_good(latency) else "fair"
     return {"text": f"{time} {proof}.", "grade": grade}
@@ -119,7 +122,8 @@ def _verdict(result: Result, *, has_dla: bool) -> dict[str, str]:
 
 def _is_good(latency: Latency) -> bool:
     """Whether the estimate is whole, and favours neither the raw export nor the GPU alone."""
-    return not (latency.result.uncounted or latency.dla_is_a_poor_choice or is_slower_than_the_export(latency))
+    is_poor = latency.dla_is_a_poor_choice or latency.cpu_dominates
+    return not (latency.result.uncounted or is_poor or is_slower_than_the_export(latency))
 
 
 def _times(latency: Latency | None) -> dict[str, Any]:
@@ -128,8 +132,8 @@ def _times(latency: Latency | None) -> dict[str, Any]:
     return {
         "latency": latency,
         "heading": heading(latency),
-        "header": HEADER,
-        "figures": rows(latency, _RESULT),
+        "header": table(latency, _RESULT)[0],
+        "figures": table(latency, _RESULT)[1:],
         "own": _RESULT,
         "remarks": list(remarks(latency)),
         "timeline": timeline_of(titled(latency, _RESULT)),

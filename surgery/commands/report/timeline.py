@@ -1,4 +1,4 @@
-"""Lays out estimates on one time axis, each with a lane for the DLA and a lane for the GPU."""
+"""Lays out estimates on one time axis, each with a lane for each device."""
 
 from __future__ import annotations
 
@@ -69,6 +69,7 @@ def timeline_of(estimates: Mapping[str, Estimate]) -> Timeline | None:
 
 def _lanes(estimate: Estimate, scale: float) -> dict[str, list[Bar]]:
     lanes: dict[str, list[Bar]] = {"dla": [], "gpu": []} if estimate.loadables else {"gpu": []}
+    lanes |= {"cpu": []} if estimate.cpu_ms else {}
     filling: dict[tuple[str, Kind], Bar] = {}
     x = 0.0
     for layer in estimate.layers:

@@ -29,7 +29,6 @@ from surgery.errors import SurgeryError
 from surgery.passes.catalog import LoadCalibrationCache
 from surgery.passes.sequence import INT8_PASSES
 from surgery.pipeline.definition import Definition
-from surgery.pipeline.settings import Build
 from surgery.storage.leftovers import ExistingFiles
 from surgery.storage.load import Source
 from surgery.storage.paths import as_path, check_distinct, same_file
@@ -44,7 +43,7 @@ class Destinations:
     """The paths that a run writes, by role. The constructor checks those that are known before the model is read."""
 
     def __init__(self, pipeline: Definition, data_files: Iterable[Path]) -> None:
-        settings, self._build = pipeline.settings, pipeline.settings.build or Build(script_only=True)
+        settings, self._build = pipeline.settings, pipeline.settings.build_options
         self.model, self.output = (as_path(pipeline.path(path)) for path in (settings.input, settings.output))
         self.in_place = same_file(self.model, self.output)
         check_original_survives(pipeline, self.model, self.output)
@@ -74,7 +73,7 @@ class Destinations:
             _TIMING: self.timing_cache,
         }
         self._claim({role: path for role, path in wanted.items() if isinstance(path, Path)})
-        in_parts = settings.split and self._build.is_strict and self._build.device != "gpu"
+        in_parts = settings.in_parts and self._build.is_strict and self._build.device != "gpu"
         if in_parts and self._engine is not None:
             raise SurgeryError("Each part gets an engine of its own, beside the output. Remove 'build.engine'.")
         if not (self._build.script_only or in_parts):

@@ -29,7 +29,6 @@ from surgery.passes.weight_passes import LoadWeights
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.manager import PassManager
 from surgery.pipeline.result import Result
-from surgery.pipeline.settings import Build
 from surgery.quant.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.report import Observer
 from surgery.storage.leftovers import ExistingFiles
@@ -79,7 +78,7 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         for_tensorrt=for_tensorrt,
         dump_passes=settings.dump_passes and pipeline.path(settings.dump_passes),
         verify=settings.verify.model_copy(update={"test_data": test}),
-        gpu_fallback=not (settings.build and settings.build.is_strict),
+        gpu_fallback=not settings.build_options.is_strict,
         profile=settings.build.profile if settings.build else None,
         explore=settings.report,
         keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
@@ -113,13 +112,14 @@ class _RunOutputs:
         self, pipeline: Definition, places: Destinations, source: Source, result: Result, observer: Observer
     ) -> None:
         self._pipeline, self._places, self._result, self._observer = pipeline, places, result, observer
-        self._build, self._stem = pipeline.settings.build or Build(), stem_of(places.output)
+        self._build, self._stem = pipeline.settings.build_options, stem_of(places.output)
         options = EngineOptions.model_validate(self._build.stored())
         if places.timing_cache is not None:
             options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
         needs = BuildNeeds(
             pipeline.target, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
             halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
+            cpu_nodes=tuple(result.cpu_nodes),
         )  # fmt: skip
         if (int8 := result.int8) is not None and not int8.explicit:
             sha256 = cache_sha256(int8.scales, pipeline.target)
@@ -127,7 +127,7 @@ class _RunOutputs:
         self._needs = needs
         # The script is for the board, whichever device an engine is built for here.
         self._units = plan_units(result.model, result.parts, pipeline.target, self._needs, result.int8)
-        if self._build.script_only or self._build.host is not None:
+        if pipeline.settings.build and (self._build.script_only or self._build.host is not None):
             for unit in self._units:
                 check_script_formats(unit.plan)
         if result.ports is not None:

@@ -87,3 +87,10 @@ rates:  # of an AGX Orin, as tools/fit_rates.py fits them to published measureme
   gpu_error: 1.5
   two_core_speedup: 1.81  # from one published test, on an Orin NX
   least_gpu_price: 10  # a choice, not a measurement
+  # One Cortex-A78AE core at 2.2 GHz, which does at most 8 MACs in a cycle. Nobody has measured these on a Jetson.
+  cpu_macs_per_second: 1.0e+10
+  cpu_elements_per_second: 1.0e+09
+  cpu_bytes_per_second: 1.0e+10
+  cpu_node_seconds: 2.0e-06
+  cpu_error: 3
+  cpu_evidence: derived

@@ -13,3 +13,4 @@ rates:  # nobody's measurements. The MACs are the datasheet's peaks, at the shar
   fitted: false
   dla_error: 4
   gpu_error: 4
+  cpu_evidence: unknown

@@ -1,0 +1,43 @@
+"""Decides which DLA subgraphs are worth a loadable when the CPU, and not the GPU, runs the rest of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from surgery.dla.cost import CostModel
+from surgery.dla.latency import edges_of
+from surgery.dla.placement import Subgraph
+from surgery.dla.profitability import FOR_SEGMENTS, too_many_loadables
+from surgery.reasons import Code, Reason
+
+_TOO_SMALL = Reason(Code.NOT_PROFITABLE, "its DLA subgraph does too little to be worth another loadable")
+
+
+def moved_to_the_cpu(
+    subgraphs: Sequence[Subgraph], costs: CostModel, max_segments: int | None, wanted: Callable[[ir.Node], bool]
+) -> dict[ir.Node, Reason]:
+    """Returns the nodes of the subgraphs that get no loadable. The subgraph that gains most always gets one."""
+    assert costs.target.dla is not None
+    ranked = sorted(((any(map(wanted, each.nodes)), _gain(each, costs), n) for n, each in enumerate(subgraphs)))[::-1]
+    moved, stages, most = dict[ir.Node, Reason](), list[int](), costs.target.dla.max_loadables
+    for is_wanted, gain, number in ranked:
+        subgraph = subgraphs[number]
+        if stages and not is_wanted and gain <= 0:
+            moved |= dict.fromkeys(subgraph.nodes, _TOO_SMALL)
+        elif len(stages) == most:
+            moved |= dict.fromkeys(subgraph.nodes, too_many_loadables(most))
+        elif max_segments is not None and len({*stages, subgraph.stage}) > max_segments:
+            moved |= dict.fromkeys(subgraph.nodes, FOR_SEGMENTS)
+        else:
+            stages.append(subgraph.stage)
+    return moved
+
+
+def _gain(subgraph: Subgraph, costs: CostModel) -> float:
+    """Returns the time that a loadable saves if the CPU is as fast as the range of its estimate allows."""
+    on_cpu = sum(costs.cpu_time(node).seconds for node in subgraph.nodes)
+    packing = sum(costs.packing_time(value).seconds for side in edges_of(subgraph.nodes) for value in side)
+    saved = (on_cpu - packing) / costs.target.rates.cpu_error
+    return saved - costs.dla_seconds(subgraph.nodes) - costs.start_seconds
