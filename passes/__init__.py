@@ -15,6 +15,7 @@ from surgery.passes.catalog import (
     Simplify,
     StripQdq,
 )
+from surgery.passes.nms.options import ReplaceNmsPlugins
 from surgery.passes.user import GraphSurgeonPass
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 
@@ -36,6 +37,7 @@ __all__ = [
     "Pass",
     "PlaceLayers",
     "RenameInitializers",
+    "ReplaceNmsPlugins",
     "Simplify",
     "StripQdq",
 ]

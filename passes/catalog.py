@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from surgery.dla.target import Target
 from surgery.options import Number, PathText, Shape, Texts, Word, type_word
 from surgery.passes.base import MAX_STEPS, Context, Effect, Pass, PassWithFiles, builtin, is_builtin
+from surgery.passes.nms.options import ReplaceNmsPlugins
 from surgery.passes.quantizing.options import Int8Options
 from surgery.passes.weight_passes import DedupeInitializers, LoadWeights, RenameInitializers
 
@@ -367,6 +368,6 @@ PASSES: dict[str, type[Pass]] = {
     each.pass_name: each
     for each in (
         LoadWeights, RenameInitializers, DedupeInitializers, Extract, StripQdq, LoadCalibrationCache, Simplify,
-        FoldBatchnorm, Approximate, LowerForDla, Calibrate, ConvertDtype, PlaceLayers, Legalize,
+        FoldBatchnorm, Approximate, LowerForDla, Calibrate, ConvertDtype, PlaceLayers, Legalize, ReplaceNmsPlugins,
     )
 }  # fmt: skip

@@ -1,0 +1,1 @@
+"""The replace-nms-plugins pass, which rewrites TensorRT's NMS plugins as standard ops."""
