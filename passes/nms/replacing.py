@@ -30,14 +30,19 @@ def has_nms_plugin(model: ir.Model) -> bool:
 
 def replace_nms_plugins(model: ir.Model, report: PassReport) -> None:
     domains = tuple({node.domain for node in _plugins(model)})
+    shapes: dict[ir.Value, ir.Shape] = {}
 
     def replaced(b: Builder, node: ir.Node) -> Replacement:
-        return None if node.op_identifier() in model.functions else _replacement(b, node)
+        if node.op_identifier() in model.functions:
+            return None
+        for value in shapes.keys() & node.inputs:  # only now, as the driver has inferred the nodes before it again
+            value.shape = shapes[value]
+        return _replacement(b, node)
 
     rules = [Rule((op_type,), replaced, f"replaced a plugin ({op_type})", domains) for op_type in _PLUGINS]
     while has_nms_plugin(model):  # one plugin's replacement may give the next one its shapes
         report.left_alone.clear()
-        _find_input_shapes(model)
+        shapes = _input_shapes(model)
         if not rewrite(model, rules, report, declined="stays a plugin"):
             break
         infer_shapes(model)
@@ -45,7 +50,10 @@ def replace_nms_plugins(model: ir.Model, report: PassReport) -> None:
     for domain in set(domains) - used - {""}:
         model.opset_imports.pop(domain, None)
     if report.changes:
-        report.note("The replacement follows the plugin's source code, and was not compared with the plugin itself.")
+        report.note(
+            "The replacement follows the plugin's source code, and was not compared with the plugin itself. "
+            "'passes replace-nms-plugins' lists the known differences."
+        )
 
 
 def _plugins(model: ir.Model) -> list[ir.Node]:
@@ -54,19 +62,17 @@ def _plugins(model: ir.Model) -> list[ir.Node]:
     return [node for node in named if node.op_identifier() not in model.functions]
 
 
-def _find_input_shapes(model: ir.Model) -> None:
-    """Gives the plugins' inputs the shapes that show only after shape arithmetic is folded, which a copy undergoes."""
+def _input_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
+    """Returns the shapes of the plugins' inputs, if some show only once a copy's shape arithmetic is folded."""
     if all(value is None or static_shape(value) for node in _plugins(model) for value in node.inputs):
-        return
+        return {}
     copy = model.clone()
-    pairs = list(zip(_plugins(model), _plugins(copy), strict=True))
+    twins = list(zip(_plugins(model), _plugins(copy), strict=True))
     for value in values(copy.graph):
         PROVENANCE.clear(value)  # the copy's frozen weights may be folded
     fold_constants(copy)
-    for node, folded in pairs:
-        for value, found in zip(node.inputs, folded.inputs, strict=True):
-            if value is not None and (shape := static_shape(found)):
-                value.shape = ir.Shape(shape)
+    pairs = (pair for node, twin in twins for pair in zip(node.inputs, twin.inputs, strict=True))
+    return {own: ir.Shape(shape) for own, folded in pairs if own is not None and (shape := static_shape(folded))}
 
 
 def _replacement(b: Builder, node: ir.Node) -> list[ir.Value]:

@@ -213,14 +213,16 @@ def test_an_exported_detector_converts_and_is_verified():
             flat = Reshape(s, shape)
             rows = Transpose <perm=[0,2,1]> (flat)
             b, p = Split <axis=2> (rows, sizes)
+            shared = Unsqueeze(b, axes)
             num, boxes, scores, classes = custom.EfficientNMS_TRT <
                 background_class=[-1], box_coding=[1], iou_threshold=0.45, max_output_boxes=50, plugin_version="1",
                 score_activation=0, score_threshold=0.25
-            > (b, p)
+            > (shared, p)
         }""",
         w=noise(7, 3, 3, 3) / 5,
         rest=i64([7, -1]),
         sizes=i64([4, 3]),
+        axes=i64([2]),
     )
     passes = [ReplaceNmsPlugins(), Simplify(), FoldBatchnorm(), LowerForDla(), ConvertDtype(), PlaceLayers()]
     result = PassManager(passes, shapes={"x": (2, 3, 16, 16)}).run(model)
