@@ -53,10 +53,12 @@ def efficient_nms_indices(b: Builder, node: ir.Node) -> Results:
     slots = np.arange(sizes_of(inputs.scores)[0] * limits.per_image, dtype=np.int64)
     columns = (reshaped(b, field, -1, 1) for field in (found.classes, found.positions))
     rows = b.Concat(slots[:, None] // limits.per_image, *columns, axis=1)
-    valid = reshaped(b, found.valid, -1)
-    packed = b.Concat(ints(-1, -1, -1)[None], b.Gather(rows, reshaped(b, b.NonZero(valid), -1)), axis=0)
-    total = reduced(b, "ReduceSum", cast(b, valid, ir.DataType.INT64), [0])
-    return [(b.Gather(packed, b.Where(b.Less(slots, total), slots + 1, total)), _INT32)]
+    sizes = cast(b, counts(b, found), ir.DataType.INT64)
+    total, ends = reduced(b, "ReduceSum", sizes, [0], keepdims=0), b.CumSum(sizes, np.int64(0))
+    wanted = b.Where(b.Less(slots, total), slots, b.Sub(total, ints(1)))  # -1 if there is no detection
+    gaps = b.Where(b.Less(wanted, ends), ints(0), b.Sub(ints(limits.per_image), sizes))  # earlier images' unused rows
+    source = b.Add(wanted, reduced(b, "ReduceSum", gaps, [0], keepdims=0))
+    return [(b.Gather(b.Concat(rows, ints(-1, -1, -1)[None], axis=0), source), _INT32)]
 
 
 def _thresholds(given: Attributes, dtype: ir.DataType, *, logits: bool = False) -> tuple[float, float]:

@@ -100,7 +100,7 @@ def test_the_replacement_equals_a_plain_nms(op, seed):
     scores = (rng.permutation(batch * COUNT * CLASSES).reshape(shape) + 0.5) / (batch * COUNT * CLASSES)
     settings = {"domain": str(rng.choice(["", "TRT", "mmdeploy"])), "opset": 11 + (seed + len(op)) % 10}
     result = replaced(plugin_model(op, given, boxes.astype(dtype), scores.astype(dtype), *anchors, **settings))
-    for tops in ([0.2, 0.2], [0.27, 0.28], [0.2, 1], [1, 0.27]):  # no detections, a few, and more than the maximum
+    for tops in ([0.2, 0.2], [0.27, 0.28], [0.2, 1], [1, 0.2]):  # no detections, a few, and more than the maximum
         scaled = (scores.T * tops[:batch]).T
         scaled = np.log(scaled / (1 - scaled)) if given.get("score_activation") else scaled
         check(result, op, given, boxes.astype(dtype), scaled.astype(dtype), *anchors)
@@ -173,6 +173,12 @@ def assert_declined(model, reason):
     result, report = transform(model, ReplaceNmsPlugins())
     assert reason in report.declines["nms"]
     assert (ops(result), result.opset_import, report.notes) == (ops(model), model.opset_import, [])
+
+
+@pytest.mark.parametrize("op", PLUGINS)
+def test_tensorrt_parses_the_replacement(op, parsed):
+    change = {EFFICIENT: {"class_agnostic": 1}, BATCHED: {"topK": 12, "backgroundLabelId": 0}}.get(op, {})
+    assert "NMS" in parsed(replaced(plugin_model(op, USUAL[op] | change, *zeros(BOXES, SCORES))))
 
 
 def test_it_declines_a_dynamic_shape():
