@@ -60,7 +60,7 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     report.changed(f"moved a node to the {fallback.upper()}", len(moved))
     # The other nodes of a decomposed op are only predicted to run on the GPU, so they get the constraint too.
     moved_ops = {op_name: why for node, why in moved.items() if (op_name := EXPANDED_FROM.get(node))}
-    off = {n: each for n, each in found.places.items() if each.device == fallback and not each.folded}
+    off = {n: each for n, each in found.places.items() if each.falls_back and not each.folded}
     for node, place in off.items():
         why = KEEP_OFF_DLA.get(node) or moved.get(node) or moved_ops.get(EXPANDED_FROM.get(node) or "")
         if why is not None:

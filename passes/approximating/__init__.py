@@ -164,4 +164,4 @@ def _gpu_nodes(model: ir.Model, sites: Iterable[Site], context: Context) -> dict
         KEEP_OFF_DLA.set(node, kept_by(pattern))
     policy = replace(profitable_policy(context, context.on_dla), fp16_follows=True, replaced=replaced)
     places = predict(trial, context.target, policy).partition.places
-    return {node: place.reason for node, place in places.items() if place.device in ("gpu", "cpu") and place.reason}
+    return {node: place.reason for node, place in places.items() if place.falls_back and place.reason}

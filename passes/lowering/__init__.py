@@ -137,7 +137,7 @@ def _partition(model: ir.Model, context: Context) -> Partition:
 
 
 def _is_within_bounds(found: Partition, context: Context) -> bool:
-    off_dla = sum(place.device == found.fallback for place in found.places.values())
+    off_dla = sum(place.falls_back for place in found.places.values())
     return context.objective.allows(off_dla, found.segments)
 
 
@@ -145,7 +145,7 @@ def _rank(model: ir.Model, context: Context) -> tuple[bool, int, float]:
     """Returns a key that is least for the lowered model that suits the user's bounds, patterns and goal best."""
     found, objective, costs = _partition(model, context), context.objective, context.costs
     estimate = found.estimate(costs)
-    stranded = (node for node, place in found.places.items() if place.device == found.fallback)
+    stranded = (node for node, place in found.places.items() if place.falls_back)
     missed = sum(is_named(node, context.on_dla) and not is_op(node, "Concat", *SHUFFLES) for node in stranded)
     is_late = objective.max_latency is not None and estimate.latency_ms > objective.max_latency
     price = 0 if objective.goal == "fastest" or is_late else costs.gpu_price
@@ -221,7 +221,7 @@ def _run_trials(
             break
         reasons.update(found | reasons)
     for node in untouched:
-        if (origin := SOURCE_NODE.get(node)) is not None and origin in reasons:
-            trial.declines.setdefault(node, reasons[origin])
+        if (own := SOURCE_NODE.get(node)) is not None and own in reasons:
+            trial.declines.setdefault(node, reasons[own])
     trial.speed_up()
     return trial

@@ -112,7 +112,7 @@ class Int8Selector:
         return candidates
 
     def _report_no_layers(self, reasons: Mapping[str, Reason]) -> None:
-        off = {place.name: place.reason for place in self.places.values() if place.device in ("gpu", "cpu")}
+        off = {place.name: place.reason for place in self.places.values() if place.falls_back}
         causes = listing((f"{name} ({why})" for name, why in (reasons or off).items()), 3)
         sentence = f"No layer can run in INT8{f': {causes}' if causes and self.context.target.dla else ''}."
         in_fp32 = any(place.device == "gpu" and place.is_due_to(Code.NEEDS_FP32) for place in self.places.values())

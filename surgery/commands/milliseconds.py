@@ -122,6 +122,8 @@ def _cpu_dominates(result: Estimate) -> str:
 
 def _what_it_bought(result: Estimate, raw: Estimate) -> str:
     slower = f"The result is {ms(result.latency_ms - raw.latency_ms)} slower than the raw export"
+    if result.cpu_ms:
+        return f"{slower}, and needs no GPU. --goal auto trades that back."
     if result.gpu_ms < raw.gpu_ms:
         freed = f"which frees {ms(raw.gpu_ms - result.gpu_ms)} of GPU time in each inference"
         return f"{slower}, {freed}. --max-latency and --goal fastest trade that back."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -121,7 +121,7 @@ def estimate(running_order: Sequence[Subgraph], costs: CostModel) -> Estimate:
     return Estimate(costs, tuple(layers), tuple(uncounted))
 
 
-def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int, on_cpu: Set[ir.Node]) -> Iterator[LayerTime]:
+def _in_a_loadable(subgraph: Subgraph, costs: CostModel, number: int, on_cpu: set[ir.Node]) -> Iterator[LayerTime]:
     rates = costs.target.rates
 
     def reformatted(values: Iterable[ir.Value], direction: str) -> Iterator[LayerTime]:

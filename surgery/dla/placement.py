@@ -26,6 +26,10 @@ class Place:
     def folded(self) -> bool:
         return self.is_due_to(Code.FOLDED)
 
+    @property
+    def falls_back(self) -> bool:
+        return self.device in ("gpu", "cpu")
+
     def is_due_to(self, *codes: Code) -> bool:
         return self.reason is not None and self.reason.code in codes
 

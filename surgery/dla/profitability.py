@@ -225,5 +225,5 @@ class Chooser:
         if any(unit.nodes != unit.gpu_nodes for unit in off):
             cost = self._units.cost_around(self._units.all, plan.homes)
             return _Total(cost.layers + cost.reformats, cost.latency + len(plan.subgraphs) * self._costs.start_seconds)
-        found = estimate(in_running_order(self._nodes, plan.subgraphs), self._costs)
+        found = estimate(in_running_order(self._nodes, plan.subgraphs, "gpu"), self._costs)
         return _Total(found.gpu_ms / 1e3, found.latency_ms / 1e3)

@@ -11,9 +11,7 @@ from surgery.passes.final import FinalPass, RunContext
 from surgery.runtime.session import RunError, open_session
 from surgery.runtime.stubs import plugin_nodes
 
-_FIX = (
-    "Nothing was written. Export the model with standard ops there, cut it with the extract pass, or change the goal."
-)
+_FIX = "Nothing was written. Export that with standard ops, cut it off with the extract pass, or change the goal."
 
 
 class CheckNoPlugins(FinalPass):

@@ -63,10 +63,8 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
             raise OptionError([((key,), str(problem))]) from None
     if settings.goal == "no-gpu" and target.dla is None:
         raise OptionError([(("goal",), f"Target {target.name} has no DLA. Change the goal or the target.")])
-    if settings.goal == "no-gpu" and (key := _asks_for_the_gpu(settings.build)):
-        raise OptionError(
-            [(("build", key), f"The goal no-gpu builds nothing for the GPU. Remove '{key}', or the goal.")]
-        )
+    if settings.goal == "no-gpu" and settings.build and (asks := _asks_for_the_gpu(settings.build)):
+        raise OptionError([(("build", asks), f"The goal no-gpu builds nothing for the GPU. Remove it, or '{asks}'.")])
     if not is_file_name(settings.target):
         settings = settings.model_copy(update={"target": target.name})
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:
@@ -79,8 +77,8 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
     return settings, target, tuple(passes)
 
 
-def _asks_for_the_gpu(build: Build | None) -> str | None:
+def _asks_for_the_gpu(build: Build) -> str | None:
     """Returns the key of a `build` section that does."""
-    if build is None or build.device == "gpu":
-        return build and "device"
+    if build.device == "gpu":
+        return "device"
     return "gpu_fallback" if "gpu_fallback" in build.model_fields_set and not build.is_strict else None

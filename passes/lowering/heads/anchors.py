@@ -42,6 +42,9 @@ class Joined:
     # For each scale, an array of features in the tensor's shape, but with a batch of 1 and the anchors of one position.
     scales: Sequence[Array]
 
+    def has_the_anchors_of(self, other: Joined) -> bool:
+        return (self.axis, self.grids, self.scales[0].ndim) == (other.axis, other.grids, other.scales[0].ndim)
+
     def constant_by_scale(self, array: Array) -> Iterator[Array]:
         """Yields a constant operand's part for each scale. Its new last axis has one number, or one a position."""
         array = array.reshape(aligned(array.shape, self.scales[0].ndim)).astype(np.float64)
@@ -71,7 +74,7 @@ def _traced(source: ir.Value, chain: Sequence[ir.Node], axis: int) -> tuple[Grid
     (batch, channels, height, width), shape = sizes_of(source), sizes_of(chain[-1].outputs[0])
     positions = height * width
     need(shape[axis] % positions == 0, "its axis does not hold whole feature maps")
-    places = np.arange(math.prod(shape), dtype=np.min_scalar_type(math.prod(shape)))
+    places: Array = np.arange(math.prod(shape), dtype=np.min_scalar_type(math.prod(shape)))
     starts = places[:: channels * positions].reshape(batch, *[1] * len(shape))
     for step in (step for node in chain for step in steps_of(node)):
         places = places.reshape(step.shape).transpose(step.order)

@@ -34,12 +34,8 @@ def by_scale(node: ir.Node, inputs: Sequence[Joined | None], dla: Dla) -> list[J
     """Returns the node's outputs. `inputs` has None for each input that is not joined from scales."""
     x = next(each for each in inputs if each is not None)
     for value, each in zip(node.inputs, inputs, strict=True):
-        is_alike = each is not None and (each.axis, each.grids, each.scales[0].ndim) == (
-            x.axis,
-            x.grids,
-            x.scales[0].ndim,
-        )
-        need(is_alike or value is None or is_constant(value), "its operands have different anchors")
+        fits = value is None or is_constant(value) or (each is not None and each.has_the_anchors_of(x))
+        need(fits, "its operands have different anchors")
     if is_op(node, "Concat"):
         return [_concatenated(node, [known(each, "it joins a constant") for each in inputs])]
     if is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Min") and len(inputs) == 2:
@@ -55,11 +51,7 @@ def by_scale(node: ir.Node, inputs: Sequence[Joined | None], dla: Dla) -> list[J
     if is_op(node, "Softmax") and dla.softmax:
         return [_along(x, attribute(node, "axis", -1), _softmax)]
     if is_op(node, *POINTWISE, "Pow"):
-        op, parameters, attributes = node.op_type, node.inputs[1:], dict(node.attributes)
-        need(all(each is None or math.prod(sizes_of(each)) == 1 for each in parameters), _MIXES)
-        return [
-            replace(x, scales=[_through(lambda b, y: b.node(op, y, *parameters, **attributes), s) for s in x.scales])
-        ]
+        return [_pointwise(node, x)]
     raise MatchFailure("the DLA has no such layer")
 
 
@@ -68,6 +60,12 @@ def _through(layer: _Layer, *operands: Array, shape: Sequence[int] | None = None
     operands, shape = np.broadcast_arrays(*operands), shape or np.broadcast_shapes(*(each.shape for each in operands))
     result = FeatureMap(lambda b: layer(b, *(as_a_map(b, each) for each in operands)))
     return result.features(np.arange(math.prod(shape)).reshape(shape))
+
+
+def _pointwise(node: ir.Node, x: Joined) -> Joined:
+    op, parameters, attributes = node.op_type, node.inputs[1:], dict(node.attributes)
+    need(all(each is None or math.prod(sizes_of(each)) == 1 for each in parameters), _MIXES)
+    return replace(x, scales=[_through(lambda b, y: b.node(op, y, *parameters, **attributes), s) for s in x.scales])
 
 
 def _feature_axis(x: Joined, axis: int) -> int:
@@ -91,23 +89,20 @@ def _moved(node: ir.Node, x: Joined) -> list[Joined]:
         ends = np.cumsum([sizes_of(each)[axis] for each in node.outputs])[:-1]
         return [replace(x, scales=parts) for parts in zip(*(np.split(s, ends, axis) for s in x.scales), strict=True)]
     if is_op(node, "Slice", "Gather"):
-        picks = known(slice_ranges(node), _MIXES) if is_op(node, "Slice") else {}
-        indices = picks or {attribute(node, "axis", 0): known(array_of(node.inputs[1]), _MIXES)}
-        for axis, index in indices.items():
-            if np.ndim(index) != 1 or not np.array_equal(index, range(before[axis])):
-                need(all(-before[axis] <= each < before[axis] for each in np.ravel(index)), "it is out of range")
-                x = replace(x, scales=[each.take(np.ravel(index), _feature_axis(x, axis)) for each in x.scales])
+        gathered = {attribute(node, "axis", 0): array_of(node.inputs[1])}
+        for axis, given in (known(slice_ranges(node), _MIXES) if is_op(node, "Slice") else gathered).items():
+            if not np.array_equal(index := np.ravel(known(given, _MIXES)), range(before[axis])):
+                need(((-before[axis] <= index) & (index < before[axis])).all(), "its indices are out of range")
+                x = replace(x, scales=[each.take(index, _feature_axis(x, axis)) for each in x.scales])
         before = tuple(before[a] if a in (0, x.axis) else size for a, size in enumerate(x.scales[0].shape))
     return [_viewed(x, before, after)]
 
 
 def _viewed(x: Joined, before: Sequence[int], after: Sequence[int]) -> Joined:
     """Reshapes the features, and leaves the batch and the anchors whole."""
-    outer, anchors = math.prod(before[: x.axis]), before[x.axis]
-    kept = (
-        a for a in range(1, len(after)) if (math.prod(after[:a]), after[a], after[0]) == (outer, anchors, before[0])
-    )
-    axis = known(next(kept, None), _MIXES)
+    kept = before[0], math.prod(before[: x.axis]), before[x.axis]
+    fitting = (axis for axis in range(1, len(after)) if (after[0], math.prod(after[:axis]), after[axis]) == kept)
+    axis = known(next(fitting, None), _MIXES)
     shapes = ((1, *after[1:axis], grid.anchors, *after[axis + 1 :]) for grid in x.grids)
     return Joined(axis, x.grids, [each.reshape(shape) for each, shape in zip(x.scales, shapes, strict=True)])
 

@@ -79,7 +79,7 @@ class Findings:
         for each in self.nodes:
             if each.why is not None and not each.place.folded:
                 groups[each.place.device, each.why.limit or each.why.text, each.help].append(each)
-        return sorted(groups.values(), key=lambda group: (group[0].place.device not in ("gpu", "cpu"), -len(group)))
+        return sorted(groups.values(), key=lambda group: (not group[0].place.falls_back, -len(group)))
 
     def _latency_summary(self, latency: Latency) -> dict[str, Any]:
         """Like the rest of the findings, it is about the model as it is, and has a key for the converted one."""

@@ -77,10 +77,6 @@ def _cost_of_freezing(freezer: Freezer, context: RunContext) -> Freezing:
             if decline.reason.code is Code.FROZEN_WEIGHT:
                 costs[name][node] = str(decline)
     blamed, places = {node for nodes in costs.values() for node in nodes}, context.places
-    off = [
-        n
-        for n, place in places.items()
-        if context.target.dla and place.device in ("gpu", "cpu") and place.name in blamed
-    ]
+    off = [n for n, place in places.items() if context.target.dla and place.falls_back and place.name in blamed]
     share = total_macs(off) / max(total_macs(places), 1)
     return Freezing(freezer.hashes(), dict(costs), tuple(places[node].name for node in off), round(share, 4))
