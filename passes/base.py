@@ -16,6 +16,7 @@ from surgery.report import PassReport
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from surgery.data.frames import CameraInput
     from surgery.data.samples import Samples
     from surgery.dla.cost import CostModel
     from surgery.runtime.ranges import RangeCollector
@@ -46,6 +47,7 @@ class Context:
     judges_int8: bool = False  # INT8 will be simulated and held to an accuracy goal
     given_scales: bool = False  # some of the INT8 scales come from a calibration cache or from the model's own Q/DQ
     stripped_qdq: bool = False  # the original is a Q/DQ model
+    cameras: list[CameraInput] = field(default_factory=list)  # the inputs that now take packed pixels
     history: Sequence[str] = ()  # the passes that the model has been through, in earlier runs too
     freezer: Freezer | None = None
     collector: RangeCollector | None = None  # the pass's own, after verification has run the model through it

@@ -115,8 +115,11 @@ class ConvertDtype(Pass):
         return collector_for(model, context, self.to) if is_builtin(self) else None
 
     def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.placement import keep_on_the_cpu
         from surgery.passes.precision import convert_dtype
 
+        if self.to in ("fp16", "bf16"):
+            keep_on_the_cpu(model, context, fp16_follows=True)
         convert_dtype(model, context, self.to, self.keep_fp32, keep_io=self.keep_io)
 
 
@@ -187,10 +190,12 @@ class LowerForDla(Pass):
         return skip_reason(model, context.target)
 
     def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.camera.folding import fold_preprocessing
         from surgery.passes.legalizing import split_ahead_of_placement
         from surgery.passes.lowering import lower_for_dla
 
         lower_for_dla(model, context, max_steps=self.max_steps, assume_finite=self.assume_finite)
+        fold_preprocessing(model, context.report)  # a Focus layer, for one, is a Conv only now
         split_ahead_of_placement(model, context)
 
 

@@ -18,7 +18,7 @@ from surgery.passes.selection import is_named, keep_on_gpu, select
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.reasons import Code, Reason
 
-ON_THE_CPU = Reason(Code.NEEDS_FP32, "the CPU runs it")
+_ON_THE_CPU = Reason(Code.ON_THE_CPU, "the CPU runs it")
 
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
@@ -28,20 +28,19 @@ def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
     )
 
 
-def keep_on_the_cpu(model: ir.Model, context: Context, *, fp16_follows: bool) -> list[ir.Node]:
+def keep_on_the_cpu(model: ir.Model, context: Context, *, fp16_follows: bool) -> None:
     """Under the goal no-gpu, constrains the CPU's nodes to stay there and in FP32, in which ONNX Runtime computes."""
     if context.objective.fallback != "cpu":
-        return []
+        return
     policy = replace(profitable_policy(context, context.on_dla), fp16_follows=fp16_follows)
     policy = replace(policy, excluded=lambda node: is_named(node, context.off_dla))
     places = predict(model, context.target, policy).places
     found = {node: place.reason for node, place in places.items() if place.device == "cpu" and not place.folded}
     for node, why in found.items():
         if not is_named(node, context.off_dla):  # the pass that holds the pattern gives that as the reason
-            KEEP_OFF_DLA.set(node, why or ON_THE_CPU)
-        if computes_in_fp32(node) and not KEEP_FP32.get(node):
-            KEEP_FP32.set(node, ON_THE_CPU)
-    return list(found)
+            KEEP_OFF_DLA.set(node, why or _ON_THE_CPU)
+        if (fp16_follows or computes_in_fp32(node)) and not KEEP_FP32.get(node):
+            KEEP_FP32.set(node, _ON_THE_CPU)
 
 
 def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: Sequence[str] = ()) -> None:

@@ -10,6 +10,7 @@ from surgery.graph.recurrence import put_time_first
 from surgery.graph.rewrite import rewrite
 from surgery.passes import legalizing
 from surgery.passes.base import Context
+from surgery.passes.camera.folding import folded_the_preprocessing
 from surgery.passes.opset import convert_opset
 from surgery.passes.simplifying import folding, fusion, identities
 from surgery.passes.simplifying.branches import inline_taken_branches
@@ -29,7 +30,7 @@ def simplify(model: ir.Model, context: Context, max_growth: int, *, keep_fused: 
     report.changed("named a node", name_nodes(model))
 
     rules = [*identities.RULES, *folding.rules(model, max_growth), *fusion.RULES, put_time_first, gathered_whole_rows]
-    rules += legalizing.rules(model, target, keep_fused=keep_fused)
+    rules += [folded_the_preprocessing, *legalizing.rules(model, target, keep_fused=keep_fused)]
     for _ in range(_MOST_ROUNDS):
         report.left_alone.clear()
         rewrite(model, rules, report, progress=context.progress)

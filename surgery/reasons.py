@@ -20,6 +20,7 @@ class Code(Enum):
     UNBUILDABLE = auto()  # TensorRT cannot build it for any device
     FOLDED = auto()  # TensorRT computes it while it builds, or makes it part of a layer
     NEEDS_FP32 = auto()
+    ON_THE_CPU = auto()  # it is in FP32 only because ONNX Runtime computes in that
     SAVES_CASTS = auto()
     NO_INT8_FORM = auto()
     ACCURACY_GOAL = auto()

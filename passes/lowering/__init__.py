@@ -148,8 +148,10 @@ def _rank(model: ir.Model, context: Context) -> tuple[bool, int, float]:
     stranded = (node for node, place in found.places.items() if place.falls_back)
     missed = sum(is_named(node, context.on_dla) and not is_op(node, "Concat", *SHUFFLES) for node in stranded)
     is_late = objective.max_latency is not None and estimate.latency_ms > objective.max_latency
-    price = 0 if objective.goal == "fastest" or is_late else costs.gpu_price
-    cost = estimate.latency_ms + price * (estimate.gpu_ms + estimate.cpu_ms)
+    # A head on the DLA seldom frees the GPU altogether, so it must pay at the worst ends of the estimate's ranges.
+    rates = context.target.rates
+    price = 0 if objective.goal == "fastest" or is_late else costs.gpu_price / (rates.dla_error * rates.gpu_error)
+    cost = estimate.latency_ms + price * estimate.gpu_ms + rates.least_gpu_price * estimate.cpu_ms
     return is_late or not _is_within_bounds(found, context), missed, cost
 
 

@@ -15,7 +15,6 @@ from surgery.graph.provenance import frozen_among
 from surgery.graph.rewrite import rewrite
 from surgery.passes.base import Context
 from surgery.passes.opset import convert_opset
-from surgery.passes.placement import ON_THE_CPU, keep_on_the_cpu
 from surgery.passes.precision.casts import avoid_casts
 from surgery.passes.precision.digits import is_convolution, precision_hazards
 from surgery.passes.precision.hazards import bf16_hazards, exceeds_fp32, fp16_hazards, misread_parameters
@@ -51,10 +50,9 @@ def convert_dtype(model: ir.Model, context: Context, to: str, keep_fp32: Sequenc
     narrow_integers(model, context, ranges)
     reasons = {label(n): Reason(Code.NEEDS_FP32, why) for n, why in _hazards(model.graph, context, to, ranges).items()}
     reasons |= {label(n): kept_by(p) for n in model.graph if (p := patterns.get(n.outputs[0].name))}
-    if to in ("fp16", "bf16"):
-        reasons |= dict.fromkeys(map(label, keep_on_the_cpu(model, context, fp16_follows=True)), ON_THE_CPU)
+    reasons |= {label(n): why for n in model.graph if (why := KEEP_FP32.get(n)) and why.code is Code.ON_THE_CPU}
     if to != "keep":
-        conversion = _Conversion(to, ranges, keep_io)
+        conversion = _Conversion(to, ranges, keep_io, context.objective.fallback == "gpu")
         if to == "fp32" or context.trial is None:
             made = conversion.apply(model, reasons)
         else:
@@ -80,6 +78,7 @@ class _Conversion:
     to: str
     ranges: Ranges
     keep_io: bool
+    saves_casts: bool  # it may keep a DLA layer between FP32 nodes in FP32 too
 
     def apply(self, model: ir.Model, reasons: Mapping[str, Reason]) -> PassReport:
         """Converts the model in place, except for the nodes named in `reasons`, which stay FP32."""
@@ -103,12 +102,12 @@ class _Conversion:
                 plan.choose(node, io, dtype)
             if node in kept and (io := convertible_io(node, model.opset_imports, FLOATS, _FLOAT)) is not None:
                 plan.choose(node, io, _FLOAT)
-        if dtype != _FLOAT:
+        if dtype != _FLOAT and self.saves_casts:
             fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
             kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
         plan.apply(report)
         for node, why in kept.items():
-            if node.graph is not None and not is_op(node, "Cast") and why is not ON_THE_CPU:
+            if node.graph is not None and not is_op(node, "Cast") and why.code is not Code.ON_THE_CPU:
                 report.declined(label(node), "stays FP32", why)
         # A model that only moves data stays FP32 to avoid casts, but none of its nodes needs a precision constraint.
         is_needed = len(kept) < len(plan.choices) or any(why is not _SAVES_CASTS for why in kept.values())

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from surgery.data.noise import picture, tiled
 from surgery.graph.constants import FLOATS, Array, array_of
 from surgery.graph.nodes import VIEWS, attribute, input_at, is_op
+from surgery.graph.pixels import IS_PIXELS
 from surgery.graph.sizes import FREE_SIZE
 from surgery.passes.precision.hazards import SAFE_IN_FP16
 from surgery.report import PassReport
@@ -35,7 +36,7 @@ _FROM_ANY = ("Cast", "Concat", "Add", "Sub", "Mul", "Div", "Min", "Max", "Clip",
 
 def plausible_inputs(graph: ir.Graph, sample: Mapping[str, Array], *, sizes_known: bool) -> dict[str, dict[str, Array]]:
     """Returns variants of a noise sample that the model accepts, keyed by a description of each."""
-    floats = [value.name or "" for value in graph.inputs if value.dtype in FLOATS]
+    floats = [value.name or "" for value in graph.inputs if value.dtype in FLOATS and not IS_PIXELS.get(value)]
     largest = max((array.size for array in sample.values()), default=0)
     large = {name: _LONGEST_SIDE for name in floats if sample[name].size <= _FEW_NUMBERS < largest // _FEW_NUMBERS}
     large |= {value.name or "": peak for value in graph.inputs if (peak := _integer_peak(value, sample))}

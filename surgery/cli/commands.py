@@ -70,6 +70,7 @@ def run(
       --set build.device=gpu --set passes.convert-dtype.to=bf16
     """
     from surgery.commands.pipeline import Pipeline
+    from surgery.data.declaration import Preprocessing
     from surgery.dla.targets.loading import is_file_name
     from surgery.pipeline.definition import read_document
     from surgery.pipeline.settings import parse_preprocessing, parse_shapes
@@ -81,11 +82,18 @@ def run(
     for name, sizes in parse_shapes(shape).items():
         document.put(["shapes", name], sizes, "--shape")
     if data is not None:
-        document.put(["data", "path"] if document.has_section("data") else ["data"], _absolute(data), "--data")
+        document.put(["data", "path"] if document.keys_in("data") else ["data"], _absolute(data), "--data")
     if dump_passes is not None:
         document.put(["dump_passes"], _absolute(dump_passes), "--dump-passes")
+    if given["camera"] is not None:
+        document.put(["camera", "order"], given["camera"], "--camera")
+    for name, value in _constants(given).items():
+        document.put(["constants", name], value, "--constant")
+    is_in_data = document.keys_in("camera") is None or Preprocessing.model_fields.keys() & (
+        document.keys_in("data") or ()
+    )
     for key, value in parse_preprocessing(preprocess).items():
-        document.put(["data", key], value, "--preprocess")
+        document.put(["data" if is_in_data else "camera", key], value, "--preprocess")
     for flag, (key, setting) in _keys_of(given).items():
         document.put([key], setting, "--" + flag.replace("_", "-"))
     _execute(Pipeline.from_document(document, path), as_json, verbose)
@@ -182,7 +190,7 @@ def _default_pipeline(
     keep_fp32: tuple[str, ...], dump_passes: str | None, **given: Any,
 ) -> Pipeline:  # fmt: skip
     from surgery.commands.template import default_pipeline
-    from surgery.pipeline.settings import parse_shapes
+    from surgery.pipeline.settings import parse_preprocessing, parse_shapes
 
     name, shapes = DEFAULT_TARGET if target is None else target, parse_shapes(shape)
     accuracy = {key: given[key] for key in _OF_CALIBRATE if given[key] is not None}
@@ -196,7 +204,10 @@ def _default_pipeline(
     keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
     keys |= dict(_keys_of(given).values())
     keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
+    if given["camera"] is not None:
+        keys["camera"], preprocess = {**parse_preprocessing(preprocess), "order": given["camera"]}, ()
     keys |= {
+        "constants": _constants(given),
         "data": flags.samples_from(data, preprocess, labels),
         "cache": calibration_cache,
         "precision": precision,
@@ -210,7 +221,12 @@ def _default_pipeline(
 def _keys_of(given: dict[str, Any]) -> dict[str, tuple[str, Any]]:
     """Returns the pipeline's key and value for each of these flags that was given."""
     switched = {flag: pair for flag, pair in _SWITCHES.items() if given[flag]}
+    switched |= {"uint8_output": ("uint8_outputs", list(given["uint8_output"]))} if given["uint8_output"] else {}
     return switched | {flag: (flag, given[flag]) for flag in _KEYS if given[flag] is not None}
+
+
+def _constants(given: dict[str, Any]) -> dict[str, str]:
+    return flags.pairs(given["constant"], "--constant", "threshold=0.25")
 
 
 def _absolute(path: str) -> str:

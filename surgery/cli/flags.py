@@ -85,6 +85,17 @@ _OF_A_RUN = (
     click.option(
         "--max-latency", type=_Quantity("ms"), help="Use the least GPU time within this estimated latency, or fail."
     ),
+    click.option(
+        "--camera",
+        type=click.Choice(["rgb", "bgr"], case_sensitive=False),
+        help="Make the image input take UINT8 NHWC frames in this order, with --preprocess folded into the model.",
+    ),
+    click.option(
+        "--constant", multiple=True, metavar="NAME=VALUE", help="Fix an input to a number, or to 480,640. Repeatable."
+    ),
+    click.option(
+        "--uint8-output", multiple=True, metavar="NAME", help="Give this class map or mask as UINT8. Repeatable."
+    ),
     _switch("--split", "Also write each DLA subgraph, and the parts between them, as separate models."),
     _switch("--dla-io", "Make the inputs and outputs FP16 and rank 4. The manifest records the mapping."),
     _switch("--golden", "Also write reference inputs and outputs, for checking the engine on the board."),
@@ -143,7 +154,8 @@ def samples_from(
     keys = parse_preprocessing(preprocessing) | ({} if labels is None else {"labels": labels})
     if path is None and keys:
         raise SurgeryError(
-            f"{'--preprocess' if preprocessing else '--labels'} is for images. Name their folder with --data."
+            f"{'--preprocess' if preprocessing else '--labels'} is for images. Name their folder with --data"
+            f"{', or add --camera' * bool(preprocessing)}."
         )
     return {**keys, "path": path} if path is not None and keys else path
 

@@ -19,6 +19,7 @@ from surgery.dla.targets.loading import TargetLike, load_target, on_module
 from surgery.errors import SurgeryError
 from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import label
+from surgery.graph.pixels import PACKS
 from surgery.passes.estimating import BuildFlags
 from surgery.reasons import Code, Reason
 from surgery.report import Observer
@@ -78,6 +79,8 @@ def open_model(
     for node in source.model.graph:
         if label(node) in on_cpu:
             KEEP_OFF_DLA.set(node, _CPU_IN_MANIFEST)
+        elif label(node) in needs.packing_nodes:
+            PACKS.set(node, True)
     same_gpu = (platform.rates, platform.module.gpu_factor) == (needs.target.rates, needs.target.module.gpu_factor)
     recorded = needs.latency if same_gpu and needs.part is None else None
     return OpenedModel(source.model, platform, build_flags(source.model, needs), notices.sentences, recorded, needs)

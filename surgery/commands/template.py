@@ -41,6 +41,13 @@ goal: {goal}
 # Images need preprocessing: {{path: photos, preset: imagenet}}. The default is seeded noise, which rules out INT8.
 {data}
 
+# Make the image input take UINT8 NHWC frames in this order. The section, or else 'data', gives the preprocessing.
+{camera}
+
+# Fix inputs to constant values, and give class maps or masks as UINT8.
+{constants}
+{uint8_outputs}
+
 # Weights that no pass may change. 'surgery weights list' shows their names.
 # frozen: ["stem.*"]
 
@@ -140,6 +147,14 @@ def commented_file(pipeline: Pipeline) -> str:
         max_latency=_optional("max_latency", settings.max_latency, 33),
         shapes="\n".join(["shapes:", *pinned, *free]) if pinned or free else "shapes: {}  # this model has none",
         data="# data: samples/" if settings.data is None else f"data: {_data(settings.data)}",
+        camera="# camera: {order: bgr, preset: yolo}"
+        if settings.camera is None
+        else f"camera: {_flow(settings.camera.model_dump(mode='json', exclude_defaults=True))}",
+        constants="# constants: {threshold: 0.25}"
+        if not settings.constants
+        else f"constants: {{{', '.join(f'{quoted(k)}: {json.dumps(v)}' for k, v in settings.constants.items())}}}",
+        uint8_outputs=f"{'# ' * (not settings.uint8_outputs)}uint8_outputs: "
+        f"[{', '.join(map(quoted, settings.uint8_outputs or ['classes']))}]",
         scales=_scales_entry(pipeline) if calibrate else "",
         approximate="" if any(isinstance(step, Approximate) for step in pipeline.passes) else "# ",
         calibrate=_CALIBRATE.format(_flow(_options_of(calibrate))) if calibrate else "",

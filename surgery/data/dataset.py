@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from surgery.data.declaration import Data, declared
+from surgery.data.declaration import Data, Preprocessing, declared
 from surgery.data.folders import IMAGES, sample_files
 from surgery.data.labels import Classes, Label, NoLabelsError, labeller
 from surgery.data.samples import Feeds, Input, read_samples, samples_in
@@ -34,7 +34,7 @@ def is_loader(given: object) -> bool:
 class Dataset:
     """A source of samples, which are read lazily. Images that declare no preprocessing use that of `like`."""
 
-    def __init__(self, source: str | Data | Loader, like: str | Data | None = None) -> None:
+    def __init__(self, source: str | Data | Loader, like: str | Preprocessing | None = None) -> None:
         self.files: list[Path] = []  # a run must not overwrite these
         self.notice: str | None = None  # tells the user which files of a folder are skipped
         self._loader: Loader | None = None
@@ -50,8 +50,8 @@ class Dataset:
         else:
             found = sample_files(path, images=bool(self._data.image_keys))
             self.files, self.notice = found.files, found.notice
-        if self.holds_images and not self._data.image_keys and isinstance(like, Data):
-            self._data = like.model_copy(update={key: getattr(self._data, key) for key in ("path", "limit", "labels")})
+        if isinstance(like, Preprocessing) and not self._data.image_keys:
+            self.preprocess_as(like)
         if self._data.labels is not None and not self.holds_images:
             raise SurgeryError(f"The data {path} is not images, so it cannot have 'labels'. Use a metric of your own.")
         if self._data.image_keys and not self.holds_images:
@@ -59,6 +59,10 @@ class Dataset:
                 f"The data {path} is not images, so its {listing(self._data.image_keys)} would do nothing. "
                 "Remove the preprocessing: it applies only to images."
             )
+
+    def preprocess_as(self, preprocessing: Preprocessing) -> None:
+        if self.holds_images:
+            self._data = self._data.preprocessed_as(preprocessing)
 
     def close(self) -> None:
         """Discards the loader's cached items, so that a later read calls the loader again."""

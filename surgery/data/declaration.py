@@ -1,14 +1,14 @@
-"""The `data` section: where the samples are, and how images are preprocessed. This module does not import numpy."""
+"""The `data` and `camera` sections, and how they preprocess images. This module does not import numpy."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from surgery.options import Count, Number, Options, PathText, Shape, Word, one_or_several, path_text
+from surgery.options import Count, Number, Options, PathText, Shape, Texts, Word, one_or_several, path_text
 
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"fit": "crop", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
@@ -16,6 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "unit": {},
     "raw": {"range": 255},
 }
+LETTERBOX_GREY = 114
 _IMAGENET_MARGIN = 256 / 224
 
 
@@ -25,19 +26,14 @@ def _as_list(given: Any) -> Any:
     return [given] if isinstance(given, (int, float)) else given
 
 
+P = TypeVar("P", bound="Preprocessing")
 Positive = Annotated[Count, Field(gt=0)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list), one_or_several("number", "string")]
 
 
-class Data(Options):
-    """Where the samples are. The keys after `labels` preprocess images, with defaults from the preset or the model."""
+class Preprocessing(Options):
+    """How an image becomes a model's input. The defaults come from the preset or the model."""
 
-    path: PathText
-    """An image, an .npz, an .npy, Polygraphy's .json, a folder of those, or a loader as `FILE.py:NAME`."""
-    limit: Positive | None = None
-    """The maximum number of samples. The first ones are used, except that images are picked evenly across a folder."""
-    labels: PathText | None = None
-    """For a detector's images: a COCO .json, or a folder of YOLO .txt files. Those are also found beside the images."""
     preset: Annotated[Literal["imagenet", "yolo", "unit", "raw"], Word] | None = None
     """How images are fitted and scaled. The keys below override it."""
     size: Shape | None = None
@@ -76,7 +72,7 @@ class Data(Options):
         return given
 
     @model_validator(mode="after")
-    def _consistent(self) -> Data:
+    def _consistent(self) -> Preprocessing:
         white, mean, std = self.value("range", 1), self.value("mean", (0,)), self.value("std", (1,))
         if len(mean) not in (1, 3) or len(std) not in (1, 3):
             raise ValueError("'mean' and 'std' each take one number or three. Write decimals with a point")
@@ -107,13 +103,55 @@ class Data(Options):
         return _IMAGENET_MARGIN if self.preset == "imagenet" else 1
 
     @property
+    def fitting(self) -> str:
+        return str(self.value("fit", "stretch" if self.resize is None else "crop"))
+
+    @property
+    def white(self) -> float:
+        """Returns the value of a white pixel. With no scaling declared, an input of integers takes the bytes."""
+        return float(self.value("range", 1 if self.scales_pixels else 255))
+
+    @property
     def image_keys(self) -> list[str]:
-        return [key for key, value in self if value is not None and key not in ("path", "limit", "labels")]
+        return [key for key in Preprocessing.model_fields if getattr(self, key) is not None]
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Returns these keys without those of the section that they are in."""
+        return Preprocessing.model_construct(**{key: getattr(self, key) for key in self.image_keys})
+
+    def preprocessed_as(self: P, other: Preprocessing) -> P:  # noqa: PYI019  (typing.Self needs Python 3.11)
+        return self.model_copy(update={key: getattr(other, key) for key in Preprocessing.model_fields})
 
     @property
     def scales_pixels(self) -> bool:
         """Returns whether the section declares the range of pixel values that the model expects."""
         return not {"preset", "range", "mean", "std"}.isdisjoint(self.image_keys)
+
+
+class Data(Preprocessing):
+    """Where the samples are, and for images how they are preprocessed."""
+
+    path: PathText
+    """An image, an .npz, an .npy, Polygraphy's .json, a folder of those, or a loader as `FILE.py:NAME`."""
+    limit: Positive | None = None
+    """The maximum number of samples. The first ones are used, except that images are picked evenly across a folder."""
+    labels: PathText | None = None
+    """For a detector's images: a COCO .json, or a folder of YOLO .txt files. Those are also found beside the images."""
+
+
+class Camera(Preprocessing):
+    """The camera's frames, and the preprocessing of the original model. By default, that is the one in `data`."""
+
+    order: Annotated[Literal["rgb", "bgr"], Word]
+    """The order of the colours in a frame. `camera: bgr` is short for `camera: {order: bgr}`."""
+    inputs: Texts = ()
+    """The inputs that take frames. By default, every input that has the shape of a colour image."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _order_alone(cls, given: Any) -> Any:
+        return {"order": given} if isinstance(given, (str, bool)) else given
 
 
 def _path_or_declaration(given: Any) -> str | Data:

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
 
-from surgery.data.declaration import Data
+from surgery.data.declaration import LETTERBOX_GREY, Preprocessing
 from surgery.data.samples import Feeds, Input
 from surgery.errors import SurgeryError, brief, listing
 from surgery.graph.constants import FLOATS, Array
 from surgery.graph.shapes import fits, show
 
 _LOADER = "Give the samples through a Python loader instead."
-_LETTERBOX_GREY = 114
 _ORIENTATION = 0x0112  # the EXIF tag
 _JPEG2000_START = b"\xff\x4f\xff\x51"  # the codestream's first two markers
 _JPEG2000_DEPTH = 38  # the offset after them of the first channel's bit depth minus 1
@@ -30,7 +29,7 @@ _UNDECLARED = (
 
 
 @dataclass(frozen=True)
-class _Format:
+class Format:
     """The sizes and layout of the model's image input."""
 
     batch: int
@@ -43,7 +42,7 @@ class _Format:
 class _Sample(Mapping[str, Array]):
     """A batch of images that is decoded on first access, so that skipping it costs nothing."""
 
-    def __init__(self, files: Sequence[Path], data: Data, fmt: _Format, spec: Input) -> None:
+    def __init__(self, files: Sequence[Path], data: Preprocessing, fmt: Format, spec: Input) -> None:
         self._files, self._data, self._format, self._spec = files, data, fmt, spec
         self._decoded: Feeds = {}
 
@@ -56,25 +55,25 @@ class _Sample(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if not self._decoded:
             data, fmt, spec = self._data, self._format, self._spec
-            batch = _normalized(np.stack([_pixels(file, data, fmt) for file in self._files]), data, spec)
+            batch = normalized(np.stack([_pixels(file, data, fmt) for file in self._files]), data, spec)
             batch = batch if fmt.channels_last else batch.transpose(0, 3, 1, 2)
             self._decoded[spec.name] = np.ascontiguousarray(batch[0] if len(spec.shape or batch.shape) == 3 else batch)
         return self._decoded[name]
 
 
-def read_images(files: Sequence[Path], data: Data, inputs: Sequence[Input]) -> Iterator[Mapping[str, Array]]:
+def read_images(files: Sequence[Path], data: Preprocessing, inputs: Sequence[Input]) -> Iterator[Mapping[str, Array]]:
     """Yields one batch at a time. The last batch is padded with the first images."""
     if len(inputs) != 1:
         raise SurgeryError(f"Images feed one input, but the model takes {listing(s.name for s in inputs)}. {_LOADER}")
     (spec,) = inputs
     if spec.dtype in FLOATS and not data.scales_pixels:
         raise SurgeryError(_UNDECLARED)
-    fmt, endless = _format(spec, data), itertools.cycle(files)
+    fmt, endless = format_of(spec, data), itertools.cycle(files)
     for _ in range(0, len(files), fmt.batch):
         yield _Sample(list(itertools.islice(endless, fmt.batch)), data, fmt, spec)
 
 
-def _format(spec: Input, data: Data) -> _Format:
+def format_of(spec: Input, data: Preprocessing) -> Format:
     subject = f"Input '{spec.name}' is {show(spec.shape)}"
     sizes = [None] * 4 if spec.shape is None else [dim if isinstance(dim, int) else None for dim in spec.shape]
     if len(sizes) not in (3, 4):
@@ -95,7 +94,7 @@ def _format(spec: Input, data: Data) -> _Format:
         raise SurgeryError(f"{subject}, but 'data' produces {show(shape)}. Correct its size, layout or channels.")
     if channels == 1 and max(len(data.value(key, (0,))) for key in ("mean", "std")) > 1:
         raise SurgeryError(f"{subject}, with one channel, and the mean or std is for three. Give one number for each.")
-    return _Format(batch, channels, height, width, channels_last)
+    return Format(batch, channels, height, width, channels_last)
 
 
 @contextlib.contextmanager
@@ -107,7 +106,7 @@ def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
         raise SurgeryError(f"Cannot read the image {file}: {brief(problem)}. Replace it or remove it.") from None
 
 
-def _pixels(file: Path, data: Data, fmt: _Format) -> Array:
+def _pixels(file: Path, data: Preprocessing, fmt: Format) -> Array:
     with _opened(file) as stored:
         if _has_more_than_8_bits(stored, file):
             raise SurgeryError(f"The image {file} has more than 8 bits a channel, and no known range. {_LOADER}")
@@ -150,9 +149,9 @@ def _resized(image: Image.Image, size: tuple[int, int], interpolation: str) -> I
     return Image.merge(image.mode, [each.point(lambda number: number + 0.5).convert("L") for each in channels])
 
 
-def _placement(size: tuple[int, int], data: Data, fmt: _Format) -> tuple[tuple[int, int], tuple[int, int]]:
+def _placement(size: tuple[int, int], data: Preprocessing, fmt: Format) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns where the corner of an image of this width and height goes in the input, and its size there."""
-    fit = data.value("fit", "stretch" if data.resize is None else "crop")
+    fit = data.fitting
     if fit == "stretch":
         return (0, 0), (fmt.width, fmt.height)
     ratios = fmt.width / size[0], fmt.height / size[1]
@@ -166,28 +165,28 @@ def _placement(size: tuple[int, int], data: Data, fmt: _Format) -> tuple[tuple[i
     return (int((fmt.width - width) / 2), int((fmt.height - height) / 2)), (width, height)
 
 
-def _fitted(image: Image.Image, data: Data, fmt: _Format) -> Image.Image:
+def _fitted(image: Image.Image, data: Preprocessing, fmt: Format) -> Image.Image:
     corner, size = _placement(image.size, data, fmt)
-    canvas = Image.new(image.mode, (fmt.width, fmt.height), (data.value("fill", _LETTERBOX_GREY),) * fmt.channels)
+    canvas = Image.new(image.mode, (fmt.width, fmt.height), (data.value("fill", LETTERBOX_GREY),) * fmt.channels)
     canvas.paste(_resized(image, size, data.value("interpolation", "bilinear")), corner)
     return canvas
 
 
-def in_the_input(data: Data, spec: Input, file: Path) -> Callable[[Array], Array]:
+def in_the_input(data: Preprocessing, spec: Input, file: Path) -> Callable[[Array], Array]:
     """Returns the function from x and y as shares of the upright image's size to the input's pixels."""
-    fmt = _format(spec, data)
+    fmt = format_of(spec, data)
     with _opened(file) as stored:
         is_turned = stored.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
         corner, size = _placement(stored.size[::-1] if is_turned else stored.size, data, fmt)
     return lambda shares: np.clip(shares * size + corner, 0, (fmt.width, fmt.height))
 
 
-def batch_size(data: Data, spec: Input) -> int:
-    return _format(spec, data).batch
+def batch_size(data: Preprocessing, spec: Input) -> int:
+    return format_of(spec, data).batch
 
 
-def _normalized(batch: Array, data: Data, spec: Input) -> Array:
-    white = data.value("range", 1 if data.scales_pixels else 255)
+def normalized(batch: Array, data: Preprocessing, spec: Input) -> Array:
+    white = data.white
     mean, std = np.array(data.value("mean", (0,)), np.float32), np.array(data.value("std", (1,)), np.float32)
     numbers = (batch.astype(np.float32) / np.float32(255 / white) - mean) / std
     with np.errstate(all="ignore"):

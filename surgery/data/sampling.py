@@ -1,10 +1,12 @@
-"""Provides a run's samples: the user's data or noise. After `extract`, it computes the data for the new inputs."""
+"""Provides a run's samples: the user's data or noise. It follows the passes that change the model's inputs."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -13,7 +15,7 @@ from surgery.data.labels import Classes, Label, NoLabelsError
 from surgery.data.noise import noise, tiled
 from surgery.data.preparing import profile_shapes
 from surgery.data.profile import Range
-from surgery.data.samples import Samples, inputs_of
+from surgery.data.samples import Input, Samples, inputs_of
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
 from surgery.graph.cutting import tensors_by_name
@@ -23,6 +25,9 @@ from surgery.runtime.runner import open_runner
 from surgery.runtime.session import RunError
 from surgery.runtime.stubs import Stubs
 
+if TYPE_CHECKING:  # it loads Pillow, which most runs do not need
+    from surgery.data.frames import CameraInput
+
 _FIX = "Give samples of the new inputs instead, under their names."
 
 
@@ -30,6 +35,7 @@ class Sampler:
     def __init__(self, dataset: Dataset | None, profile: Mapping[str, Range], *, singly: bool) -> None:
         self._dataset, self._profile, self._singly = dataset, profile, singly
         self._after_extract: Samples | None = None
+        self._cameras: dict[str, CameraInput] = {}  # by the names of the frames and of the packed pixels
 
     @property
     def is_real(self) -> bool:
@@ -40,27 +46,57 @@ class Sampler:
             self._dataset.close()
 
     def of(self, model: ir.Model) -> Samples:
-        dataset, inputs = self._dataset, inputs_of(model)
-        if dataset is None:
+        inputs = inputs_of(model)
+        if self._dataset is None:
             opt = profile_shapes(model, self._profile).get("opt", {})
-            sized = [replace(spec, shape=ir.Shape(opt[spec.name])) if spec.name in opt else spec for spec in inputs]
-            drawn = functools.cache(lambda: list(noise(sized)))
+            inputs = [replace(spec, shape=ir.Shape(opt[spec.name])) if spec.name in opt else spec for spec in inputs]
+        if self._cameras.keys().isdisjoint(spec.name for spec in inputs):
+            return self._read(inputs)
+        from surgery.data.frames import CameraSample
+
+        as_frames = [self._cameras[spec.name].frames if spec.name in self._cameras else spec for spec in inputs]
+        are_frames = self._dataset is None or not self._fits(self._originals(inputs), or_else=as_frames)
+        samples = self._read(as_frames if are_frames else self._originals(inputs))
+        cameras = {spec.name: self._cameras.get(spec.name) for spec in inputs}
+        return lambda: (CameraSample(feeds, cameras, are_frames=are_frames) for feeds in samples())
+
+    def _read(self, inputs: Sequence[Input]) -> Samples:
+        if (dataset := self._dataset) is None:
+            drawn = functools.cache(lambda: list(noise(inputs)))
             return lambda: ({name: array.copy() for name, array in feeds.items()} for feeds in drawn())
         return self._after_extract or (lambda: dataset.read(inputs, singly=self._singly))
 
+    def take_frames(self, cameras: Sequence[CameraInput]) -> None:
+        """From now on, the samples of these inputs are given as frames or packed pixels, whichever a model takes."""
+        self._cameras = {name: each for each in cameras for name in (each.name, each.tensor)}
+        if cameras and self._dataset is not None:
+            self._dataset.preprocess_as(cameras[0].preprocessing)
+
+    def _originals(self, inputs: Sequence[Input]) -> list[Input]:
+        return [self._cameras[spec.name].original if spec.name in self._cameras else spec for spec in inputs]
+
+    def _fits(self, inputs: Sequence[Input], or_else: Sequence[Input]) -> bool:
+        """Returns False only if the samples do not fit the `inputs`, and do fit the others."""
+        for each in (inputs, or_else):
+            with contextlib.suppress(SurgeryError):
+                next(self._read(each)())
+                return each is inputs
+        return True
+
     def labels(self, model: ir.Model, classes: Classes | None, observer: Observer) -> list[list[Label | None]]:
         """Returns the labels of each sample's items, or an empty list."""
+        if self._dataset is None or self._after_extract:
+            return []
         try:
-            return (
-                [] if self._dataset is None or self._after_extract else self._dataset.labels(inputs_of(model), classes)
-            )
+            return self._dataset.labels(self._originals(inputs_of(model)), classes)
         except NoLabelsError as why:
             observer.notice(str(why))
             return []
 
     def file_name(self, model: ir.Model, sample: int, item: int) -> str | None:
         """Returns the name of the image that is this item of a sample, if it is one."""
-        batches = [] if self._dataset is None or self._after_extract else self._dataset.batches(inputs_of(model))
+        inputs = self._originals(inputs_of(model))
+        batches = [] if self._dataset is None or self._after_extract else self._dataset.batches(inputs)
         return batches[sample][item].name if batches and item < len(batches[sample]) else None
 
     def at_profile_bounds(self, model: ir.Model) -> Samples | None:

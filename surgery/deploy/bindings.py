@@ -85,8 +85,26 @@ def check_image_inputs(
     model: ir.Model, inputs: Sequence[Binding], target: Target, gpu_nodes: Collection[str], int8_nodes: Collection[str]
 ) -> None:
     """Checks that each dla_hwc4 input feeds only Convs on the DLA, in its precision. Others need a GPU reformat."""
+    for binding, value in zip(inputs, model.graph.inputs, strict=False):  # there may be no bindings
+        is_an_image = binding.format == "dla_hwc4"
+        if is_an_image and (why := why_not_hwc4(model, value, binding.dtype, target, gpu_nodes, int8_nodes)):
+            raise SurgeryError(
+                f"The input '{binding.name}' cannot be {binding.dtype}:dla_hwc4. Only a Conv on the DLA reads that "
+                f"format, in its own precision, and its consumer {why}."
+            )
 
-    def why_not(binding: Binding, node: ir.Node, *, quantized: bool) -> str | None:
+
+def why_not_hwc4(
+    model: ir.Model,
+    value: ir.Value,
+    dtype: str,
+    target: Target,
+    gpu_nodes: Collection[str],
+    int8_nodes: Collection[str],
+) -> str | None:
+    """Names a consumer of the input that cannot read it as dla_hwc4 in this type, with the cause and the fix."""
+
+    def why_not(node: ir.Node, *, quantized: bool) -> str | None:
         assert target.dla is not None
         if not is_op(node, "Conv"):
             return f"is a {node.op_type}. Use {FOR_THE_DLA}, or fold that into the first Conv"
@@ -97,18 +115,13 @@ def check_image_inputs(
         if (why := unsupported_reason(node, target.dla, model.opset_imports)) and why.evidence != "unknown":
             return f"stays on the GPU because {why}. Use linear"
         precision = "int8" if quantized or label(node) in int8_nodes else "fp16"
-        if precision == binding.dtype:
+        if precision == dtype:
             return None
         keep = "Keep that Conv out of INT8" if quantized else f"Use {precision}:dla_hwc4"
         return f"computes in {precision.upper()}. {keep}"
 
-    for binding, value in zip(inputs, model.graph.inputs, strict=False):  # there may be no bindings
-        for node, quantized in _first_layers(value) if binding.format == "dla_hwc4" else ():
-            if why := why_not(binding, node, quantized=quantized):
-                raise SurgeryError(
-                    f"The input '{binding.name}' cannot be {binding.dtype}:dla_hwc4. Only a Conv on the DLA reads that "
-                    f"format, in its own precision, and its consumer '{label(node)}' {why}."
-                )
+    reasons = ((node, why_not(node, quantized=quantized)) for node, quantized in _first_layers(value))
+    return next((f"'{label(node)}' {why}" for node, why in reasons if why), None)
 
 
 def _first_layers(value: ir.Value, *, quantized: bool = False) -> Iterator[tuple[ir.Node, bool]]:

@@ -118,6 +118,16 @@ class GoldenRecord(_Record):
     chosen_outputs: list[str] = []
 
 
+class CameraRecord(_Record):
+    input: str
+    order: Literal["rgb", "bgr"]
+    shape: list[int]
+    resize: dict[str, Any]  # what remains for the application, in the keys of the preprocessing
+    folded: dict[str, Any]  # what the model does by itself
+    packing_nodes: list[str]
+    packed: dict[str, Any] | None = None  # the bytes that the application writes, if the parts take packed pixels
+
+
 class Manifest(_Record):
     format_version: Literal[1]
     latency: LatencyRecord | None = None
@@ -131,6 +141,7 @@ class Manifest(_Record):
     weights: list[dict[str, Any]] = []
     int8: Int8Record | None = None
     io: dict[str, Any] | None = None
+    camera: list[CameraRecord] = []
     frozen: dict[str, Any] | None = None
     checkpoints: dict[str, str] = {}
     target: dict[str, Any] | None = None  # as a target file has it, unless the target comes with the package

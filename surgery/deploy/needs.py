@@ -41,6 +41,7 @@ class BuildNeeds:
     whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
     # These only inform an estimate.
     cpu_nodes: tuple[str, ...] = field(default=(), compare=False)
+    packing_nodes: tuple[str, ...] = field(default=(), compare=False)  # whose work the application does
     outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # the layers of a Q/DQ model that stay in FP16
     latency: LatencyRecord | None = field(default=None, compare=False)
 
@@ -108,7 +109,10 @@ def needs_in(manifest: Manifest, model: Path) -> BuildNeeds:
         raise unreadable(manifest_path(model), problem) from None
     needs = BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
     outside = tuple(manifest.int8.fp16) if manifest.int8 and manifest.int8.explicit else ()
-    return replace(needs, cpu_nodes=tuple(build.cpu_nodes), outside_qdq=outside, latency=manifest.latency)
+    packing = tuple(name for each in manifest.camera if each.packed for name in each.packing_nodes)
+    return replace(
+        needs, cpu_nodes=tuple(build.cpu_nodes), packing_nodes=packing, outside_qdq=outside, latency=manifest.latency
+    )
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from surgery.deploy.bindings import FOR_THE_DLA, check_names
+from surgery.deploy.bindings import FOR_THE_DLA, check_names, why_not_hwc4
 from surgery.deploy.engine_record import record_path
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.options import FORMATS, EngineOptions
@@ -95,6 +95,24 @@ def formats_between(parts: Sequence[Part], options: EngineOptions) -> dict[str, 
     return {
         name: next((each[name] for each in named if name in each), FOR_THE_DLA) for name in on_dla if name in between
     }
+
+
+def formats_of_pixels(
+    parts: Sequence[Part], tensors: Collection[str], target: Target, options: EngineOptions, int8: Quantization | None
+) -> dict[str, str]:
+    """Returns the formats of a camera's packed pixels: dla_hwc4 if the DLA can read that, unless the user chose one."""
+    given, in_int8 = options.input_format, int8.int8_nodes if int8 and not int8.explicit else ()
+    formats = {}
+    for name in tensors if options.is_strict and not isinstance(given, str) else ():
+        readers = [(part, value) for part in parts for value in part.model.graph.inputs if value.name == name]
+        on_dla = [(part.model, value) for part, value in readers if part.device == "dla"]
+        fitting = (
+            t for t in ("int8", "fp16") if not any(why_not_hwc4(*each, t, target, (), in_int8) for each in on_dla)
+        )
+        if on_dla and name not in (given or ()):
+            is_int8 = any(value.dtype == ir.DataType.INT8 for _, value in on_dla)
+            formats[name] = next((f"{each}:dla_hwc4" for each in fitting), "int8:chw32" if is_int8 else FOR_THE_DLA)
+    return formats
 
 
 def limits_of(units: Sequence[BuildUnit]) -> list[str]:

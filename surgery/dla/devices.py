@@ -14,6 +14,7 @@ from surgery.dla.target import Target
 from surgery.graph.constants import HALVES
 from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import QUANTIZERS, VIEWS, is_op, label, operand, walk
+from surgery.graph.pixels import PACKS
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.reasons import Code, Reason
 
@@ -83,9 +84,10 @@ def full_precision_nodes(model: ir.Model, *, strongly_typed: bool) -> list[ir.No
 
 
 def io_adapters(graph: ir.Graph) -> set[ir.Node]:
-    """The casts and reshapes that only adapt a graph input or output."""
+    """The casts and reshapes that only adapt a graph input or output, and the packing that the application does."""
     candidates = [node for node in graph if is_op(node, "Cast", *VIEWS)]
-    entering: set[ir.Node | None] = set()
+    packing = set(filter(PACKS.get, graph))
+    entering: set[ir.Node | None] = {*packing}
     for node in candidates:
         if operand(node).is_graph_input() or operand(node).producer() in entering:
             entering.add(node)
@@ -93,4 +95,4 @@ def io_adapters(graph: ir.Graph) -> set[ir.Node]:
     for node in reversed(candidates):
         if all(reader in leaving for reader in node.outputs[0].consumers()):
             leaving.add(node)
-    return {node for node in candidates if node in entering or node in leaving}
+    return packing | {node for node in candidates if node in entering or node in leaving}

@@ -84,6 +84,8 @@ class Dla(Options):
     """Whether TensorRT can run the layers that the DLA rejects on the GPU."""
     ops_known: bool
     """Whether it is known which ops it runs. If not, a node that fits its sizes gets the device `unknown`."""
+    hwc4_row_bytes: _Limit = 64
+    """Each row of an input in the format dla_hwc4 is padded to a multiple of this many bytes."""
 
 
 class Parser(Options):

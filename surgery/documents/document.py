@@ -16,7 +16,16 @@ from surgery.errors import SurgeryError, suggest
 from surgery.options import Location, OptionError, key_of
 
 _MAX_CHARACTERS = 2**26
-_KEYED_BY_NAME = ("shapes", "map", "regex", "profile", "input_format", "output_format")  # with case-sensitive keys
+_KEYED_BY_NAME = (
+    "constants",
+    "shapes",
+    "map",
+    "regex",
+    "profile",
+    "input_format",
+    "output_format",
+)  # with case-sensitive keys
+_SHORT_FOR = {"data": "path", "test_data": "path", "camera": "order"}  # what a plain value stands for in a section
 _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 
@@ -70,13 +79,17 @@ class Document:
         if rest and keys == ["passes"] and isinstance(self.data, dict):
             keys += self._pass_keys(rest, default_passes, origin)
         elif rest:
-            keys += [rest] if keys == ["shapes"] else rest.split(".", 1)  # an input's name may have dots
+            keys += (
+                [rest] if keys[0] in ("shapes", "constants") else rest.split(".", 1)
+            )  # an input's name may have dots
         structured = text.lstrip().startswith(("[", "{", "'", '"'))
         self.put(keys, self._parse(text, tuple(keys), origin) if structured else _unquoted(text), origin)
 
-    def has_section(self, name: str) -> bool:
-        keys = self.data.items() if isinstance(self.data, dict) else ()
-        return any(key_of(key) == name and isinstance(value, dict) for key, value in keys)
+    def keys_in(self, section: str) -> set[str] | None:
+        """Returns a section's keys, which a plain value has none of, or None if the file lacks the section."""
+        items = self.data.items() if isinstance(self.data, dict) else ()
+        value = next((value for key, value in items if key_of(key) == section), None)
+        return None if value is None else set(map(key_of, value)) if isinstance(value, dict) else set()
 
     def put(self, keys: Sequence[str | int], value: Any, origin: str) -> None:
         """Sets a value, and creates the sections that lead to it."""
@@ -90,8 +103,8 @@ class Document:
             present = parent.get(key) if isinstance(parent, dict) else parent[key]
             if depth == len(keys):
                 parent[key] = value
-            elif isinstance(present, str) and key_of(key) in ("data", "test_data"):
-                parent[key] = {"path": present}
+            elif isinstance(present, str) and key_of(key) in _SHORT_FOR:
+                parent[key] = {_SHORT_FOR[key_of(key)]: present}
             elif not isinstance(present, list if isinstance(keys[depth], int) else dict):
                 parent[key] = {}
             self._origins.setdefault(_canonical(keys[:depth]), origin)

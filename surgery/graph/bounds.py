@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, Array, array_of, is_constant
-from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, is_op
+from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, is_op, operand
 from surgery.graph.shapes import static_shape
 
 
@@ -109,13 +109,19 @@ def _of_numbers(array: Array) -> Bounds:
 def _sources(node: ir.Node) -> list[ir.Value]:
     """Returns the inputs whose values reach the node's output."""
     inputs = node.inputs
-    if is_op(node, *MOVERS, *_SELECTORS, *_MEANS) and not is_op(node, "Concat"):
+    if (is_op(node, *MOVERS, *_SELECTORS, *_MEANS) and not is_op(node, "Concat")) or _repeats(node):
         inputs = inputs[:1]
     elif is_op(node, "Where", "Pad"):
         inputs = inputs[1:] if is_op(node, "Where") else inputs[:3:2]
     elif not is_op(node, *_KEEP_FINITE, *_SATURATING, "Concat", "Neg", "Abs", "Relu", "Clip", "Div"):
         inputs = ()
     return [value for value in inputs if value is not None]
+
+
+def _repeats(node: ir.Node) -> bool:
+    """Returns whether it is a Resize that outputs only values of its input."""
+    extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    return is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest" and not extrapolates
 
 
 def _hull(*parts: Bounds) -> Bounds:
@@ -126,10 +132,13 @@ def _hull(*parts: Bounds) -> Bounds:
 
 
 def _propagate(node: ir.Node, sources: Sequence[Bounds]) -> Bounds:
+    if is_op(node, "ArgMax", "ArgMin") and (shape := operand(node).shape):
+        length = shape[attribute(node, "axis", 0)]
+        return replace(BIT, high=length - 1) if isinstance(length, int) else Bounds()
     if not sources:
         return Bounds()
     x, zero = sources[0], replace(BIT, high=0)
-    if is_op(node, *MOVERS, *_SELECTORS, "Where", "Cast"):
+    if is_op(node, *MOVERS, *_SELECTORS, "Where", "Cast") or _repeats(node):
         return _hull(*sources)
     if is_op(node, "Pad", *_MEANS):
         return replace(_hull(*sources, zero), whole=False)

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from surgery.data.dataset import Dataset, Loader, is_loader
-from surgery.data.declaration import Data
+from surgery.data.declaration import Camera, Data
 from surgery.data.preparing import check_profile, prepare
 from surgery.data.profile import Range
 from surgery.data.sampling import Sampler
@@ -75,6 +75,9 @@ class PassManager:
         goal: str = "auto",
         max_latency: float | None = None,
         explore: bool = False,
+        camera: str | Mapping[str, Any] | Camera | None = None,
+        constants: Mapping[str, Any] | None = None,
+        uint8_outputs: str | Sequence[str] = (),
     ) -> None:
         given = {
             "passes": passes,
@@ -90,10 +93,13 @@ class PassManager:
             "goal": goal,
             "max_latency": max_latency,
             "io": io,
+            "camera": camera,
+            "constants": constants,
+            "uint8_outputs": uint8_outputs,
         }
         work = Work.parse(given, "PassManager")
         gpu_fallback = gpu_fallback and work.goal != "no-gpu"
-        implied = {"io": work.io or ("keep" if gpu_fallback else "dla"), "split": work.in_parts}
+        implied = {"io": work.io or ("keep" if gpu_fallback else "dla"), "split": work.split or work.goal == "no-gpu"}
         self._work = work.model_copy(update=implied)
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
@@ -103,9 +109,11 @@ class PassManager:
         self._for_tensorrt, self._explores = for_tensorrt, explore
         self._schedule = schedule(self.passes, self._work, self.profile, gpu_fallback, for_tensorrt)
         source = cast("Loader", data) if is_loader(data) else self._work.data
-        self._data = None if source is None else Dataset(source)
+        self._data = None if source is None else Dataset(source, like=self._work.camera)
         test = self._work.verify.test_data
-        self._test = None if test is None else Dataset(test, like=self._work.data)
+        self._test = (
+            None if test is None else Dataset(test, like=self._work.camera_with_preprocessing or self._work.data)
+        )
         self.data_files = [file for each in (self._data, self._test) if each is not None for file in each.files]
 
     def run(
@@ -140,7 +148,7 @@ class PassManager:
         return Result(
             model, context.reports, verification, context.placement, context.fp32_nodes,
             parts=context.parts, int8=context.int8, frozen=context.frozen, ports=context.io, trace=trace,
-            latency=context.latency,
+            latency=context.latency, cameras=context.cameras,
         )  # fmt: skip
 
     def _instruments(self, model: ir.Model, context: RunContext, verifier: Verifier | None) -> list[Instrument]:

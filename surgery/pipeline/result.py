@@ -20,7 +20,8 @@ from surgery.report import PassReport
 from surgery.verify.record import Verification
 from surgery.weights.freezing import Freezing
 
-if TYPE_CHECKING:  # most runs build nothing, and need not load the code that reads logs
+if TYPE_CHECKING:  # most runs need not load the code that reads images or logs
+    from surgery.data.frames import CameraInput
     from surgery.deploy.audit.agreement import Audited
 
 
@@ -50,6 +51,7 @@ class Result:
     audits: list[Audited] = field(default_factory=list)  # of a build on a board
     check_command: str | None = None  # checks the engine against the golden files
     latency: Latency | None = None  # estimated, unless an input has a dynamic shape
+    cameras: list[CameraInput] = field(default_factory=list)  # the inputs that take frames
 
     @property
     def gpu_nodes(self) -> frozenset[str]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from surgery.data.declaration import Samples
+from surgery.data.declaration import Camera, Data, Samples
 from surgery.deploy.options import EngineOptions
 from surgery.dla.objective import GoalName
 from surgery.dla.targets import DEFAULT_TARGET
@@ -41,6 +43,27 @@ def _switch(given: Any) -> bool | None:
 def _in(unit: str) -> BeforeValidator:
     """Lets a number be followed by its unit."""
     return BeforeValidator(lambda given: given.strip().lower().removesuffix(unit) if isinstance(given, str) else given)
+
+
+def _numbers(given: Any) -> Any:
+    """Returns a number or nested lists of numbers. Text may hold several, as `480,640` or `[[480, 640]]`."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str):
+        text = re.sub(r"(?<=[\d\]])(\s*[x\u00d7]\s*|\s+)(?=[-+.\d\[])", ",", given.strip().lower())
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            given = ast.literal_eval(text.replace("true", "True").replace("false", "False"))
+    if isinstance(given, (list, tuple)) and given:
+        items = [_numbers(each) for each in given]
+        if len({re.sub(r"[^\[\],]", "", str(each)) for each in items}) > 1:
+            raise ValueError("its rows differ in length. Give each the same number of values")
+        return items
+    if not isinstance(given, (int, float)):
+        raise ValueError(f"{given!r} is not a number or a list of numbers. Write it like 0.25 or [480, 640]")
+    return given
+
+
+Constant = Annotated[Any, BeforeValidator(_numbers), WithJsonSchema({"type": ["number", "boolean", "string", "array"]})]
 
 
 class Require(Options):
@@ -115,6 +138,12 @@ class Work(Options):
     """Shapes by input name. The DLA needs a static shape for every input."""
     data: Samples | None = None
     """Samples for verification, FP16 ranges and INT8 scales: a path, or a section. By default, seeded noise."""
+    camera: Camera | None = None
+    """`rgb` or `bgr`, or a section. Each image input then takes UINT8 NHWC frames, with the preprocessing folded in."""
+    constants: dict[str, Constant] = Field(default_factory=dict)
+    """Values by input name, each a number or a list. These inputs become constants, and what depends on them folds."""
+    uint8_outputs: Texts = ()
+    """The outputs to give as UINT8, such as a class map or a mask. Each must be proven to hold only bytes."""
     frozen: Texts = ()
     """Patterns for the weights that no pass may change."""
     passes: list[Any] = Field(default_factory=default_passes)
@@ -130,9 +159,18 @@ class Work(Options):
     dump_passes: PathText | None = None
     """A folder in which to save the model after each pass, for debugging. No earlier file there is replaced."""
 
+    @model_validator(mode="after")
+    def _one_preprocessing(self) -> Work:
+        sections = (each for each in (self.camera, self.data) if isinstance(each, (Camera, Data)) and each.image_keys)
+        if len({each.preprocessing.model_dump_json() for each in sections}) > 1:
+            raise ValueError("'camera' and 'data' declare different preprocessing. Keep it in one of them")
+        return self
+
     @property
-    def in_parts(self) -> bool:
-        return self.split or self.goal == "no-gpu"
+    def camera_with_preprocessing(self) -> Camera | None:
+        if self.camera is not None and not self.camera.image_keys and isinstance(self.data, Data):
+            return self.camera.preprocessed_as(self.data)
+        return self.camera
 
     @field_validator("verify", mode="before")
     @classmethod
@@ -155,6 +193,11 @@ class Settings(Work):
     """Also write reference inputs and outputs, for checking the engine on the board."""
     report: bool = False
     """Also write an HTML report of the conversion."""
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether the parts are built, and not the whole model."""
+        return self.build_options.is_strict and (self.split or self.goal == "no-gpu" or self.camera is not None)
 
     @property
     def build_options(self) -> Build:

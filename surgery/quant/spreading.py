@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, live_inputs
 from surgery.graph.nodes import attribute, is_op
+from surgery.graph.pixels import IS_PIXELS, PIXEL_SCALE
 from surgery.graph.scales import SCALE, Scale, keeps_numbers, reaches_an_output, scale_factor
 from surgery.quant.ties import MOST_WIDENING
 
@@ -18,6 +19,8 @@ _COMMUTING = ("Relu", "Clip", "MaxPool", "Concat")  # rounding before these is t
 
 def spread_scales(graph: ir.Graph) -> None:
     """Propagates backward first, since a Relu's output has the tighter range. Graph outputs inherit no scale."""
+    for pixels in filter(IS_PIXELS.get, graph.inputs):  # only this scale keeps every bit of a camera's bytes
+        SCALE.set(pixels, Scale(PIXEL_SCALE))
     for node in reversed(graph):
         if (_only_moves(node) or is_op(node, *_COMMUTING)) and (factor := scale_factor(node.outputs[0])):
             for value in live_inputs(node):

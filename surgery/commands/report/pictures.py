@@ -57,7 +57,7 @@ def pair_of(task: AnyTask, example: Example, *, bgr: bool) -> Pair:
     for array in example.inputs.values():
         if (size := image_size(array.shape)) is not None:
             image = array[min(example.item, len(array) - 1)] if array.ndim == 4 else array
-            pixels = np.moveaxis(image, 0, -1) if image.shape[1:] == size else image
+            pixels = np.moveaxis(image[:3], 0, -1) if image.shape[1:] == size else image
             return Pair(title, _url(_stretched(pixels[..., ::-1] if bgr else pixels), "JPEG"), size, sides)
     return Pair(title, None, (0, 0), sides)
 

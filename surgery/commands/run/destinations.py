@@ -73,7 +73,7 @@ class Destinations:
             _TIMING: self.timing_cache,
         }
         self._claim({role: path for role, path in wanted.items() if isinstance(path, Path)})
-        in_parts = settings.in_parts and self._build.is_strict and self._build.device != "gpu"
+        in_parts = settings.in_parts and self._build.device != "gpu"
         if in_parts and self._engine is not None:
             raise SurgeryError("Each part gets an engine of its own, beside the output. Remove 'build.engine'.")
         if not (self._build.script_only or in_parts):

@@ -19,7 +19,15 @@ from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, besid
 from surgery.deploy.manifest import GoldenRecord
 from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.options import EngineOptions
-from surgery.deploy.planning import BuildUnit, formats_between, limits_of, on_the_gpu, plan_for, plan_units
+from surgery.deploy.planning import (
+    BuildUnit,
+    formats_between,
+    formats_of_pixels,
+    limits_of,
+    on_the_gpu,
+    plan_for,
+    plan_units,
+)
 from surgery.deploy.script import Job, Siblings, script_for
 from surgery.deploy.staleness import engine_record_of, record_for
 from surgery.deploy.trtexec import check_script_formats
@@ -39,6 +47,7 @@ if TYPE_CHECKING:
     from surgery.commands.builders import BoardBuilder, LocalBuilder
 
 _KEPT_SAMPLES = 3  # for the golden files and the report
+_KEYS = ("shapes", "split", "require", "frozen", "io", "goal", "max_latency", "camera", "constants", "uint8_outputs")
 
 
 def execute(pipeline: Definition, observer: Observer, *, to_build: bool = True) -> Result:
@@ -82,9 +91,7 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         profile=settings.build.profile if settings.build else None,
         explore=settings.report,
         keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
-        **{
-            key: getattr(settings, key) for key in ("shapes", "split", "require", "frozen", "io", "goal", "max_latency")
-        },
+        **{key: getattr(settings, key) for key in _KEYS},
     )
 
 
@@ -116,10 +123,12 @@ class _RunOutputs:
         options = EngineOptions.model_validate(self._build.stored())
         if places.timing_cache is not None:
             options = options.model_copy(update={"timing_cache": str(places.timing_cache)})
+        pixels = [each.tensor for each in result.cameras]
+        shared = formats_between(result.parts, options)
+        shared |= formats_of_pixels(result.parts, pixels, pipeline.target, options, result.int8)
         needs = BuildNeeds(
             pipeline.target, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
-            halves=result.ports.halves if result.ports else (), shared=formats_between(result.parts, options),
-            cpu_nodes=tuple(result.cpu_nodes),
+            halves=result.ports.halves if result.ports else (), shared=shared, cpu_nodes=tuple(result.cpu_nodes),
         )  # fmt: skip
         if (int8 := result.int8) is not None and not int8.explicit:
             sha256 = cache_sha256(int8.scales, pipeline.target)
@@ -130,10 +139,7 @@ class _RunOutputs:
         if pipeline.settings.build and (self._build.script_only or self._build.host is not None):
             for unit in self._units:
                 check_script_formats(unit.plan)
-        if result.ports is not None:
-            bindings = (each for unit in self._units for each in (*unit.plan.inputs, *unit.plan.outputs))
-            io = result.ports.bound_as({each.name: each.numpy_type for each in bindings})
-            self._result = result = replace(result, ports=io)
+        self._result = result = _as_bound(result, self._units, in_parts=pipeline.settings.in_parts)
         self._parts = places.claim_parts(result.parts)
         places.check_products(self._units)
         self._manifest = describe_run(pipeline, places.output, source, result, self._needs.record(places.output.parent))
@@ -170,6 +176,7 @@ class _RunOutputs:
         paths = {"source": self._places.model, "output": self._places.output}
         shown = (each for each in (self._pipeline.settings.verify.test_data, self._pipeline.settings.data) if each)
         bgr = next((data.channels for data in map(declared, shown) if data.image_keys), None) == "bgr"
+        bgr = self._result.cameras[0].order == "bgr" if self._result.cameras else bgr
         self._companions[REPORT] = render_report(
             self._result, self._units, self._needs, self._observer, **paths, bgr=bgr
         )
@@ -237,6 +244,15 @@ class _RunOutputs:
             [each.conversion for each in sources.values()],
         )  # fmt: skip
         return script_for(jobs, cache_path(output).name, siblings).encode(errors="surrogateescape")
+
+
+def _as_bound(result: Result, units: Sequence[BuildUnit], *, in_parts: bool) -> Result:
+    """Returns the result with the types and formats that the builds give its inputs and outputs."""
+    bindings = {each.name: each for unit in units for each in (*unit.plan.inputs, *unit.plan.outputs)}
+    ports = result.ports and result.ports.bound_as({name: each.numpy_type for name, each in bindings.items()})
+    formats = {name: f"{each.dtype}:{each.format}" for name, each in bindings.items()}
+    cameras = [replace(each, binding=formats.get(each.tensor, "fp32:linear")) for each in result.cameras]
+    return replace(result, ports=ports, cameras=cameras if in_parts else result.cameras)
 
 
 def _sha256(content: bytes) -> str:

@@ -26,6 +26,8 @@ def check_original_survives(pipeline: Definition, model: Path, output: Path) -> 
             )
     elif lossy := next(filter(_is_lossy, pipeline.passes), None):
         raise _cannot_replace(model, f"{lossy.title()} cannot be undone")
+    elif pipeline.settings.camera is not None:
+        raise _cannot_replace(model, "the camera's preprocessing cannot be undone")
     elif not pipeline.settings.verify.enabled:
         raise _cannot_replace(model, "nothing would verify it")
 

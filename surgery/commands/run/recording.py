@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from surgery.commands.camera import camera_record
 from surgery.deploy.companions import relative
 from surgery.deploy.manifest import FORMAT_VERSION, BuildRecord, FileRecord, Manifest, PartRecord
 from surgery.dla.parts import Part
@@ -30,6 +31,7 @@ _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy")
 def describe_run(pipeline: Definition, output: Path, source: Source, result: Result, build: BuildRecord) -> Manifest:
     """Returns the manifest, still without the hashes of the output. It holds no times, and its paths are relative."""
     settings = pipeline.settings.model_dump(mode="json", exclude={"passes", "dump_passes"}, exclude_none=True)
+    settings = {key: value for key, value in settings.items() if value or key not in ("constants", "uint8_outputs")}
     sections: dict[str, Any] = {"input": settings, "output": settings, "data": settings}
     sections |= {
         "target": is_file_name(settings["target"]) and settings,
@@ -46,6 +48,7 @@ def describe_run(pipeline: Definition, output: Path, source: Source, result: Res
         "latency": result.latency and result.latency.summary(),
         "int8": result.int8 and result.int8.summary(),
         "io": result.ports and result.ports.summary(),
+        "camera": [camera_record(each, pipeline.target) for each in result.cameras],
         "frozen": result.frozen and asdict(result.frozen),
         "checkpoints": {relative(str(path), output.parent): file_sha256(path) for path in checkpoints_of(pipeline)},
         "target": None if is_packaged(pipeline.target) else target_document(pipeline.target),

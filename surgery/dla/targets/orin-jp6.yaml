@@ -37,6 +37,7 @@ dla:
   sparsity: true
   gpu_fallback: true
   ops_known: true
+  hwc4_row_bytes: 64
 parser:  # from the source of onnx-tensorrt 10.1-GA, the nearest to 10.3
   newest_ops: 20
   lacks: [

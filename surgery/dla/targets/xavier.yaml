@@ -2,7 +2,7 @@ version: 2
 base: orin-jp5
 summary: Xavier, JetPack 5
 chip: Xavier
-dla: {softmax: false, exclusive_average: false, sparsity: false}
+dla: {softmax: false, exclusive_average: false, sparsity: false, hwc4_row_bytes: 32}
 module: {name: agx-xavier, dla_mhz: 1400, dla_memory_factor: 0.67, gpu_factor: 0.3}
 rates:  # nobody's measurements. The MACs are the datasheet's peaks, at the share of its peak that Orin reaches in INT8
   dla_mhz: 1400

@@ -32,6 +32,8 @@ class Verification(Instrument):
     def after_pass(self, step: Pass, model: ir.Model, context: RunContext) -> None:
         if step.effect == "changes":
             self._has_reference, context.samples, context.profile_bounds = False, None, None
+            for sampler in (context.data, context.test_data):
+                sampler.take_frames(context.cameras)
             # A built-in pass of this kind makes a new reference on purpose, or is checked by the INT8 simulation.
             if self._verifier is not None and not is_builtin(step):
                 self._verifier.leave_out(f"{step.title()} changes the function on purpose, so it was not verified.")

@@ -85,7 +85,9 @@ def image_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
     """Returns the height and width of an input that has the shape of an image, or of a batch of them."""
     if len(shape) not in (3, 4) or (len(shape) == 3 and 3 not in (shape[0], shape[2])):
         return None
-    return (shape[-2], shape[-1]) if shape[-3] in (1, 3) else (shape[-3], shape[-2]) if shape[-1] in (1, 3) else None
+    if shape[-3] not in (1, 3) and shape[-1] in (1, 3):
+        return shape[-3], shape[-2]
+    return (shape[-2], shape[-1]) if shape[-3] in (1, 3, 4) else None  # a camera's packed pixels have 4 channels
 
 
 def _class_names(metadata: Mapping[str, str]) -> list[str]:

@@ -1,0 +1,27 @@
+"""The record of the pass that the `camera` key implies. It imports its implementation when it runs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from surgery.data.declaration import Camera
+from surgery.passes.base import Context, Effect, Pass, builtin
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+@builtin
+class TakeFrames(Pass):
+    """Replace each image input with packed pixels, and a 1x1 Conv that does the preprocessing."""
+
+    pass_name: ClassVar[str] = "camera"
+    effect: ClassVar[Effect] = "changes"
+    may_drop_weights: ClassVar[bool] = True
+
+    camera: Camera
+
+    def run(self, model: ir.Model, context: Context) -> None:
+        from surgery.passes.camera.inputs import take_frames
+
+        context.cameras = take_frames(model, self.camera, context.report)
