@@ -12,7 +12,7 @@ from surgery.graph.constants import Array
 from surgery.graph.nodes import attribute
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
-from surgery.graph.windows import Window
+from surgery.graph.windows import Window, windows_of
 from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, joined, need_small_matrix
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.convolution import Convolution, convolved, part_of, spans
@@ -27,10 +27,20 @@ def deconvolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     kernels become a Conv for each phase of the stride, one layer for each group, or one dense layer.
     """
     layer = Convolution.of(node)
+    need_unambiguous_padding(node)
+    return deconvolved(b, layer)
+
+
+def need_unambiguous_padding(node: ir.Node) -> None:
     if attribute(node, "auto_pad", "NOTSET").startswith("SAME") or "output_shape" in node.attributes:
-        extras = attribute(node, "output_padding", [0, 0])
-        unambiguous = all(each.after + extra >= 0 for each, extra in zip(layer.windows, extras, strict=True))
+        windows = windows_of(node)
+        extras = attribute(node, "output_padding", [0] * len(windows))
+        unambiguous = all(each.after + extra >= 0 for each, extra in zip(windows, extras, strict=True))
         need(unambiguous, "runtimes disagree on its padding")
+
+
+def deconvolved(b: LoweringBuilder, layer: Convolution) -> ir.Value:
+    """Builds the ConvTranspose from nodes that the DLA supports."""
     if all(each.stride == 1 for each in layer.windows):
         return b.cheapest(functools.partial(_flipped, b, layer), functools.partial(_dense, b, layer))
     return b.cheapest(*(functools.partial(candidate, b, layer) for candidate in (_dense, _by_groups, _by_phases)))

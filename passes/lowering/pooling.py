@@ -35,7 +35,7 @@ from surgery.passes.lowering.builder import LoweringBuilder, factors, largest_di
 from surgery.passes.lowering.convolution import Convolution, convolved, tap_positions
 
 
-def _explicit_windows(node: ir.Node) -> list[Window]:
+def explicit_windows(node: ir.Node) -> list[Window]:
     """Returns a pool's windows, padded at the end exactly as far as the last window reaches."""
     need(not any(map(is_used, node.outputs[1:])), "its indices are used")
     windows = windows_of(node)
@@ -226,7 +226,7 @@ def window_counts(window: Window, size: int, before: int, after: int) -> Array:
 @lowering("MaxPool")
 def large_maximum_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """A chain of pools with windows of up to 8. `ceil_mode` and `auto_pad` become padding, and dilation a Max."""
-    x, windows = operand(node), _explicit_windows(node)
+    x, windows = operand(node), explicit_windows(node)
     large = max(each.kernel for each in windows) > b.dla.max_pool_window
     route = _through_siblings(b, x, windows, node) if large else None
     siblings, windows = route or ([], windows)
@@ -264,7 +264,7 @@ def large_average_as_a_chain(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """The fastest chain of pools with windows of up to 8, which may end in a depthwise Conv. A Mul corrects partly
     counted windows.
     """
-    x, windows, counted = operand(node), _explicit_windows(node), attribute(node, "count_include_pad", 0)
+    x, windows, counted = operand(node), explicit_windows(node), attribute(node, "count_include_pad", 0)
     counts = [
         window_counts(window, size, counted * declared.before, counted * declared.after)
         for window, declared, size in zip(windows, windows_of(node), sizes_of(x)[2:], strict=True)

@@ -51,7 +51,7 @@ def resize_arguments(
     return [None, None, np.array(wanted, np.int64)], attributes
 
 
-def _run(b: LoweringBuilder, node: ir.Node, x: Array, sources: Sequence[int | None]) -> Array:
+def probed_resize(b: LoweringBuilder, node: ir.Node, x: Array, sources: Sequence[int | None]) -> Array:
     parameters, attributes = resize_arguments(node, sources, x.shape)
     return b.probed("Resize", x, *parameters, **attributes)
 
@@ -62,11 +62,11 @@ def _matrices(b: LoweringBuilder, node: ir.Node) -> dict[int, Array]:
     for axis in resized_axes(node, scales):
         need_small_matrix(max(before[axis], after[axis]), before[axis])
         units = np.eye(before[axis], dtype=np.float32)[np.newaxis, :, :, np.newaxis]
-        matrices[axis] = _run(b, node, units, [None, None, axis, None])[0, :, :, 0].T
+        matrices[axis] = probed_resize(b, node, units, [None, None, axis, None])[0, :, :, 0].T
     # The runtime has special cases for some shapes, so the matrices are checked on the real shape.
     shape = [size if axis in matrices else 1 for axis, size in enumerate(before)]
     got = np.random.RandomState(0).standard_normal(shape).astype(np.float32)
-    want = _run(b, node, got, [axis if axis in matrices else None for axis in range(4)])
+    want = probed_resize(b, node, got, [axis if axis in matrices else None for axis in range(4)])
     for axis, matrix in matrices.items():
         got = np.moveaxis(np.tensordot(matrix, got, (1, axis)), 0, axis)
     fits = all(len(matrix) == after[axis] for axis, matrix in matrices.items()) and got.shape == want.shape

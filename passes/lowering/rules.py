@@ -21,6 +21,7 @@ from surgery.graph.rewrite import Builder, MatchFailure, Replacement, Rule, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering import (
     arithmetic,
+    assignments,
     convolution,
     deconvolution,
     elements,
@@ -43,10 +44,12 @@ from surgery.passes.lowering.infinities import Infinities
 from surgery.passes.lowering.layout import in_layouts
 from surgery.passes.lowering.layout.choice import choose_layouts
 from surgery.passes.lowering.siblings import merging, profitable_siblings
+from surgery.passes.lowering.volumes import in_planes, volume_nodes
 from surgery.passes.simplifying.duplicates import merge_duplicates
 from surgery.reasons import Reason
 from surgery.report import PassReport
 
+_ASSIGNING = [assignments.assignments_as_a_concat]  # runs before any one of a series is lowered by itself
 # These rules produce ops that layout assignment handles.
 _PREPARING = [
     shuffles.cast_before_a_transpose,
@@ -73,8 +76,8 @@ _STACKING = [wide.wide_concat_as_a_stack]  # runs after each consumer has taken 
 _SPACING = [shuffles.reshape_apart_from_slices]
 _HOISTING = [upsampling.convolved_before_a_resize]
 RULES = [
-    *_PREPARING, in_layouts({}), *_TIDYING, *_FOLDING, in_channel_orders({}), *_LEGALIZING, *_STACKING, *_SPACING,
-    *_HOISTING, merging([]),
+    *_ASSIGNING, *_PREPARING, in_planes(()), in_layouts({}), *_TIDYING, *_FOLDING, in_channel_orders({}), *_LEGALIZING,
+    *_STACKING, *_SPACING, *_HOISTING, merging([]),
 ]  # fmt: skip
 
 _MAX_ROUNDS = 4
@@ -99,7 +102,10 @@ class Lowerer:
     def run(self) -> None:
         """Applies the rules in rounds, because they leave shuffles that a further round may cancel or fold."""
         relaxed = self.dla.model_copy(update={"shuffle_beside_slice": True})  # _SPACING enforces that limit at the end
+        self._apply(_ASSIGNING, relaxed)
         self._apply(_PREPARING, relaxed)
+        if volumes := volume_nodes(self.model.graph, self._may_rewrite):
+            self._apply([in_planes(volumes)], relaxed)
         for _ in range(_MAX_ROUNDS):
             layouts = choose_layouts(self.model.graph, relaxed, self.costs, self._is_free, self.excluded)
             made = sum(self._apply(stage, relaxed) for stage in ([in_layouts(layouts)], _TIDYING, _FOLDING))
