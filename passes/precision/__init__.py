@@ -20,6 +20,7 @@ from surgery.passes.precision.digits import is_convolution, precision_hazards
 from surgery.passes.precision.hazards import bf16_hazards, exceeds_fp32, fp16_hazards, misread_parameters
 from surgery.passes.precision.integers import narrow_integers
 from surgery.passes.precision.measuring import measure_ranges, runs_in_fp16
+from surgery.passes.precision.peaks import keep_peaks
 from surgery.passes.precision.plan import Plan, convertible_io
 from surgery.passes.precision.search import Group, find_fp32_nodes
 from surgery.passes.selection import kept_by, select
@@ -103,6 +104,7 @@ class _Conversion:
         if dtype != _FLOAT:
             fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
             kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
+            keep_peaks(plan, dtype, kept)
         plan.apply(report)
         for node, why in kept.items():
             if node.graph is not None and not is_op(node, "Cast"):

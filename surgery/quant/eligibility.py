@@ -16,11 +16,13 @@ from surgery.graph.provenance import frozen_among
 from surgery.graph.scales import SCALE, reaches_an_output
 from surgery.quant.decoding import decoding_nodes
 from surgery.quant.layers import Layer, find_layers
+from surgery.quant.peaks import peak_nodes
 from surgery.quant.weights import channel_axis
 from surgery.reasons import Code, Reason
 from surgery.verify.tasks.base import AnyTask
 
 _DECODES = Reason(Code.NO_INT8_FORM, "it decodes coordinates, which INT8 would round to a coarse grid")
+_FINDS_PEAKS = Reason(Code.NO_INT8_FORM, "it is part of a peak search, in which INT8 would lose or double peaks")
 
 
 def eligible_layers(
@@ -37,6 +39,7 @@ def eligible_layers(
     obstacles = {node: not_in_int8(node, target) for node in candidates if target.dla}
     reasons = {node: Reason(Code.NO_INT8_FORM, why) for node, why in obstacles.items() if why}
     reasons |= dict.fromkeys(candidates.intersection(_decoding(graph, task)).difference(reasons), _DECODES)
+    reasons |= dict.fromkeys(candidates.intersection(peak_nodes(graph)).difference(reasons), _FINDS_PEAKS)
     layers = []
     for layer in find_layers(graph, target, candidates.difference(reasons).__contains__):
         floats = (value for node in layer.nodes for value in node.inputs if value and value.dtype in FLOATS)
@@ -51,10 +54,10 @@ def eligible_layers(
 
 def likely_layers(graph: ir.Graph, target: Target, task: AnyTask | None) -> list[Layer]:
     """Returns the layers that INT8 may get, as far as that is known before any scale or device is."""
-    decoding = _decoding(graph, task)
+    wide = _decoding(graph, task) | peak_nodes(graph)
 
     def is_likely(node: ir.Node) -> bool:
-        return node not in decoding and not KEEP_FP16.get(node) and not (target.dla and not_in_int8(node, target))
+        return node not in wide and not KEEP_FP16.get(node) and not (target.dla and not_in_int8(node, target))
 
     return [layer for layer in find_layers(graph, target, is_likely) if not _ties_an_output(layer)]
 
