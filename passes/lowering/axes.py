@@ -25,6 +25,7 @@ CHANNELS, HEIGHT, WIDTH = 1, 2, 3
 SPATIAL = (HEIGHT, WIDTH)
 _MAX_RUNS = 32  # slices in one selection
 _MAX_RUNS_IF_NO_MATRIX = 256  # the same, where a matrix of zeros and ones is not safe
+_MAX_PADDING_STEPS = 4  # Convs that add one border together
 MAX_WEIGHTS = 2**24  # in a matrix that only moves or mixes values
 
 
@@ -199,6 +200,11 @@ def padded(b: LoweringBuilder, x: ir.Value, axis: int, before: int, after: int, 
     def by_convolution() -> ir.Value | None:
         if fill or axis == CHANNELS:
             return None
+        most = b.dla.max_kernel - 1
+        if most < before + after <= _MAX_PADDING_STEPS * most:  # as for the larger shifts of a cost volume
+            first = min(before, most)
+            second = min(after, most - first)
+            return padded(b, padded(b, x, axis, first, second), axis, before - first, after - second)
         gap = math.gcd(before, after)  # a dilated filter passes over the taps that would be 0
         taps = np.arange((before + after) // gap + 1) == after // gap
         return filtered(b, x, axis, taps, Window(len(taps), 1, before + after, before + after, gap))

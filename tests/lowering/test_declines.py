@@ -49,7 +49,7 @@ DECLINED = [
         model_of('y = Conv <strides=[9,9], auto_pad="SAME_UPPER"> (x, k)', k=noise(1, 4, 1, 1)),
     ),
     ("disagree on its padding", model_of("y = ConvTranspose <output_shape=[12,12]> (x, k)", k=noise(4, 1, 2, 2))),
-    ("two dimensions", model_of("y = Conv(x, k)", "1,2,4,4,4", k=noise(1, 2, 2, 2, 2))),
+    ("two dimensions", model_of("y = Conv(x, k)", "1,2,4,4,4,4", k=noise(1, 2, 2, 2, 2, 2))),
     (
         "it crops",
         model_of(

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from surgery.passes.lowering.rules import RULES
-from tests.lowering import beyond_cnns, generators
+from tests.lowering import beyond_cnns, generators, three_dimensions
 from tests.lowering.properties import GENERATORS, SEEDS, assert_lowers, draw, target_for
 
 
@@ -28,5 +28,5 @@ def _named(case):
 
 
 def test_every_rule_has_a_generator():
-    assert {generators.max_pools, beyond_cnns.recurrent_layers} <= set(GENERATORS)
+    assert {generators.max_pools, beyond_cnns.recurrent_layers, three_dimensions.volume_convolutions} <= set(GENERATORS)
     assert {rule.name for rule in RULES} == {name for names in GENERATORS.values() for name in names}

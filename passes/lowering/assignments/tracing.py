@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -77,9 +78,8 @@ class Tracer:
             while node is not None and self.moves(node):
                 moves.append(node)
                 node = operand(node).producer()
-            # An exporter may have transposed an update to move the batch, so its source is taken from before that.
             assigned = node is not None and self.assigns(node)
-            steps.update(moves if assigned else _until_a_selection(moves))
+            steps.update(moves if assigned else _transposing(moves))
             if node is not None and assigned and node not in steps:
                 steps.add(node)
                 pending += [operand(node), operand(node, 2)]
@@ -143,8 +143,9 @@ class Tracer:
         return data.reshape(sizes_of(node.outputs[0]))
 
 
-def _until_a_selection(moves: list[ir.Node]) -> list[ir.Node]:
-    return moves[: next((index for index, node in enumerate(moves) if is_op(node, "Slice", "Gather")), None)]
+def _transposing(moves: list[ir.Node]) -> list[ir.Node]:
+    """Returns the Transposes that end these moves. An exporter may move an update's batch, which the DLA cannot do."""
+    return list(itertools.takewhile(lambda node: is_op(node, "Transpose"), moves))
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

@@ -73,7 +73,8 @@ def in_planes(nodes: Container[ir.Node]) -> Lowering:
             return None
         if is_op(node, *REDUCTIONS):
             return separable.reduction(b, node)
-        results = _REBUILT[node.op_type](b, node)
-        return results and [volume_of(b, planes, old) for planes, old in zip(results, node.outputs, strict=False)]
+        if (results := _REBUILT[node.op_type](b, node)) is None:
+            return None
+        return [volume_of(b, planes, old) for planes, old in zip(results, node.outputs, strict=False)]
 
     return volume_as_planes

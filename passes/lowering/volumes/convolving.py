@@ -90,9 +90,9 @@ def convolution(b: LoweringBuilder, node: ir.Node) -> list[Planes]:
 
 def _by_blocks(b: LoweringBuilder, layer: _Layer, size: int) -> list[ir.Value]:
     """Builds one layer for each block of output planes. With more than one plane, its weights are a band in zeros."""
-    blocks = blocks_of(range(len(layer.taps)), size)
+    blocks = [np.array(block) for block in blocks_of(range(len(layer.taps)), size)]
     need_few_layers(len(blocks))
-    read = [np.flatnonzero((layer.taps[block] >= 0).any(axis=0)) for block in map(list, blocks)]
+    read = [np.flatnonzero((layer.taps[block] >= 0).any(axis=0)) for block in blocks]
     need(all(map(len, read)), "one of its windows sees only padding")
     bands = [
         tuple(map(tuple, layer.taps[np.ix_(block, depths)].tolist()))

@@ -92,8 +92,7 @@ def concat(b: LoweringBuilder, node: ir.Node) -> list[Planes] | None:
 
 
 def _picked(b: LoweringBuilder, planes: Planes, indices: Mapping[int, Array]) -> Planes:
-    """Returns the volume with only these indices along some of its axes."""
-    need(0 not in indices, "it works along the batch")
+    """Returns the volume with only these indices along some of its axes, other than the batch."""
     if DEPTH in indices:
         planes = Planes(planes.parts(b, indices[DEPTH]), planes.channels)
     if CHANNELS in indices:
@@ -120,6 +119,8 @@ def selection(b: LoweringBuilder, node: ir.Node) -> list[Planes] | None:
         index = known(array_of(node.inputs[1]), "its indices are not constant").astype(np.int64)
         need(((-shape[axis] <= index) & (index < shape[axis])).all(), "its indices are out of range")
         results = [{axis: index % shape[axis]}]
+    if 0 in results[0]:
+        return None
     planes = planes_of(b, operand(node))
     return [_picked(b, planes, indices) for indices in results]
 
