@@ -104,7 +104,7 @@ class _Conversion:
         if dtype != _FLOAT:
             fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
             kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
-            keep_peaks(plan, dtype, kept)
+            kept |= keep_peaks(plan, dtype)
         plan.apply(report)
         for node, why in kept.items():
             if node.graph is not None and not is_op(node, "Cast"):

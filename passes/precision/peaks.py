@@ -12,18 +12,16 @@ from surgery.reasons import Code, Reason
 _COMPARED = Reason(Code.NEEDS_FP32, "a peak search compares its result with FP32 numbers, and would find no peaks")
 
 
-def keep_peaks(plan: Plan, narrow: ir.DataType, kept: dict[ir.Node, Reason]) -> None:
-    """Changes the plan, and the nodes `kept` in FP32, wherever only one side of a comparison would be rounded."""
+def keep_peaks(plan: Plan, narrow: ir.DataType) -> dict[ir.Node, Reason]:
+    """Moves back to FP32 the nodes that would round only one side of a comparison, and returns them."""
+
+    def is_narrow(node: ir.Node) -> bool:
+        return node in plan.choices and plan.choices[node].dtype == narrow
+
+    moved: dict[ir.Node, Reason] = {}
     for search in peak_searches(plan.model.graph):
-        rounding = [node for node in search.between if node in plan.choices and plan.choices[node].dtype == narrow]
-        comparison, choice = search.comparison, plan.choices.get(search.comparison)
-        rounded = all(plan.produced_as(value) in HALVES for value in search.sources)
-        if rounded or not rounding or (choice is not None and choice.dtype == narrow):
-            continue
-        if comparison in kept and kept[comparison].code == Code.SAVES_CASTS:
-            plan.retype(comparison, narrow)
-            del kept[comparison]
-            continue
-        for node in rounding:
-            plan.retype(node, ir.DataType.FLOAT)
-            kept[node] = _COMPARED
+        if not is_narrow(search.comparison) and not all(plan.produced_as(each) in HALVES for each in search.sources):
+            for node in filter(is_narrow, search.between):
+                plan.retype(node, ir.DataType.FLOAT)
+                moved[node] = _COMPARED
+    return moved

@@ -48,7 +48,7 @@ def types(model):
 def test_fp16_rounds_both_sides_or_neither(kept):
     model = parse(
         f"""(float[1,4,8,8] x) => (float[1,4,8,8] y, float[1,4,8,8] z) {{
-            h = Sigmoid(x)  {POOL}  e = Equal(p, h)  {MASK}  z = Conv(p, k)
+            h = Sigmoid(x)  {POOL}  e = Equal(p, h)  {MASK}  a = Conv(p, k)  b = Conv(h, k)  z = Add(a, b)
         }}""",
         k=kernel(4, 4),
     )
