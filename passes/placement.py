@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from surgery.dla.partition import Mode, Policy
+from surgery.dla.placement import Place
 from surgery.errors import listing
 from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA, computes_in_fp32
 from surgery.graph.nodes import label
 from surgery.graph.origins import EXPANDED_FROM
+from surgery.graph.peaks import peak_searches
 from surgery.passes.base import Context
 from surgery.passes.prediction import predict
 from surgery.passes.selection import is_named, keep_on_gpu, select
@@ -19,6 +21,7 @@ from surgery.passes.simplifying.naming import name_nodes
 from surgery.reasons import Code, Reason
 
 _ON_THE_CPU = Reason(Code.ON_THE_CPU, "the CPU runs it")
+_ROUNDS_ONE_SIDE = Reason(Code.NEEDS_FP32, "the DLA would round one side of a peak search, which would find no peaks")
 
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
@@ -53,6 +56,8 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     report.changed(f"pinned to the {fallback.upper()}", len(chosen))
 
     found = predict(model, context.target, profitable_policy(context, on_dla))
+    if _keep_peak_searches_whole(model.graph, found.places):
+        found = predict(model, context.target, profitable_policy(context, on_dla))
     if found.partition.overruled:
         report.note("Some nodes stay on the DLA against the estimate, because moving them would break 'require'.")
     moved = found.moved()
@@ -68,3 +73,22 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     keep_on_the_cpu(model, context, fp16_follows=False)
     if missed := [label(node) for node in off if node in wanted and node not in chosen]:
         report.note(f"'dla' names {listing(missed, 3)}, which the DLA does not support.")
+
+
+def _keep_peak_searches_whole(graph: ir.Graph, places: Mapping[ir.Node, Place]) -> bool:
+    """Keeps a peak search off the DLA if its scores come from elsewhere in FP32. Returns whether there is one."""
+
+    def is_on_dla(node: ir.Node | None) -> bool:
+        return node is not None and node in places and places[node].device == "dla"
+
+    found = False
+    for search in peak_searches(graph):
+        is_unrounded = any(
+            each.dtype == ir.DataType.FLOAT and not is_on_dla(each.producer()) for each in search.sources
+        )
+        if is_unrounded and not is_on_dla(search.comparison) and any(map(is_on_dla, search.between)):
+            found = True
+            for node in filter(computes_in_fp32, search.between):
+                KEEP_OFF_DLA.set(node, _ROUNDS_ONE_SIDE)
+                KEEP_FP32.set(node, _ROUNDS_ONE_SIDE)
+    return found

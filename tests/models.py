@@ -9,6 +9,8 @@ from onnx import numpy_helper
 
 from surgery import PassManager
 
+ALL_ON_THE_DLA = {"place-layers": {"dla": "*"}}  # every node that has a form there, whatever the estimate says
+
 
 def noise(*shape, seed=0):
     return np.random.RandomState(seed + sum(shape)).standard_normal(shape).astype(np.float32)
@@ -98,6 +100,16 @@ def transform(model, *passes, verify=False, **settings):
     """The resulting model, and the last pass's report. Only these passes run."""
     result = PassManager(list(passes), verify=verify, for_tensorrt=False, **settings).run(model)
     return ir.to_proto(result.model), result.reports[-1]
+
+
+def forced(model, *passes, **settings):
+    """As `transform`, for a lowering that the estimate might reject."""
+    result = PassManager([*passes, ALL_ON_THE_DLA], verify=False, for_tensorrt=False, **settings).run(model)
+    return ir.to_proto(result.model), result.reports[-2]
+
+
+def all_on_the_dla(passes):
+    return [ALL_ON_THE_DLA if each == "place-layers" else each for each in passes]
 
 
 def check_pass(step, model, expected, *, declines=None, feeds=None, **settings):

@@ -83,7 +83,7 @@ def unprofitable_rewrites(
     for node, why in result.moved.items():
         if node in own:
             found.setdefault(own[node], _ALONG_THE_BATCH if own[node] in rebatched else why)
-    if found and trial.dla.gpu_fallback and policy.objective.goal != "no-gpu" and not policy.objective.has_bounds:
+    if found and trial.dla.gpu_fallback and policy.objective.fallback == "gpu" and not policy.objective.has_bounds:
         found |= dict.fromkeys(_stranded(originals, result, found, policy.wanted), _STRANDED)
     return found
 

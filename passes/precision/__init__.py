@@ -106,7 +106,7 @@ class _Conversion:
         if dtype != _FLOAT and self.saves_casts:
             fixed = {node for node in nodes if node not in plan.choices and not is_op(node, "Cast", "Shape", "Size")}
             kept |= dict.fromkeys(avoid_casts(plan, dtype, {*kept, *fixed}), _SAVES_CASTS)
-            kept |= keep_peaks(plan, dtype)
+        kept |= keep_peaks(plan, dtype) if dtype != _FLOAT else {}
         plan.apply(report)
         for node, why in kept.items():
             if node.graph is not None and not is_op(node, "Cast") and why.code is not Code.ON_THE_CPU:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from surgery.commands.camera import camera_lines
 from surgery.commands.int8_summary import simulation_lines
 from surgery.commands.verdict import verification_lines
 from surgery.errors import count, listing
@@ -70,8 +69,10 @@ def result_lines(result: Result, target: Target, *, verbose: bool) -> Iterator[s
         yield from _int8_lines(result.int8, result.placement.uncounted, verbose)
     if result.ports is not None:
         yield from result.ports.lines()
-    for camera in result.cameras:
-        yield from camera_lines(camera, target)
+    if result.cameras:
+        from surgery.commands.camera import camera_lines
+
+        yield from (line for camera in result.cameras for line in camera_lines(camera, target))
     if result.frozen is not None:
         yield result.frozen.describe()
     if target.dla is not None:

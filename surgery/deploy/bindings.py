@@ -112,7 +112,9 @@ def why_not_hwc4(
             return f"has more than {_MOST_HWC4_GROUPS} groups. Use {FOR_THE_DLA}"
         if label(node) in gpu_nodes:
             return "must stay on the GPU. Use linear"
-        if (why := unsupported_reason(node, target.dla, model.opset_imports)) and why.evidence != "unknown":
+        is_fused = quantized and target.strongly_typed  # with the DequantizeLinear of its weights
+        why = None if is_fused else unsupported_reason(node, target.dla, model.opset_imports)
+        if why is not None and why.evidence != "unknown":
             return f"stays on the GPU because {why}. Use linear"
         precision = "int8" if quantized or label(node) in int8_nodes else "fp16"
         if precision == dtype:

@@ -18,13 +18,14 @@ _TOO_SMALL = Reason(Code.NOT_PROFITABLE, "its DLA subgraph does too little to be
 def moved_to_the_cpu(
     subgraphs: Sequence[Subgraph], costs: CostModel, max_segments: int | None, wanted: Callable[[ir.Node], bool]
 ) -> dict[ir.Node, Reason]:
-    """Returns the nodes of the subgraphs that get no loadable. The subgraph that gains most always gets one."""
+    """Returns the nodes of the subgraphs that get no loadable. The subgraph with the most work always gets one."""
     assert costs.target.dla is not None
-    ranked = sorted(((any(map(wanted, each.nodes)), _gain(each, costs), n) for n, each in enumerate(subgraphs)))[::-1]
+    main = max(subgraphs, key=lambda each: _cpu_seconds(each, costs), default=None)
+    keys = ((each is main or any(map(wanted, each.nodes)), _gain(each, costs), n) for n, each in enumerate(subgraphs))
     moved, stages, most = dict[ir.Node, Reason](), list[int](), costs.target.dla.max_loadables
-    for is_wanted, gain, number in ranked:
+    for is_wanted, gain, number in sorted(keys, reverse=True):
         subgraph = subgraphs[number]
-        if stages and not is_wanted and gain <= 0:
+        if not is_wanted and gain <= 0:
             moved |= dict.fromkeys(subgraph.nodes, _TOO_SMALL)
         elif len(stages) == most:
             moved |= dict.fromkeys(subgraph.nodes, too_many_loadables(most))
@@ -35,9 +36,12 @@ def moved_to_the_cpu(
     return moved
 
 
+def _cpu_seconds(subgraph: Subgraph, costs: CostModel) -> float:
+    return sum(costs.cpu_time(node).seconds for node in subgraph.nodes)
+
+
 def _gain(subgraph: Subgraph, costs: CostModel) -> float:
     """Returns the time that a loadable saves if the CPU is as fast as the range of its estimate allows."""
-    on_cpu = sum(costs.cpu_time(node).seconds for node in subgraph.nodes)
     packing = sum(costs.packing_time(value).seconds for side in edges_of(subgraph.nodes) for value in side)
-    saved = (on_cpu - packing) / costs.target.rates.cpu_error
+    saved = (_cpu_seconds(subgraph, costs) - packing) / costs.target.rates.cpu_error
     return saved - costs.dla_seconds(subgraph.nodes) - costs.start_seconds

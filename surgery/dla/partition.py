@@ -24,6 +24,7 @@ from surgery.dla.target import Target
 from surgery.dla.units import Replaced
 from surgery.graph.constants import fed_values, live_io
 from surgery.graph.nodes import is_op, label
+from surgery.graph.pixels import PACKS
 from surgery.graph.shapes import static_shape
 from surgery.reasons import Code, Reason
 
@@ -73,7 +74,8 @@ class Partition:
         return sorted(self.subgraphs, key=lambda each: -len(each.nodes))[most:]
 
     def placement(self) -> Placement:
-        share, uncounted = share_of_macs(self.graph, {node for each in self.subgraphs for node in each.nodes})
+        counted = (node for node in self.graph if not PACKS.get(node))
+        share, uncounted = share_of_macs(counted, {node for each in self.subgraphs for node in each.nodes})
         names = tuple(tuple(map(label, each.nodes)) for each in self.subgraphs)
         return Placement(self.target.name, tuple(self.places.values()), self.segments, share, names, uncounted)
 

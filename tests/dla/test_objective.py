@@ -17,7 +17,7 @@ from surgery.dla.targets.loading import load_target
 from surgery.pipeline.settings import default_passes
 from surgery.report import Observer
 from tests.fuzz.graphs import random_model
-from tests.models import f32, i64, noise, parse
+from tests.models import all_on_the_dla, f32, i64, noise, parse
 
 
 def cnn(layers=8, channels=64, side=56):
@@ -63,7 +63,7 @@ def test_fastest_uses_a_dla_that_is_faster(tmp_path):
 
 def test_an_lstm_is_unrolled_only_for_no_gpu():
     auto, forced = converted(recognizer()), converted(recognizer(), goal="no-gpu")
-    assert ("LSTM" in on_gpu(auto), auto.placement.segments, on_gpu(forced)) == (True, 1, set())
+    assert ("LSTM" in on_gpu(auto), auto.placement.segments, forced.placement.off_the_dla()) == (True, 1, [])
     assert auto.latency.result.latency_ms < forced.latency.result.latency_ms / 2
 
 
@@ -89,7 +89,8 @@ def test_a_slow_tail_leaves_the_dla_on_each_branch():
 @pytest.mark.parametrize("seed", range(12))
 def test_no_goal_is_beaten_by_another_on_its_own_terms(seed):
     model, _ = random_model(seed)
-    auto, fastest, forced = (converted(model, goal=goal) for goal in ("auto", "fastest", "no-gpu"))
+    auto, fastest = (converted(model, goal=goal) for goal in ("auto", "fastest"))
+    forced = converted(model, all_on_the_dla(default_passes()))
     if auto.latency is not None:
         assert fastest.latency.result.latency_ms <= 1.05 * min(
             each.latency.result.latency_ms for each in (auto, forced)
@@ -164,7 +165,7 @@ def test_an_approximation_that_would_not_pay_is_left_exact():
     )
     model, passes = parse(text, w=noise(4, 4, 1, 1), one=f32(1)), default_passes(approximate=True)
     assert "Log" in on_gpu(converted(model, passes))
-    assert on_gpu(converted(model, passes, goal="no-gpu")) == set()
+    assert not converted(model, passes, goal="no-gpu").placement.off_the_dla()
 
 
 def test_a_transpose_that_moves_nothing_is_dropped_between_gpu_nodes_too():

@@ -5,7 +5,7 @@ import pytest
 
 from surgery import PassManager, RequirementError
 from surgery.commands.summary import describe_placement
-from tests.models import f32, i64, noise, parse, transform
+from tests.models import ALL_ON_THE_DLA, f32, i64, noise, parse, transform
 
 FOUR = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
 
@@ -144,10 +144,10 @@ def test_past_16_loadables_those_that_gain_most_stay():
     """A wide 1x1 convolution has large tensors to reformat, and few MACs for them."""
     filters = [16] * 20
     filters[3] = filters[11] = 1024  # each slows two layers
-    placement = place(separated_convs(*filters), goal="no-gpu")
+    placement = place(separated_convs(*filters), ALL_ON_THE_DLA)
     assert (placement.segments, len(placement.loadables)) == (16, 16)
     assert pinned(placement) == ["c3", "c4", "c11", "c12"]
-    assert "c12" not in pinned(place(separated_convs(*filters), {"place-layers": {"dla": "c12"}}, goal="no-gpu"))
+    assert "c12" not in pinned(place(separated_convs(*filters), {"place-layers": {"dla": "c1?"}}))
 
 
 def test_parallel_branches_are_two_subgraphs_with_one_on_each_path():
@@ -162,7 +162,7 @@ def test_a_branch_that_is_ready_early_joins_the_subgraph_that_consumes_it():
     model = parse(
         f"{text} {{ a = Conv(x, w) b = Erf(a) r = Relu(z) c = Add(b, r) y = Conv(c, w) }}", w=noise(4, 4, 1, 1)
     )
-    assert place(model, goal="no-gpu").loadables == (("a",), ("r", "c", "y"))
+    assert place(model, ALL_ON_THE_DLA).loadables == (("a",), ("r", "c", "y"))
 
 
 BODY = "(int64 i, bool go, float[1,4,8,8] s) => (bool on, float[1,4,8,8] t) { on = Identity(go) t = Conv(s, w) }"

@@ -3,8 +3,9 @@
 import onnx
 import pytest
 
+from surgery import PassManager
 from tests.int8.nets import as_built, kernel, net, quantize, samples
-from tests.models import f32, parse, run, transform
+from tests.models import ALL_ON_THE_DLA, f32, parse, run, transform
 
 POOL = "p = MaxPool <kernel_shape=[3,3], pads=[1,1,1,1]> (h)"
 MASK = "m = Cast <to=1> (e)  y = Mul(h, m)"
@@ -23,7 +24,7 @@ def assert_same_peaks(model, result):
 
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
 def test_int8_keeps_the_peaks(folder, target):
-    quantize(centre_head(), samples(16), target=target, settings={"goal": "no-gpu"})
+    quantize(centre_head(), samples(16), target=target, settings={"goal": "no-gpu", "io": "keep"})
     assert_same_peaks(centre_head(), as_built())
 
 
@@ -55,3 +56,11 @@ def test_fp16_rounds_both_sides_or_neither(kept):
     reads = types(transform(model, {"convert-dtype": {"to": "fp16", "keep_fp32": kept}})[0])
     half = onnx.TensorProto.FLOAT16
     assert half in (reads["h"], reads["e"]) or reads["p"] != half
+
+
+@pytest.mark.parametrize("goal", ["auto", "no-gpu"])
+def test_the_dla_does_not_pool_scores_that_it_has_not_rounded(goal):
+    body = f"h = Erf(x)  {POOL}  e = Equal(p, h)  {MASK}  z = Conv(p, k)"
+    model = parse(f"(float[1,4,8,8] x) => (float[1,4,8,8] y, float[1,4,8,8] z) {{ {body} }}", k=kernel(4, 4))
+    result = PassManager([ALL_ON_THE_DLA], goal=goal, verify=False).run(model)
+    assert ([place.name for place in result.placement.on("dla")].count("p"), "p" in result.fp32_nodes) == (0, True)

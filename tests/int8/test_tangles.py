@@ -11,7 +11,7 @@ from tests.int8.nets import as_built, quantizing_in_fp32
 from tests.lowering import generators
 from tests.lowering.properties import SEEDS
 from tests.lowering.test_tangles import LIGHT, tangled
-from tests.models import feeds_for, interface, noise, run
+from tests.models import all_on_the_dla, feeds_for, interface, noise, run
 
 IN_FLOATS = [each for each in LIGHT if each is not generators.integer_images]
 
@@ -25,8 +25,7 @@ def test_the_files_compute_what_was_simulated(folder, generator, seed):
     data = {name: np.asarray(noise(8, *array.shape), array.dtype) for name, array in feeds_for(model).items()}
     np.savez("data.npz", **data)
     settings = {"input": "in.onnx", "output": "out.onnx", "target": target, "data": "data.npz"}
-    settings |= {} if target == "gpu" else {"goal": "no-gpu"}
-    passes = default_passes("int8", target, min_snr=-200, keep_fp16=pins)
+    passes = all_on_the_dla(default_passes("int8", target, min_snr=-200, keep_fp16=pins))
     try:
         found = Pipeline.from_dict(settings | {"passes": passes, "verify": {"test_data": "data.npz"}}).run().int8
     except SurgeryError as problem:

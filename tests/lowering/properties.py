@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from onnx import helper, numpy_helper
 from surgery import PassManager
 from surgery.dla.caveats import caveat
 from surgery.dla.targets.loading import load_target
-from tests.models import feeds_for, interface, run
+from tests.models import ALL_ON_THE_DLA, feeds_for, interface, run
 
 SEEDS = int(os.environ.get("SURGERY_SEEDS", "12"))  # for each generator
 GENERATORS = {}
@@ -105,7 +106,8 @@ def draw(generator, seed):
 
 
 def lowered(model, target="orin-jp6", passes=("simplify", "lower-for-dla")):
-    return PassManager(list(passes), target=target, verify=False, goal="no-gpu").run(model)
+    done = PassManager([*passes, ALL_ON_THE_DLA], target=target, verify=False).run(model)
+    return replace(done, reports=[each for each in done.reports if each.name != "place-layers"])
 
 
 def assert_same_function(model, result, tolerance=2e-5):

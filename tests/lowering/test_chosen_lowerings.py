@@ -5,7 +5,21 @@ import pytest
 
 from surgery import PassManager
 from surgery.weights import record
-from tests.models import batchnorm, check_pass, f32, feeds_for, i64, noise, ops, parse, run, transform, weights
+from tests.models import (
+    ALL_ON_THE_DLA,
+    batchnorm,
+    check_pass,
+    f32,
+    feeds_for,
+    forced,
+    i64,
+    noise,
+    ops,
+    parse,
+    run,
+    transform,
+    weights,
+)
 
 LOWER = "lower-for-dla"
 
@@ -230,7 +244,7 @@ def test_a_transpose_does_not_come_between_a_layer_and_its_activation():
 def test_a_segmenters_last_enlargement_has_a_short_form_at_any_size(factor):
     text = '(float[1,21,40,40] x) => (float[?,?,?,?] y) { a = Conv(x, w) y = Resize <mode="linear"> (a, , s) }'
     model = parse(text, w=noise(2, 21, 1, 1), s=f32([1, 1, factor, factor]))
-    assert " ".join(ops(transform(model, LOWER, goal="no-gpu")[0])) == "Conv Resize Resize AveragePool Resize Slice"
+    assert " ".join(ops(forced(model, LOWER)[0])) == "Conv Resize Resize AveragePool Resize Slice"
     assert (lowered_ops(model) == "Conv Resize") is (factor > 8)  # 2 channels are padded to 16, so a large one is slow
 
 
@@ -245,7 +259,7 @@ def test_a_segmenters_last_enlargement_has_a_short_form_at_any_size(factor):
 def test_a_long_stride_takes_a_few_layers(shape, kernel, attributes):
     model = parse(f"(float[{shape}] x) => (float y) {{ y = Conv <{attributes}> (x, w) }}", w=noise(*kernel))
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    result = PassManager([LOWER], goal="no-gpu").run(model)
+    result = PassManager([LOWER, ALL_ON_THE_DLA]).run(model)
     assert (result.placement.on("gpu"), result.verification.summary()["verified"]) == ([], True)
     assert len(result.model.graph) < 30
 
@@ -260,4 +274,4 @@ def test_convolutions_that_one_rewrite_replaces_keep_their_own_names():
 def test_a_real_batch_does_not_leave_n_to_fill_the_channels():
     text = "(float[2,70,8,70] x) => (float[2,23,8,12] y) { y = Slice(x, starts, ends, axes, steps) }"
     model = parse(text, starts=i64([-23, 2]), ends=i64([70, 70]), axes=i64([3, 1]), steps=i64([2, 3]))
-    assert PassManager([LOWER], goal="no-gpu").run(model).placement.on("gpu") == []
+    assert PassManager([LOWER, ALL_ON_THE_DLA]).run(model).placement.on("gpu") == []

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from surgery import PassManager
 from tests.lowering.beyond_cnns import GATES
 from tests.lowering.properties import assert_same_function, lowered
-from tests.models import feeds_for, noise, ops, parse, run, transform
+from tests.models import ALL_ON_THE_DLA, feeds_for, noise, ops, parse, run, transform
 
 
 def layer(op="LSTM", attributes="", rest="", steps=5, **more):
@@ -72,7 +72,7 @@ def test_a_head_that_keeps_time_first_stays_in_the_same_dla_subgraph():
 
 
 def unrolled(model):
-    return ir.to_proto(PassManager(["lower-for-dla"], goal="no-gpu", verify=False).run(model).model)
+    return ir.to_proto(PassManager(["lower-for-dla", ALL_ON_THE_DLA], verify=False).run(model).model)
 
 
 def bidirectional(op="LSTM", attributes="", steps=4, sequences=1, features=3, hidden=4):

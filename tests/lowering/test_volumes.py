@@ -7,7 +7,7 @@ import pytest
 from surgery.graph.constraints import KEEP_FP16
 from surgery.reasons import as_reason
 from tests.lowering.properties import lowered
-from tests.models import f32, feeds_for, i64, noise, ops, parse, run, transform, weights
+from tests.models import f32, feeds_for, forced, i64, noise, ops, parse, run, transform, weights
 
 LOWER = "lower-for-dla"
 SAME = "pads=[1,1,1,1,1,1]"
@@ -99,7 +99,7 @@ def test_transposed_assignments_become_one_stack():
         **numbers, **{f"rows{d}": np.arange(d, 5)[:, None] for d in (1, 2)}, end=i64([5]), two=i64([2]), three=i64([3]),
         full=i64([2, 4, 3, 3, 5]), plane=i64([2, 4, 1, 3, 5]), k=noise(1, 4, 3, 1, 1),
     )  # fmt: skip
-    result, report = transform(model, LOWER, goal="no-gpu")
+    result, report = forced(model, LOWER)
     assert report.changes["assignments as a concat"] == 1
     assert not {"ScatterND", "ScatterElements", "ConstantOfShape", "Expand"} & set(ops(result))
     whole(model)
@@ -149,12 +149,12 @@ DECLINED = [
 
 @pytest.mark.parametrize(("reason", "model"), DECLINED, ids=[reason for reason, _ in DECLINED])
 def test_declines(reason, model):
-    declines = transform(model, LOWER, goal="no-gpu")[1].declines
+    declines = forced(model, LOWER)[1].declines
     assert any(reason in sentence for sentence in declines.values()), declines
 
 
 def test_a_frozen_kernel_keeps_its_layer_in_three_dimensions():
     model = after_a_conv("y = Relu(c)")
-    result, report = transform(model, LOWER, goal="no-gpu", frozen="unit")
+    result, report = forced(model, LOWER, frozen="unit")
     assert "frozen weight 'unit'" in report.declines["c"]
     assert weights(result)["unit"].ndim == 5

@@ -8,11 +8,13 @@ import onnx
 import pytest
 
 from surgery.commands.milliseconds import NEEDS_SHAPES, figure, ms
+from surgery.pipeline.settings import default_passes
 from tests.int8.nets import classifier, kernel, net, quantize
-from tests.models import parse
+from tests.models import all_on_the_dla, parse
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+FORCED = all_on_the_dla(default_passes())
 BOXES = "cells => cells.map(cell => { const box = cell.getBoundingClientRect(); return [box.x, box.y, box.width] })"
 
 
@@ -46,7 +48,7 @@ def split_by_erf():
 
 
 def test_shows_the_verdict_first_and_then_what_the_manifest_has(convert, show):
-    convert(split_by_erf(), report=True, golden=True, goal="no-gpu")
+    convert(split_by_erf(), report=True, golden=True, passes=FORCED)
     page, manifest = show(), json.loads(Path("out/net.manifest.json").read_text())
     latency = manifest["latency"]
     assert page.locator("body > :first-child h1").inner_text() == (
@@ -82,7 +84,7 @@ def test_shows_the_verdict_first_and_then_what_the_manifest_has(convert, show):
 
 
 def test_the_timeline_has_every_layer_on_one_axis(convert, show, surgery):
-    convert(split_by_erf(), report=True, verify=False, goal="no-gpu")
+    convert(split_by_erf(), report=True, verify=False, passes=FORCED)
     page, estimate = show(), json.loads(surgery("estimate", "out/net.onnx", "--json").out)
     layers, latency = estimate["layers"], json.loads(Path("out/net.manifest.json").read_text())["latency"]
     lanes = {device: page.get_by_label(f"This result on the {device.upper()}") for device in ("dla", "gpu")}
@@ -111,7 +113,7 @@ def test_the_timeline_has_every_layer_on_one_axis(convert, show, surgery):
 def test_the_grade_follows_the_estimate_and_not_the_subgraphs(convert, show):
     def graded(body, size, weight):
         tensor = f"float[1,{len(weight)},{size},{size}]"
-        convert(parse(f"({tensor} x) => ({tensor} y) {{ {body} }}", w=weight), report=True, goal="no-gpu")
+        convert(parse(f"({tensor} x) => ({tensor} y) {{ {body} }}", w=weight), report=True, passes=FORCED)
         text = (page := show()).inner_text("#verdict")
         return page.get_attribute("#verdict", "class"), "2 DLA subgraphs" in text, "poor choice" in text
 
@@ -135,7 +137,7 @@ def test_a_model_without_layers_has_no_timeline(convert, show):
 
 
 def test_a_node_on_the_gpu_leads_to_its_reason_and_fix(convert, show):
-    convert(split_by_erf(), report=True, goal="no-gpu")
+    convert(split_by_erf(), report=True, passes=FORCED)
     page = show()
     page.click("#after rect.gpu")
     assert all(words in page.inner_text("tr:target") for words in ("1 Erf", "--approximate"))
