@@ -49,7 +49,7 @@ class OpenedModel:
 
     @property
     def objective(self) -> Objective:
-        return Objective("no-gpu" if self.needs is not None and self.needs.cpu_nodes else "auto")
+        return Objective() if self.needs is None else self.needs.objective
 
     def completed(self, latency: Latency | None) -> Latency | None:
         """The GPU alone would run the original, and not the forms that a conversion has made for the DLA."""

@@ -14,6 +14,7 @@ from typing import Any
 from surgery.deploy.companions import PART_TAG, cache_path, manifest_path, relative
 from surgery.deploy.manifest import COPY_BOTH, BuildRecord, LatencyRecord, Manifest, unreadable
 from surgery.deploy.options import EngineOptions
+from surgery.dla.objective import Objective
 from surgery.dla.target import Target
 from surgery.dla.targets.loading import is_file_name, is_packaged, load_target, target_document, target_from
 from surgery.errors import SurgeryError, brief
@@ -40,6 +41,7 @@ class BuildNeeds:
     part: str | None = None  # its device, if the model is a part
     whole: Path | None = None  # the model that it is a part of, beside which are the manifest and the cache
     # These only inform an estimate.
+    objective: Objective = field(default_factory=Objective, compare=False)  # it names the fallback device
     cpu_nodes: tuple[str, ...] = field(default=(), compare=False)
     packing_nodes: tuple[str, ...] = field(default=(), compare=False)  # whose work the application does
     outside_qdq: tuple[str, ...] = field(default=(), compare=False)  # the layers of a Q/DQ model that stay in FP16
@@ -109,10 +111,15 @@ def needs_in(manifest: Manifest, model: Path) -> BuildNeeds:
         raise unreadable(manifest_path(model), problem) from None
     needs = BuildNeeds(target, gpu, fp32, int8, fp16, build.cache_sha256, engine, tuple(build.halves), shared)
     outside = tuple(manifest.int8.fp16) if manifest.int8 and manifest.int8.explicit else ()
+    needs = replace(needs, objective=Objective("no-gpu")) if _uses_the_cpu(manifest, engine) else needs
     packing = tuple(name for each in manifest.camera if each.packed for name in each.packing_nodes)
     return replace(
         needs, cpu_nodes=tuple(build.cpu_nodes), packing_nodes=packing, outside_qdq=outside, latency=manifest.latency
     )
+
+
+def _uses_the_cpu(manifest: Manifest, engine: EngineOptions) -> bool:
+    return manifest.pipeline.get("goal") == "no-gpu" and engine.is_strict
 
 
 def read_quantization(source: Source, needs: BuildNeeds) -> Quantization | None:

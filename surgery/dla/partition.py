@@ -109,10 +109,10 @@ def partition(
     if places is None:
         adapters = io_adapters(graph)
         places = place_nodes(model, target, adapters, fp16_follows=policy.fp16_follows, caveats=policy.caveats)
-    if policy.mode is Mode.STANDALONE:
-        return Partition(graph, target, places, _standalone(graph, places, target), fallback=policy.objective.fallback)
     if policy.objective.fallback == "cpu" and target.dla is not None:
         return _without_the_gpu(graph, target, places, policy)
+    if policy.mode is Mode.STANDALONE:
+        return Partition(graph, target, places, _standalone(graph, places, target))
     on_dla = {node for node, place in places.items() if place.device == "dla" and not policy.excluded(node)}
     found = Partition(graph, target, places, group_nodes(graph, on_dla))
     can_move = on_dla and target.dla is not None and target.dla.gpu_fallback
@@ -132,7 +132,8 @@ def _profitable(found: Partition, policy: Policy) -> Partition:
 
 def _without_the_gpu(graph: ir.Graph, target: Target, places: Mapping[ir.Node, Place], policy: Policy) -> Partition:
     """Every DLA subgraph can be built by itself, and the CPU runs all the other nodes."""
-    offered = {node for node, place in places.items() if place.device in ("dla", "unknown")}
+    untold = {n for n, place in places.items() if place.device == "unknown" and not place.is_due_to(Code.NEEDS_FP32)}
+    offered = {n for n, place in places.items() if place.device == "dla" or (n in untold and not is_op(n, "Cast"))}
     on_dla = {node for node in offered if _fits_a_loadable(node, target) and not policy.excluded(node)}
     subgraphs, moved = group_nodes(graph, on_dla), dict[ir.Node, Reason]()
     if policy.mode is Mode.PROFITABLE:
@@ -145,7 +146,10 @@ def _without_the_gpu(graph: ir.Graph, target: Target, places: Mapping[ir.Node, P
             return found
         return Place(found.name, found.op, "cpu", moved.get(node) or found.reason or _NEEDS_SHUFFLES)
 
-    return Partition(graph, target, {n: place(n, p) for n, p in places.items()}, subgraphs, moved, fallback="cpu")
+    places = {node: place(node, found) for node, found in places.items()}
+    if policy.mode is Mode.STANDALONE:  # a cast at the model's edge is the CPU's, so that the DLA's tensors are FP16
+        subgraphs = _standalone(graph, {n: each for n, each in places.items() if not is_op(n, "Cast")}, target)
+    return Partition(graph, target, places, subgraphs, moved, fallback="cpu")
 
 
 def _fits_a_loadable(node: ir.Node, target: Target) -> bool:

@@ -20,11 +20,12 @@ from surgery.deploy.plan import plan_build
 from surgery.deploy.planning import plan_for
 from surgery.dla.targets.loading import load_target
 from surgery.graph.shapes import infer_shapes
+from surgery.pipeline.settings import default_passes
 from surgery.quant.outcome import Quantization
 from surgery.storage.load import load_source
 from tests.deploy.test_script import PINS, chain
 from tests.int8.nets import classifier, net, quantize
-from tests.models import noise, parse
+from tests.models import all_on_the_dla, noise, parse
 
 EVERYTHING = {
     "script_only": True,
@@ -350,7 +351,8 @@ def test_only_a_conv_on_the_dla_reads_dla_hwc4_and_in_its_own_precision(body, ki
 
 def test_a_part_with_no_scale_is_no_int8_build(folder, board):
     model = net("e = Erf(x) s = Sigmoid(e) a = Conv(s, u) b = Conv(a, v) t = Sigmoid(b) y = Erf(t)")
-    settings = {"split": True, "goal": "no-gpu", "build": {"standalone": True, "script_only": True}}
+    settings = {"split": True, "build": {"standalone": True, "script_only": True}}
+    settings["passes"] = all_on_the_dla(default_passes("int8"))
     assert not {"x", "e", "t", "y"} & quantize(model, settings=settings).int8.scales.keys()
     assert board("out.build.sh").returncode == 0
     builds = [set(line.split()) for line in Path("board/arguments.all").read_text().splitlines()]

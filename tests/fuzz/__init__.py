@@ -4,6 +4,7 @@ from tests.fuzz import engines, pipelines, readers
 
 KINDS = {
     "graph": pipelines.converts_rightly,
+    "no-gpu": pipelines.runs_without_the_gpu,
     "engine": engines.builds_or_says_why_not,
     "log": readers.log,
     "cache": readers.cache,

@@ -89,3 +89,21 @@ def assert_agrees(model, result, feeds, precision):
     for want, got, moved in zip(run(model, feeds), run(result, feeds), movement(model, feeds, step), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         np.testing.assert_allclose(got, want, 0, tolerance * max(np.abs(want).max(), 0.1) + 4 * moved)
+
+
+def runs_without_the_gpu(seed):
+    """The run verifies its chain of parts. Each DLA part must then need no other device, even when taken by itself."""
+    (model, feeds), target = random_model(seed), TARGETS[seed % (len(TARGETS) - 1)]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        onnx.save(model, folder / "in.onnx")
+        np.savez(folder / "in.npz", **feeds)
+        try:
+            converted(model, folder, target, "fp16", data="in.npz", goal="no-gpu")
+        except SurgeryError as problem:
+            if "no node is predicted to run on the DLA" in str(problem) or "need static shapes" in str(problem):
+                return
+            raise
+        assert not list(folder.glob("*.gpu.onnx"))
+        for part in folder.glob("*.dla.onnx"):
+            assert not check_model(part, fixes=False).placement.off_the_dla()

@@ -4,7 +4,16 @@ import pytest
 
 from tests.fuzz import KINDS
 
-QUICK = {"graph": 120, "engine": 12, "log": 600, "cache": 600, "manifest": 120, "model": 200, "pipeline-file": 600}
+QUICK = {
+    "graph": 120,
+    "no-gpu": 36,
+    "engine": 12,
+    "log": 600,
+    "cache": 600,
+    "manifest": 120,
+    "model": 200,
+    "pipeline-file": 600,
+}
 SHARES = 4
 
 

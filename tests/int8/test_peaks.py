@@ -4,8 +4,9 @@ import onnx
 import pytest
 
 from surgery import PassManager
+from surgery.pipeline.settings import default_passes
 from tests.int8.nets import as_built, kernel, net, quantize, samples
-from tests.models import ALL_ON_THE_DLA, f32, parse, run, transform
+from tests.models import ALL_ON_THE_DLA, all_on_the_dla, f32, parse, run, transform
 
 POOL = "p = MaxPool <kernel_shape=[3,3], pads=[1,1,1,1]> (h)"
 MASK = "m = Cast <to=1> (e)  y = Mul(h, m)"
@@ -24,7 +25,9 @@ def assert_same_peaks(model, result):
 
 @pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
 def test_int8_keeps_the_peaks(folder, target):
-    quantize(centre_head(), samples(16), target=target, settings={"goal": "no-gpu", "io": "keep"})
+    quantize(
+        centre_head(), samples(16), target=target, settings={"passes": all_on_the_dla(default_passes("int8", target))}
+    )
     assert_same_peaks(centre_head(), as_built())
 
 

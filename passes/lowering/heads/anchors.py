@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array, is_constant
-from surgery.graph.nodes import attribute, operand
+from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.rewrite import MatchFailure, need
 from surgery.graph.shapes import aligned, sizes_of
 from surgery.passes.lowering.builder import LoweringBuilder, NodeTest
@@ -62,7 +62,8 @@ def joined_maps(concat: ir.Node, is_fixed: NodeTest, taken: Container[ir.Value])
     for piece in (operand(concat, index) for index in range(len(concat.inputs))):
         source, chain = chain_to(piece, is_fixed)
         is_a_map = len(sizes_of(source)) == 4 and not is_constant(source) and source not in taken
-        need(chain and is_a_map and sizes_of(source)[0] == sizes_of(piece)[0], "it joins no flattened feature maps")
+        is_flattened = any(is_op(node, *VIEWS) for node in chain) and sizes_of(source)[:1] == sizes_of(piece)[:1]
+        need(is_a_map and is_flattened, "it joins no flattened feature maps")
         grid, channels = _traced(source, chain, axis)
         grids.append(grid)
         scales.append(FeatureMap(lambda _, source=source: source).features(channels))  # type: ignore[misc]

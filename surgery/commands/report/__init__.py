@@ -34,7 +34,6 @@ from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.planning import BuildUnit, limits_of
 from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.comparison import Latency
-from surgery.dla.objective import Objective
 from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.pipeline.result import Result
@@ -58,8 +57,7 @@ def render_report(
     latency = result.latency
     of_the_export = latency and Latency(latency.raw or latency.result, latency.gpu_only)
     was = examine(before, target, observer, latency=of_the_export)
-    objective = Objective("no-gpu" if result.cpu_nodes else "auto")
-    now = examine(after, target, observer, fixes=bool(placement.on("gpu")), latency=latency, objective=objective)
+    now = examine(after, target, observer, fixes=bool(placement.on("gpu")), latency=latency, objective=needs.objective)
     earlier, remaining = causes_of(was, "was"), causes_of(now, "now")
     maps = {
         "Before": (describe_placement(was.placement), draw(before.graph, was.placement, earlier)),

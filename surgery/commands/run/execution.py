@@ -32,6 +32,7 @@ from surgery.deploy.script import Job, Siblings, script_for
 from surgery.deploy.staleness import engine_record_of, record_for
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.int8 import QDQ_PLACEMENT
+from surgery.dla.objective import Objective
 from surgery.errors import listing, shown
 from surgery.passes.weight_passes import LoadWeights
 from surgery.pipeline.definition import Definition
@@ -128,7 +129,8 @@ class _RunOutputs:
         shared |= formats_of_pixels(result.parts, pixels, pipeline.target, options, result.int8)
         needs = BuildNeeds(
             pipeline.target, tuple(result.gpu_nodes), tuple(result.fp32_nodes), options=options,
-            halves=result.ports.halves if result.ports else (), shared=shared, cpu_nodes=tuple(result.cpu_nodes),
+            halves=result.ports.halves if result.ports else (), shared=shared,
+            objective=Objective(pipeline.settings.goal), cpu_nodes=tuple(result.cpu_nodes),
         )  # fmt: skip
         if (int8 := result.int8) is not None and not int8.explicit:
             sha256 = cache_sha256(int8.scales, pipeline.target)
