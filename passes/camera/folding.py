@@ -6,9 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array, array_of, derive, dims, read, tensor_of
-from surgery.graph.nodes import attribute, operand
-from surgery.graph.pixels import IS_PIXELS, NORMALIZES
+from surgery.graph.nodes import attribute, input_at, is_op, operand
+from surgery.graph.origins import IS_UNTRAINED
+from surgery.graph.pixels import IS_PIXELS
 from surgery.graph.rewrite import Builder, known, need, rewrite, rule
+from surgery.graph.windows import Window, windows_of
 from surgery.report import PassReport
 
 
@@ -17,11 +19,17 @@ def fold_preprocessing(model: ir.Model, report: PassReport) -> None:
         rewrite(model, [folded_the_preprocessing], report)
 
 
+def _is_the_preprocessing(node: ir.Node) -> bool:
+    if not (is_op(node, "Conv") and IS_UNTRAINED.get(node) and IS_PIXELS.get(operand(node))):
+        return False
+    return input_at(node, 2) is None and attribute(node, "group", 1) == 1 and set(windows_of(node)) == {Window()}
+
+
 @rule("Conv")
 def folded_the_preprocessing(b: Builder, conv: ir.Node) -> ir.Value | None:
     """Conv(Conv1x1(pixels, M), W, B) -> Conv(pixels, W', B). The 1x1 Conv has no bias, so it keeps padding 0."""
     first = operand(conv).producer()
-    if first is None or not NORMALIZES.get(first):
+    if first is None or not _is_the_preprocessing(first):
         return None
     weight = known(tensor_of(conv.inputs[1]), "its weights are not constant")
     groups, (filters, _, *kernel) = attribute(conv, "group", 1), dims(weight)

@@ -17,7 +17,7 @@ from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import remove_dead
 from surgery.graph.origins import IS_UNTRAINED
-from surgery.graph.pixels import CENTRE, FOURTH_BYTE, IS_PIXELS, NORMALIZES, PIXEL_SCALE
+from surgery.graph.pixels import CENTRE, FOURTH_BYTE, IS_PIXELS, PIXEL_SCALE
 from surgery.graph.shapes import infer_shapes, show, sizes_of, static_shape
 from surgery.passes.camera.prefix import PixelMap, pixel_maps
 from surgery.report import PassReport
@@ -113,8 +113,7 @@ def _replace(
         fourth = (found.offsets + CENTRE * found.gains.sum(axis=1)) / FOURTH_BYTE
         weights = np.column_stack([found.gains, fourth])[..., np.newaxis, np.newaxis] / PIXEL_SCALE
         new = after.add("Conv", pixels, after.constant(as_tensor(weights, dtype), "weight"), dtype=dtype)
-        for annotation in (NORMALIZES, IS_UNTRAINED):
-            annotation.set(graph[0], True)
+        IS_UNTRAINED.set(graph[0], True)
         if old is value and fmt.channels_last:
             new = after.add("Transpose", new, dtype=dtype, perm=[0, 2, 3, 1])
         if old is value and len(sizes_of(old)) == 3:

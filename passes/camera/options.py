@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from surgery.data.declaration import Camera
+from surgery.errors import SurgeryError
 from surgery.passes.base import Context, Effect, Pass, builtin
 
 if TYPE_CHECKING:
@@ -24,4 +25,6 @@ class TakeFrames(Pass):
     def run(self, model: ir.Model, context: Context) -> None:
         from surgery.passes.camera.inputs import take_frames
 
+        if self.pass_name in context.history:
+            raise SurgeryError("The model was converted with --camera already. Convert the original again.")
         context.cameras = take_frames(model, self.camera, context.report)

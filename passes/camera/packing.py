@@ -16,8 +16,9 @@ from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import is_op, label, remove_if_dead, sole_consumer
 from surgery.graph.pixels import CENTRE, FOURTH_BYTE, PACKS, PIXEL_SCALE
-from surgery.graph.shapes import infer_node, sizes_of
+from surgery.graph.shapes import infer_node
 from surgery.graph.snapshot import Snapshot
+from surgery.passes.camera.options import TakeFrames
 from surgery.passes.final import FinalPass, RunContext
 from surgery.reasons import Code, Reason
 
@@ -30,7 +31,10 @@ _PACKS = Reason(Code.NOT_PROFITABLE, "it packs the camera's frame, which the DLA
 class PackFrames(FinalPass):
     """Gives the model its UINT8 inputs. With no GPU fallback, the parts leave that packing to the application."""
 
-    checks_validity = True
+    edits_model = True
+
+    def title(self) -> str:
+        return TakeFrames.pass_name
 
     def run(self, model: ir.Model, context: RunContext) -> None:
         inputs, reference = {value.name for value in model.graph.inputs}, context.reference.model()
@@ -62,13 +66,13 @@ def _pack(model: ir.Model, camera: CameraInput, *, narrowed: bool = False) -> li
         pixels = cast.outputs[0]
     frames = ir.Value(name=camera.name, type=ir.TensorType(camera.frames.dtype), shape=camera.frames.shape)
     after, dtype = Inserter(graph, Names.of(graph), None, f"{camera.name}.packing"), pixels.dtype or ir.DataType.FLOAT
-    weight, bias = np.eye(4, 3).reshape(4, 3, 1, 1), np.array([-CENTRE] * 3 + [FOURTH_BYTE])
+    numbers = {"weight": np.eye(4, 3).reshape(4, 3, 1, 1), "bias": np.array([-CENTRE] * 3 + [FOURTH_BYTE])}
+    weight, bias = (after.constant(as_tensor(each * PIXEL_SCALE, dtype), role) for role, each in numbers.items())
     planes = after.add("Transpose", after.cast(frames, dtype), dtype=dtype, perm=[0, 3, 1, 2])
-    new = after.add("Conv", planes, *(as_tensor(each * PIXEL_SCALE, dtype) for each in (weight, bias)), dtype=dtype)
+    new = after.add("Conv", planes, weight, bias, dtype=dtype)
     nodes = list(graph)[: len(graph) - before]
     for node in nodes:
         infer_node(node, model.opset_imports)
-    assert sizes_of(new) == sizes_of(pixels)
     pixels.replace_all_uses_with(new)
     graph.inputs[index], new.name = frames, pixels.name
     if (cast := pixels.producer()) is not None:
@@ -83,7 +87,8 @@ class TakePixelsAsInt8(FinalPass):
         return context.int8 is not None and context.int8.explicit and not context.gpu_fallback
 
     def run(self, model: ir.Model, context: RunContext) -> None:
-        names = {each.tensor for each in context.cameras}
+        assert context.int8 is not None
+        names = {each.tensor for each in context.cameras if context.int8.scales.get(each.tensor) == PIXEL_SCALE}
         for graph in (part.model.graph for part in context.parts if part.device == "dla"):
             for value in (value for value in graph.inputs if value.name in names):
                 if (quantizer := sole_consumer(value)) is not None and is_op(quantizer, "QuantizeLinear"):

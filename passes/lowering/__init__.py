@@ -20,9 +20,9 @@ from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla, Target
 from surgery.dla.units import Replaced
 from surgery.errors import listing
-from surgery.graph.annotations import is_constrained
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
 from surgery.graph.nodes import attribute, is_op, label, operand, schema_of, values
 from surgery.graph.origins import APPROXIMATES, SOURCE_NODE, Origin, reset_source_nodes
 from surgery.graph.shapes import dynamic_inputs, static_shape
@@ -110,7 +110,9 @@ def _decoded_by_scale(
     """Returns a copy in which the detection heads decode each scale on its own, or None if there are none."""
 
     def is_fixed(node: ir.Node) -> bool:
-        return is_named(node, context.off_dla) or is_constrained(node) or APPROXIMATES.get(node) is not None
+        return is_named(node, context.off_dla) or any(
+            mark.get(node) for mark in (KEEP_OFF_DLA, KEEP_FP32, APPROXIMATES)
+        )
 
     if not any(is_op(node, "Concat") and is_op(operand(node).producer(), *SHUFFLES) for node in source.graph):
         return None

@@ -12,6 +12,7 @@ from surgery.graph.constants import scalar_of, tensor_of
 from surgery.graph.constraints import KEEP_FP16
 from surgery.graph.interface import inline_functions
 from surgery.graph.nodes import PRODUCTS, QUANTIZERS, VIEWS, attribute, input_at, is_op, label, operand, walk
+from surgery.graph.origins import IS_UNTRAINED
 from surgery.graph.rewrite import Builder, Replacement, Rule, known, need, rewrite, rule
 from surgery.graph.scales import LEVELS, SCALE, Scale
 from surgery.graph.shapes import infer_shapes, static_shape
@@ -104,7 +105,7 @@ def _has_8_bit_weights(layer: ir.Node) -> bool:
 
 def _note_weights(graph: ir.Graph, in_8_bits: set[str], context: Context) -> None:
     again = []
-    for node in (node for node in graph if channel_axis(node) is not None):
+    for node in (node for node in graph if channel_axis(node) is not None and not IS_UNTRAINED.get(node)):
         if label(node) not in in_8_bits:
             KEEP_FP16.set(node, Reason(Code.NO_INT8_FORM, "the Q/DQ model did not have its weights in 8 bits"))
             continue

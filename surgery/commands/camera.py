@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _FITS = {
     "stretch": "stretches each frame to that size",
-    "crop": "resizes each frame's shorter side to {resize} and crops its centre",
+    "resize": "resizes each frame's shorter side to {resize} and crops its centre",
+    "crop": "resizes each frame until it just covers {cover[0]}x{cover[1]} and crops its centre",
     "letterbox": "letterboxes each frame to that size, with bars of grey {fill}",
 }
 
@@ -40,7 +41,7 @@ def camera_lines(camera: CameraInput, target: Target) -> Iterator[str]:
     resizing, colours = camera.resizing(), ", ".join(camera.order.upper())
     yield (
         f"Input '{camera.name}' takes {camera.order.upper()} frames as uint8 {show(camera.shape)}. "
-        f"The application only {_FITS[resizing['fit']].format(**resizing)}."
+        f"The application only {_FITS['resize' if 'resize' in resizing else resizing['fit']].format(**resizing)}."
     )
     if camera.binding is None:
         return

@@ -70,12 +70,13 @@ class CameraInput:
         return np.ascontiguousarray(batch[0] if len(self.original.shape or ()) == 3 else batch)
 
     def resizing(self) -> dict[str, Any]:
-        """Returns how the application brings a frame to the input's size, in the keys of the preprocessing."""
+        """Returns how the application brings a frame to the input's size. A crop is taken from `resize` or `cover`."""
         given = self.preprocessing
         keys: dict[str, Any] = {"size": [self.format.height, self.format.width], "fit": given.fitting}
         keys |= {"interpolation": given.value("interpolation", "bilinear")}
         if given.fitting == "crop":
-            keys["resize"] = given.resize or round(min(self.format.height, self.format.width) * given.crop_margin)
+            cover = [round(side * given.crop_margin) for side in keys["size"]]
+            keys |= {"cover": cover} if given.resize is None else {"resize": given.resize}
         return keys | ({"fill": given.value("fill", LETTERBOX_GREY)} if given.fitting == "letterbox" else {})
 
     def folded(self) -> Mapping[str, Any]:

@@ -16,9 +16,12 @@ from surgery.deploy.options import FORMATS, EngineOptions
 from surgery.deploy.plan import BuildPlan, plan_build
 from surgery.deploy.script import LAYERS, LOG, TIMES
 from surgery.deploy.trtexec import script_limits
+from surgery.dla.caveats import caveat
 from surgery.dla.parts import Part
 from surgery.dla.target import Target
-from surgery.errors import SurgeryError
+from surgery.errors import SurgeryError, listing
+from surgery.graph.nodes import label
+from surgery.graph.pixels import PIXEL_SCALE
 from surgery.quant.outcome import Quantization
 
 FAILED = ".failed.log"
@@ -106,9 +109,8 @@ def formats_of_pixels(
     for name in tensors if options.is_strict and not isinstance(given, str) else ():
         readers = [(part, value) for part in parts for value in part.model.graph.inputs if value.name == name]
         on_dla = [(part.model, value) for part, value in readers if part.device == "dla"]
-        fitting = (
-            t for t in ("int8", "fp16") if not any(why_not_hwc4(*each, t, target, (), in_int8) for each in on_dla)
-        )
+        types = ("int8", "fp16") if int8 and int8.scales.get(name) == PIXEL_SCALE else ("fp16",)
+        fitting = (t for t in types if not any(why_not_hwc4(*each, t, target, (), in_int8) for each in on_dla))
         if on_dla and name not in (given or ()):
             is_int8 = any(value.dtype == ir.DataType.INT8 for _, value in on_dla)
             formats[name] = next((f"{each}:dla_hwc4" for each in fitting), "int8:chw32" if is_int8 else FOR_THE_DLA)
@@ -118,6 +120,18 @@ def formats_of_pixels(
 def limits_of(units: Sequence[BuildUnit]) -> list[str]:
     """Returns what the build script cannot do for these builds, each sentence once."""
     return list(dict.fromkeys(sentence for unit in units for sentence in script_limits(unit.plan)))
+
+
+def doubts_of(units: Sequence[BuildUnit]) -> list[str]:
+    """Returns a sentence about the layers that are reported, but not confirmed, to fail without GPU fallback."""
+    strict = [(unit.model.graph, dla) for unit in units if unit.plan.no_fallback and (dla := unit.plan.target.dla)]
+    caveats = {label(node): caveat(node, dla) for graph, dla in strict for node in graph}
+    if not (doubted := {name: why for name, why in caveats.items() if why and why.evidence == "unconfirmed"}):
+        return []
+    return [
+        f"By an unconfirmed report, the build may reject {listing(doubted, 3)}: {next(iter(doubted.values()))}. "
+        "If it does, keep that off the DLA with the 'gpu' patterns of place-layers."
+    ]
 
 
 def with_suffix(engine: Path, suffix: str) -> Path:

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from surgery.graph.annotations import Annotation, dropped
+from surgery.graph.annotations import Annotation
 
 CENTRE, FOURTH_BYTE = 128, 127
 PIXEL_SCALE = 1 / 128  # of the packed tensor in INT8. A power of two, so that FP16 holds every value exactly too
 
-IS_PIXELS = Annotation[ir.Value, bool]("surgery.is_pixels", dropped)  # a graph input of packed pixels
-NORMALIZES = Annotation[ir.Node, bool]("surgery.normalizes", dropped)  # a 1x1 Conv of those, with no bias
+IS_PIXELS = Annotation[ir.Value, bool]("surgery.is_pixels")  # a graph input of packed pixels
 PACKS = Annotation[ir.Node, bool]("surgery.packs")  # the application does this node's work, as it fills a buffer

@@ -55,7 +55,10 @@ class ComparedRunner(BaseRunner):  # type: ignore[misc]
             )
         array = next(iter(feeds.values())) if alone else feeds[spec.name]
         if array.dtype.kind == "f" and spec.feed_type.kind in "iub":
-            raise SurgeryError(f"{self.name} takes '{spec.name}' as {spec.dtype}, not floats. Give it a float input.")
+            raise SurgeryError(
+                f"{self.name} takes '{spec.name}' as {spec.dtype}, not floats. Give it a float input, or compare a "
+                "result of --camera with the outputs that --golden writes."
+            )
         if not fits(spec.shape, array.shape):
             assert spec.shape is not None
             if not (spec.shape.is_static() and is_reshape_of(array.shape, spec.shape.numpy(), known=self.reshapes)):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from surgery import PassManager
 from surgery.pipeline.settings import default_passes
-from tests.int8.nets import as_built
+from tests.int8.nets import as_built, quantizing_in_fp32
 from tests.models import f32, i64, noise, ops, parse, run
 
 MEAN, STD = f32([0.485, 0.456, 0.406]).reshape(1, 3, 1, 1), f32([0.229, 0.224, 0.225]).reshape(1, 3, 1, 1)
@@ -63,6 +63,13 @@ def test_the_fold_is_exact_at_the_borders(first, weight, order):
     result = converted(model, {"order": order, "preset": "imagenet"})
     assert ops(result) == ["Cast", "Transpose", "Conv", "Conv"]
     assert_same(model, {"x": imagenet(FRAMES[:1], order)}, result)
+
+
+@pytest.mark.parametrize("opset", [11, 22])
+def test_the_fold_survives_a_change_of_opset(opset):
+    model = net()
+    model.opset_import[0].version, model.ir_version = opset, 10
+    assert ops(converted(model, {"order": "rgb", "preset": "unit"})) == ["Cast", "Transpose", "Conv", "Conv"]
 
 
 def test_a_model_of_bgr_with_its_own_numbers():
@@ -256,3 +263,31 @@ def test_xavier_pads_its_rows_less(convert):
     for target, row in (("orin-jp6", 128), ("xavier", 96)):
         convert(model, camera=UNIT, goal="no-gpu", target=target, verify=False)
         assert manifest()["camera"][0]["packed"]["row_bytes"] == row
+
+
+def test_a_result_is_not_given_a_camera_twice(convert):
+    convert(net(), camera=UNIT)
+    assert "with --camera already" in convert(status=2, input="out/net.onnx", output="again.onnx", camera="rgb")
+
+
+def test_a_focus_layer_takes_the_preprocessing_too():
+    corners = "".join(f"s{i} = Slice(x, b{i}, ends, axes, twos) " for i in range(4))
+    constants = {f"b{i}": i64([i % 2, i // 2]) for i in range(4)} | {"ends": i64([8, 14]), "axes": i64([2, 3])}
+    body = f"{corners} f = Concat <axis=1> (s0, s1, s2, s3)  y = Conv <pads=[1,1,1,1]> (f, w)"
+    model = net(body, "float[1,3,8,14] x", **constants, twos=i64([2, 2]), w=noise(6, 12, 3, 3))
+    result = converted(model, {"order": "rgb", "preset": "imagenet"})
+    assert ops(result) == ["Cast", "Transpose", "Conv", "Conv"]
+    assert_same(model, {"x": imagenet(FRAMES[:1, :8])}, result, FRAMES[:1, :8])
+
+
+@pytest.mark.parametrize("target", ["orin-jp6", "orin-jp7"])
+def test_a_model_in_fp16_and_one_with_qdq(convert, photos, target):
+    floats = {"x": planes(FRAMES[:1]) / 255}
+    np.save("floats.npy", planes(FRAMES) / 255)
+    for passes in ([{"convert-dtype": {"keep_io": False}}], default_passes("int8", "gpu")):
+        convert(TWO_LAYERS, target="gpu", passes=passes, data="floats.npy", output="first.onnx")
+        convert(input="first.onnx", camera=UNIT, data="photos", **int8(target))
+        got = run(quantizing_in_fp32(onnx.load("out/net.onnx")), {"x": FRAMES[:1, ..., ::-1].copy()})[0]
+        want = run(TWO_LAYERS, floats)[0]
+        assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)
+        assert "int8:dla_hwc4" in manifest()["build"]["shared"].values()

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from surgery.pipeline.settings import default_passes
 from tests.models import f32, i64, noise, ops, parse, run
 
 X = noise(1, 4, 8, 8)
@@ -91,3 +92,18 @@ def test_a_class_map_or_a_mask_becomes_uint8(convert, parsed, model, target):
 )
 def test_an_output_that_may_not_fit_is_refused(convert, model, name, message):
     assert message in convert(model, status=2, uint8_outputs=[name])
+
+
+@pytest.mark.parametrize("narrowed", [[], ["y"]])
+def test_int8_measures_a_wide_class_map_as_a_segmentation(convert, narrowed):
+    """Most of its rows have their largest class first, as the steps of a text line have the blank."""
+    text = """(float[1,3,32,64] x) => (int64[1,32,64] y) {
+        c = Conv(x, w)  s = Shape(c)  r = Reshape(c, s)  y = ArgMax <axis=1, keepdims=0> (r) }"""
+    np.save("data.npy", noise(8, 3, 32, 2).repeat(32, 3))
+    keys = {
+        "data": "data.npy",
+        "uint8_outputs": narrowed,
+        "goal": "no-gpu",
+        "passes": default_passes("int8", max_loss=50),
+    }
+    assert "The task is segmentation" in convert(parse(text, w=noise(19, 3, 1, 1)), **keys)

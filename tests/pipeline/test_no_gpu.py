@@ -56,6 +56,7 @@ def test_a_detector_is_one_loadable_and_a_join(convert, surgery, board):
     got, (want,) = chained(feeds)["y"], run(model, feeds)
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     np.testing.assert_allclose(got, want, atol=0.2)
+    assert "its Constant layer may need GPU fallback" in text
     assert "0 on the GPU, 7 on the CPU" in text
     assert "derived from its datasheet, and were not measured" in text
     assert 'class="cpu"' in Path("out/net.report.html").read_text()

@@ -21,6 +21,7 @@ from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.planning import (
     BuildUnit,
+    doubts_of,
     formats_between,
     formats_of_pixels,
     limits_of,
@@ -153,7 +154,7 @@ class _RunOutputs:
 
     def warn(self) -> None:
         cautions = _precision_warnings(self._result) if self._pipeline.target.dla is not None else []
-        for sentence in (*limits_of(self._units), *cautions):
+        for sentence in (*limits_of(self._units), *cautions, *doubts_of(self._units)):
             self._observer.notice(sentence)
 
     def add_golden(self) -> None:

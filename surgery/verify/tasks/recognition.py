@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.errors import SurgeryError, listing
+from surgery.graph.choices import after_choices
 from surgery.graph.constants import Array
 from surgery.graph.shapes import show
 from surgery.graph.snapshot import Snapshot
@@ -43,6 +44,9 @@ def task_of(model: ir.Model, samples: Iterable[Mapping[str, Array]], declared: s
             {name: found[name] for name in names if isinstance(found.get(name), np.ndarray)}
             for found in runner.run_each(few)
         ]
+    chosen = {value.name for value in after_choices(model.graph) if value.dtype == ir.DataType.UINT8}
+    for found in outputs:  # bytes that follow an ArgMax or a comparison are classes, and not a picture
+        found |= {name: array.astype(np.int64) for name, array in found.items() if name in chosen}
     size = next(filter(None, (image_size(array.shape) for array in few[0].values())), None)
     metadata = dict(model.metadata_props)
     return recognize(Signature(size, metadata, _class_names(metadata), outputs), declared)

@@ -61,6 +61,8 @@ def as_text_recognition(model: Signature, *, declared: bool) -> TextRecognition 
     for name, shape in model.shapes.items():
         if len(shape) != 3 or max(shape[:2]) < _FEWEST_STEPS or shape[2] < (2 if declared else _FEWEST_CLASSES):
             continue
+        if model.samples[0][name].dtype.kind != "f":  # a class map has the same rank
+            continue
         best = model.stacked(name).argmax(-1)
         blank = max((0, shape[2] - 1), key=lambda index: (best == index).sum())
         is_a_line = model.size is not None and model.size[1] >= 2 * model.size[0] and max(shape[:2]) <= model.size[1]
