@@ -2,6 +2,7 @@
 
 Usage: python tools/corpus.py [--target T] [--precision P] [--approximate] [--goal G] MODEL.onnx...
 
+With --goal no-gpu, the table shows the CPU in place of the GPU, and each DLA part is built.
 A model with dynamic inputs needs an inputs.json beside it: {"MODEL": {"INPUT": {"shape": [1, 3, 224, 224]}}}.
 """
 
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 from benchmark import shapes_for
 
-from surgery import PassManager, Pipeline, SurgeryError, VerificationError, load_onnx_model
+from surgery import PassManager, Pipeline, SurgeryError, VerificationError, build_from, load_onnx_model
 from surgery.commands.check.examining import check_model
 from surgery.commands.milliseconds import figure
 from surgery.dla.comparison import Latency
@@ -28,19 +29,22 @@ COLUMNS = (
     "Model", "Latency, ms", "GPU time, ms", "GPU alone, ms", "INT8 latency, ms", "INT8 GPU time, ms", "DLA subgraphs",
     "GPU nodes", "Error",
 )  # fmt: skip
+NO_GPU_COLUMNS = (
+    "Model", "Latency, ms", "CPU time, ms", "INT8 latency, ms", "INT8 CPU time, ms", "Loadables", "CPU nodes", "Error",
+)  # fmt: skip
 
 
 def counts(placement: Placement) -> tuple[int, int]:
     return len(placement.loadables), len(placement.on("gpu"))
 
 
-def times(latency: Latency | None) -> list[str]:
+def times(latency: Latency | None, goal: str) -> list[str]:
     assert latency is not None
     assert latency.raw is not None
     raw, result = latency.raw, latency.result
     return [
         f"{figure(raw.latency_ms)} → {figure(result.latency_ms)}",
-        f"{figure(raw.gpu_ms)} → {figure(result.gpu_ms)}",
+        figure(result.cpu_ms) if goal == "no-gpu" else f"{figure(raw.gpu_ms)} → {figure(result.gpu_ms)}",
     ]
 
 
@@ -50,30 +54,36 @@ def in_int8(path: Path, settings: dict[str, Any], *, approximate: bool) -> list[
     sample = {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
     passes = default_passes("int8", settings["target"], approximate=approximate)
     try:
-        return times(PassManager(passes, **settings, data=lambda: iter([sample]), verify=False).run(path).latency)
+        result = PassManager(passes, **settings, data=lambda: iter([sample]), verify=False).run(path)
     except SurgeryError:
         return ["", ""]
+    return times(result.latency, settings["goal"])
+
+
+def columns(goal: str) -> tuple[str, ...]:
+    return NO_GPU_COLUMNS if goal == "no-gpu" else COLUMNS
 
 
 def row(path: Path, arguments: argparse.Namespace, folder: str) -> list[str]:
     settings = {"target": arguments.target, "shapes": shapes_for(path), "goal": arguments.goal}
-    before = counts(check_model(path, target=arguments.target, shapes=settings["shapes"], fixes=False).placement)
     passes = default_passes(arguments.precision, arguments.target, approximate=arguments.approximate)
-    files = {"input": path.absolute(), "output": "out.onnx", "build": {"device": "gpu"}}
+    files = {"input": path.absolute(), "output": "out.onnx"}
     try:
         result = Pipeline.from_dict({**settings, **files, "passes": passes}, folder).run()
     except VerificationError:
-        return [path.stem, *[""] * (len(COLUMNS) - 2), "fails verification"]
+        return [path.stem, *[""] * (len(columns(arguments.goal)) - 2), "fails verification"]
     assert result.verification is not None
     assert result.latency is not None
-    return [
-        path.stem,
-        *times(result.latency),
-        figure(result.latency.gpu_only.latency_ms),
-        *in_int8(path, settings, approximate=arguments.approximate),
-        *(f"{old} → {new}" for old, new in zip(before, counts(result.placement), strict=True)),
-        f"{max(check.error for check in result.verification.checks):.4f}",
-    ]
+    for model in Path(folder).glob("out.*.dla.onnx" if result.parts else "out.onnx"):
+        build_from(model, model.with_suffix(".engine"), device="gpu")
+    fp16, int8 = times(result.latency, arguments.goal), in_int8(path, settings, approximate=arguments.approximate)
+    error = f"{max(check.error for check in result.verification.checks):.4f}"
+    if arguments.goal == "no-gpu":
+        placement = result.placement
+        return [path.stem, *fp16, *int8, str(len(placement.loadables)), str(len(placement.on("cpu"))), error]
+    before = counts(check_model(path, target=arguments.target, shapes=settings["shapes"], fixes=False).placement)
+    changes = (f"{old} → {new}" for old, new in zip(before, counts(result.placement), strict=True))
+    return [path.stem, *fp16, figure(result.latency.gpu_only.latency_ms), *int8, *changes, error]
 
 
 def main() -> None:
@@ -84,7 +94,8 @@ def main() -> None:
     parser.add_argument("--approximate", action="store_true")
     parser.add_argument("--goal", default="auto")
     arguments = parser.parse_args()
-    print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}")
+    header = columns(arguments.goal)
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for path in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
             print(f"| {' | '.join(row(path, arguments, folder))} |", flush=True)

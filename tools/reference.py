@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from surgery.cli.commands import program
-from surgery.data.declaration import Data
+from surgery.data.declaration import Camera, Data
 from surgery.deploy.options import Memory
 from surgery.dla.target import Dla, Module, Parser, Rates, Target
 from surgery.dla.targets import DEFAULT_TARGET
@@ -32,6 +32,7 @@ from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
 DOCS = Path(__file__).parents[1] / "docs"
 _SECTIONS: dict[str, type[BaseModel]] = {
     "data": Data,
+    "camera": Camera,
     "require": Require,
     "verify": Verify,
     "save": Save,

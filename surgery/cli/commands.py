@@ -92,8 +92,10 @@ def run(
     is_in_data = document.keys_in("camera") is None or Preprocessing.model_fields.keys() & (
         document.keys_in("data") or ()
     )
-    for key, value in parse_preprocessing(preprocess).items():
-        document.put(["data" if is_in_data else "camera", key], value, "--preprocess")
+    of_frames, of_samples = flags.split_preprocessing(preprocess)
+    for section, typed in (("data" if is_in_data else "camera", of_frames), ("data", of_samples)):
+        for key, value in parse_preprocessing(typed).items():
+            document.put([section, key], value, "--preprocess")
     for flag, (key, setting) in _keys_of(given).items():
         document.put([key], setting, "--" + flag.replace("_", "-"))
     _execute(Pipeline.from_document(document, path), as_json, verbose)
@@ -205,7 +207,8 @@ def _default_pipeline(
     keys |= dict(_keys_of(given).values())
     keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
     if given["camera"] is not None:
-        keys["camera"], preprocess = {**parse_preprocessing(preprocess), "order": given["camera"]}, ()
+        of_frames, preprocess = flags.split_preprocessing(preprocess)
+        keys["camera"] = {**parse_preprocessing(of_frames), "order": given["camera"]}
     keys |= {
         "constants": _constants(given),
         "data": flags.samples_from(data, preprocess, labels),

@@ -145,6 +145,16 @@ def of_a_conversion(command: F) -> F:
     return of_a_run(command, *_OF_THE_DEFAULT_PIPELINE)
 
 
+def split_preprocessing(given: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Separates the --preprocess flags that apply to any frame from those that only samples have, such as limit."""
+    from surgery.data.declaration import Data, Preprocessing
+    from surgery.pipeline.settings import parse_preprocessing
+
+    keys = Data.model_fields.keys() - Preprocessing.model_fields.keys()
+    of_samples = tuple(flag for flag in given if keys & parse_preprocessing([flag]).keys())
+    return tuple(flag for flag in given if flag not in of_samples), of_samples
+
+
 def samples_from(
     path: str | None, preprocessing: tuple[str, ...], labels: str | None = None
 ) -> str | dict[str, str] | None:
@@ -155,7 +165,7 @@ def samples_from(
     if path is None and keys:
         raise SurgeryError(
             f"{'--preprocess' if preprocessing else '--labels'} is for images. Name their folder with --data"
-            f"{', or add --camera' * bool(preprocessing)}."
+            f"{', or add --camera' * bool(split_preprocessing(preprocessing)[0])}."
         )
     return {**keys, "path": path} if path is not None and keys else path
 

@@ -221,7 +221,9 @@ def test_the_jetson_guide_runs(surgery, jetson):
         assert done.status == 0, (line, done.err, done.out)
         if line.endswith(".loadable --on jetson"):
             assert {"--buildDLAStandalone", "--int8", "--calib=./net.calib.cache"} <= set(jetson.flags)
-    assert (len(lines), "agrees with" in done.out, "--allowGPUFallback" in jetson.flags) == (7, True, True)
+            assert any(flag.startswith("--inputIOFormats") and "int8:dla_hwc4" in flag for flag in jetson.flags)
+    assert (len(lines), "agrees with" in done.out, "--allowGPUFallback" in jetson.flags) == (6, True, True)
+    assert sorted(path.name for path in Path("build").glob("yolo.?.*.onnx")) == ["yolo.0.dla.onnx", "yolo.1.cpu.onnx"]
 
 
 def test_another_tensorrt_is_rejected_before_anything_is_converted(convert, jetson):

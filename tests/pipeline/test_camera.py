@@ -229,6 +229,15 @@ def test_the_flags_of_convert_init_and_run_agree(surgery, files):
     assert files()["a.onnx"] == files()["b.onnx"] == files()["c.onnx"]
 
 
+def test_a_limit_among_the_preprocessing_flags_goes_to_the_samples(surgery):
+    onnx.save(TWO_LAYERS, "net.onnx")
+    np.save("frames.npy", FRAMES)
+    flags = "--camera", "bgr", "--data", "frames.npy", "--preprocess", "unit", "--preprocess", "Limit=3"
+    Path("p.yaml").write_text(surgery("init", "net.onnx", "-o", "b.onnx").out)
+    for command in (("convert", "net.onnx", "-o", "a.onnx"), ("run", "p.yaml")):
+        assert "Verified on 3 samples" in surgery(*command, *flags).out
+
+
 def test_an_export_by_ultralytics_needs_no_preset():
     model = net()
     onnx.helper.set_model_props(model, {"author": "Ultralytics", "task": "detect"})

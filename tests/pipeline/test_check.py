@@ -9,6 +9,7 @@ from surgery.commands.summary import describe_placement, pass_lines
 from surgery.dla.placement import Placement
 from surgery.dla.targets import TARGET_NAMES
 from surgery.report import PassReport
+from tests.detectors import detector
 from tests.models import f32, i64, noise, parse
 
 SHAPE = "float[1,4,20,20]"
@@ -103,6 +104,10 @@ def test_dynamic_inputs_are_pinned_by_a_flag_or_by_samples(check):
     assert check(model)["nodes"]["y"]["help"] == "--shape"
     np.save("x.npy", noise(2, 4, 8, 8))
     assert [check(model, *flags)["segments"] for flags in (("--shape", "x=1x4x8x8"), ("--data", "x.npy"))] == [1, 1]
+
+
+def test_a_node_that_reaches_the_dla_with_a_caveat_is_helped(check):
+    assert check(detector())["nodes"]["p2"]["help"] == "lower-for-dla"
 
 
 def test_a_rewrite_that_would_not_be_made_is_not_promised(check):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,7 +71,10 @@ def try_the_passes(
             if step is lowering:
                 approximable = {label(node) for site in find_sites(trial.graph) for node in site.nodes}
             step.run(trial, context)
-        fixed(fallbacks.keys() - _still_falling_back(trial, target), step.pass_name)
+        on_gpu, with_caveats = _still_falling_back(trial, target)
+        if step is lowering:  # it is the last pass, and a caveat is better than the GPU
+            with_caveats -= {name for name, node in fallbacks.items() if found[node].place.device == "gpu"}
+        fixed(fallbacks.keys() - on_gpu - with_caveats, step.pass_name)
     for name, node in fallbacks.items():
         found[node] = replace(found[node], declined=context.report.left_alone.get(name))
     if any(value.dtype in _OTHER_FLOATS for node in model.graph for value in node.outputs):
@@ -102,10 +105,12 @@ def _needs_fp16(node: ir.Node, finding: Finding) -> bool:
     return finding.place.is_due_to(Code.NEEDS_FP32) or any(value.dtype in _OTHER_FLOATS for value in connected(node))
 
 
-def _still_falling_back(model: ir.Model, target: Target) -> Iterator[str]:
-    """Yields the names of the nodes that are on the GPU or have a caveat, or of those that they were rewritten from."""
+def _still_falling_back(model: ir.Model, target: Target) -> tuple[set[str], set[str]]:
+    """Returns the names of the nodes on the GPU and of those with a caveat. A rewritten node has its source's name."""
+    on_gpu, with_caveats = set[str](), set[str]()
     for node, place in predict(model, target, Policy(fp16_follows=True, caveats=True)).partition.places.items():
         origin = SOURCE_NODE.get(node)
         leads_to_an_op = origin is not None and is_op(node, *VIEWS) and origin.op_type not in (*VIEWS, "Transpose")
         if (place.device == "gpu" and not leads_to_an_op) or place.caveat:
-            yield label(node) if origin is None else origin.name
+            (with_caveats if place.caveat else on_gpu).add(label(node) if origin is None else origin.name)
+    return on_gpu, with_caveats
