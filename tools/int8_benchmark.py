@@ -93,6 +93,8 @@ def outputs_of(model: Path, samples: Any) -> Iterator[dict[str, Any]]:
     has_cache = model.with_suffix(".calib.cache").exists()
     session = ort.InferenceSession(as_qdq(model).SerializeToString() if has_cache else model, options)
     names, given = [each.name for each in session.get_outputs()], session.get_inputs()[0].name
+    if session.get_inputs()[0].type == "tensor(uint8)":  # from RGB planes of 0 to 1, to BGR frames
+        samples = ((x[::-1].transpose(1, 2, 0).astype("float32") * 255).round().astype("uint8") for x in samples)
     return (dict(zip(names, session.run(None, {given: x[None]}), strict=True)) for x in samples)
 
 
@@ -111,14 +113,15 @@ def score(folder: Path, result: Path) -> str:
     if (task := task_of(model, ({model.graph.inputs[0].name or "": x[None]} for x in samples[:8]), "auto")) is None:
         return compare((Case(index, {}, want), got) for index, (want, got) in pairs).describe()
     board, labels = Scoreboard(task), test.get("labels", np.zeros(0))
-    for index, (want, got) in pairs:
+    for index, (want, given) in pairs:
+        got = {name: given[name].reshape(array.shape) for name, array in want.items()}  # a loadable's have rank 4
         board.add(index, {}, want, got, [Label(int(labels[index]))] if labels.dtype.kind == "i" else [])
     found = board.result()
     own = (f"{b.name} {a.value:.1f} to {b.value:.1f}" for a, b in zip(found.of_fp32, found.of_int8, strict=True))
     return "; ".join([*(f"{each.name} {each.figure()}" for each in found.measures), *own])
 
 
-def ours(folder: Path, **options: Any) -> list[str]:
+def ours(folder: Path, keys: dict[str, Any] | None = None, **options: Any) -> list[str]:
     """Returns Python's arguments for running what `convert --precision int8` runs."""
     code = (
         "import json, sys; from surgery import Pipeline; from surgery.pipeline.settings import default_passes; "
@@ -126,13 +129,15 @@ def ours(folder: Path, **options: Any) -> list[str]:
         "Pipeline.from_dict(settings | {'passes': default_passes('int8', **options)}).run()"
     )
     settings = {"input": str(folder / "model.onnx"), "output": "out.onnx", "data": str(folder / "calib.npy")}
-    return ["-c", code, json.dumps(settings), json.dumps(options)]
+    return ["-c", code, json.dumps(settings | (keys or {})), json.dumps(options)]
 
 
-def compare_tools(folder: Path, scratch: Path, peers: Sequence[str], variants: bool) -> None:
+def compare_tools(folder: Path, scratch: Path, peers: Sequence[str], variants: bool, camera: bool) -> None:
     in_child(prepare_for_the_peer, folder / "model.onnx", prepared := scratch / "prepared.onnx")
     peer = [str(Path(__file__).resolve()), "--peer", str(prepared), str(folder / "calib.npy")]
     contenders = {"dla-surgery": ours(folder), **{f"ONNX Runtime, {name}": [*peer, *_PEERS[name]] for name in peers}}
+    if camera:
+        contenders["no GPU, from frames"] = ours(folder, {"goal": "no-gpu", "camera": {"order": "bgr", "range": 1}})
     if variants:
         contenders |= {f"all INT8, {title}": ours(folder, fp16_layers=0, **own) for title, own in _VARIANTS.items()}
     base, place = None, scratch / "run"
@@ -160,6 +165,9 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS), help="ONNX Runtime's settings")
     parser.add_argument("--variants", action="store_true", help="also score calibrate's other options")
+    parser.add_argument(
+        "--camera", action="store_true", help="also score --goal no-gpu --camera bgr, for RGB planes of 0 to 1"
+    )
     given = parser.parse_args()
     wanted = (folder / name for folder in given.folders for name in ("model.onnx", "calib.npy", "test.npz"))
     if missing := [str(path) for path in wanted if not path.is_file()]:
@@ -167,7 +175,7 @@ def main() -> None:
     print("| Model | Tool | Accuracy | In INT8 | Seconds | Time ratio | Peak MiB | Memory ratio |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for folder in given.folders:
-            compare_tools(folder.resolve(), Path(scratch), given.peers, given.variants)
+            compare_tools(folder.resolve(), Path(scratch), given.peers, given.variants, given.camera)
     return None
 
 

@@ -99,3 +99,14 @@ def test_a_version_1_run_in_standalone_parts_gives_each_part_its_options(surgery
     stored = json.loads(Path("v1/net.manifest.json").read_text())
     assert surgery("run", "v1/pipeline.yaml").status == 0
     assert json.loads(Path("v1/net.manifest.json").read_text())["io"] == stored["io"]
+
+
+def test_a_version_1_run_without_the_gpu_keeps_its_cpu_part_and_its_camera(surgery):
+    shutil.copytree(Path(__file__).parent / "stored/v1-no-gpu", "v1")
+    stored = json.loads(Path("v1/net.manifest.json").read_text())
+    estimate = json.loads(surgery("estimate", "v1/net.onnx", "--json").out)
+    assert (estimate["gpu_ms"], estimate["cpu_ms"] > 0) == (0, True)
+    assert read_build_needs(load_source("v1/net.0.dla.onnx")).part == "dla"
+    assert surgery("run", "v1/pipeline.yaml").status == 0
+    written = json.loads(Path("v1/net.manifest.json").read_text())
+    assert (written["camera"], [part["device"] for part in written["parts"]]) == (stored["camera"], ["dla", "cpu"])
