@@ -39,6 +39,7 @@ from surgery.passes.weight_passes import LoadWeights
 from surgery.pipeline.definition import Definition
 from surgery.pipeline.manager import PassManager
 from surgery.pipeline.result import Result
+from surgery.pipeline.settings import Settings
 from surgery.quant.cache import CACHE_SUFFIX, cache_sha256, encode_cache
 from surgery.report import Observer
 from surgery.storage.leftovers import ExistingFiles
@@ -167,7 +168,7 @@ class _RunOutputs:
         chosen = {"chosen_outputs": golden.chosen} if golden.chosen else {}
         self._manifest.golden = GoldenRecord.model_validate({"command": command} | chosen)
         self._result = replace(self._result, check_command=command)
-        if advice := _golden_check_advice(self._units, self._places.output.name, stem):
+        if advice := _golden_check_advice(self._units, self._pipeline.settings, self._places.output.name, stem):
             self._observer.notice(advice)
         for sentence in notices:
             self._observer.notice(sentence)
@@ -262,13 +263,15 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _golden_check_advice(units: Sequence[BuildUnit], model: str, stem: str) -> str | None:
+def _golden_check_advice(units: Sequence[BuildUnit], settings: Settings, model: str, stem: str) -> str | None:
     plan, bindings = units[0].plan, [each for unit in units for each in (*unit.plan.inputs, *unit.plan.outputs)]
     odd = any(each.format not in ("linear", "chw16") or each.scale for each in bindings)
     if not (odd or plan.standalone or units[0].tag):
         return None
+    options = settings.build_options
     flags = ["--no-standalone" if plan.standalone else "--gpu-fallback"] * plan.no_fallback
-    flags += ["--input-format", "linear", "--output-format", "linear"] * odd
+    for side, given in (("input", options.input_format), ("output", options.output_format)):
+        flags += [f"--{side}-format", "linear"] * bool(odd and given)  # trtexec 8 takes no format for a UINT8 frame
     command = shlex.join(["surgery", "build", model, "-o", f"{stem}.engine", *flags])
     return (
         "Polygraphy runs only a whole engine, with linear or chw16 float inputs and outputs. For the golden check, "
