@@ -221,7 +221,7 @@ def test_a_standalone_build_gets_a_part_without_the_packing(convert, surgery):
 
 def test_the_engine_for_the_golden_check_has_no_formats_that_trtexec_8_lacks(convert):
     said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp6.0")
-    assert "surgery build net.onnx -o net.engine --no-standalone\n" in said
+    assert ("-o net.engine --no-standalone" in said, "--input-format" in said) == (True, False)
 
 
 def test_the_flags_of_convert_init_and_run_agree(surgery, files):
