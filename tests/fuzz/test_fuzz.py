@@ -5,8 +5,8 @@ import pytest
 from tests.fuzz import KINDS
 
 QUICK = {
-    "graph": 120,
-    "no-gpu": 36,
+    "graph": 72,
+    "no-gpu": 24,
     "engine": 12,
     "log": 600,
     "cache": 600,

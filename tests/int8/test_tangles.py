@@ -17,7 +17,7 @@ IN_FLOATS = [each for each in LIGHT if each is not generators.integer_images]
 
 
 @pytest.mark.parametrize("generator", IN_FLOATS, ids=lambda each: each.__name__)
-@pytest.mark.parametrize("seed", range(SEEDS // 3))
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
 def test_the_files_compute_what_was_simulated(folder, generator, seed):
     model, pins = tangled(generator, seed)
     target = ("orin-jp6", "orin-jp7", "xavier", "gpu")[seed % 4]

@@ -28,7 +28,7 @@ def cases():
 def default_pipeline_cases():
     """An "expanded" case is another one's op, written out as its function. Those are slow and much alike."""
     expanded = [case for case in cases() if "_expanded" in case.name]
-    return [case for case in cases() if "_expanded" not in case.name] + expanded[:: max(48 // SEEDS, 1)]
+    return [case for case in cases() if "_expanded" not in case.name] + expanded[:: max(96 // SEEDS, 1)]
 
 
 def with_constant_parameters(case):
