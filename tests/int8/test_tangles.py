@@ -20,7 +20,7 @@ IN_FLOATS = [each for each in LIGHT if each is not generators.integer_images]
 @pytest.mark.parametrize("seed", range(SEEDS // 6))
 def test_the_files_compute_what_was_simulated(folder, generator, seed):
     model, pins = tangled(generator, seed)
-    target = ("orin-jp6", "orin-jp7", "xavier", "gpu")[seed % 4]
+    target = ("orin-jp6", "orin-jp7", "xavier", "gpu")[(seed + 2 * IN_FLOATS.index(generator)) % 4]
     onnx.save(model, "in.onnx")
     data = {name: np.asarray(noise(8, *array.shape), array.dtype) for name, array in feeds_for(model).items()}
     np.savez("data.npz", **data)
