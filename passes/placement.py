@@ -16,7 +16,7 @@ from surgery.graph.origins import EXPANDED_FROM
 from surgery.graph.peaks import peak_searches
 from surgery.passes.base import Context
 from surgery.passes.prediction import predict
-from surgery.passes.selection import is_named, keep_on_gpu, select
+from surgery.passes.selection import is_named, keep_off_dla, select
 from surgery.passes.simplifying.naming import name_nodes
 from surgery.reasons import Code, Reason
 
@@ -31,13 +31,17 @@ def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
     )
 
 
+def coming_policy(context: Context, *, fp16_follows: bool) -> Policy:
+    """Returns that policy with all the pipeline's patterns, which may not have become constraints yet."""
+    policy = profitable_policy(context, context.on_dla)
+    return replace(policy, fp16_follows=fp16_follows, excluded=lambda node: is_named(node, context.off_dla))
+
+
 def keep_on_the_cpu(model: ir.Model, context: Context, *, fp16_follows: bool) -> None:
     """Under the goal no-gpu, constrains the CPU's nodes to stay there and in FP32, in which ONNX Runtime computes."""
     if context.objective.fallback != "cpu":
         return
-    policy = replace(profitable_policy(context, context.on_dla), fp16_follows=fp16_follows)
-    policy = replace(policy, excluded=lambda node: is_named(node, context.off_dla))
-    places = predict(model, context.target, policy).places
+    places = predict(model, context.target, coming_policy(context, fp16_follows=fp16_follows)).places
     found = {node: place.reason for node, place in places.items() if place.device == "cpu" and not place.folded}
     for node, why in found.items():
         if not is_named(node, context.off_dla):  # the pass that holds the pattern gives that as the reason
@@ -52,7 +56,7 @@ def place_layers(model: ir.Model, context: Context, gpu: Sequence[str], on_dla: 
     report.changed("named a node", name_nodes(model))  # the build addresses layers by name
     if dla is None:
         return
-    keep_on_gpu(chosen)
+    keep_off_dla(chosen)
     report.changed(f"pinned to the {fallback.upper()}", len(chosen))
 
     found = predict(model, context.target, profitable_policy(context, on_dla))

@@ -32,7 +32,7 @@ def select(nodes: Iterable[ir.Node], patterns: Sequence[str], report: PassReport
     return chosen
 
 
-def keep_on_gpu(chosen: Mapping[ir.Node, str]) -> None:
+def keep_off_dla(chosen: Mapping[ir.Node, str]) -> None:
     for node, pattern in chosen.items():
         KEEP_OFF_DLA.set(node, Reason(Code.USER_PATTERN, f"the pattern '{pattern}' puts it there"))
 

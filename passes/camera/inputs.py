@@ -13,7 +13,7 @@ from surgery.data.images import format_of
 from surgery.data.samples import Input
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.constants import FLOATS, as_tensor
-from surgery.graph.inserting import Inserter
+from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
 from surgery.graph.nodes import remove_dead
 from surgery.graph.origins import IS_UNTRAINED
@@ -122,6 +122,6 @@ def _replace(
             new = after.add("Floor", after.add("Add", new, as_tensor(0.5, dtype), dtype=dtype), dtype=dtype)
         new = after.cast(new, old.dtype or dtype)
         if old.is_graph_output():
-            new.name, old.name = old.name, names.fresh(f"{old.name}.original")
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+            replace_output(graph, old, new, names.fresh(f"{old.name}.original"))
+        old.replace_all_uses_with(new)
     graph.inputs[graph.inputs.index(value)] = pixels

@@ -34,6 +34,7 @@ from surgery.passes.lowering.profitability import reached_by_masks, unprofitable
 from surgery.passes.lowering.rules import Lowerer
 from surgery.passes.lowering.shuffles import SHUFFLES
 from surgery.passes.opset import convert_opset
+from surgery.passes.placement import coming_policy
 from surgery.passes.selection import is_named
 from surgery.reasons import Reason, as_reason
 from surgery.report import PassReport
@@ -131,11 +132,7 @@ def _by_origin(graph: ir.Graph) -> dict[Origin, ir.Node]:
 
 
 def _partition(model: ir.Model, context: Context) -> Partition:
-    policy = Policy(
-        Mode.PROFITABLE, fp16_follows=True, costs=context.costs, objective=context.objective,
-        excluded=lambda node: is_named(node, context.off_dla), wanted=lambda node: is_named(node, context.on_dla),
-    )  # fmt: skip
-    return partition(model, context.target, policy)
+    return partition(model, context.target, coming_policy(context, fp16_follows=True))
 
 
 def _is_within_bounds(found: Partition, context: Context) -> bool:

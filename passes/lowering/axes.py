@@ -72,6 +72,12 @@ def gathered(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Val
     )
 
 
+def in_range(index: Array, size: int) -> Array:
+    """Returns the indices with none negative. Fails to match if one lies outside an axis of this size."""
+    need(((-size <= index) & (index < size)).all(), "its indices are out of range")
+    return index.astype(np.int64, copy=False) % size
+
+
 def need_small_matrix(rows: int, columns: int) -> None:
     need(rows * columns <= MAX_WEIGHTS, f"its lowering would need too large a matrix ({rows} by {columns})")
 

@@ -324,6 +324,10 @@ def convolution_within_limits(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     overflows the convolution buffer is split by channels, columns or rows, or has its height and width swapped.
     """
     conv = Convolution.of(node)
+    need_unambiguous_auto_pad(node, conv)
+    return convolved(b, conv)
+
+
+def need_unambiguous_auto_pad(node: ir.Node, conv: Convolution) -> None:
     same = attribute(node, "auto_pad", "NOTSET").startswith("SAME")
     need(not same or all(each.after >= -1 for each in conv.windows), "runtimes disagree on its auto_pad")
-    return convolved(b, conv)

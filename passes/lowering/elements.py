@@ -11,7 +11,7 @@ from surgery.graph.constants import Array, array_of, is_constant, scalar_of
 from surgery.graph.nodes import attribute, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
-from surgery.passes.lowering.axes import MAX_WEIGHTS
+from surgery.passes.lowering.axes import MAX_WEIGHTS, in_range
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 
 _MAX_HITS = 8  # updates of one element
@@ -22,10 +22,10 @@ _NEUTRAL = {"add": 0, "mul": 1}
 def _indices(node: ir.Node) -> tuple[int, Array]:
     shape = sizes_of(operand(node))
     axis, index = attribute(node, "axis", 0) % len(shape), array_of(node.inputs[1])
-    index = known(index, "its indices are not constant").astype(np.int64)
+    index = known(index, "its indices are not constant")
     fits = index.ndim == len(shape) and all(a == axis or size <= shape[a] for a, size in enumerate(index.shape))
-    need(fits and ((-shape[axis] <= index) & (index < shape[axis])).all(), "its indices are out of range")
-    return axis, index % shape[axis]
+    need(fits, "its indices are out of range")
+    return axis, in_range(index, shape[axis])
 
 
 def _joined(b: LoweringBuilder, parts: list[ir.Value], axis: int) -> ir.Value:

@@ -20,7 +20,7 @@ from surgery.graph.nodes import attribute, connected, is_op, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import Window
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, in_range
 from surgery.passes.lowering.builder import LoweringBuilder, NodeTest, lowering
 from surgery.passes.lowering.channelwise import channelwise_before, on_channels
 from surgery.passes.lowering.convolution import Convolution, convolved
@@ -81,9 +81,7 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
         ends = np.cumsum([sizes_of(each)[axis] for each in node.outputs])
         result = np.split(result, ends, axis)[value.index() or 0]
     elif is_op(node, "Gather"):
-        index, size = known(array_of(node.inputs[1]), ""), result.shape[axis]
-        need(((-size <= index) & (index < size)).all(), "its indices are out of range")
-        result = result.take(index, axis)
+        result = result.take(in_range(known(array_of(node.inputs[1]), ""), result.shape[axis]), axis)
     elif is_op(node, "Slice"):
         for axis, kept in known(slice_ranges(node), "").items():
             result = result.take(kept, axis)

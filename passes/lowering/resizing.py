@@ -56,13 +56,18 @@ def probed_resize(b: LoweringBuilder, node: ir.Node, x: Array, sources: Sequence
     return b.probed("Resize", x, *parameters, **attributes)
 
 
+def resize_matrix(b: LoweringBuilder, node: ir.Node, axis: int) -> Array:
+    """Returns what a Resize does along one axis, with a row for each position of its result."""
+    before, after = sizes_of(operand(node))[axis], sizes_of(node.outputs[0])[axis]
+    need_small_matrix(max(before, after), before)
+    units = np.eye(before, dtype=np.float32)[np.newaxis, :, :, np.newaxis]
+    return probed_resize(b, node, units, [None, None, axis, None])[0, :, :, 0].T
+
+
 def _matrices(b: LoweringBuilder, node: ir.Node) -> dict[int, Array]:
     scales = known(resize_scales(node), "it crops, keeps an aspect ratio, or has computed sizes")
-    before, after, matrices = sizes_of(operand(node)), sizes_of(node.outputs[0]), {}
-    for axis in resized_axes(node, scales):
-        need_small_matrix(max(before[axis], after[axis]), before[axis])
-        units = np.eye(before[axis], dtype=np.float32)[np.newaxis, :, :, np.newaxis]
-        matrices[axis] = probed_resize(b, node, units, [None, None, axis, None])[0, :, :, 0].T
+    before, after = sizes_of(operand(node)), sizes_of(node.outputs[0])
+    matrices = {axis: resize_matrix(b, node, axis) for axis in resized_axes(node, scales)}
     # The runtime has special cases for some shapes, so the matrices are checked on the real shape.
     shape = [size if axis in matrices else 1 for axis, size in enumerate(before)]
     got = np.random.RandomState(0).standard_normal(shape).astype(np.float32)

@@ -11,7 +11,7 @@ from surgery.graph.indexing import pad_sizes, slice_ranges
 from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.rewrite import Replacement, known, need
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, expanded, gathered, joined, padded
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, expanded, gathered, in_range, joined, padded
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.simplifying.fusion import fused_a_pad
 
@@ -41,9 +41,8 @@ def slice_by_whole_steps(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
 def constant_gather(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """Constant indices become slices and a Concat, a stride, a nearest Resize, or else a 1x1 Conv."""
     x, axis = operand(node), attribute(node, "axis", 0) % 4
-    index, size = known(array_of(node.inputs[1]), "its indices are not constant"), sizes_of(x)[axis]
-    need(((-size <= index) & (index < size)).all(), "its indices are out of range")
-    return gathered(b, x, axis, index.astype(np.int64) % size) if index.ndim == 1 else None
+    index = in_range(known(array_of(node.inputs[1]), "its indices are not constant"), sizes_of(x)[axis])
+    return gathered(b, x, axis, index) if index.ndim == 1 else None
 
 
 @lowering("Pad")

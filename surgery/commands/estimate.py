@@ -23,7 +23,7 @@ from surgery.graph.nodes import label
 from surgery.graph.shapes import dynamic_inputs, infer_shapes
 from surgery.passes.estimating import latency_of
 from surgery.passes.prediction import predict
-from surgery.passes.selection import keep_on_gpu, kept_by, select
+from surgery.passes.selection import keep_off_dla, kept_by, select
 from surgery.report import PassReport
 
 
@@ -65,7 +65,7 @@ def estimate_opened(
         report.note(f"The model was converted for {own}. The estimate is for the same placement in {precision}.")
         opened = replace(opened, recorded=None)
         build = replace(build, fp16_nodes=frozenset())
-    keep_on_gpu(select(model.graph, gpu, report))
+    keep_off_dla(select(model.graph, gpu, report))
     for node, pattern in select(model.graph, keep_fp16, report).items():
         KEEP_FP16.set(node, kept_by(pattern))
     build = replace(build, precision=precision or own, gpu_fallback=build.gpu_fallback and gpu_fallback)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.data.declaration import LETTERBOX_GREY, Preprocessing
-from surgery.data.images import Format, normalized
+from surgery.data.images import Format, as_the_input, normalized
 from surgery.data.samples import Input
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
@@ -48,8 +48,7 @@ class CameraInput:
         """Returns what the original model takes for these frames."""
         rgb, channels = _in_order(frames, self.order), self.preprocessing.channels
         pixels = (rgb @ _LUMA)[..., np.newaxis] if channels == "gray" else _in_order(rgb, channels)
-        batch = normalized(pixels, self.preprocessing, self.original)
-        return self._shaped(batch if self.format.channels_last else batch.transpose(0, 3, 1, 2))
+        return as_the_input(pixels, self.preprocessing, self.format, self.original)
 
     def frames_of(self, sample: Array) -> Array:
         """Returns the frames that come closest to giving this input of the original model."""
@@ -65,9 +64,6 @@ class CameraInput:
             )
         rgb = _in_order(np.rint(levels).clip(0, 255).astype(np.uint8), self.preprocessing.channels)
         return np.ascontiguousarray(_in_order(rgb, self.order))
-
-    def _shaped(self, batch: Array) -> Array:
-        return np.ascontiguousarray(batch[0] if len(self.original.shape or ()) == 3 else batch)
 
     def resizing(self) -> dict[str, Any]:
         """Returns how the application brings a frame to the input's size. A crop is taken from `resize` or `cover`."""

@@ -55,9 +55,8 @@ class _Sample(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if not self._decoded:
             data, fmt, spec = self._data, self._format, self._spec
-            batch = normalized(np.stack([_pixels(file, data, fmt) for file in self._files]), data, spec)
-            batch = batch if fmt.channels_last else batch.transpose(0, 3, 1, 2)
-            self._decoded[spec.name] = np.ascontiguousarray(batch[0] if len(spec.shape or batch.shape) == 3 else batch)
+            pixels = np.stack([_pixels(file, data, fmt) for file in self._files])
+            self._decoded[spec.name] = as_the_input(pixels, data, fmt, spec)
         return self._decoded[name]
 
 
@@ -183,6 +182,13 @@ def in_the_input(data: Preprocessing, spec: Input, file: Path) -> Callable[[Arra
 
 def batch_size(data: Preprocessing, spec: Input) -> int:
     return format_of(spec, data).batch
+
+
+def as_the_input(pixels: Array, data: Preprocessing, fmt: Format, spec: Input) -> Array:
+    """Returns a batch of NHWC pixels with the values, the layout and the rank that the input takes."""
+    batch = normalized(pixels, data, spec)
+    batch = batch if fmt.channels_last else batch.transpose(0, 3, 1, 2)
+    return np.ascontiguousarray(batch[0] if len(spec.shape or ()) == 3 else batch)
 
 
 def normalized(batch: Array, data: Preprocessing, spec: Input) -> Array:

@@ -11,7 +11,6 @@ from surgery.graph.nodes import label
 from surgery.graph.snapshot import Snapshot
 from surgery.passes.final import FinalPass, RunContext
 from surgery.passes.nms.options import ReplaceNmsPlugins
-from surgery.passes.nms.replacing import has_nms_plugin
 from surgery.runtime.runner import runnable
 from surgery.runtime.session import RunError, open_session
 from surgery.runtime.stubs import plugin_nodes
@@ -27,6 +26,8 @@ class CheckNoPlugins(FinalPass):
     nodes_may_go: bool  # a pass may cut a plugin off, or replace it
 
     def check_input(self, model: ir.Model, context: RunContext) -> None:
+        from surgery.passes.nms.replacing import has_nms_plugin  # only this goal needs that package
+
         if not self.nodes_may_go and plugin_nodes(model) and not has_nms_plugin(model):
             self.run(runnable(Snapshot.of(model)), context)
 

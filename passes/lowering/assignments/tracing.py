@@ -15,6 +15,7 @@ from surgery.graph.indexing import slice_ranges
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.shapes import sizes_of, static_shape
+from surgery.passes.lowering.axes import in_range
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
@@ -136,7 +137,7 @@ class Tracer:
             return data.transpose(attribute(node, "perm"))
         if is_op(node, "Gather"):
             axis = attribute(node, "axis", 0)
-            return data.take(_in_range(self._array(operand(node, 1)), data.shape[axis]), axis)
+            return data.take(in_range(self._array(operand(node, 1)), data.shape[axis]), axis)
         if is_op(node, "Slice"):
             for axis, kept in known(slice_ranges(node), "").items():
                 data = data.take(kept, axis)
@@ -152,11 +153,6 @@ def _data(node: ir.Node) -> list[ir.Value]:
     return [operand(node, index) for index in ((0, 2) if is_op(node, *SCATTERS) else (0,))]
 
 
-def _in_range(index: Array, size: int) -> Array:
-    need(((-size <= index) & (index < size)).all(), "its indices are out of range")
-    return index % size
-
-
 def _scattered(node: ir.Node, data: Array, index: Array, updates: Array) -> Array:
     if is_op(node, "ScatterND"):
         places = list(np.moveaxis(index, -1, 0))
@@ -168,7 +164,7 @@ def _scattered(node: ir.Node, data: Array, index: Array, updates: Array) -> Arra
         )
         places[attribute(node, "axis", 0)] = index
     need(fits, "its indices and its updates differ in shape")
-    target, result = tuple(map(_in_range, places, data.shape)), data.copy()
+    target, result = tuple(map(in_range, places, data.shape)), data.copy()
     result[target] = updates
     need((result[target] == updates).all(), "two of its updates overwrite one element, in an undefined order")
     return result

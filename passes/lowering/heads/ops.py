@@ -18,7 +18,7 @@ from surgery.graph.nodes import VIEWS, attribute, input_at, is_op, operand
 from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, windows_of
-from surgery.passes.lowering.axes import CHANNELS, joined
+from surgery.passes.lowering.axes import CHANNELS, in_range, joined
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.channelwise import POINTWISE
 from surgery.passes.lowering.heads.anchors import Joined
@@ -92,7 +92,7 @@ def _moved(node: ir.Node, x: Joined) -> list[Joined]:
         gathered = {attribute(node, "axis", 0): array_of(node.inputs[1])}
         for axis, given in (known(slice_ranges(node), _MIXES) if is_op(node, "Slice") else gathered).items():
             if not np.array_equal(index := np.ravel(known(given, _MIXES)), range(before[axis])):
-                need(((-before[axis] <= index) & (index < before[axis])).all(), "its indices are out of range")
+                index = in_range(index, before[axis])
                 x = replace(x, scales=[each.take(index, _feature_axis(x, axis)) for each in x.scales])
         before = tuple(before[a] if a in (0, x.axis) else size for a, size in enumerate(x.scales[0].shape))
     return [_viewed(x, before, after)]

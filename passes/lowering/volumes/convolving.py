@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array
-from surgery.graph.nodes import attribute, is_op
+from surgery.graph.nodes import is_op
 from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of
 from surgery.passes.lowering.axes import CHANNELS, joined
 from surgery.passes.lowering.builder import LoweringBuilder
-from surgery.passes.lowering.convolution import Convolution, convolved, tap_positions
+from surgery.passes.lowering.convolution import Convolution, convolved, need_unambiguous_auto_pad, tap_positions
 from surgery.passes.lowering.deconvolution import deconvolved, need_unambiguous_padding
 from surgery.passes.lowering.volumes.planes import (
     DEPTH,
@@ -63,8 +63,8 @@ def convolution(b: LoweringBuilder, node: ir.Node) -> list[Planes]:
     whole, is_transposed = Convolution.of(node), is_op(node, "ConvTranspose")
     if is_transposed:
         need_unambiguous_padding(node)
-    elif attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
-        need(all(each.after >= -1 for each in whole.windows), "runtimes disagree on its auto_pad")
+    else:
+        need_unambiguous_auto_pad(node, whole)
     planes, (_, filters, depth, _, _) = planes_of(b, whole.x), sizes_of(node.outputs[0])
     need(max(depth, planes.depth) <= b.dla.max_dim, f"its depth is over the limit of {b.dla.max_dim}")
     window = whole.windows[0]

@@ -15,7 +15,7 @@ from surgery.graph.indexing import has_constant_parameters, pad_sizes, slice_ran
 from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import aligned, sizes_of
-from surgery.passes.lowering.axes import CHANNELS, gathered, joined, padded
+from surgery.passes.lowering.axes import CHANNELS, gathered, in_range, joined, padded
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.convolution import spans
 from surgery.passes.lowering.volumes.planes import DEPTH, RANK, Planes, need_few_layers, planes_of
@@ -116,9 +116,7 @@ def selection(b: LoweringBuilder, node: ir.Node) -> list[Planes] | None:
             return None
         results = [{axis: np.array(kept)} for kept in spans(sizes)]
     else:
-        index = known(array_of(node.inputs[1]), "its indices are not constant").astype(np.int64)
-        need(((-shape[axis] <= index) & (index < shape[axis])).all(), "its indices are out of range")
-        results = [{axis: index % shape[axis]}]
+        results = [{axis: in_range(known(array_of(node.inputs[1]), "its indices are not constant"), shape[axis])}]
     if 0 in results[0]:
         return None
     planes = planes_of(b, operand(node))

@@ -17,7 +17,7 @@ from surgery.passes.lowering.axes import mixed_channels, need_small_matrix
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.passes.lowering.convolution import tap_positions
 from surgery.passes.lowering.pooling import explicit_windows, window_counts
-from surgery.passes.lowering.resizing import probed_resize, resize_arguments, resize_scales, resized_axes
+from surgery.passes.lowering.resizing import probed_resize, resize_arguments, resize_matrix, resize_scales, resized_axes
 from surgery.passes.lowering.volumes.planes import (
     DEPTH,
     Planes,
@@ -93,11 +93,8 @@ def resize(b: LoweringBuilder, node: ir.Node) -> list[Planes] | None:
 
 def _along_the_depth(b: LoweringBuilder, node: ir.Node) -> Array:
     """Returns what a Resize does along the depth, as a matrix. ONNX Runtime checks that the two steps equal it."""
-    depth, height, width = sizes_of(operand(node))[DEPTH:]
-    need_small_matrix(max(depth, sizes_of(node.outputs[0])[DEPTH]), depth)
-    units = np.eye(depth, dtype=np.float32)[np.newaxis, :, :, np.newaxis]
-    matrix: Array = probed_resize(b, node, units, [None, None, DEPTH, None])[0, :, :, 0].T
-    sample = np.random.RandomState(0).standard_normal((1, 1, depth, height, width)).astype(np.float32)
+    matrix = resize_matrix(b, node, DEPTH)
+    sample = np.random.RandomState(0).standard_normal((1, 1, *sizes_of(operand(node))[DEPTH:])).astype(np.float32)
     want = probed_resize(b, node, sample, [None, None, DEPTH, *_SIDES])
     mixed = np.tensordot(matrix, sample[0, 0], 1)[np.newaxis]
     got = probed_resize(b, node, mixed, [None, None, *_SIDES]).reshape(1, 1, len(matrix), *want.shape[-2:])

@@ -127,11 +127,12 @@ def _is_good(latency: Latency) -> bool:
 def _times(latency: Latency | None) -> dict[str, Any]:
     if latency is None:
         return {"latency": None, "remarks": [NEEDS_SHAPES], "timeline": None}
+    header, *figures = table(latency, _RESULT)
     return {
         "latency": latency,
         "heading": heading(latency),
-        "header": table(latency, _RESULT)[0],
-        "figures": table(latency, _RESULT)[1:],
+        "header": header,
+        "figures": figures,
         "own": _RESULT,
         "remarks": list(remarks(latency)),
         "timeline": timeline_of(titled(latency, _RESULT)),
