@@ -15,8 +15,10 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer
-from surgery.graph.constants import Array
-from surgery.graph.rewrite import MatchFailure, need
+from surgery.graph.constants import Array, array_of
+from surgery.graph.indexing import slice_ranges
+from surgery.graph.nodes import attribute, is_op
+from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window, window_attributes
 from surgery.passes.lowering.builder import LoweringBuilder, even_parts, factors
@@ -76,6 +78,16 @@ def in_range(index: Array, size: int) -> Array:
     """Returns the indices with none negative. Fails to match if one lies outside an axis of this size."""
     need(((-size <= index) & (index < size)).all(), "its indices are out of range")
     return index.astype(np.int64, copy=False) % size
+
+
+def selected(node: ir.Node, array: Array) -> Array:
+    """Returns what a Gather or Slice with constant parameters takes from an array of its input's shape."""
+    if is_op(node, "Gather"):
+        axis = attribute(node, "axis", 0)
+        return array.take(in_range(known(array_of(node.inputs[1]), ""), array.shape[axis]), axis)
+    for axis, kept in known(slice_ranges(node), "").items():
+        array = array.take(kept, axis)
+    return array
 
 
 def need_small_matrix(rows: int, columns: int) -> None:

@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import Array, array_of, is_constant, live_inputs
+from surgery.graph.constants import Array, is_constant, live_inputs
 from surgery.graph.indexing import has_constant_parameters, slice_ranges
 from surgery.graph.nodes import attribute, connected, is_op, operand
-from surgery.graph.rewrite import known, need
+from surgery.graph.rewrite import need
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.graph.windows import Window
-from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, in_range
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, WIDTH, selected
 from surgery.passes.lowering.builder import LoweringBuilder, NodeTest, lowering
 from surgery.passes.lowering.channelwise import channelwise_before, on_channels
 from surgery.passes.lowering.convolution import Convolution, convolved
@@ -80,11 +80,8 @@ def _positions(value: ir.Value, known_positions: dict[ir.Value, Array]) -> Array
     elif is_op(node, "Split"):
         ends = np.cumsum([sizes_of(each)[axis] for each in node.outputs])
         result = np.split(result, ends, axis)[value.index() or 0]
-    elif is_op(node, "Gather"):
-        result = result.take(in_range(known(array_of(node.inputs[1]), ""), result.shape[axis]), axis)
-    elif is_op(node, "Slice"):
-        for axis, kept in known(slice_ranges(node), "").items():
-            result = result.take(kept, axis)
+    elif is_op(node, "Gather", "Slice"):
+        result = selected(node, result)
     else:
         result = _stepped(result, steps_of(node))
     known_positions[value] = np.reshape(result, sizes_of(value))

@@ -55,9 +55,7 @@ def _connected(graph: ir.Graph, on_dla: Collection[ir.Node], stages: dict[ir.Nod
     return sorted(subgraphs, key=lambda subgraph: subgraph.stage)
 
 
-def in_running_order(
-    nodes: Sequence[ir.Node], on_dla: Sequence[Subgraph], fallback: Fallback = "gpu"
-) -> list[Subgraph]:
+def in_running_order(nodes: Sequence[ir.Node], on_dla: Sequence[Subgraph], fallback: Fallback) -> list[Subgraph]:
     """Returns the DLA subgraphs, and after each stage of them one of the other device, which may be empty.
 
     A node that is not on the DLA runs as late as it can, which gives the fewest subgraphs with work.

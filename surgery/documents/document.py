@@ -79,9 +79,8 @@ class Document:
         if rest and keys == ["passes"] and isinstance(self.data, dict):
             keys += self._pass_keys(rest, default_passes, origin)
         elif rest:
-            keys += (
-                [rest] if keys[0] in ("shapes", "constants") else rest.split(".", 1)
-            )  # an input's name may have dots
+            is_an_input = keys[0] in ("shapes", "constants")  # whose name may have dots
+            keys += [rest] if is_an_input else rest.split(".", 1)
         structured = text.lstrip().startswith(("[", "{", "'", '"'))
         self.put(keys, self._parse(text, tuple(keys), origin) if structured else _unquoted(text), origin)
 

@@ -99,8 +99,7 @@ class PassManager:
         }
         work = Work.parse(given, "PassManager")
         gpu_fallback = gpu_fallback and work.goal != "no-gpu"
-        implied = {"io": work.io or ("keep" if gpu_fallback else "dla"), "split": work.split or work.goal == "no-gpu"}
-        self._work = work.model_copy(update=implied)
+        self._work = work.model_copy(update={"io": work.io or ("keep" if gpu_fallback else "dla")})
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
         platform = load_target(DEFAULT_TARGET if target is None else target)
@@ -174,7 +173,7 @@ class PassManager:
         (data, test), (off_dla, on_dla) = samplers, device_patterns(self.passes)
         interface = prepare(model, work.shapes, observer)
         check_profile(model, self.profile)
-        max_gpu_nodes = work.require.max_gpu_nodes if self.gpu_fallback or work.split else 0
+        max_gpu_nodes = work.require.max_gpu_nodes if self.gpu_fallback or work.splits else 0
         return RunContext(
             self.target,
             PassReport(""),

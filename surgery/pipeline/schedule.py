@@ -61,23 +61,23 @@ def schedule(
     passes: Sequence[Pass], work: Work, profile: dict[str, Range], gpu_fallback: bool, for_tensorrt: bool
 ) -> Schedule:
     """The INT8 layers are chosen before the model is adapted and split, and are written into the parts afterwards."""
-    strict = for_tensorrt and sets_a_precision(passes) and not work.split  # parts may be built where the whole cannot
+    strict = for_tensorrt and sets_a_precision(passes) and not work.splits  # parts may build where the whole cannot
     calibration, kinds = calibration_in(passes), {base for step in passes for base in type(step).__mro__}
-    function_may_change = any(map(_changes_the_function, passes))
+    function_may_change = any(map(_changes_the_function, passes)) or bool(work.constants)
     without_gpu, may_remove_nodes = work.goal == "no-gpu", any(map(_may_remove_nodes, passes))
     final = [
         CheckNoPlugins(nodes_may_go=may_remove_nodes) if without_gpu else None,
-        CheckBuildable(strict=strict, in_parts=work.split) if for_tensorrt else None,
+        CheckBuildable(strict=strict, in_parts=work.splits) if for_tensorrt else None,
         CheckProfile(profile=profile) if profile else None,
         CompleteScales(calibration, strips_qdq=StripQdq in kinds, loads_cache=LoadCalibrationCache in kinds),
-        CheckPlacement(require=work.require, gpu_fallback=gpu_fallback, in_parts=work.split),
+        CheckPlacement(require=work.require, gpu_fallback=gpu_fallback, in_parts=work.splits),
         selection := SelectInt8(calibration=calibration),
         PlaceAgain(selection=selection) if work.max_latency is not None else None,
-        AdaptIO(inputs_may_change=function_may_change or bool(work.constants)) if work.io == "dla" else None,
-        Split() if work.split or (work.camera and not gpu_fallback) else None,
+        AdaptIO(inputs_may_change=function_may_change) if work.io == "dla" else None,
+        Split() if work.has_parts(gpu_fallback=gpu_fallback) else None,
         CheckCpuParts() if without_gpu else None,
         PackFrames() if work.camera else None,
-        EstimateLatency(function_may_change=function_may_change or bool(work.constants)) if for_tensorrt else None,
+        EstimateLatency(function_may_change=function_may_change) if for_tensorrt else None,
         ApplyInt8(calibration, next((kind for kind in INT8_PASSES if kind in kinds), Calibrate).pass_name),
         TakePixelsAsInt8() if work.camera else None,
     ]

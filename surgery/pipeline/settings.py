@@ -167,6 +167,15 @@ class Work(Options):
         return self
 
     @property
+    def splits(self) -> bool:
+        """Whether the model is split between devices, on request or for the goal."""
+        return self.split or self.goal == "no-gpu"
+
+    def has_parts(self, *, gpu_fallback: bool) -> bool:
+        """Without GPU fallback, a camera's model has a part too, which leaves the packing to the application."""
+        return self.splits or (self.camera is not None and not gpu_fallback)
+
+    @property
     def camera_with_preprocessing(self) -> Camera | None:
         if self.camera is not None and not self.camera.image_keys and isinstance(self.data, Data):
             return self.camera.preprocessed_as(self.data)
@@ -197,7 +206,7 @@ class Settings(Work):
     @property
     def in_parts(self) -> bool:
         """Whether the parts are built, and not the whole model."""
-        return self.build_options.is_strict and (self.split or self.goal == "no-gpu" or self.camera is not None)
+        return self.build_options.is_strict and self.has_parts(gpu_fallback=False)
 
     @property
     def build_options(self) -> Build:

@@ -11,11 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.graph.constants import Array, array_of, as_tensor, constant_value, is_constant, read
-from surgery.graph.indexing import slice_ranges
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.rewrite import MatchFailure, known, need
 from surgery.graph.shapes import sizes_of, static_shape
-from surgery.passes.lowering.axes import in_range
+from surgery.passes.lowering.axes import in_range, selected
 from surgery.passes.lowering.builder import LoweringBuilder
 from surgery.runtime.evaluate import evaluate
 from surgery.runtime.session import RunError
@@ -24,6 +23,7 @@ SCATTERS = ("ScatterND", "ScatterElements")
 _MOVES = ("Slice", "Gather", "Transpose", *VIEWS)
 _MAX_ELEMENTS = 2**26
 _MAX_DEPTH = 16  # of the nodes that compute a constant, or that move data between two assignments
+_UNTRACEABLE = "its tensors are empty, or too large to be traced"
 
 
 @dataclass
@@ -92,9 +92,7 @@ class Tracer:
         reads = Counter(value for node in steps for value in _data(node))
         for node in steps:
             for value in (*_data(node), node.outputs[0]):
-                need(
-                    0 < math.prod(sizes_of(value)) <= _MAX_ELEMENTS, "its tensors are empty, or too large to be traced"
-                )
+                need(0 < math.prod(sizes_of(value)) <= _MAX_ELEMENTS, _UNTRACEABLE)
             for value in (value for value in _data(node) if value not in held):
                 held[value] = self._numbered(value)
             held[node.outputs[0]] = self._run(node, *(held[value] for value in _data(node)))
@@ -112,7 +110,7 @@ class Tracer:
             return np.broadcast_to(np.int32(-1 - self.fills.index(fill)), shape)
         self.sources.append(value)
         self.starts.append(self.starts[-1] + math.prod(shape))
-        need(self.starts[-1] < 2**31, "its tensors are empty, or too large to be traced")
+        need(self.starts[-1] < 2**31, _UNTRACEABLE)
         return np.arange(*self.starts[-2:], dtype=np.int32).reshape(shape)
 
     def _array(self, value: ir.Value) -> Array:
@@ -135,12 +133,8 @@ class Tracer:
             return _scattered(node, data, self._array(operand(node, 1)), updates)
         if is_op(node, "Transpose"):
             return data.transpose(attribute(node, "perm"))
-        if is_op(node, "Gather"):
-            axis = attribute(node, "axis", 0)
-            return data.take(in_range(self._array(operand(node, 1)), data.shape[axis]), axis)
-        if is_op(node, "Slice"):
-            for axis, kept in known(slice_ranges(node), "").items():
-                data = data.take(kept, axis)
+        if is_op(node, "Gather", "Slice"):
+            return selected(node, data)
         return data.reshape(sizes_of(node.outputs[0]))
 
 
