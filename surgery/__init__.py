@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from surgery.commands.build import build_from
     from surgery.commands.compare import compare_files
     from surgery.commands.pipeline import Pipeline
+    from surgery.deploy.session import Session
     from surgery.passes import Context, GraphSurgeonPass, Pass
     from surgery.pipeline.manager import PassManager
     from surgery.pipeline.result import Result
@@ -30,6 +31,7 @@ __all__ = [
     "Pipeline",
     "RequirementError",
     "Result",
+    "Session",
     "SurgeryError",
     "VerificationError",
     "audit_log",
@@ -47,6 +49,7 @@ _HOMES = {
     "PassManager": "pipeline.manager",
     "Pipeline": "commands.pipeline",
     "Result": "pipeline.result",
+    "Session": "deploy.session",
     "audit_log": "commands.audit",
     "build_from": "commands.build",
     "compare_files": "commands.compare",

@@ -17,8 +17,9 @@ from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
 from surgery.graph.nodes import remove_dead
 from surgery.graph.origins import IS_UNTRAINED
-from surgery.graph.pixels import CENTRE, FOURTH_BYTE, IS_PIXELS, PIXEL_SCALE
+from surgery.graph.pixels import IS_PIXELS
 from surgery.graph.shapes import infer_shapes, show, sizes_of, static_shape
+from surgery.inference.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
 from surgery.passes.camera.prefix import PixelMap, pixel_maps
 from surgery.report import PassReport
 

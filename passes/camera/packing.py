@@ -15,9 +15,10 @@ from surgery.graph.cutting import cut, tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
 from surgery.graph.nodes import is_op, label, remove_if_dead, sole_consumer
-from surgery.graph.pixels import CENTRE, FOURTH_BYTE, PACKS, PIXEL_SCALE
+from surgery.graph.pixels import PACKS
 from surgery.graph.shapes import infer_node
 from surgery.graph.snapshot import Snapshot
+from surgery.inference.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
 from surgery.passes.camera.options import TakeFrames
 from surgery.passes.final import FinalPass, RunContext
 from surgery.reasons import Code, Reason

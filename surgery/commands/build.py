@@ -34,6 +34,7 @@ from surgery.weights.record import passes_on_record
 
 # After one of these passes, the model alone does not say how it must be built.
 _NEED_THE_MANIFEST = frozenset(each.pass_name for each in (*INT8_PASSES, ConvertDtype, LowerForDla, PlaceLayers))
+_OF_THE_INTERFACE = ("standalone", "gpu_fallback", "input_format", "output_format")
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,17 @@ def build_from(
                 observer.notice(sentence)
         made = builder.build([BuildUnit("", source.model, plan)], [engine])
     hashes = {source.path.name: source.sha256} | source.sidecar_hashes()
-    files = [*made.files, record_for(made.files[0], source.path, hashes, stored)]
+    overrides = _overrides(stored, given, use_dla=use_dla)
+    files = [*made.files, record_for(made.files[0], source.path, hashes, stored, overrides)]
     write_files({each.path: each.content for each in files})
     return Outcome([each.path for each in files], made.audits)
+
+
+def _overrides(stored: BuildNeeds, given: EngineOptions, *, use_dla: bool) -> list[str]:
+    """Returns the settings with which the engine takes other tensors, or another device, than its manifest says."""
+    keys = [key for key in _OF_THE_INTERFACE if key in given.model_fields_set]
+    changed = [key for key in keys if getattr(given, key) != getattr(stored.options, key)]
+    return changed + ["device"] * (use_dla != (stored.target.dla is not None and stored.part != "gpu"))
 
 
 def _check_not_converted(source: Source) -> None:

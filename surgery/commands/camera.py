@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from surgery.dla.target import Target
 from surgery.dla.work import BYTES, padded
-from surgery.graph.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
 from surgery.graph.shapes import show
+from surgery.inference.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
 
 if TYPE_CHECKING:
     from surgery.data.frames import CameraInput

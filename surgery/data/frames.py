@@ -14,7 +14,7 @@ from surgery.data.images import Format, as_the_input, normalized
 from surgery.data.samples import Input
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
-from surgery.graph.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
+from surgery.inference.pixels import packed_pixels
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, as in Pillow and OpenCV
 _OVERSHOOT = 32  # levels past 0 or 255 that a sample may have, as a bicubic resize of floats gives
@@ -103,17 +103,10 @@ class CameraSample(Mapping[str, Array]):
             return self._feeds[name]
         if name not in self._made:
             frames = self._feeds[camera.name] if self._are_frames else camera.frames_of(self._feeds[camera.name])
-            self._made[name] = packed(frames) if name == camera.tensor else frames
+            self._made[name] = packed_pixels(frames) if name == camera.tensor else frames
         return self._made[name]
 
 
 def _in_order(pixels: Array, order: str | None) -> Array:
     """Converts between RGB and this order, in either direction."""
     return pixels[..., ::-1] if order == "bgr" else pixels
-
-
-def packed(frames: Array) -> Array:
-    """Returns the packed pixels of a batch of frames, in NCHW and as the numbers that the INT8 bytes stand for."""
-    levels = np.full((len(frames), 4, *frames.shape[1:3]), FOURTH_BYTE, np.float32)
-    levels[:, :3] = frames.transpose(0, 3, 1, 2).astype(np.float32) - CENTRE
-    return levels * np.float32(PIXEL_SCALE)

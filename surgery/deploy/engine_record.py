@@ -6,10 +6,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from surgery.inference.engine_files import record_path
 from surgery.storage.transaction import file_sha256
 
 FORMAT_VERSION = 1
-RECORD_SUFFIX = ".source.json"  # it follows the engine's whole name
 STALE = ".stale-"  # and a number, after the name of an engine that was moved aside
 
 
@@ -18,13 +18,11 @@ class EngineRecord:
     model: str  # its path from the engine's folder
     model_sha256: str
     conversion: str  # a hash of the model's files, and of all that a build takes from its manifest
+    overrides: tuple[str, ...] = ()  # the build's settings that make it run otherwise than the manifest says
 
     def encode(self, engine_sha256: str) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self), "engine_sha256": engine_sha256}) + "\n"
-
-
-def record_path(engine: Path) -> Path:
-    return engine.with_name(engine.name + RECORD_SUFFIX)
+        keys = {key: value for key, value in asdict(self).items() if value != ()}
+        return json.dumps({"format_version": FORMAT_VERSION, **keys, "engine_sha256": engine_sha256}) + "\n"
 
 
 def read_engine_record(engine: Path) -> EngineRecord | None:
@@ -33,6 +31,7 @@ def read_engine_record(engine: Path) -> EngineRecord | None:
         record = json.loads(record_path(engine).read_bytes())
         if record["format_version"] != FORMAT_VERSION or record["engine_sha256"] != file_sha256(engine):
             return None
-        return EngineRecord(*(str(record[key]) for key in ("model", "model_sha256", "conversion")))
+        overrides = tuple(map(str, record.get("overrides", ())))
+        return EngineRecord(str(record["model"]), str(record["model_sha256"]), str(record["conversion"]), overrides)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None

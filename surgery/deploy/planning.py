@@ -10,7 +10,6 @@ from typing import Any
 import onnx_ir as ir
 
 from surgery.deploy.bindings import FOR_THE_DLA, check_names, why_not_hwc4
-from surgery.deploy.engine_record import record_path
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.options import FORMATS, EngineOptions
 from surgery.deploy.plan import BuildPlan, plan_build
@@ -21,7 +20,8 @@ from surgery.dla.parts import Part
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.nodes import label
-from surgery.graph.pixels import PIXEL_SCALE
+from surgery.inference.engine_files import record_path
+from surgery.inference.pixels import PIXEL_SCALE
 from surgery.quant.outcome import Quantization
 
 FAILED = ".failed.log"

@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from surgery.deploy.engine_record import RECORD_SUFFIX, STALE, EngineRecord
+from surgery.deploy.engine_record import STALE, EngineRecord
 from surgery.deploy.plan import BuildPlan
 from surgery.deploy.trtexec import layer_flags, needs_lookup, newest_format, script_errors, timing_flags, trtexec_flags
 from surgery.dla.target import describe_releases
+from surgery.inference.engine_files import RECORD_SUFFIX
 from surgery.quant.cache import cache_sha256
 
 LOG, LAYERS, TIMES = ".build.log", ".layers.json", ".times.json"

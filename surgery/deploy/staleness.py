@@ -7,16 +7,18 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from surgery.deploy.companions import PART_TAG, relative, stem_of
-from surgery.deploy.engine_record import RECORD_SUFFIX, STALE, EngineRecord, read_engine_record, record_path
+from surgery.deploy.engine_record import STALE, EngineRecord, read_engine_record
 from surgery.deploy.manifest import Manifest
 from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.planning import ENGINE_SUFFIXES, with_suffix
 from surgery.deploy.script import LAYERS, LOG, TIMES
 from surgery.errors import SurgeryError
+from surgery.inference.engine_files import RECORD_SUFFIX, record_path
 from surgery.storage.paths import same_file
 from surgery.storage.save import Companion
 
@@ -27,8 +29,10 @@ def engine_record_of(model: Path, hashes: Mapping[str, str], needs: BuildNeeds, 
     return EngineRecord(path, next(iter(hashes.values())), needs.conversion(hashes.values()))
 
 
-def record_for(engine: Companion, model: Path, hashes: Mapping[str, str], needs: BuildNeeds) -> Companion:
-    record = engine_record_of(model, hashes, needs, engine.path.parent)
+def record_for(
+    engine: Companion, model: Path, hashes: Mapping[str, str], needs: BuildNeeds, overrides: Sequence[str] = ()
+) -> Companion:
+    record = replace(engine_record_of(model, hashes, needs, engine.path.parent), overrides=tuple(overrides))
     return Companion(record_path(engine.path), record.encode(hashlib.sha256(engine.content).hexdigest()).encode())
 
 

@@ -38,6 +38,10 @@ class Simulator:
         self, scheme: Scheme, fitted: Mapping[str, Fitted], watched: Scheme | None = None
     ) -> contextlib.AbstractContextManager[Runner]:
         """The runner also gives sampled values of the result of each layer in `watched`."""
+        return open_runner(Snapshot.of(self.model), self.stubs, self.rounding(scheme, fitted, watched), busy=True)
+
+    def rounding(self, scheme: Scheme, fitted: Mapping[str, Fitted], watched: Scheme | None = None) -> Probe:
+        """Returns the probe that puts the rounding into a copy of the model."""
         results = {layer.nodes[-1].outputs[0]: layer.name for layer in (watched.layers if watched else ())}
         inner = {value for layer in scheme.layers for value in layer.inner}
 
@@ -57,7 +61,7 @@ class Simulator:
                         wanted[LAYER + results[value]] = sampled(after, seen, static_shape(value))
             return wanted
 
-        return open_runner(Snapshot.of(self.model), self.stubs, instrument, busy=True)
+        return instrument
 
     def _round(self, after: Inserter, value: ir.Value, clone: ir.Value, scheme: Scheme) -> ir.Value:
         """Gives each consumer the tensor as it would get it, and returns what the model's caller would get."""

@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from surgery.graph.constants import FLOATS, live_inputs
 from surgery.graph.nodes import attribute, is_op
-from surgery.graph.pixels import IS_PIXELS, PIXEL_SCALE
+from surgery.graph.pixels import IS_PIXELS
 from surgery.graph.scales import SCALE, Scale, keeps_numbers, reaches_an_output, scale_factor
+from surgery.inference.pixels import PIXEL_SCALE
 from surgery.quant.ties import MOST_WIDENING
 
 _SELECTING = ("Relu", "MaxPool", "GlobalMaxPool", "ReduceMax", "Slice", "Split", "Concat")

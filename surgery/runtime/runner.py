@@ -83,30 +83,40 @@ class Runner:
             pool.shutdown(wait=False, cancel_futures=True)  # closing the session ends the runs in flight
 
 
+@dataclass(frozen=True)
+class Probed:
+    """A model that rounds as hardware does, and whose outputs are the tensors that a probe chose."""
+
+    model: ir.Model
+    cut: Cut
+    keys: dict[str, str]  # the name of the output for each of the probe's keys
+    left_out: list[str]  # the keys whose tensors depend on a plugin op
+    large: bool  # a second run at the same time would double a large model's memory
+
+
 @contextlib.contextmanager
 def open_runner(
     snapshot: Snapshot, stubs: Stubs, probe: Probe = outputs, *, busy: bool = False, few: bool = False
 ) -> Iterator[Runner]:
+    def start(widen: frozenset[ir.DataType]) -> Runner:
+        found = probed(snapshot, stubs, probe, widen)
+        opened = open_session(Snapshot.of(found.model), busy=busy and not found.large, few=few)
+        session = stack.enter_context(opened) if found.keys else None
+        singly = found.large or bool(found.cut.random)  # random ops must draw in order
+        return Runner(found.cut, found.left_out, ir.DataType.DOUBLE in widen, session, found.keys, singly)
+
     with contextlib.ExitStack() as stack:
         try:
-            runner = _start(stack, snapshot, stubs, probe, HALVES, busy, few)
+            runner = start(HALVES)
         except RunError as problem:
             if "NOT_IMPLEMENTED" not in str(problem):
                 raise
-            # ONNX Runtime has no DOUBLE kernel for Conv and many others.
-            runner = _start(stack, snapshot, stubs, probe, HALVES | {ir.DataType.DOUBLE}, busy, few)
+            runner = start(HALVES | {ir.DataType.DOUBLE})  # ONNX Runtime has no DOUBLE kernel for Conv and many others
         yield runner
 
 
-def _start(
-    stack: contextlib.ExitStack,
-    snapshot: Snapshot,
-    stubs: Stubs,
-    probe: Probe,
-    widen: frozenset[ir.DataType],
-    busy: bool,
-    few: bool,
-) -> Runner:
+def probed(snapshot: Snapshot, stubs: Stubs, probe: Probe, widen: frozenset[ir.DataType]) -> Probed:
+    """Nodes on the types in `widen` compute in FP32, and round their results."""
     model = runnable(snapshot)
     graph, cut = model.graph, stubs.apply(model)
     names = Names.of(graph)
@@ -126,9 +136,7 @@ def _start(
     graph.outputs.extend(read.values())
     remove_dead(graph)
     order = {value: index for index, value in enumerate(read)}
-    # One run at a time if random ops must draw in order, or if a second run would double a large model's memory.
     large = any(math.prod(static_shape(value) or ()) > _LARGE for node in graph for value in node.outputs)
-    singly, busy = large or bool(cut.random), busy and not large
     force_rounding(model, names, widen)
     sharpen_sigmoids(model, names)
     keys = {key: graph.outputs[order[value]].name or "" for key, value in wanted.items() if value in read}
@@ -139,5 +147,4 @@ def _start(
     if any(map(subgraphs, graph)):  # ONNX Runtime would reject an untaken branch that the pinned sizes do not fit
         for value in graph.inputs:
             keep_rank_only(value)
-    session = stack.enter_context(open_session(Snapshot.of(model), busy=busy, few=few)) if read else None
-    return Runner(cut, [key for key in wanted if key not in keys], ir.DataType.DOUBLE in widen, session, keys, singly)
+    return Probed(model, cut, keys, [key for key in wanted if key not in keys], large)

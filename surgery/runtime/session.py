@@ -37,7 +37,7 @@ class RunError(SurgeryError):
     """ONNX Runtime could not load or run a model. The message is ONNX Runtime's."""
 
 
-def _onnxruntime() -> Any:
+def import_onnxruntime() -> Any:
     """Imports ONNX Runtime on first use, as the import can abort on a Jetson and most commands run no model."""
     if "onnxruntime" not in sys.modules and platform.machine() == "aarch64" and (crash := _import_crash()):
         raise SurgeryError(
@@ -59,7 +59,7 @@ def _import_crash() -> str | None:
 
 def providers() -> list[Any]:
     """Returns the execution providers: CUDA without TF32 where it is installed, and then the CPU."""
-    return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in _onnxruntime().get_available_providers() else [CPU]
+    return [(CUDA, {"use_tf32": "0"}), CPU] if CUDA in import_onnxruntime().get_available_providers() else [CPU]
 
 
 def _threads(*, tiny: bool, busy: bool) -> int:
@@ -72,7 +72,7 @@ def _threads(*, tiny: bool, busy: bool) -> int:
 
 
 def _options(*, tiny: bool, busy: bool) -> Any:
-    ort = _onnxruntime()
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = _threads(tiny=tiny, busy=busy)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -88,7 +88,7 @@ class OrtSession:
     def __init__(
         self, model: bytes | Path, *, tiny: bool = False, busy: bool = False, weights: Mapping[str, Array] | None = None
     ) -> None:
-        ort = _onnxruntime()
+        ort = import_onnxruntime()
         with _translated():
             self._session = ort.InferenceSession(model, _options(tiny=tiny, busy=busy), [CPU] if tiny else providers())
         self.provider: str = self._session.get_providers()[0]
@@ -121,7 +121,7 @@ def open_session(
     A `tiny` session uses one CPU thread. A `busy` one keeps a memory arena, and has threads for AT_ONCE concurrent
     runs. A session for a `few` runs is fed its weights as inputs, so it starts without copying or packing them.
     """
-    snapshot.proto.ir_version = min(max(snapshot.proto.ir_version, 4), _SAFE_IR)
+    with_safe_ir_version(snapshot)
     size = sum(tensor.nbytes for tensor in snapshot.tensors)
     feed = few and (size <= _ALWAYS_FED or size <= _memory() / 4) and providers() == [CPU]
     weights = _as_inputs(snapshot) if feed else {}
@@ -134,6 +134,12 @@ def open_session(
         else:
             model = snapshot.proto.SerializeToString()
         yield stack.enter_context(contextlib.closing(OrtSession(model, tiny=tiny, busy=busy, weights=weights)))
+
+
+def with_safe_ir_version(snapshot: Snapshot) -> Snapshot:
+    """Gives the snapshot's own message an IR version that ONNX Runtime accepts."""
+    snapshot.proto.ir_version = min(max(snapshot.proto.ir_version, 4), _SAFE_IR)
+    return snapshot
 
 
 def _memory() -> int:

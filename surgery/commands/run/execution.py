@@ -152,6 +152,7 @@ class _RunOutputs:
         self._companions: dict[str, bytes] = {}  # by suffix
         self._built: list[Companion] = []  # the engines first
         self._built_tags: list[str] = []  # of each engine's unit
+        self._overrides: list[str] = []  # as in an engine's record
 
     def warn(self) -> None:
         cautions = _precision_warnings(self._result) if self._pipeline.target.dla is not None else []
@@ -188,7 +189,7 @@ class _RunOutputs:
     def build(self, builder: LocalBuilder | BoardBuilder) -> None:
         units, target, result = self._units, self._pipeline.target, self._result
         if target.dla is not None and self._build.device == "gpu":
-            needs = on_the_gpu(self._needs, as_a_part=False)
+            needs, self._overrides = on_the_gpu(self._needs, as_a_part=False), ["device"]
             units = [BuildUnit("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
         made = builder.build(units, engines := self._places.claim_engines(units))
         device = "dla" if any(unit.plan.use_dla for unit in units) else "gpu"
@@ -216,7 +217,8 @@ class _RunOutputs:
             if script:
                 written.insert(1, Companion(places[SCRIPT], self._script(paths, hashes, needs, written), True))
             built = zip(engines, self._built_tags, strict=True)
-            return [*written, *self._built, *(record_for(each, paths[tag], hashes[tag], needs) for each, tag in built)]
+            records = (record_for(each, paths[tag], hashes[tag], needs, self._overrides) for each, tag in built)
+            return [*written, *self._built, *records]
 
         def earlier(*every: Hashes) -> ExistingFiles:
             found = places.earlier([needs.conversion(own.values()) for own in every], [each.path for each in engines])

@@ -1,0 +1,43 @@
+"""Makes the model that stands in for an engine in ONNX Runtime, and rounds as that engine is expected to."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from surgery.deploy.converted import Converted
+from surgery.dla.devices import full_precision_nodes
+from surgery.graph.constants import HALVES
+from surgery.graph.nodes import label, walk
+from surgery.graph.snapshot import Snapshot
+from surgery.inference.deployment import Stage
+from surgery.quant.measuring import activations
+from surgery.quant.outcome import named_scheme
+from surgery.quant.simulator import Simulator
+from surgery.runtime.runner import Probe, outputs, probed, runnable
+from surgery.runtime.session import with_safe_ir_version
+from surgery.runtime.stubs import Stubs, plugin_nodes
+
+
+def can_simulate(converted: Converted, stage: Stage) -> bool:
+    return not plugin_nodes(runnable(Snapshot.of(converted.source_of(stage).model)))
+
+
+def without_rounding(converted: Converted, stage: Stage) -> Snapshot:
+    return with_safe_ir_version(Snapshot.of(runnable(Snapshot.of(converted.source_of(stage).model))))
+
+
+def with_rounding(converted: Converted, stage: Stage) -> Snapshot:
+    """Returns a model with the stage's outputs in their order. It takes and gives half-precision tensors as FP32."""
+    model, target, int8 = converted.source_of(stage).model, converted.needs.target, converted.int8
+    is_typed = target.strongly_typed or any(value.dtype in HALVES for value in activations(model.graph))
+    probe: Probe = outputs
+    if int8 is not None or (stage.device == "dla" and not is_typed):  # then the build decides the types
+        fp32 = {*converted.needs.fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
+        scheme = named_scheme(model.graph, target, int8.int8_nodes if int8 else (), int8.scales if int8 else {})
+        probe = Simulator(model, None if is_typed else fp32, Stubs(), outputs).rounding(scheme, {})
+    has_doubles = any(value.dtype == ir.DataType.DOUBLE for node in walk(model.graph) for value in node.outputs)
+    found = probed(Snapshot.of(model), Stubs(), probe, HALVES | {ir.DataType.DOUBLE} if has_doubles else HALVES)
+    graph = found.model.graph
+    by_name = {value.name: value for value in graph.outputs}
+    graph.outputs[:] = [by_name[found.keys[each.name]] for each in stage.outputs]
+    return with_safe_ir_version(Snapshot.of(found.model))
