@@ -6,6 +6,7 @@ order of its elements.
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.io import AdaptedTensor, IoMapping, TensorSpec
+from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Target
 from surgery.errors import SurgeryError, listing
 from surgery.graph.choices import is_choice
@@ -22,7 +24,7 @@ from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter, replace_output
 from surgery.graph.names import Names
-from surgery.graph.nodes import VIEWS, is_op, label, operand, remove_dead, schema_of
+from surgery.graph.nodes import VIEWS, is_op, label, operand, remove_dead, remove_if_dead, schema_of
 from surgery.graph.shapes import aligned, dynamic_inputs, infer_shapes, rank_of, sizes_of, static_shape
 from surgery.quant.outcome import Quantization
 
@@ -51,11 +53,12 @@ def adapt_io(
     def output(name: str) -> ir.Value:
         return next(value for value in graph.outputs if value.name == name)
 
-    before, editor = [list(map(TensorSpec.of, side)) for side in (inputs, map(output, outputs))], _Editor(graph)
+    before, editor = [list(map(TensorSpec.of, side)) for side in (inputs, map(output, outputs))], _Editor(graph, target)
     for value in inputs:
         editor.adapt_input(value)
-    for name in outputs:
-        editor.adapt_output(output(name))
+    for name, original in zip(outputs, before[1], strict=True):
+        alike = [value for value, own in zip(inputs, before[0], strict=True) if own == original]
+        editor.adapt_output(output(name), _state_shape(name, alike) if len(graph.inputs) > 1 else None)
     remove_dead(graph)
 
     def change(original: TensorSpec, value: ir.Value) -> AdaptedTensor:
@@ -66,6 +69,16 @@ def adapt_io(
 
     mapping = IoMapping(tuple(map(change, before[0], inputs)), tuple(map(change, before[1], map(output, outputs))))
     return mapping, int8 and editor.remap_scales(int8)
+
+
+def _state_shape(output: str, alike: Sequence[ir.Value]) -> tuple[int, ...] | None:
+    """Returns the adapted shape of the input that an output may be fed back to: the one whose name is most like it."""
+
+    def likeness(value: ir.Value) -> float:
+        return difflib.SequenceMatcher(None, output, value.name or "").ratio()
+
+    shape = static_shape(max(reversed(alike), key=likeness)) if alike else None
+    return shape if shape is not None and len(shape) == 4 else None
 
 
 def _only_feeds(value: ir.Value, nodes: Container[ir.Node]) -> bool:
@@ -89,8 +102,8 @@ def _nodes_at(value: ir.Value) -> Iterator[ir.Node]:
 
 
 class _Editor:
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph, self._names = graph, Names.of(graph)
+    def __init__(self, graph: ir.Graph, target: Target) -> None:
+        self._graph, self._names, self._dla = graph, Names.of(graph), target.dla
         self._was = {value: name for name, value in tensors_by_name(graph).items()}  # tensor -> original name
 
     def adapt_input(self, value: ir.Value) -> None:
@@ -125,7 +138,8 @@ class _Editor:
         if own or value.is_graph_output():
             yield value, own
 
-    def adapt_output(self, output: ir.Value) -> None:
+    def adapt_output(self, output: ir.Value, as_a_state: tuple[int, ...] | None) -> None:
+        """A state gets its input's shape where the DLA can give it that, so that its buffer can be fed back."""
         if not _is_plain(output) or output.producer() is None:
             return
         source, may_cast = output, output.dtype in FLOATS - {_HALF}
@@ -133,13 +147,26 @@ class _Editor:
             if is_op(node, "Cast") and not (may_cast and operand(node).dtype == _HALF):
                 break
             source, may_cast = operand(node), may_cast and not is_op(node, "Cast")
-        if (source is output and rank_of(output) == 4) or _is_made_by_a_plugin(source):
+        if _is_made_by_a_plugin(source):
+            return
+        shape = as_a_state if as_a_state and self._may_reshape(source, as_a_state) else _in_rank_4(sizes_of(source))
+        if source is output and sizes_of(output) == shape:
             return
         result = source
-        if rank_of(source) != 4 or source.is_graph_output() or source.producer() is None:
-            result = _reshaped(self._graph, self._names, source, _in_rank_4(sizes_of(source)))
+        if sizes_of(source) != shape or source.is_graph_output() or source.producer() is None:
+            result = _reshaped(self._graph, self._names, source, shape)
             self._was[result] = self._was.get(source, "")
         _replace_output(self._graph, self._names, output, result)
+
+    def _may_reshape(self, source: ir.Value, shape: tuple[int, ...]) -> bool:
+        """Returns False if that Reshape would take a result of the DLA to another device."""
+        if self._dla is None or rank_of(source) != 4 or sizes_of(source) == shape:
+            return True
+        trial = _reshaped(self._graph, self._names, source, shape).producer()
+        assert trial is not None
+        is_supported = unsupported_reason(trial, self._dla, self._graph.opset_imports) is None
+        remove_if_dead(trial)
+        return is_supported
 
     def remap_scales(self, int8: Quantization) -> Quantization:
         was = {name: self._was.get(value) for name, value in tensors_by_name(self._graph).items()}

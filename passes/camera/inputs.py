@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from surgery.data.declaration import Camera, Preprocessing
+from surgery.data.declaration import Camera, Preprocessing, implies_yolo
 from surgery.data.frames import CameraInput
 from surgery.data.images import format_of
 from surgery.data.samples import Input
@@ -33,7 +33,7 @@ def take_frames(model: ir.Model, camera: Camera, report: PassReport) -> list[Cam
         declared = _declared(camera.preprocessing, spec, model, report)
         fmt = format_of(spec, declared)
         declared = declared.model_copy(update={"channels": declared.channels or "rgb"})
-        each = CameraInput(spec, fmt, declared, camera.order, names.fresh(f"{spec.name}.packed"))
+        each = CameraInput(spec, fmt, declared, camera.order, names.fresh(f"{spec.name}.packed"), camera.float_frames)
         if spec.dtype not in FLOATS and camera.channels is None:
             each = _with_its_own_order(model, value, each, report)
         _replace(graph, names, value, pixel_maps(model, value, each), each)
@@ -75,8 +75,7 @@ def _declared(given: Preprocessing, spec: Input, model: ir.Model, report: PassRe
     """Floats need a declared range. Ultralytics' metadata counts as a declaration, as its preprocessing is known."""
     if given.scales_pixels or spec.dtype not in FLOATS:
         return given
-    metadata = model.metadata_props
-    if metadata.get("author") == "Ultralytics" and metadata.get("task") in ("detect", "segment", "pose", "obb"):
+    if implies_yolo(model.metadata_props):
         report.note("The metadata shows an export by Ultralytics, so the preprocessing is the yolo preset's.")
         return given.model_copy(update={"preset": "yolo"})
     raise SurgeryError(

@@ -27,4 +27,9 @@ class TakeFrames(Pass):
 
         if self.pass_name in context.history:
             raise SurgeryError("The model was converted with --camera already. Convert the original again.")
+        if self.camera.float_frames and not context.gpu_fallback:
+            raise SurgeryError(
+                "Float frames are packed on the GPU, and this build has no GPU fallback. Leave out --float-frames, "
+                "or else --goal no-gpu and --standalone."
+            )
         context.cameras = take_frames(model, self.camera, context.report)

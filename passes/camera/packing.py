@@ -30,7 +30,7 @@ _PACKS = Reason(Code.NOT_PROFITABLE, "it packs the camera's frame, which the DLA
 
 
 class PackFrames(FinalPass):
-    """Gives the model its UINT8 inputs. With no GPU fallback, the parts leave that packing to the application."""
+    """Gives the model its inputs of frames. With no GPU fallback, the parts leave that packing to the application."""
 
     edits_model = True
 
@@ -65,7 +65,7 @@ def _pack(model: ir.Model, camera: CameraInput, *, narrowed: bool = False) -> li
     pixels = graph.inputs[index]
     if narrowed and (cast := sole_consumer(pixels)) is not None and is_op(cast, "Cast"):
         pixels = cast.outputs[0]
-    frames = ir.Value(name=camera.name, type=ir.TensorType(camera.frames.dtype), shape=camera.frames.shape)
+    frames = ir.Value(name=camera.name, type=ir.TensorType(camera.dtype), shape=camera.frames.shape)
     after, dtype = Inserter(graph, Names.of(graph), None, f"{camera.name}.packing"), pixels.dtype or ir.DataType.FLOAT
     numbers = {"weight": np.eye(4, 3).reshape(4, 3, 1, 1), "bias": np.array([-CENTRE] * 3 + [FOURTH_BYTE])}
     weight, bias = (after.constant(as_tensor(each * PIXEL_SCALE, dtype), role) for role, each in numbers.items())

@@ -14,6 +14,8 @@ from surgery.cli.audit import audit, show_audits
 from surgery.cli.build import build
 from surgery.cli.compare import compare
 from surgery.cli.estimate import estimate
+from surgery.cli.export import export
+from surgery.cli.infer import infer
 from surgery.cli.printing import Terminal, only_json, say, show_pass, show_result
 from surgery.cli.weights import list_, load
 from surgery.dla.targets import DEFAULT_TARGET
@@ -87,6 +89,8 @@ def run(
         document.put(["dump_passes"], _absolute(dump_passes), "--dump-passes")
     if given["camera"] is not None:
         document.put(["camera", "order"], given["camera"], "--camera")
+    if given["float_frames"]:
+        document.put(["camera", "float_frames"], True, "--float-frames")
     for name, value in _constants(given).items():
         document.put(["constants", name], value, "--constant")
     is_in_data = document.keys_in("camera") is None or Preprocessing.model_fields.keys() & (
@@ -149,7 +153,7 @@ def check(model: str, shape: tuple[str, ...], as_json: bool, verbose: bool, **op
         show_findings(findings, verbose=verbose)
 
 
-for _command in (estimate, compare, build, audit):
+for _command in (estimate, compare, build, audit, infer, export):
     program.add_command(_command)
 
 
@@ -209,6 +213,9 @@ def _default_pipeline(
     if given["camera"] is not None:
         of_frames, preprocess = flags.split_preprocessing(preprocess)
         keys["camera"] = {**parse_preprocessing(of_frames), "order": given["camera"]}
+        keys["camera"] |= {"float_frames": True} if given["float_frames"] else {}
+    elif given["float_frames"]:
+        raise SurgeryError("--float-frames is for a camera's frames. Add --camera rgb or --camera bgr.")
     keys |= {
         "constants": _constants(given),
         "data": flags.samples_from(data, preprocess, labels),

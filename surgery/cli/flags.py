@@ -66,6 +66,11 @@ data = click.option(
     help="Samples: images, .npz, .npy, Polygraphy's .json, a folder of them, or LOADER.py:NAME. The default is noise.",
 )
 pinning_data = click.option("--data", metavar="PATH", help="Samples. The first one pins the shapes of dynamic inputs.")
+task = click.option(
+    "--task",
+    metavar="TASK",
+    help="classification, detection, segmentation, keypoints, text or none. By default it is recognized.",
+)
 preprocess = click.option(
     "--preprocess",
     multiple=True,
@@ -90,6 +95,7 @@ _OF_A_RUN = (
         type=click.Choice(["rgb", "bgr"], case_sensitive=False),
         help="Make the image input take UINT8 NHWC frames in this order, with --preprocess folded into the model.",
     ),
+    _switch("--float-frames", "With --camera: take the frames as FP32 numbers from 0 to 255, as DeepStream needs."),
     click.option(
         "--constant", multiple=True, metavar="NAME=VALUE", help="Fix an input to a number, or to 480,640. Repeatable."
     ),

@@ -38,9 +38,9 @@ def _packed(camera: CameraInput, target: Target) -> dict[str, Any]:
 
 
 def camera_lines(camera: CameraInput, target: Target) -> Iterator[str]:
-    resizing, colours = camera.resizing(), ", ".join(camera.order.upper())
+    resizing, colours, dtype = camera.resizing(), ", ".join(camera.order.upper()), camera.dtype.numpy().name
     yield (
-        f"Input '{camera.name}' takes {camera.order.upper()} frames as uint8 {show(camera.shape)}. "
+        f"Input '{camera.name}' takes {camera.order.upper()} frames as {dtype} {show(camera.shape)}. "
         f"The application only {_FITS['resize' if 'resize' in resizing else resizing['fit']].format(**resizing)}."
     )
     if camera.binding is None:

@@ -108,8 +108,10 @@ def golden_of(result: Result, target: Target) -> Golden:
     adapted = {each.name: each for each in result.ports.inputs} if result.ports else {}
 
     def fed(name: str, array: Array) -> Array:
-        half = (dtype := dtypes[name]) is not None and dtype.name == "FLOAT16"
-        return _adapt(array, adapted[name]) if name in adapted else array.astype(np.float16) if half else array
+        if name in adapted:
+            return _adapt(array, adapted[name])
+        dtype = dtypes[name]
+        return array.astype(dtype.numpy()) if dtype is not None and dtype.name in ("FLOAT", "FLOAT16") else array
 
     inputs = [{name: fed(name, feeds[name]) for name in map(str, dtypes)} for feeds in result.trace.samples]
     checks = result.verification.checks if result.verification else ()

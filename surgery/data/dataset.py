@@ -64,6 +64,10 @@ class Dataset:
         if self.holds_images:
             self._data = self._data.preprocessed_as(preprocessing)
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self._data.preprocessing
+
     def close(self) -> None:
         """Discards the loader's cached items, so that a later read calls the loader again."""
         if self._cache is not None:

@@ -20,6 +20,11 @@ LETTERBOX_GREY = 114
 _IMAGENET_MARGIN = 256 / 224
 
 
+def implies_yolo(metadata: Mapping[str, str]) -> bool:
+    """Returns whether a model's metadata shows an export by Ultralytics that takes the yolo preset."""
+    return metadata.get("author") == "Ultralytics" and metadata.get("task") in ("detect", "segment", "pose", "obb")
+
+
 def _as_list(given: Any) -> Any:
     if isinstance(given, str):
         return given.strip(" []()").replace(",", " ").split()
@@ -147,6 +152,8 @@ class Camera(Preprocessing):
     """The order of the colours in a frame. `camera: bgr` is short for `camera: {order: bgr}`."""
     inputs: Texts = ()
     """The inputs that take frames. By default, every input that has the shape of a colour image."""
+    float_frames: bool = False
+    """Take the frames as FP32 numbers from 0 to 255, and not as UINT8. DeepStream needs that."""
 
     @model_validator(mode="before")
     @classmethod

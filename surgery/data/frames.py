@@ -29,6 +29,7 @@ class CameraInput:
     preprocessing: Preprocessing  # with `channels` set to those of the original
     order: Literal["rgb", "bgr"]
     tensor: str  # the name of the packed pixels
+    float_frames: bool = False  # the model takes the frames' bytes as FP32 numbers
     packing_nodes: tuple[str, ...] = ()  # those that make them from the frame
     binding: str | None = None  # as TYPE:FORMAT, if an engine takes the packed pixels and not the frame
 
@@ -43,6 +44,10 @@ class CameraInput:
     @property
     def frames(self) -> Input:
         return Input(self.name, ir.DataType.UINT8, ir.Shape(self.shape))
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType.FLOAT if self.float_frames else ir.DataType.UINT8
 
     def original_of(self, frames: Array) -> Array:
         """Returns what the original model takes for these frames."""

@@ -105,7 +105,8 @@ def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
         raise SurgeryError(f"Cannot read the image {file}: {brief(problem)}. Replace it or remove it.") from None
 
 
-def _pixels(file: Path, data: Preprocessing, fmt: Format) -> Array:
+def upright(file: Path, mode: str) -> Image.Image:
+    """Reads an image in one of Pillow's modes, turned as its EXIF data says."""
     with _opened(file) as stored:
         if _has_more_than_8_bits(stored, file):
             raise SurgeryError(f"The image {file} has more than 8 bits a channel, and no known range. {_LOADER}")
@@ -114,7 +115,11 @@ def _pixels(file: Path, data: Preprocessing, fmt: Format) -> Array:
                 f"The image {file} has several frames, but a file is one sample. Save each frame as a file of "
                 "its own, or give the samples through a Python loader."
             )
-        image = (ImageOps.exif_transpose(stored) or stored).convert("L" if fmt.channels == 1 else "RGB")
+        return (ImageOps.exif_transpose(stored) or stored).convert(mode)
+
+
+def _pixels(file: Path, data: Preprocessing, fmt: Format) -> Array:
+    image = upright(file, "L" if fmt.channels == 1 else "RGB")
     pixels = np.asarray(_fitted(image, data, fmt)).reshape(fmt.height, fmt.width, fmt.channels)
     return pixels[..., ::-1] if data.channels == "bgr" else pixels
 
@@ -148,7 +153,7 @@ def _resized(image: Image.Image, size: tuple[int, int], interpolation: str) -> I
     return Image.merge(image.mode, [each.point(lambda number: number + 0.5).convert("L") for each in channels])
 
 
-def _placement(size: tuple[int, int], data: Preprocessing, fmt: Format) -> tuple[tuple[int, int], tuple[int, int]]:
+def fitted_place(size: tuple[int, int], data: Preprocessing, fmt: Format) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns where the corner of an image of this width and height goes in the input, and its size there."""
     fit = data.fitting
     if fit == "stretch":
@@ -165,7 +170,7 @@ def _placement(size: tuple[int, int], data: Preprocessing, fmt: Format) -> tuple
 
 
 def _fitted(image: Image.Image, data: Preprocessing, fmt: Format) -> Image.Image:
-    corner, size = _placement(image.size, data, fmt)
+    corner, size = fitted_place(image.size, data, fmt)
     canvas = Image.new(image.mode, (fmt.width, fmt.height), (data.value("fill", LETTERBOX_GREY),) * fmt.channels)
     canvas.paste(_resized(image, size, data.value("interpolation", "bilinear")), corner)
     return canvas
@@ -176,7 +181,7 @@ def in_the_input(data: Preprocessing, spec: Input, file: Path) -> Callable[[Arra
     fmt = format_of(spec, data)
     with _opened(file) as stored:
         is_turned = stored.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
-        corner, size = _placement(stored.size[::-1] if is_turned else stored.size, data, fmt)
+        corner, size = fitted_place(stored.size[::-1] if is_turned else stored.size, data, fmt)
     return lambda shares: np.clip(shares * size + corner, 0, (fmt.width, fmt.height))
 
 

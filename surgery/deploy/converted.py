@@ -15,6 +15,8 @@ from surgery.deploy.companions import manifest_path, stem_of
 from surgery.deploy.manifest import Manifest, unreadable
 from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.deploy.options import FORMATS
+from surgery.deploy.planning import BuildUnit, plan_parts, plan_units
+from surgery.dla.parts import Part
 from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.inference.deployment import DYNAMIC, Deployment, Stage, Tensor
@@ -65,6 +67,14 @@ class Converted:
 
     def source_of(self, stage: Stage) -> Source:
         return self.whole if stage.model == self.path.name else self.parts[stage.model]
+
+    def units(self, *, in_parts: bool) -> list[BuildUnit]:
+        """Plans the build of the whole model, or of each part that is not for the CPU."""
+        needs = self.needs
+        if not in_parts:
+            return plan_units(self.whole.model, (), needs.target, needs, self.int8)
+        parts = [Part(each.device, self.parts[each.path].model) for each in self.manifest.parts]
+        return plan_parts(parts, needs.target, needs, self.int8)
 
     @cached_property
     def deployment(self) -> Deployment:

@@ -72,14 +72,18 @@ def plan_units(
     if not (parts and options.is_strict):
         units = [BuildUnit("", model, plan_for(model, target, needs, int8, use_dla=target.dla is not None))]
     else:
-        units = []
-        for index, part in enumerate(parts):
-            if part.device == "cpu":  # ONNX Runtime reads it as it is
-                continue
+        units = plan_parts(parts, target, needs, int8)
+    check_formats(options, [unit.model for unit in units])
+    return units
+
+
+def plan_parts(parts: Sequence[Part], target: Target, needs: BuildNeeds, int8: Quantization | None) -> list[BuildUnit]:
+    units = []
+    for index, part in enumerate(parts):
+        if part.device != "cpu":  # ONNX Runtime reads that as it is
             own = needs if part.device == "dla" else on_the_gpu(needs, as_a_part=True)
             plan = plan_for(part.model, target, own, int8, use_dla=part.device == "dla")
             units.append(BuildUnit(f".{index}.{part.device}", part.model, plan))
-    check_formats(options, [unit.model for unit in units])
     return units
 
 

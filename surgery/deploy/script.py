@@ -221,9 +221,10 @@ def script_for(jobs: Sequence[Job], cache: str, siblings: Siblings | None = None
     for job in jobs:
         source = [] if job.source is None else [job.source.encode("").removesuffix('"}\n')]  # the hash comes last
         steps.append(shlex.join(["keep", f"./{job.stem}", job.plan.suffix, *source]))
-    if siblings is not None:
-        conversions = " ".join(f"-e {each}" for each in siblings.conversions)
+    if current := siblings.conversions if siblings else [job.source.conversion for job in jobs if job.source]:
+        conversions = " ".join(f"-e {each}" for each in current)
         functions += _RECORDS.format(record=RECORD_SUFFIX, stale=STALE, conversions=conversions)
+    if siblings is not None:
         steps.append(_OTHER_ENGINES.format(stem=_here(siblings.stem), record=RECORD_SUFFIX))
     steps += [shlex.join(["measure", f"./{job.stem}", *timing_flags(job.plan)]) for job in timed]
     (first_major, first_minor), (last_major, last_minor) = target.releases

@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import SurgeryError, brief
 
 FORMAT_VERSION = 1
@@ -24,7 +26,8 @@ class Tensor:
     row_alignment: int = 1  # in bytes
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", None if self.shape is None else tuple(self.shape))
+        object.__setattr__(self, "shape", None if self.shape is None else tuple(map(int, self.shape)))
+        object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
 
     def __str__(self) -> str:
         return describe(self.dtype, self.shape) + ("" if self.format == "linear" else f" in {self.format}")

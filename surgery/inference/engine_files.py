@@ -35,7 +35,7 @@ def read_engine(path: Path, stage: Stage, *, named: bool = False) -> bytes:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise SurgeryError(
             f"{path} has no readable {record.name} beside it, which says what it was built from. Copy that along "
-            "with the engine, or build again with the model's .build.sh."
+            "with the engine, or build again with 'surgery build' or the model's .build.sh."
         ) from None
     if sha256 != hashlib.sha256(content).hexdigest():
         raise SurgeryError(f"{path} is damaged, or is not the engine that {record.name} was written for. {REBUILD}")

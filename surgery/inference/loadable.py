@@ -30,10 +30,8 @@ class Loadable:
             fix = f"{path} must be built with this board's JetPack, and a core holds only so many loadables. {REBUILD}"
             module = cudla.call("module_load_from_memory", device, content, len(content), 0, fix=fix)
             stack.callback(cudla.call, "module_unload", module, 0)
-            sides = []
-            for verb, found, tensors in zip(
-                ("takes", "gives"), cudla.descriptors(module), (stage.inputs, stage.outputs)
-            ):
+            sides, expected = [], {"takes": stage.inputs, "gives": stage.outputs}
+            for (verb, tensors), found in zip(expected.items(), cudla.descriptors(module)):
                 registered = []
                 for descriptor, tensor in zip(found, self._in_order(verb, found, tensors)):
                     buffer = buffers[tensor.name]

@@ -144,12 +144,10 @@ class Session:
             how = "with the hardware's rounding simulated" if self._rounding else "with no rounding inside its parts"
             return f"{self._deployment.name} runs in ONNX Runtime on the CPU, {how}. {self._why_simulated}"
         cores = f"DLA core{'s' * (len(self._cores) > 1)} {' and '.join(map(str, self._cores))}"
-        places = [
-            f"{stage.model} in ONNX Runtime on the CPU"
-            if stage.engine is None
-            else f"{stage.model} in {self._hardware.library_of(stage)} on {cores if stage.device == 'dla' else 'the GPU'}"
-            for stage in self._deployment.stages
-        ]
+        devices, places = {"dla": cores, "gpu": "the GPU", "cpu": "the CPU"}, []
+        for stage in self._deployment.stages:
+            library = "ONNX Runtime" if stage.engine is None else self._hardware.library_of(stage)
+            places.append(f"{stage.model} in {library} on {devices[stage.device]}")
         return f"The hardware runs {', then '.join(places)}."
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:

@@ -106,6 +106,19 @@ def compare_commands(engine: str, inputs: str, outputs: str, results: str, toler
     return shlex.join(run), shlex.join(judge)
 
 
+def bounds_in(command: str) -> tuple[float, dict[str, float] | None]:
+    """Returns the tolerance in a stored check command. If Polygraphy judges alone, also the absolute one by output.
+
+    The key "" then stands for the outputs that are not named.
+    """
+    words = shlex.split(command)
+    if words[-2] == "--tolerance":
+        return float(words[-1]), None
+    at = len(words) - 1 - words[::-1].index("--rtol")
+    named = (word.rpartition(":") for word in words[at + 3 : -1])
+    return float(words[at + 1]), {name: float(bound) for name, _, bound in named}
+
+
 def _run(engine: str, inputs: str) -> list[str]:
     return ["polygraphy", "run", f"./{engine}", "--model-type", "engine", "--trt", "--load-inputs", f"./{inputs}"]
 

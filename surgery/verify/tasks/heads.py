@@ -13,7 +13,7 @@ import numpy as np
 
 from surgery.graph.constants import Array
 from surgery.verify.tasks.base import Outputs, Signature
-from surgery.verify.tasks.scores import sigmoid
+from surgery.verify.tasks.codings import RAW, BoxCoding, Grid
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 # YOLOv5's anchors for COCO, by stride. A model's own differ a little, which scales FP32's boxes and INT8's alike.
@@ -23,7 +23,6 @@ _ANCHORS = {
     32: ((116, 90), (156, 198), (373, 326)),
 }
 _NORMALIZED = 2.0  # coordinates that are all smaller than this are shares of the input's size
-_RAW = 16.0  # the offsets and logarithms of boxes that are still to be decoded are smaller than this
 _MOST_FINAL = 1000  # rows of an output that holds finished detections
 
 
@@ -31,7 +30,7 @@ class Level(NamedTuple):
     """Views of the outputs for one image, with one row for each candidate box. The last axis holds the columns."""
 
     box: Array
-    decode: Callable[[Array], Array]  # from `box` to the corners x1, y1, x2, y2, in the input's pixels
+    decode: BoxCoding
     scores: Array  # of each class, or of the class in `classes`
     objectness: Array | None = None
     classes: Array | None = None
@@ -65,37 +64,30 @@ def find_head(model: Signature, *, declared: bool) -> Head | None:
     return next((head for find in finders for head in find(model, model.size)), None)
 
 
-def _corners(centres: Array, sizes: Array) -> Array:
-    return np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
-
-
-def _of_finished_boxes(
-    boxes: Array, size: tuple[int, int], *, final: bool = False
-) -> tuple[Callable[[Array], Array], str]:
-    """Tells corners from centres and sizes, and pixels from shares, by these boxes. Returns a decoder and its name."""
-    normalized = np.abs(boxes).max(initial=0) < _NORMALIZED
-    pixels = np.tile(size[::-1], 2) if normalized else 1
-    unit = " as shares of the input" if normalized else ""
+def _of_finished_boxes(boxes: Array, size: tuple[int, int], *, final: bool = False) -> tuple[BoxCoding, str]:
+    """Tells corners from centres and sizes, and pixels from shares, by these boxes. Returns the coding and its name."""
+    normalized = 0 < np.abs(boxes).max(initial=0) < _NORMALIZED
+    gain, unit = (size[::-1], " as shares of the input") if normalized else ((1, 1), "")
     if not boxes.size or (final and not normalized) or (boxes[..., 2:] >= boxes[..., :2]).all(-1).mean() > 0.9:
-        return lambda box: box * pixels, f"corners{unit}"
-    return lambda box: _corners(box[..., :2], box[..., 2:]) * pixels, f"centres and sizes{unit}"
+        return BoxCoding("corners", gain), f"corners{unit}"
+    return BoxCoding("centres", gain), f"centres and sizes{unit}"
 
 
-def _cells(size: tuple[int, int], stride: int) -> Array:
-    """Returns the column and the row of each cell of a grid, in its last axis."""
-    return np.moveaxis(np.mgrid[: math.ceil(size[0] / stride), : math.ceil(size[1] / stride)][::-1], 0, -1)
+def _grid(size: tuple[int, int], stride: int) -> Grid:
+    return Grid(math.ceil(size[0] / stride), math.ceil(size[1] / stride), (stride, stride), (stride, stride))
 
 
-def _from_cells(size: tuple[int, int], strides: tuple[int, ...]) -> Callable[[Array], Array]:
-    """Returns the decoder for offsets from a cell and logarithms of sizes, in strides, as YOLOX gives them."""
-    grids = [_cells(size, stride).reshape(-1, 2) for stride in strides]
-    cells, steps = np.concatenate(grids), np.repeat(strides, list(map(len, grids)))[:, np.newaxis]
-    return lambda box: _corners(box[:, :2] + cells, np.exp(box[:, 2:].clip(max=_RAW))) * steps
+def _cells(size: tuple[int, int], stride: int) -> int:
+    return math.prod(_grid(size, stride)[:2])
+
+
+def _from_cells(size: tuple[int, int], strides: tuple[int, ...]) -> BoxCoding:
+    return BoxCoding("cells", grids=tuple(_grid(size, stride) for stride in strides))
 
 
 def _strides_of(candidates: int, size: tuple[int, int]) -> tuple[int, ...] | None:
     """Returns the strides whose grids have this many cells together."""
-    return next((each for each in _STRIDES if candidates == sum(_cells(size, s).size // 2 for s in each)), None)
+    return next((each for each in _STRIDES if candidates == sum(_cells(size, stride) for stride in each)), None)
 
 
 def _in_rows(model: Signature, size: tuple[int, int], declared: bool) -> Iterator[Head]:
@@ -126,7 +118,7 @@ def _in_rows(model: Signature, size: tuple[int, int], declared: bool) -> Iterato
     has_objectness = end > 5 and not (transposed or is_final) and bool(strides or in_threes)
     first = 4 + has_objectness
     decode, form = _of_finished_boxes(rows[..., :4], size, final=is_final)
-    if has_objectness and strides and rows[..., :4].min() < 0 and rows[..., :4].max() < _RAW:
+    if has_objectness and strides and rows[..., :4].min() < 0 and rows[..., :4].max() < RAW:
         decode, form = _from_cells(size, strides), "offsets from cells"
 
     def levels(outputs: Outputs, item: int) -> list[Level]:
@@ -154,7 +146,7 @@ def _of_anchors(model: Signature, size: tuple[int, int]) -> Iterator[Head]:
     strides, widths = {}, set()
     for name, shape in model.shapes.items():
         grid = shape[2:4]
-        stride = next((each for each in _ANCHORS if _cells(size, each).shape[:2] == grid), None)
+        stride = next((each for each in _ANCHORS if _grid(size, each)[:2] == grid), None)
         if stride is None or not ((len(shape) == 5 and shape[1] == 3) or (len(shape) == 4 and shape[1] % 3 == 0)):
             return
         strides[name] = stride
@@ -165,13 +157,14 @@ def _of_anchors(model: Signature, size: tuple[int, int]) -> Iterator[Head]:
     if not squashed and any(np.median(_by_anchor(model.samples[0][name][0])[..., 4]) > -2 for name in strides):
         return  # most anchors of a detector see no object
 
-    def level(array: Array, stride: int) -> Level:
-        def decode(box: Array) -> Array:
-            twice = 2 * (box if squashed else sigmoid(box))
-            anchors = np.reshape(_ANCHORS[stride], (3, 1, 1, 2))
-            return _corners((twice[..., :2] - 0.5 + _cells(size, stride)) * stride, twice[..., 2:] ** 2 * anchors)
+    def coding(stride: int) -> BoxCoding:
+        grids = tuple(_grid(size, stride)._replace(anchor=anchor) for anchor in _ANCHORS[stride])
+        return BoxCoding("anchors" if squashed else "anchor_logits", grids=grids)
 
-        return Level(array[..., :4], decode, array[..., 5:], array[..., 4:5])
+    codings = {stride: coding(stride) for stride in strides.values()}
+
+    def level(array: Array, stride: int) -> Level:
+        return Level(array[..., :4], codings[stride], array[..., 5:], array[..., 4:5])
 
     yield Head(
         f"the outputs are YOLOv5's, with its usual anchors at strides {', '.join(map(str, sorted(strides.values())))}",
@@ -194,10 +187,8 @@ def _of_one_grid(model: Signature, size: tuple[int, int]) -> Iterator[Head]:
     grid = model.stacked(name)
     if np.abs(grid[:, :, 0] - 0.5).max() > 0.5 or not np.allclose(grid[:, :, 5:].sum(2), 1, atol=0.01):
         return
-    cells, pixels = _cells((shape[2], shape[3]), 1), np.array(size[::-1])
-
-    def decode(box: Array) -> Array:
-        return _corners((cells + np.tanh(box[..., :2])) * pixels / shape[:1:-1], sigmoid(box[..., 2:]) * pixels)
+    cells = Grid(shape[2], shape[3], (size[1] / shape[3], size[0] / shape[2]), size[::-1])
+    decode = BoxCoding("shares", grids=(cells,))
 
     def levels(outputs: Outputs, item: int) -> list[Level]:
         rows = np.moveaxis(outputs[name][item], 0, -1)
@@ -214,12 +205,14 @@ def _by_stride(model: Signature, size: tuple[int, int]) -> Iterator[Head]:
     names = [f"{kind}_{stride}" for stride in strides for kind in ("bbox", "obj", "cls")]
     if not strides or not all(len(shapes.get(name, ())) == 3 for name in names):
         return
-    if any(shapes[f"bbox_{stride}"][1:] != (_cells(size, stride).size // 2, 4) for stride in strides):
+    if any(shapes[f"bbox_{stride}"][1:] != (_cells(size, stride), 4) for stride in strides):
         return
+
+    codings = {stride: _from_cells(size, (stride,)) for stride in strides}
 
     def levels(outputs: Outputs, item: int) -> list[Level]:
         parts = {stride: [outputs[f"{kind}_{stride}"][item] for kind in ("bbox", "cls", "obj")] for stride in strides}
-        return [Level(box, _from_cells(size, (at,)), scores, there) for at, (box, scores, there) in parts.items()]
+        return [Level(box, codings[at], scores, there) for at, (box, scores, there) in parts.items()]
 
     assumed = f"bbox, obj and cls hold offsets from cells and their scores, at strides {', '.join(map(str, strides))}"
     kind: Literal["probabilities", "sigmoid"] = "probabilities" if model.holds_probabilities(names[1]) else "sigmoid"

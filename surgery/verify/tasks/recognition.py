@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,12 +44,19 @@ def task_of(model: ir.Model, samples: Iterable[Mapping[str, Array]], declared: s
             {name: found[name] for name in names if isinstance(found.get(name), np.ndarray)}
             for found in runner.run_each(few)
         ]
+    return task_from_outputs(model, few[0], outputs, declared)
+
+
+def task_from_outputs(
+    model: ir.Model, feeds: Mapping[str, Array], outputs: Sequence[Mapping[str, Array]], declared: str
+) -> AnyTask | None:
+    """As `task_of`, for a model that has been run already. `feeds` are those of any one sample."""
     chosen = {value.name for value in after_choices(model.graph) if value.dtype == ir.DataType.UINT8}
-    for found in outputs:  # bytes that follow an ArgMax or a comparison are classes, and not a picture
-        found |= {name: array.astype(np.int64) for name, array in found.items() if name in chosen}
-    size = next(filter(None, (image_size(array.shape) for array in few[0].values())), None)
+    # Bytes that follow an ArgMax or a comparison are classes, and not a picture.
+    outputs = [{name: x.astype(np.int64) if name in chosen else x for name, x in each.items()} for each in outputs]
+    size = next(filter(None, (image_size(array.shape) for array in feeds.values())), None)
     metadata = dict(model.metadata_props)
-    return recognize(Signature(size, metadata, _class_names(metadata), outputs), declared)
+    return recognize(Signature(size, metadata, class_names(metadata), outputs), declared)
 
 
 def recognize(model: Signature, declared: str) -> AnyTask | None:
@@ -59,7 +66,8 @@ def recognize(model: Signature, declared: str) -> AnyTask | None:
         outputs = listing(f"'{name}' ({show(shape)})" for name, shape in model.shapes.items())
         raise SurgeryError(
             f"The task {declared} needs {_EXPECTED[declared]}, with finite values. The outputs that can be computed "
-            f"are {outputs or 'none'}. Name another task, or leave it out and give calibrate a metric of your own."
+            f"are {outputs or 'none'}. Name another task, or leave it out. "
+            "For INT8, you can give calibrate a metric of your own."
         )
     return task
 
@@ -94,7 +102,7 @@ def image_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return (shape[-2], shape[-1]) if shape[-3] in (1, 3, 4) else None  # a camera's packed pixels have 4 channels
 
 
-def _class_names(metadata: Mapping[str, str]) -> list[str]:
+def class_names(metadata: Mapping[str, str]) -> list[str]:
     """Reads the names as Ultralytics stores them: a Python dict by index, or a list."""
     try:
         names = ast.literal_eval(metadata.get("names", "")[:_LONGEST_NAMES])

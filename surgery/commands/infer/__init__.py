@@ -1,0 +1,1 @@
+"""The `infer` command, which runs a converted model on pictures or arrays."""
