@@ -54,7 +54,8 @@ def export_model(
         _WRITERS[kind](export)
     else:
         preprocessing, declared = preprocessing_of(converted, preprocess), declared_task(converted, task)
-        for_deepstream(export, preprocessing, functools.partial(_recognize, converted, data, preprocessing, declared))
+        recognize = functools.partial(_recognize, converted, data, preprocessing, declared, observer)
+        for_deepstream(export, preprocessing, recognize)
     observer.working("Writing the export")
     files = write_export(export, kind, folder)
     for sentence in export.notices:
@@ -62,7 +63,9 @@ def export_model(
     return files
 
 
-def _recognize(converted: Converted, data: str | None, preprocessing: Preprocessing, declared: str) -> AnyTask | None:
+def _recognize(
+    converted: Converted, data: str | None, preprocessing: Preprocessing, declared: str, observer: Observer
+) -> AnyTask | None:
     """Runs the model on a few samples, or on noise, to see what its outputs are."""
     if declared == "none" or not can_simulate(converted, converted.deployment.stages[0]):
         return None
@@ -78,4 +81,7 @@ def _recognize(converted: Converted, data: str | None, preprocessing: Preprocess
                 f"The model finds nothing in {'the samples' if data else 'noise'}, so it is not clear how it writes a "
                 "box. Give --data with a picture in which it finds something."
             )
+    if task is not None:
+        doubt = "Check that." if data else "If that is wrong, give --data with a few pictures."
+        observer.notice(f"Judging by {'the samples' if data else 'noise'}, {task.assumed}. {doubt}")
     return task

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,18 +30,28 @@ def drawing_paths(files: Sequence[Path], root: Path, folder: Path) -> dict[Path,
     }
 
 
-def drawn(picture: Image.Image, overlay: Overlay, size: tuple[int, int], place: Place) -> bytes:
-    """Returns a JPEG file. The overlay's coordinates are those of an input of this width and height."""
-    (corner, fitted), canvas = place, picture.convert("RGBA")
+def on_the_picture(overlay: Overlay, picture: tuple[int, int], size: tuple[int, int], place: Place) -> Overlay:
+    """Moves an overlay from the model's input, of this width and height, to the picture's own pixels."""
+    corner, fitted = place
+
+    def moved(points: Sequence[float]) -> list[float]:
+        own = (np.reshape(points, (-1, 2)) - corner) * picture / fitted
+        return list(np.nan_to_num(own).clip(0, picture).round(1).ravel().tolist())
+
+    mask = None
     if overlay.mask is not None:
-        mask = Image.fromarray(overlay.mask)
-        extent = np.array([corner, np.add(corner, fitted)]) * mask.size / size
-        canvas.alpha_composite(mask.transform(canvas.size, Image.Transform.EXTENT, extent.ravel().tolist()))
+        whole = Image.fromarray(overlay.mask)
+        extent = np.array([corner, np.add(corner, fitted)]) * whole.size / size
+        mask = np.asarray(whole.transform(picture, Image.Transform.EXTENT, extent.ravel().tolist()))
+    boxes = [replace(box, corners=moved(box.corners)) for box in overlay.boxes]
+    return Overlay(overlay.caption, boxes, [moved(point[:2]) for point in overlay.points], mask)
 
-    def in_the_picture(points: Sequence[float]) -> list[float]:
-        moved = (np.reshape(points, (-1, 2)) - corner) * canvas.size / fitted
-        return list(np.nan_to_num(moved).clip(0, np.subtract(canvas.size, 1)).ravel())
 
+def drawn(picture: Image.Image, overlay: Overlay) -> bytes:
+    """Returns a JPEG file."""
+    canvas = picture.convert("RGBA")
+    if overlay.mask is not None:
+        canvas.alpha_composite(Image.fromarray(overlay.mask))
     pen, line = ImageDraw.Draw(canvas), max(max(canvas.size) // _LINES, 1)
     font = ImageFont.load_default(max(_TEXT * line, _LEAST_TEXT))
 
@@ -50,10 +61,10 @@ def drawn(picture: Image.Image, overlay: Overlay, size: tuple[int, int], place: 
         pen.text((left, top), text, "black", font)
 
     for box in reversed(overlay.boxes):  # the best is drawn last, on top
-        left, top, right, bottom = in_the_picture(box.corners)
+        left, top, right, bottom = box.corners
         pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=box.colour, width=line)
         write(box.title, left + line, top, box.colour)
-    for x, y in (in_the_picture(point[:2]) for point in overlay.points):
+    for x, y in overlay.points:
         pen.ellipse((x - 2 * line, y - 2 * line, x + 2 * line, y + 2 * line), "yellow", "black")
     if overlay.caption and not overlay.boxes:
         write(overlay.caption, line, line, "white")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from PIL import Image
 
 from surgery.commands.application import RECOGNIZED_ON, inputs_of, samples_for, task_for, widened
-from surgery.commands.infer.drawing import SUFFIX, drawing_paths, drawn
+from surgery.commands.infer.drawing import SUFFIX, drawing_paths, drawn, on_the_picture
 from surgery.commands.overlays import Overlay, input_picture, overlay_of
 from surgery.data.dataset import Dataset
 from surgery.data.images import fitted_place, format_of, upright
@@ -57,10 +57,13 @@ class Predictor:
             found.outputs += [outputs] * keep_outputs
             for item, file, overlay in self._overlays(found.task, found.samples, outputs):
                 name = f"sample-{found.samples}-{item}" if file is None else self._name_of(file)
-                found.overlays.append((name, Overlay(overlay.caption, overlay.boxes, overlay.points)))
+                picture, overlay = self._on_its_picture(file, feeds, item, overlay)
+                found.overlays.append((name, replace(overlay, mask=None)))
                 if self._folder is not None:
+                    if picture is None:
+                        raise SurgeryError("The model has no image input to draw on. Leave --draw out.")
                     found.files.append(self._folder / f"{name}{SUFFIX}" if file is None else self._paths[file])
-                    write_files({found.files[-1]: self._drawn(file, feeds, item, overlay)})
+                    write_files({found.files[-1]: drawn(picture, overlay)})
             found.samples += 1
         return found
 
@@ -76,14 +79,17 @@ class Predictor:
             for item, (file, prediction) in enumerate(zip(files, task.predictions(widened(outputs)), strict=False)):
                 yield item, file, overlay_of(task, prediction)
 
-    def _drawn(self, file: Path | None, feeds: Tensors, item: int, overlay: Overlay) -> bytes:
-        """Draws on the picture itself, or for an array on what the model saw."""
+    def _on_its_picture(
+        self, file: Path | None, feeds: Tensors, item: int, overlay: Overlay
+    ) -> tuple[Image.Image | None, Overlay]:
+        """Returns the picture itself, or for an array what the model saw, and the overlay in that one's pixels."""
         if file is not None:
             picture, preprocessing = upright(file, "RGB"), self._dataset.preprocessing
             fmt = format_of(self._inputs[0], preprocessing)
-            return drawn(picture, overlay, (fmt.width, fmt.height), fitted_place(picture.size, preprocessing, fmt))
+            place = fitted_place(picture.size, preprocessing, fmt)
+            return picture, on_the_picture(overlay, picture.size, (fmt.width, fmt.height), place)
         is_bgr = any(camera.order == "bgr" for camera in self._session.converted.manifest.camera)
         if (pixels := input_picture(feeds, item, bgr=is_bgr)) is None:
-            raise SurgeryError("The model has no image input, so there is nothing to draw on. Leave --draw out.")
+            return None, overlay
         picture = Image.fromarray(pixels)
-        return drawn(picture, overlay, picture.size, ((0, 0), picture.size))
+        return picture, on_the_picture(overlay, picture.size, picture.size, ((0, 0), picture.size))
