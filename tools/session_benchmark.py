@@ -33,17 +33,18 @@ def _milliseconds(work: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def compare(title: str, ours: Callable[[], float], peer: Callable[[], float], rounds: int) -> None:
+def compare(title: str, rounds: int, ours: Callable[[], float], *peers: Callable[[], float]) -> None:
     """Each side runs once, and returns its time."""
-    ours(), peer()
-    own, other = map(statistics.median, zip(*((ours(), peer()) for _ in range(rounds)), strict=True))
-    print(f"| {title} | {own:.2f} | {other:.2f} | {own / other:.2f} |")
+    times = [[side() for side in (ours, *peers)] for _ in range(rounds + 1)][1:]
+    own, *others = map(statistics.median, zip(*times, strict=True))
+    print(f"| {title} | {own:.2f} |" + "".join(f" {other:.2f} | {own / other:.2f} |" for other in others))
 
 
 def packing(rounds: int) -> None:
     random = np.random.default_rng(0)
     frame, image = random.integers(0, 256, (1, _SIDE, _SIDE, 3), np.uint8), random.random((1, 3, _SIDE, _SIDE), "f")
-    print("| Packing a 640×640 frame | Ours, ms | NumPy, ms | Ratio |\n|---|---|---|---|")  # noqa: RUF001
+    print(f"| Packing {_SIDE} by {_SIDE} | Ours, ms | NumPy's copy, ms | Ratio | The same with the cast, ms | Ratio |")
+    print("|---" * 6 + "|")
     for source, axes, dtype, word in (
         (frame, (0, 3, 1, 2), "int8", "dla_hwc4"),
         (frame, (0, 3, 1, 2), "float16", "dla_hwc4"),
@@ -53,10 +54,12 @@ def packing(rounds: int) -> None:
         shape = (1, 4 if source is frame else 3, _SIDE, _SIDE)
         tensor = Tensor("x", shape, dtype, word, PIXEL_SCALE if dtype == "int8" else None, 64 if source is frame else 1)
         packed = Packed(tensor, shape, np.zeros(packed_size(tensor, shape), np.uint8))
-        ours = functools.partial(write_frames if source is frame else Packed.write, packed, source)
-        peer = functools.partial(np.ascontiguousarray, source.transpose(axes))
-        timed = (functools.partial(_milliseconds, each) for each in (ours, peer))
-        compare(f"{source.dtype} to `{dtype.replace('float', 'fp')}:{word}`", *timed, rounds=10 * rounds)
+        ours: Callable[[], object] = functools.partial(
+            write_frames if source is frame else Packed.write, packed, source
+        )
+        peers = (functools.partial(np.ascontiguousarray, source.transpose(axes), each) for each in (None, dtype))
+        timed = (functools.partial(_milliseconds, each) for each in (ours, *peers))
+        compare(f"{source.dtype} to `{dtype.replace('float', 'fp')}:{word}`", 5 * rounds, *timed)
 
 
 def _plain_parts(session: Session, feeds: dict[str, Array]) -> Callable[[], float]:
@@ -83,7 +86,7 @@ def overhead(models: Iterable[Path], rounds: int) -> None:
         with Session(model, backend="onnxruntime", rounding=False) as session:
             feeds = next(samples_for(session.converted, None))
             ours = functools.partial(_milliseconds, functools.partial(session.run, feeds))
-            compare(model.parent.name, ours, _plain_parts(session, feeds), rounds)
+            compare(str(model), rounds, ours, _plain_parts(session, feeds))
 
 
 def main() -> None:

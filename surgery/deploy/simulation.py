@@ -7,12 +7,14 @@ import onnx_ir as ir
 from surgery.deploy.converted import Converted
 from surgery.dla.devices import full_precision_nodes
 from surgery.graph.constants import HALVES
+from surgery.graph.names import Names
 from surgery.graph.nodes import label, walk
 from surgery.graph.snapshot import Snapshot
 from surgery.inference.deployment import Stage
 from surgery.quant.measuring import activations
 from surgery.quant.outcome import named_scheme
 from surgery.quant.simulator import Simulator
+from surgery.runtime.rounding import cast, take_halves_as_fp32
 from surgery.runtime.runner import Probe, outputs, probed, runnable
 from surgery.runtime.session import with_safe_ir_version
 from surgery.runtime.stubs import Stubs, plugin_nodes
@@ -23,7 +25,15 @@ def can_simulate(converted: Converted, stage: Stage) -> bool:
 
 
 def without_rounding(converted: Converted, stage: Stage) -> Snapshot:
-    return with_safe_ir_version(Snapshot.of(runnable(Snapshot.of(converted.source_of(stage).model))))
+    """Returns the stage's own model, with FP32 in place of FP16 at its inputs and outputs. NumPy casts far slower."""
+    model = runnable(Snapshot.of(converted.source_of(stage).model))
+    graph, names = model.graph, Names.of(model.graph)
+    take_halves_as_fp32(graph, names)
+    for index, value in enumerate(graph.outputs):
+        if value.dtype in HALVES:
+            graph.append(wide := cast(value, ir.DataType.FLOAT, names))
+            graph.outputs[index] = wide.outputs[0]
+    return with_safe_ir_version(Snapshot.of(model))
 
 
 def with_rounding(converted: Converted, stage: Stage) -> Snapshot:

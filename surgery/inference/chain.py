@@ -18,15 +18,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class Step:
-    """One CPU part, or a chain of engines."""
+    """A model that ONNX Runtime runs on plain arrays, or a chain of engines."""
 
     stages: list[Stage]
+    on_the_cpu: bool
     results: list[str] = field(default_factory=list)  # the outputs that a later step or the caller reads
     feedback: dict[str, str] = field(default_factory=dict)  # the states that stay on the device: output by input
-
-    @property
-    def on_the_cpu(self) -> bool:
-        return self.stages[0].engine is None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -40,15 +37,21 @@ class Step:
         return [name for name in dict.fromkeys(read) if name in first or name not in made]
 
 
-def steps_of(stages: Sequence[Stage], outputs: Collection[str], states: Mapping[str, str]) -> list[Step]:
-    """Groups the stages. A chain ends at a CPU part, and where an engine takes a tensor in another format."""
+def steps_of(
+    stages: Sequence[Stage], outputs: Collection[str], states: Mapping[str, str], *, packed: bool = True
+) -> list[Step]:
+    """Groups the stages. A chain ends at a CPU part, and where an engine takes a tensor in another format.
+
+    Unless the tensors are to be `packed`, every stage is treated as a CPU part.
+    """
     steps: list[Step] = []
     for stage in stages:
-        known = steps[-1].tensors if steps and stage.engine is not None and not steps[-1].on_the_cpu else None
+        on_the_cpu = stage.engine is None or not packed
+        known = steps[-1].tensors if steps and not on_the_cpu and not steps[-1].on_the_cpu else None
         if known is not None and all(known.get(each.name, each) == each for each in stage.inputs):
             steps[-1].stages.append(stage)
         else:
-            steps.append(Step([stage]))
+            steps.append(Step([stage], on_the_cpu))
     for step in steps:
         tensors, elsewhere = step.tensors, {name for other in steps if other is not step for name in other.inputs}
         made = [each.name for stage in step.stages for each in stage.outputs]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _BLOCKS = {"chw2": 2, "chw4": 4, "chw16": 16, "chw32": 32}  # the channels in each block
 _LAST = {"hwc": 1, "hwc8": 8, "hwc16": 16}  # the multiple to which the channels are padded
+_STRIP = 2**19  # bytes that are packed at a time, so that they stay in the CPU's cache from channel to channel
 _FEW = 4  # up to this many channels are copied one by one, as NumPy is slow along so short an axis
 
 
@@ -48,7 +49,8 @@ def converted(array: Array, tensor: Tensor) -> Array:
     if tensor.scale is not None:
         levels = np.asarray(np.divide(array, np.float32(tensor.scale), dtype=np.float32))
         np.rint(levels, out=levels).clip(-128, 127, out=levels)
-        return np.asarray(np.nan_to_num(levels, copy=False), dtype)
+        np.copyto(levels, 0, where=np.isnan(levels))
+        return np.asarray(levels, dtype)
     if array.dtype == dtype:
         return array
     with np.errstate(over="ignore"):
@@ -67,31 +69,37 @@ class Packed:
         self.stored = self.memory.view(tensor.dtype).reshape(memory_shape(tensor, shape))
 
     def write(self, array: Array) -> None:
-        for stored, dense in self._pairs(converted(array, self.tensor).reshape(self.shape)):
-            stored[...] = dense
+        array = array.reshape(self.shape)
+        if self.tensor.format == "linear":
+            self.stored[...] = converted(array, self.tensor)
+            return
+        height = self.shape[2]
+        rows = max(_STRIP * height // max(len(self.memory), 1), 1)
+        for strip in (slice(start, start + rows) for start in range(0, height, rows)):
+            for stored, dense in _pairs(self.stored[:, :, strip], converted(array[:, :, strip], self.tensor)):
+                stored[...] = dense
 
     def read(self) -> Array:
         """Returns a new array, in the tensor's own type. Levels that have a scale are returned as FP32."""
         array = np.empty(self.shape, self.tensor.dtype)
-        for stored, dense in self._pairs(array):
+        for stored, dense in [(self.stored, array)] if self.tensor.format == "linear" else _pairs(self.stored, array):
             dense[...] = stored
         if self.tensor.scale is None:
             return array
         return np.asarray(np.multiply(array, np.float32(self.tensor.scale), dtype=np.float32))
 
-    def _pairs(self, array: Array) -> list[tuple[Array, Array]]:
-        """Returns views of the buffer, each with the view of a dense NCHW array that has the same values."""
-        if self.tensor.format == "linear":
-            return [(self.stored, array)]
-        batch, channels, height, width = self.shape
-        stored = self.stored[:, :, :, :width].transpose(0, 1, 4, 2, 3)
-        block = stored.shape[2]
-        full, rest = divmod(channels, block)
-        pairs = [(stored[:, :full], array[:, : full * block].reshape(batch, full, block, height, width))]
-        if rest:
-            pairs.append((stored[:, full:, :rest], array[:, np.newaxis, full * block :]))
-        pieces = []
-        for one, other in pairs:
-            each = range(one.shape[2])
-            pieces += [(one[:, :, at], other[:, :, at]) for at in each] if len(each) <= _FEW else [(one, other)]
-        return pieces
+
+def _pairs(stored: Array, array: Array) -> list[tuple[Array, Array]]:
+    """Returns views of a format's memory, each with the view of the NCHW array that has the same values."""
+    batch, channels, height, width = array.shape
+    planes = stored[:, :, :, :width].transpose(0, 1, 4, 2, 3)
+    block = planes.shape[2]
+    full, rest = divmod(channels, block)
+    pairs = [(planes[:, :full], array[:, : full * block].reshape(batch, full, block, height, width))] if full else []
+    if rest:
+        pairs.append((planes[:, full:, :rest], array[:, np.newaxis, full * block :]))
+    pieces = []
+    for one, other in pairs:
+        each = range(one.shape[2])
+        pieces += [(one[:, :, at], other[:, :, at]) for at in each] if len(each) <= _FEW else [(one, other)]
+    return pieces

@@ -22,9 +22,13 @@ _ROWS = 64  # FP16 pixels are made in strips of this height, which stay in the C
 
 def packed_pixels(frames: Array) -> Array:
     """Returns the packed pixels of a batch of frames, in NCHW and as the numbers that the INT8 bytes stand for."""
-    levels = np.full((len(frames), 4, *frames.shape[1:3]), FOURTH_BYTE, np.float32)
-    levels[:, :3] = frames.transpose(0, 3, 1, 2).astype(np.float32) - CENTRE
-    return levels * np.float32(PIXEL_SCALE)
+    numbers = np.empty((len(frames), 4, *frames.shape[1:3]), np.float32)
+    colours = numbers[:, :3]
+    colours[...] = frames.transpose(0, 3, 1, 2)
+    colours -= CENTRE
+    colours *= PIXEL_SCALE
+    numbers[:, 3] = FOURTH_BYTE * PIXEL_SCALE
+    return numbers
 
 
 def write_frames(packed: Packed, frames: Array) -> None:

@@ -41,7 +41,7 @@ class Session:
     dla_cores:  a DLA core, or several among which submitted frames are shared. By default, the conversion's.
     engines:    the engines and loadables in running order, if they are not where the build script puts them.
     states:     for each input that is fed back, the output that it comes from. A state starts as zeros.
-    rounding:   whether ONNX Runtime rounds every layer to FP16 or INT8, as the hardware does. That is slower.
+    rounding:   whether ONNX Runtime packs the tensors, and rounds every layer to FP16 or INT8, as the hardware does.
     """
 
     def __init__(
@@ -68,7 +68,9 @@ class Session:
             self._hardware = self._find_hardware(backend, engines)
             if self._hardware is not None:
                 stack.callback(self._hardware.close)
-            steps = steps_of(deployment.stages, self.outputs, self._states)
+            steps = steps_of(
+                deployment.stages, self.outputs, self._states, packed=rounding or self._hardware is not None
+            )
             for step in steps:
                 self._start(step, stack)
             self._on_device = {state for step in steps for state in step.feedback}
@@ -124,7 +126,7 @@ class Session:
 
         def simulate(stage: Stage, buffers: Mapping[str, Buffer], _: Stream) -> Engine:
             if stage not in models:
-                models[stage] = self._open_model(stage, rounding=self._rounding)
+                models[stage] = self._open_model(stage, rounding=True)
             return SimulatedEngine(stage, buffers, models[stage])
 
         for core in self._cores:
@@ -141,7 +143,7 @@ class Session:
     def __str__(self) -> str:
         """Says in a sentence what runs where."""
         if self._hardware is None:
-            how = "with the hardware's rounding simulated" if self._rounding else "with no rounding inside its parts"
+            how = "with the hardware's rounding simulated" if self._rounding else "with rounding off"
             return f"{self._deployment.name} runs in ONNX Runtime on the CPU, {how}. {self._why_simulated}"
         cores = f"DLA core{'s' * (len(self._cores) > 1)} {' and '.join(map(str, self._cores))}"
         devices, places = {"dla": cores, "gpu": "the GPU", "cpu": "the CPU"}, []

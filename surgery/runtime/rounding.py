@@ -43,16 +43,21 @@ def force_rounding(model: ir.Model, names: Names, types: Collection[ir.DataType]
     for _, value in wide:
         if is_op(rounding := value.producer(), "Cast") and rounding is not None:
             remove_if_dead(rounding)
-    for index, value in enumerate(model.graph.inputs):
+    take_halves_as_fp32(model.graph, names)
+
+
+def take_halves_as_fp32(graph: ir.Graph, names: Names) -> None:
+    """Makes each half-precision input an FP32 one, which the graph rounds by itself."""
+    for index, value in enumerate(graph.inputs):
         if isinstance(value.type, ir.TensorType) and value.dtype in HALVES:
             fed = ir.Value(name=value.name, type=ir.TensorType(_FLOAT), shape=value.shape)
-            model.graph.inputs[index] = fed
+            graph.inputs[index] = fed
             value.name = names.fresh(f"{value.name}@rounded")
             rounding = ir.node("Cast", [fed], {"to": int(value.type.dtype)}, name=value.name, outputs=[value])
-            if len(model.graph):
-                model.graph.insert_before(model.graph[0], rounding)
+            if len(graph):
+                graph.insert_before(graph[0], rounding)
             else:
-                model.graph.append(rounding)
+                graph.append(rounding)
 
 
 def _quantize_in_fp32(node: ir.Node, names: Names) -> None:

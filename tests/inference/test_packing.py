@@ -47,6 +47,13 @@ def test_odd_shapes_are_packed_as_defined_and_come_back(word, kind):
         np.testing.assert_array_equal(packed.read(), array, strict=True)
 
 
+def test_a_large_tensor_is_packed_in_strips_to_the_same_bytes():
+    array = np.random.RandomState(0).standard_normal((2, 19, 101, 160)).astype(np.float32)
+    packed = buffer(array.shape, "float16", "chw16")
+    packed.write(array)
+    assert packed.memory.tobytes() == pack("chw16", array.astype(np.float16))
+
+
 def test_levels_are_rounded_to_even_saturated_and_scaled_back():
     packed = buffer((8,), "int8", "linear", scale=0.5)
     packed.write(f32([0.25, 0.75, -0.3, 63.5, 64, -1e9, np.inf, np.nan]))
