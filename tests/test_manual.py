@@ -130,6 +130,12 @@ def test_the_python_examples_run(folder):
     assert ops(onnx.load("net.fp16.onnx")) == ["Cast", "Relu", "Cast"]
 
 
+def test_the_session_examples_run(surgery):
+    assert surgery("convert", "net.onnx", "-o", "build/net.onnx").status == 0
+    exec("\n".join(blocks("running.md", "python")), names := {})  # noqa: S102
+    assert [each["y"].tolist() for each in names["results"]] == [names["outputs"]["y"].tolist()] * 8
+
+
 def test_the_loader_and_the_metric_run(folder):
     Path("frames").mkdir()
     for seed in range(100):

@@ -13,6 +13,7 @@ import onnx
 import pytest
 from PIL import Image
 
+from surgery import Pipeline
 from tests.models import conv_bn_relu, noise, weights
 from tests.test_manual import PAGES, ROOT, blocks, read
 from tests.weights.nets import named, saved
@@ -23,6 +24,7 @@ SMALLER = {
     "benchmark.py peers": "--rounds 1",
     "benchmark.py scale": "--rounds 1 --nodes 60 --mib 16",
     "benchmark.py save": "--rounds 1 --mib 16",
+    "session_benchmark.py": "--rounds 1",
     "fuzz.py": "--seeds 2",
     "int8_benchmark.py": "--peers MinMax",
 }
@@ -92,6 +94,7 @@ def test_the_output_that_a_page_shows_is_real(surgery, page):
 def run_tool(line):
     Path("models").mkdir()
     shutil.copy("net.onnx", "models")
+    Pipeline.from_dict({"input": "net.onnx", "output": "converted/net/net.onnx", "verify": False}).run()
     Path("trained/net").mkdir(parents=True)
     shutil.copy("net.onnx", "trained/net/model.onnx")
     np.save("trained/net/calib.npy", noise(8, 3, 6, 6))

@@ -54,11 +54,10 @@ def packing(rounds: int) -> None:
         shape = (1, 4 if source is frame else 3, _SIDE, _SIDE)
         tensor = Tensor("x", shape, dtype, word, PIXEL_SCALE if dtype == "int8" else None, 64 if source is frame else 1)
         packed = Packed(tensor, shape, np.zeros(packed_size(tensor, shape), np.uint8))
-        ours: Callable[[], object] = functools.partial(
-            write_frames if source is frame else Packed.write, packed, source
-        )
+        ours = functools.partial(write_frames if source is frame else Packed.write, packed, source)
         peers = (functools.partial(np.ascontiguousarray, source.transpose(axes), each) for each in (None, dtype))
-        timed = (functools.partial(_milliseconds, each) for each in (ours, *peers))
+        sides: list[Callable[[], object]] = [ours, *peers]
+        timed = (functools.partial(_milliseconds, each) for each in sides)
         compare(f"{source.dtype} to `{dtype.replace('float', 'fp')}:{word}`", 5 * rounds, *timed)
 
 

@@ -12,10 +12,8 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
-from PIL import Image
 
 from surgery import Observer, SurgeryError
 from surgery.commands.build import build_from
@@ -23,8 +21,9 @@ from tests.audit.logs import LISTS_8, PREFER_ERROR, TIMING, stamped
 from tests.conftest import TRTEXEC
 from tests.deploy.test_options import in_parts
 from tests.deploy.test_script import chain
+from tests.inference.test_infer import changed, photograph, red_finder
 from tests.int8.nets import classifier, quantize
-from tests.models import i64, noise, parse
+from tests.models import i64, parse
 from tests.test_manual import blocks
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -205,25 +204,25 @@ def test_a_pipeline_builds_each_part_there_with_its_cache_and_timings(folder, je
 
 
 def test_the_jetson_guide_runs(surgery, jetson):
-    body = "a = Conv(images, w) s = Sigmoid(a) m = Mul(a, s) b = Conv(m, v) r = Reshape(b, anchors) y = Softmax(r)"
-    weights = {"w": noise(8, 3, 1, 1), "v": noise(4, 8, 1, 1) / 8, "anchors": i64([1, 4, 96 * 96])}
-    onnx.save(parse(f"(float[1,3,96,96] images) => (float[1,4,9216] y) {{ {body} }}", **weights), "yolov8n.onnx")
-    os.mkdir("photos")
+    onnx.save(red_finder(), "yolov8n.onnx")
     for seed in range(8):
-        Image.fromarray(np.random.RandomState(seed).randint(0, 256, (60, 90, 3), np.uint8)).save(f"photos/{seed}.png")
+        photograph(f"photos/{seed}.png", (255, 5 * seed, 0))
+    photograph("street.jpg")
     jetson.behave(stamped(LISTS_8.format(dla="a...b", gpu="COPY: x copy")))
     lines = [line.partition("#")[0].strip() for block in blocks("jetson.md", "sh") for line in block.splitlines()]
     for line in lines:
-        if "board.json" in line:  # the converted model's simulated results stand in for the board's
-            flags = "--data", "build/yolo.inputs.json", "--save-outputs", "build/yolo.board.json"
-            assert surgery("compare", "build/yolo.onnx", "build/yolo.onnx", *flags).status == 0
         done = surgery(*line.split()[1:])
         assert done.status == 0, (line, done.err, done.out)
-        if line.endswith(".loadable --on jetson"):
-            assert {"--buildDLAStandalone", "--int8", "--calib=./net.calib.cache"} <= set(jetson.flags)
-            assert any(flag.startswith("--inputIOFormats") and "int8:dla_hwc4" in flag for flag in jetson.flags)
-    assert (len(lines), "agrees with" in done.out, "--allowGPUFallback" in jetson.flags) == (6, True, True)
+        if line.startswith("surgery infer"):  # the second runs here too, as this machine has no DLA
+            assert ("street.jpg: red " in done.out, "agree with the golden outputs" in done.out) == (True, True)
+    assert {"--buildDLAStandalone", "--int8", "--calib=./net.calib.cache"} <= set(jetson.flags)
+    assert any(flag.startswith("--inputIOFormats") and "int8:dla_hwc4" in flag for flag in jetson.flags)
     assert sorted(path.name for path in Path("build").glob("yolo.?.*.onnx")) == ["yolo.0.dla.onnx", "yolo.1.cpu.onnx"]
+    left, top, _, bottom = changed("drawn/street.drawn.jpg", "street.jpg")
+    assert [left, top, bottom] == pytest.approx([160, 32, 64], abs=1)
+    assert all(Path(each, "model/yolo.0.dla.loadable").read_text() == "new" for each in ("app", "native"))
+    exec(blocks("jetson.md", "python")[0], names := {})  # noqa: S102
+    assert names["boxes_and_scores"].shape == (1, 5, 84)
 
 
 def test_another_tensorrt_is_rejected_before_anything_is_converted(convert, jetson):

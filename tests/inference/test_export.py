@@ -20,6 +20,7 @@ from surgery.inference.engine_files import read_engine
 from surgery.inference.session import Session as Portable
 from tests.inference.cases import ODD, STANDALONE, assert_same, converted, plain, renamed, two_loadables
 from tests.inference.test_infer import red_finder
+from tests.int8.nets import classifier
 from tests.models import feeds_for, parse
 from tests.models import session as session_of
 
@@ -245,6 +246,7 @@ LINEAR = {"build": {"output_format": "fp16:chw16", "script_only": True}}
         ("deepstream", plain, {"io": "dla"}, "without --dla-io"),
         ("deepstream", red_finder, {"camera": "rgb"}, "with --float-frames"),
         ("deepstream", plain, {}, "declared none. Add --preprocess"),
+        ("deepstream", classifier, {}, "1 or 3 channels, and 'x' is float32 1x4x8x8"),
         ("deepstream", scalar, {}, "Fix the others with --constant"),
     ],
 )

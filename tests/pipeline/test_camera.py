@@ -220,7 +220,7 @@ def test_a_standalone_build_gets_a_part_without_the_packing(convert, surgery):
 
 
 def test_the_engine_for_the_golden_check_has_no_formats_that_trtexec_8_lacks(convert):
-    said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp6.0")
+    said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp5")
     assert ("-o net.engine --no-standalone" in said, "--input-format" in said) == (True, False)
 
 

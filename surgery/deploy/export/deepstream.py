@@ -59,12 +59,18 @@ def _check_tensors(export: Export, stage: Stage, preprocessing: Preprocessing) -
                 f"nvinfer would misread '{tensor.name}', which the engine has as {tensor}. Convert without --dla-io, "
                 "'input_format' and 'output_format'."
             )
-    if image.dtype != "float32" or len(image.shape or ()) != 4:
+    shape = image.shape or ()
+    if len(shape) != 4 or {shape[1], shape[3]}.isdisjoint((1, 3)):
         raise SurgeryError(
-            f"nvinfer feeds a batch of FP32 images, and '{image.name}' is {image}. Convert the original with "
-            "--float-frames and --camera rgb, or a model that takes FP32 without --camera."
+            f"nvinfer feeds a batch of images with 1 or 3 channels, and '{image.name}' is {image}. Use --for python, "
+            "cpp or triton."
         )
-    fmt = format_of(Input(image.name, ir.DataType.FLOAT, ir.Shape(image.shape or ())), preprocessing)
+    if image.dtype != "float32":
+        raise SurgeryError(
+            f"nvinfer feeds FP32, and '{image.name}' is {image}. Convert the original with --float-frames and "
+            "--camera rgb. If the original takes FP32 itself, you can also leave --camera out."
+        )
+    fmt = format_of(Input(image.name, ir.DataType.FLOAT, ir.Shape(shape)), preprocessing)
     for tensor in stage.outputs:
         if tensor.dtype not in ("float32", "int32", "int64"):
             raise SurgeryError(
