@@ -18,6 +18,7 @@ import onnxruntime
 
 from surgery import Session
 from surgery.commands.application import samples_for
+from surgery.deploy.converted import Converted
 from surgery.graph.constants import Array
 from surgery.inference.deployment import Tensor
 from surgery.inference.packing import Packed, packed_size
@@ -61,15 +62,15 @@ def packing(rounds: int) -> None:
         compare(f"{source.dtype} to `{dtype.replace('float', 'fp')}:{word}`", 5 * rounds, *timed)
 
 
-def _plain_parts(session: Session, feeds: dict[str, Array]) -> Callable[[], float]:
+def _plain_parts(converted: Converted, feeds: dict[str, Array]) -> Callable[[], float]:
     """Returns a function that times only ONNX Runtime's own runs of the parts, on inputs that are prepared once."""
-    deployment, runs = session.converted.deployment, []
+    deployment, runs = converted.deployment, []
     values = feeds | {tensor: packed_pixels(feeds[name]) for name, tensor in deployment.packed_pixels.items()}
     options: Any = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # as the session has it
     options.log_severity_level = 4
     for stage in deployment.stages:
-        part = onnxruntime.InferenceSession(session.converted.path.with_name(stage.model), options)
+        part = onnxruntime.InferenceSession(converted.path.with_name(stage.model), options)
         given = {
             each.name: values[each.name].astype(_TYPES.get(each.type, each.type[7:-1])).reshape(each.shape)
             for each in part.get_inputs()
@@ -82,10 +83,11 @@ def _plain_parts(session: Session, feeds: dict[str, Array]) -> Callable[[], floa
 def overhead(models: Iterable[Path], rounds: int) -> None:
     print("\n| Converted model | Session, ms | Its parts, ms | Ratio |\n|---|---|---|---|")
     for model in models:
+        converted = Converted.open(model)
         with Session(model, backend="onnxruntime", rounding=False) as session:
-            feeds = next(samples_for(session.converted, None))
+            feeds = next(samples_for(converted, None))
             ours = functools.partial(_milliseconds, functools.partial(session.run, feeds))
-            compare(str(model), rounds, ours, _plain_parts(session, feeds))
+            compare(str(model), rounds, ours, _plain_parts(converted, feeds))
 
 
 def main() -> None:

@@ -193,8 +193,8 @@ def _open(path: Path, name: str, shapes: Mapping[str, Sequence[int]], setup: _Se
     setup.read |= {path: "one side of the comparison", manifest_path(path): "a manifest"}
     if path.suffix.lower() == ".loadable":
         raise SurgeryError(
-            f"{name} is a standalone loadable, which only cuDLA can run. Build an engine of the same model with "
-            "'surgery build --no-standalone', and compare that."
+            f"{name} is a standalone loadable, which only cuDLA can run. Check it with 'surgery infer', or build an "
+            "engine of the same model with 'surgery build --no-standalone', and compare that."
         )
     if path.is_dir() or path.suffix.lower() == ".json":
         (runner, results), *others = read_outputs(path).items()

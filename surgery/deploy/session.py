@@ -22,16 +22,19 @@ class Session(session.Session):
     """
 
     def _load(self, path: str | os.PathLike[str]) -> tuple[Path, Deployment]:
-        self.converted = converted = Converted.open(path)
+        self._converted = converted = Converted.open(path)
         stages = tuple(
             stage if stage.engine is None else replace(stage, engine=str(converted.engine_path(stage)))
             for stage in converted.deployment.stages
         )
         return converted.path.parent, replace(converted.deployment, stages=stages)
 
+    def _loaded(self) -> None:
+        del self._converted
+
     def _open_model(self, stage: Stage, *, rounding: bool) -> OnnxModel:
-        if not can_simulate(self.converted, stage):
+        if not can_simulate(self._converted, stage):
             raise needs_tensorrt(stage)
         import_onnxruntime()
-        with scratch_copy((with_rounding if rounding else without_rounding)(self.converted, stage)) as path:
+        with scratch_copy((with_rounding if rounding else without_rounding)(self._converted, stage)) as path:
             return OnnxModel(stage, path, as_written=rounding)

@@ -78,12 +78,16 @@ class Session:
             self.frames_in_flight = 1 if self._states else len(self._cores) * len(steps) + 1
             self._workers = ThreadPoolExecutor(self.frames_in_flight, "session")
             self._release = weakref.finalize(self, stack.pop_all().close)
+        self._loaded()
         self._places = threading.Semaphore(self.frames_in_flight)
         self._state: dict[str, Array] = self._zeros()  # what the next frame must be given
 
     def _load(self, path: PathLike) -> tuple[Path, Deployment]:
         folder = Path(path).expanduser().absolute()
         return folder, Deployment.read(folder / DEPLOYMENT)
+
+    def _loaded(self) -> None:
+        """Lets a subclass release what it needed only for loading, such as the models' weights."""
 
     def _open_model(self, stage: Stage, *, rounding: bool) -> OnnxModel:
         if stage.engine is not None and stage.simulation is None:

@@ -16,6 +16,7 @@ import pytest
 from google.protobuf import text_format
 
 from surgery import Session, SurgeryError
+from surgery.deploy.converted import Converted
 from surgery.inference.engine_files import read_engine
 from surgery.inference.session import Session as Portable
 from tests.inference.cases import ODD, STANDALONE, assert_same, converted, plain, renamed, two_loadables
@@ -92,7 +93,7 @@ def test_the_exports_script_builds_as_the_conversions_does(export, board, case):
         calls.append([[word for word in line.split() if not word.endswith(".partial")] for line in lines])
         log.unlink()
     assert calls[0] == calls[1]
-    for stage in Session(MODEL, backend="onnxruntime").converted.deployment.built_stages:
+    for stage in Converted.open(MODEL).deployment.built_stages:
         assert read_engine(Path("export/model", stage.engine), stage) == read_engine(Path("out", stage.engine), stage)
 
 
@@ -143,8 +144,8 @@ def test_an_engine_that_was_built_otherwise_is_marked(convert, surgery, tensorrt
     assert surgery("build", MODEL, "-o", "out/net.engine", "--device", "gpu", "--input-format", "linear").status == 0
     assert json.loads(Path("out/net.engine.source.json").read_text())["overrides"] == ["input_format", "device"]
     convert(target="gpu", build={"engine": "fast.plan"})
-    stage = (session := Session(MODEL, backend="onnxruntime")).converted.deployment.stages[0]
-    assert read_engine(session.converted.engine_path(stage), stage) == Path("fast.plan").read_bytes()
+    stage = (opened := Converted.open(MODEL)).deployment.stages[0]
+    assert read_engine(opened.engine_path(stage), stage) == Path("fast.plan").read_bytes()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from surgery import Session, SurgeryError
+from surgery.deploy.converted import Converted
 from surgery.inference import session as portable
 from surgery.inference.onnx_runtime import OnnxModel
 from surgery.pipeline.settings import default_passes
@@ -37,8 +38,7 @@ def test_it_gives_what_the_original_gives(folder, case):
 def test_the_cases_have_the_parts_that_they_are_named_for(folder):
     def stages(case):
         converted(case)
-        with Session(MODEL) as session:
-            return [Path(each.engine or each.model).name for each in session.converted.deployment.stages]
+        return [each.engine or each.model for each in Converted.open(MODEL).deployment.stages]
 
     assert stages("split") == ["net.engine"]
     assert stages("gpu-parts") == ["net.0.dla.loadable", "net.1.gpu.engine", "net.2.dla.loadable", "net.3.gpu.engine"]
@@ -233,7 +233,7 @@ STATES = "float[1,2,16] h, float[1,2,16] c) => (float[3,1,2,16] y, float[1,2,16]
 )  # fmt: skip
 def test_a_state_leaves_in_its_inputs_shape_if_the_dla_can_give_it_that(convert, model, alike):
     convert(model, split=True, build=STANDALONE)
-    stages = Session(MODEL).converted.deployment.stages
+    stages = Converted.open(MODEL).deployment.stages
     tensors = {each.name: str(each) for stage in stages for each in (*stage.inputs, *stage.outputs)}
     assert ({stage.device for stage in stages}, tensors["h"] == tensors["hn"]) == ({"dla"}, alike)
     feeds = feeds_for(onnx.load("net.onnx"))

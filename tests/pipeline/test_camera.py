@@ -219,6 +219,12 @@ def test_a_standalone_build_gets_a_part_without_the_packing(convert, surgery):
     assert (estimate["gpu_ms"], estimate["latency_ms"]) == (0, manifest()["latency"]["latency_ms"])
 
 
+def test_float_frames_need_a_camera_and_the_gpu(surgery):
+    flags = "convert", "net.onnx", "-o", "out.onnx", "--float-frames"
+    assert "Add --camera" in surgery(*flags).err
+    assert "no GPU fallback" in surgery(*flags, "--camera", "rgb", "--preprocess", "unit", "--goal", "no-gpu").err
+
+
 def test_the_engine_for_the_golden_check_has_no_formats_that_trtexec_8_lacks(convert):
     said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp5")
     assert ("-o net.engine --no-standalone" in said, "--input-format" in said) == (True, False)

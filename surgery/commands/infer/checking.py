@@ -51,8 +51,7 @@ def golden_inputs(converted: Converted) -> list[dict[str, Array]]:
     return [{each.name: in_its_form(np.asarray(feeds[each.name]), each) for each in inputs} for feeds in samples]
 
 
-def check_against_golden(session: Session) -> GoldenCheck:
-    converted = session.converted
+def check_against_golden(converted: Converted, session: Session) -> GoldenCheck:
     path, golden = golden_files(converted)[1], converted.manifest.golden
     assert golden is not None
     try:

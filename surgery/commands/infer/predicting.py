@@ -15,6 +15,7 @@ from surgery.commands.infer.drawing import SUFFIX, drawing_paths, drawn, on_the_
 from surgery.commands.overlays import Overlay, input_picture, overlay_of
 from surgery.data.dataset import Dataset
 from surgery.data.images import fitted_place, format_of, upright
+from surgery.deploy.converted import Converted
 from surgery.deploy.session import Session
 from surgery.errors import SurgeryError
 from surgery.graph.constants import Array
@@ -35,10 +36,12 @@ class Predictions:
 
 
 class Predictor:
-    def __init__(self, session: Session, dataset: Dataset, root: Path, folder: Path | None) -> None:
+    def __init__(
+        self, converted: Converted, session: Session, dataset: Dataset, root: Path, folder: Path | None
+    ) -> None:
         """`root` is the dataset's own path, and `folder` is where to draw."""
         self._session, self._dataset, self._root, self._folder = session, dataset, root, folder
-        self._inputs = inputs_of(session.converted)
+        self._converted, self._inputs = converted, inputs_of(converted)
         self._batches = dataset.batches(self._inputs) if len(self._inputs) == 1 else []
         self._paths = drawing_paths(dataset.files, root, folder) if folder and self._batches else {}
         read = set(map(os.path.realpath, dataset.files))
@@ -47,9 +50,9 @@ class Predictor:
 
     def predict(self, declared: str, observer: Observer, *, keep_outputs: bool) -> Predictions:
         session, found = self._session, Predictions()
-        runs = ((feeds, session.run(feeds)) for feeds in samples_for(session.converted, self._dataset))
+        runs = ((feeds, session.run(feeds)) for feeds in samples_for(self._converted, self._dataset))
         first = list(itertools.islice(runs, RECOGNIZED_ON))
-        found.task = task_for(session.converted, first[0][0], [outputs for _, outputs in first], declared)
+        found.task = task_for(self._converted, first[0][0], [outputs for _, outputs in first], declared)
         if found.task is None and self._folder is not None:
             raise SurgeryError("There is nothing to draw, as the model's task is not recognized. Name it with --task.")
         for feeds, outputs in itertools.chain(first, runs):
@@ -88,7 +91,7 @@ class Predictor:
             fmt = format_of(self._inputs[0], preprocessing)
             place = fitted_place(picture.size, preprocessing, fmt)
             return picture, on_the_picture(overlay, picture.size, (fmt.width, fmt.height), place)
-        is_bgr = any(camera.order == "bgr" for camera in self._session.converted.manifest.camera)
+        is_bgr = any(camera.order == "bgr" for camera in self._converted.manifest.camera)
         if (pixels := input_picture(feeds, item, bgr=is_bgr)) is None:
             return None, overlay
         picture = Image.fromarray(pixels)

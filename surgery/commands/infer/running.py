@@ -16,6 +16,7 @@ from surgery.commands.infer.timing import Timing, time_session
 from surgery.data.dataset import Dataset
 from surgery.data.declaration import Data, Preprocessing
 from surgery.deploy.companions import INPUTS, OUTPUTS, beside, manifest_path
+from surgery.deploy.converted import Converted
 from surgery.deploy.manifest import LatencyRecord
 from surgery.deploy.session import Session
 from surgery.errors import SurgeryError
@@ -70,7 +71,7 @@ def infer(
     options: dict[str, Any] = {"dla_cores": dla_cores or None, "engines": engines or None, "rounding": rounding}
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(Session(model, backend=backend, **options))
-        converted, predictions, check = session.converted, Predictions(), None
+        converted, predictions, check = Converted.open(model), Predictions(), None
         declared, dataset = declared_task(converted, task), None
         if data is not None:
             source = Data.parse({**preprocess, "path": data}, "--preprocess")
@@ -85,9 +86,9 @@ def infer(
                 observer.notice("The golden files are not beside the model, so the outputs are not checked.")
         if golden:
             observer.working("Checking the golden outputs")
-            check = check_against_golden(session)
+            check = check_against_golden(converted, session)
         if data is not None and dataset is not None:
-            predictor = Predictor(session, dataset, Path(os.path.expanduser(data)).absolute(), folder)
+            predictor = Predictor(converted, session, dataset, Path(os.path.expanduser(data)).absolute(), folder)
             predictions = predictor.predict(declared, observer, keep_outputs=saved is not None)
         if saved is not None:
             write_files({saved: encode_outputs({session.backend: predictions.outputs})})

@@ -42,7 +42,7 @@ struct Context : IExecutionContext, Live {
         }
         bool enqueueV3(cudaStream_t stream) noexcept override {
             count(core < 0 ? "gpu" : core ? "core 1" : "core 0", 1);
-            return enqueue(stream, [this] { return recording->replay(memory); }), true;
+            return ::enqueue(stream, [this] { return recording->replay(memory); }), true;
         }
     } inner;
 
