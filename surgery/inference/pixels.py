@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
+    from .deployment import Tensor
     from .packing import Array, Packed
 
 CENTRE, FOURTH_BYTE = 128, 127
@@ -31,12 +32,17 @@ def packed_pixels(frames: Array) -> Array:
     return numbers
 
 
+def pixels_for(tensor: Tensor, frames: Array) -> Array:
+    """Returns the packed pixels as a stage takes them. A strongly typed INT8 model takes the levels themselves."""
+    numbers = packed_pixels(frames)
+    return numbers / np.float32(PIXEL_SCALE) if tensor.dtype == "int8" and tensor.scale is None else numbers
+
+
 def write_frames(packed: Packed, frames: Array) -> None:
     """Writes the packed pixels of UINT8 NHWC frames. In dla_hwc4, that never goes through floats."""
     tensor = packed.tensor
     if tensor.format != "dla_hwc4" or tensor.scale not in (None, PIXEL_SCALE):
-        holds_levels = tensor.dtype == "int8" and tensor.scale is None  # a strongly typed model takes them as they are
-        packed.write(packed_pixels(frames) / np.float32(PIXEL_SCALE if holds_levels else 1))
+        packed.write(pixels_for(tensor, frames))
         return
     width = frames.shape[2]
     rows = np.ascontiguousarray(frames).reshape(-1, width, 3)

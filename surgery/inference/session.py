@@ -123,7 +123,8 @@ class Session:
         pixels = [name for name in self._deployment.packed_pixels.values() if name in step.inputs]
         if step.on_the_cpu:
             model = self._open_model(step.stages[0], rounding=False)
-            self._steps.append(stack.enter_context(contextlib.closing(CpuStep(model, pixels))))
+            own = CpuStep(model, [step.tensors[name] for name in pixels])
+            self._steps.append(stack.enter_context(contextlib.closing(own)))
             return
         self._steps.append(pool := stack.enter_context(contextlib.closing(ChainPool())))
         hardware, models = self._hardware, {}

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Mapping, Sequence
 
 from ..errors import SurgeryError
 from .chain import Chain
+from .deployment import Tensor
 from .onnx_runtime import OnnxModel
-from .pixels import packed_pixels
+from .pixels import pixels_for
 
 if TYPE_CHECKING:
     from .packing import Array
@@ -18,14 +19,14 @@ CLOSED = "The session is closed. Open a new one."
 
 
 class CpuStep:
-    def __init__(self, model: OnnxModel, pixels: Sequence[str]) -> None:
+    def __init__(self, model: OnnxModel, pixels: Sequence[Tensor]) -> None:
         self._model: OnnxModel | None = model
         self._pixels = pixels
 
     def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
         if (model := self._model) is None:
             raise SurgeryError(CLOSED)
-        return model.run({**values, **{name: packed_pixels(values[name]) for name in self._pixels}})
+        return model.run({**values, **{each.name: pixels_for(each, values[each.name]) for each in self._pixels}})
 
     def close(self) -> None:
         self._model = None

@@ -204,11 +204,11 @@ def test_a_pipeline_builds_each_part_there_with_its_cache_and_timings(folder, je
 
 
 def test_the_jetson_guide_runs(surgery, jetson):
-    onnx.save(red_finder(), "yolov8n.onnx")
+    onnx.save(red_finder(last="Erf"), "yolov8n.onnx")
     for seed in range(8):
         photograph(f"photos/{seed}.png", (255, 5 * seed, 0))
     photograph("street.jpg")
-    jetson.behave(stamped(LISTS_8.format(dla="a...b", gpu="COPY: x copy")))
+    jetson.behave(stamped(LISTS_8.format(dla="c...s", gpu="COPY: x copy")))
     lines = [line.partition("#")[0].strip() for block in blocks("jetson.md", "sh") for line in block.splitlines()]
     for line in lines:
         done = surgery(*line.split()[1:])

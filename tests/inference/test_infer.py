@@ -18,11 +18,11 @@ MODEL = "out/net.onnx"
 SIDE, CELLS = 64, 8 * 8 + 4 * 4 + 2 * 2
 
 
-def red_finder(batch=1):
+def red_finder(batch=1, last="Identity"):
     """A YOLOv8 head with one box for each cell. Its only class is a cell of the finest grid that is all red."""
     grids = [(np.indices((SIDE // s,) * 2)[::-1].reshape(2, -1) + 0.5) * s for s in (8, 16, 32)]
     boxes = np.concatenate([np.concatenate(grids, 1), np.full((2, CELLS), 8)])
-    body = """c = Conv <strides=[8,8]> (images, k, b) s = Sigmoid(c) f = Reshape(s, flat)
+    body = f"""c = Conv <strides=[8,8]> (images, k, b) s = Sigmoid(c) e = {last}(s) f = Reshape(e, flat)
         scores = Concat <axis=2> (f, none) output0 = Concat <axis=1> (boxes, scores)"""
     model = parse(
         f"(float[{batch},3,{SIDE},{SIDE}] images) => (float[{batch},5,{CELLS}] output0) {{ {body} }}",
@@ -92,7 +92,7 @@ def test_arrays_are_drawn_as_the_model_saw_them(convert, surgery):
 )
 def test_the_golden_check_runs_the_parts_and_fails_wrong_values(convert, surgery, monkeypatch, make, channels):
     said = convert(make(), golden=True, goal="no-gpu")
-    assert "surgery infer ./net.onnx --golden --backend hardware" in said
+    assert "surgery infer ./net.onnx --golden" in said
     assert "agree with the golden outputs" in surgery("infer", MODEL, "--runs", "0").out
     right = Session.run
 

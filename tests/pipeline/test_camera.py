@@ -226,7 +226,7 @@ def test_float_frames_need_a_camera_and_the_gpu(surgery):
 
 
 def test_the_engine_for_the_golden_check_has_no_formats_that_trtexec_8_lacks(convert):
-    said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp5")
+    said = convert(TWO_LAYERS, camera=UNIT, goal="no-gpu", golden=True, target="orin-jp6.0")
     assert ("-o net.engine --no-standalone" in said, "--input-format" in said) == (True, False)
 
 

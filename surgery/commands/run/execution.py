@@ -168,12 +168,9 @@ class _RunOutputs:
         self._companions |= {INPUTS: golden.inputs, OUTPUTS: golden.outputs}
         chosen = {"chosen_outputs": golden.chosen} if golden.chosen else {}
         self._manifest.golden = GoldenRecord.model_validate({"command": command} | chosen)
-        model = self._places.output.name
-        if not _polygraphy_runs(self._units) and self._pipeline.target.runs_surgery:
-            command = shlex.join(["surgery", "infer", f"./{model}", "--golden", "--backend", "hardware"])
-        elif not _polygraphy_runs(self._units):
-            self._observer.notice(_golden_check_advice(self._units, self._pipeline.settings, model, stem))
         self._result = replace(self._result, check_command=command)
+        if advice := _golden_check_advice(self._units, self._pipeline.settings, self._places.output.name, stem):
+            self._observer.notice(advice)
         for sentence in notices:
             self._observer.notice(sentence)
 
@@ -268,25 +265,21 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _has_odd_formats(units: Sequence[BuildUnit]) -> bool:
-    bindings = (each for unit in units for each in (*unit.plan.inputs, *unit.plan.outputs))
-    return any(each.format not in ("linear", "chw16") or each.scale for each in bindings)
-
-
-def _polygraphy_runs(units: Sequence[BuildUnit]) -> bool:
-    return len(units) == 1 and not (_has_odd_formats(units) or units[0].plan.standalone or units[0].tag)
-
-
-def _golden_check_advice(units: Sequence[BuildUnit], settings: Settings, model: str, stem: str) -> str:
-    plan, odd = units[0].plan, _has_odd_formats(units)
+def _golden_check_advice(units: Sequence[BuildUnit], settings: Settings, model: str, stem: str) -> str | None:
+    plan, bindings = units[0].plan, [each for unit in units for each in (*unit.plan.inputs, *unit.plan.outputs)]
+    odd = any(each.format not in ("linear", "chw16") or each.scale for each in bindings)
+    if not (odd or plan.standalone or units[0].tag):
+        return None
     options = settings.build_options
     flags = ["--no-standalone" if plan.standalone else "--gpu-fallback"] * plan.no_fallback
     for side, given in (("input", options.input_format), ("output", options.output_format)):
         flags += [f"--{side}-format", "linear"] * bool(odd and given)  # trtexec 8 takes no format for a UINT8 frame
     command = shlex.join(["surgery", "build", model, "-o", f"{stem}.engine", *flags])
+    infer = shlex.join(["surgery", "infer", f"./{model}", "--golden"])
+    as_it_is = f"To check this build as it is, run this on the board: {infer}. " * plan.target.runs_surgery
     return (
-        "Polygraphy runs only a whole engine, with linear or chw16 float inputs and outputs. For the golden check, "
-        f"build one on the board, or with --on: {command}"
+        f"{as_it_is}Polygraphy runs only a whole engine, with linear or chw16 float inputs and outputs. For its golden "
+        f"check, build one on the board, or with --on: {command}"
     )
 
 
