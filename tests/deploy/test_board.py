@@ -204,7 +204,7 @@ def test_a_pipeline_builds_each_part_there_with_its_cache_and_timings(folder, je
 
 
 def test_the_jetson_guide_runs(surgery, jetson):
-    onnx.save(red_finder(last="Erf"), "yolov8n.onnx")
+    onnx.save(red_finder(last="Round"), "yolov8n.onnx")
     for seed in range(8):
         photograph(f"photos/{seed}.png", (255, 5 * seed, 0))
     photograph("street.jpg")

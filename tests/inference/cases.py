@@ -38,6 +38,11 @@ def two_loadables():
     return parse(f"(float[1,3,33,47] x) => ({outputs}) {{ {body} }}", k=kernel(40, 3, 3), v=kernel(40, 40, 3))
 
 
+def cpu_first():
+    body = "e = Erf(x) y = Conv <pads=[1,1,1,1]> (e, k)"
+    return parse(f"(float[2,3,5,10] x) => (float[2,8,5,10] y) {{ {body} }}", k=kernel(8, 3, 3))
+
+
 def streaming():
     """The state comes in as a vector, and leaves a Conv in another shape."""
     body = "f = Flatten(x) j = Concat <axis=1> (f, h) r = Reshape(j, s) c = Conv(r, k) t = Tanh(c) next_h = Flatten(t)"
@@ -62,6 +67,7 @@ CASES = {
     "camera": (plain, CAMERA),
     "camera-floats": (plain, {"camera": CAMERA["camera"] | {"float_frames": True}, "golden": True}),
     "camera-fp16": (plain, CAMERA | {"goal": "no-gpu", "target": "xavier"}),
+    "camera-on-the-cpu": (cpu_first, CAMERA | {"goal": "no-gpu", "passes": [{"place-layers": {"gpu": "x*"}}]}),
     "camera-int8": (plain, CAMERA | {"goal": "no-gpu"}),
     "camera-int8-explicit": (plain, CAMERA | {"goal": "no-gpu", "target": "orin-jp7"}),
     "state": (streaming, {"split": True, "build": STANDALONE}),

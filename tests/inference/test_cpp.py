@@ -68,6 +68,7 @@ def example(libraries, feeds, outputs=(), folder="cpp/model", **variables):
         ("int8", []),
         ("camera-int8", []),
         ("cpu-parts", [ONNX_RUNTIME]),
+        ("camera-on-the-cpu", [ONNX_RUNTIME]),
         ("camera-fp16", [TENSORRT]),
         ("camera", [TENSORRT]),
         ("dla-io", [TENSORRT]),

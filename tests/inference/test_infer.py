@@ -22,8 +22,8 @@ def red_finder(batch=1, last="Identity"):
     """A YOLOv8 head with one box for each cell. Its only class is a cell of the finest grid that is all red."""
     grids = [(np.indices((SIDE // s,) * 2)[::-1].reshape(2, -1) + 0.5) * s for s in (8, 16, 32)]
     boxes = np.concatenate([np.concatenate(grids, 1), np.full((2, CELLS), 8)])
-    body = f"""c = Conv <strides=[8,8]> (images, k, b) s = Sigmoid(c) e = {last}(s) f = Reshape(e, flat)
-        scores = Concat <axis=2> (f, none) output0 = Concat <axis=1> (boxes, scores)"""
+    body = f"""c = Conv <strides=[8,8]> (images, k, b) s = Sigmoid(c) f = Reshape(s, flat)
+        scores = Concat <axis=2> (f, none) all = Concat <axis=1> (boxes, scores) output0 = {last}(all)"""
     model = parse(
         f"(float[{batch},3,{SIDE},{SIDE}] images) => (float[{batch},5,{CELLS}] output0) {{ {body} }}",
         k=f32(np.ones((1, 3, 8, 8)) * np.reshape([1, -1, -1], (3, 1, 1)) * 40 / 64), b=f32([-34]),

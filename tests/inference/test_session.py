@@ -40,6 +40,7 @@ def test_the_cases_have_the_parts_that_they_are_named_for(folder):
         converted(case)
         return [each.engine or each.model for each in Converted.open(MODEL).deployment.stages]
 
+    assert stages("camera-on-the-cpu") == ["net.0.cpu.onnx", "net.1.dla.loadable"]
     assert stages("split") == ["net.engine"]
     assert stages("gpu-parts") == ["net.0.dla.loadable", "net.1.gpu.engine", "net.2.dla.loadable", "net.3.gpu.engine"]
     assert stages("cpu-parts") == ["net.0.dla.loadable", "net.1.cpu.onnx", "net.2.dla.loadable", "net.3.cpu.onnx"]
