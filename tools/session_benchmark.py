@@ -84,7 +84,7 @@ def overhead(models: Iterable[Path], rounds: int) -> None:
     print("\n| Converted model | Session, ms | Its parts, ms | Ratio |\n|---|---|---|---|")
     for model in models:
         converted = Converted.open(model)
-        with Session(model, backend="onnxruntime", rounding=False) as session:
+        with Session(converted, backend="onnxruntime", rounding=False) as session:
             feeds = next(samples_for(converted, None))
             ours = functools.partial(_milliseconds, functools.partial(session.run, feeds))
             compare(str(model), rounds, ours, _plain_parts(converted, feeds))

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from surgery.data.samples import Samples, evenly
 from surgery.data.sampling import Sampler
 from surgery.errors import SurgeryError
-from surgery.graph.constants import FLOATS, HALVES
+from surgery.graph.constants import FLOATS
 from surgery.graph.constraints import KEEP_FP32
 from surgery.graph.nodes import label
 from surgery.graph.scales import LEVELS, SCALE
@@ -23,13 +23,13 @@ from surgery.passes.quantizing.mixing import Mixer
 from surgery.passes.quantizing.options import Int8Options
 from surgery.quant.choices import FinalChoices
 from surgery.quant.layers import Layer
-from surgery.quant.measuring import Feeds, activations, measure_tensors
+from surgery.quant.measuring import Feeds, measure_tensors
 from surgery.quant.outcome import Quantization, Simulation
 from surgery.quant.saturation import emphases
 from surgery.quant.scheme import Scheme
 from surgery.quant.search import Move, NoiseModel, ranked_moves
 from surgery.quant.sensitivity import measure_profiles, weight_noise
-from surgery.quant.simulator import Simulator
+from surgery.quant.simulator import Simulator, is_typed
 from surgery.quant.trial import Evaluator, layer_noise, reference_cases
 from surgery.report import Observer
 from surgery.runtime.runner import Runner, open_runner, runnable
@@ -89,7 +89,7 @@ class Judge:
             Stubs.of(runnable(self.original), noise=False),
             FinalChoices.of(model.graph, candidates.widest.nodes),
         )
-        typed = self.context.target.strongly_typed or any(v.dtype in HALVES for v in activations(model.graph))
+        typed = is_typed(model, strongly_typed=self.context.target.strongly_typed)
         fp32 = None if typed else {label(node) for node in model.graph if KEEP_FP32.get(node)}
         simulator = Simulator(model, fp32, stubs, choices.with_outputs)
         sampler = self.test_data if self.test_data.is_real else self.data

@@ -85,9 +85,8 @@ def build_from(
             for sentence in script_limits(plan):
                 observer.notice(sentence)
         made = builder.build([BuildUnit("", source.model, plan)], [engine])
-    hashes = {source.path.name: source.sha256} | source.sidecar_hashes()
     overrides = _overrides(stored, given, use_dla=use_dla)
-    files = [*made.files, record_for(made.files[0], source.path, hashes, stored, overrides)]
+    files = [*made.files, record_for(made.files[0], source.path, source.hashes, stored, overrides)]
     write_files({each.path: each.content for each in files})
     return Outcome([each.path for each in files], made.audits)
 

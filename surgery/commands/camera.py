@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from surgery.dla.target import Target
-from surgery.dla.work import BYTES, padded
+from surgery.dla.work import BYTES
 from surgery.graph.shapes import show
+from surgery.inference.packing import padded
 from surgery.inference.pixels import CENTRE, FOURTH_BYTE, PIXEL_SCALE
 
 if TYPE_CHECKING:

@@ -71,7 +71,7 @@ def _recognize(
         return None
     with contextlib.ExitStack() as stack:
         dataset = None if data is None else stack.enter_context(contextlib.closing(Dataset(data, preprocessing)))
-        session = stack.enter_context(Session(converted.path, backend="onnxruntime", rounding=False))
+        session = stack.enter_context(Session(converted, backend="onnxruntime", rounding=False))
         samples = list(itertools.islice(samples_for(converted, dataset), RECOGNIZED_ON))
         outputs = [session.run(feeds) for feeds in samples]
     task = task_for(converted, samples[0], outputs, declared)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from surgery.deploy.bindings import Binding
 from surgery.deploy.companions import manifest_path, stem_of
+from surgery.deploy.engine_record import EngineRecord
 from surgery.deploy.manifest import Manifest, unreadable
 from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.deploy.options import FORMATS
@@ -25,7 +26,7 @@ from surgery.storage.load import Source, load_source
 
 _ROW_BYTES = 64  # of dla_linear
 _NARROWED = {"float64": "float32"}  # by TensorRT's parser
-_NARROWED_BEFORE_10 = _NARROWED | {"int64": "int32"}
+_NARROWED_WITHOUT_INT64 = _NARROWED | {"int64": "int32"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Converted:
     def path(self) -> Path:
         return self.whole.path
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @cached_property
     def parts(self) -> dict[str, Source]:
         """The parts in running order, by the names of their files."""
@@ -67,6 +71,10 @@ class Converted:
 
     def source_of(self, stage: Stage) -> Source:
         return self.whole if stage.model == self.path.name else self.parts[stage.model]
+
+    def record_of(self, stage: Stage) -> EngineRecord:
+        """Returns the record for an engine that is built beside its stage's model."""
+        return EngineRecord(stage.model, self.source_of(stage).sha256, stage.conversion)
 
     def units(self, *, in_parts: bool) -> list[BuildUnit]:
         """Plans the build of the whole model, or of each part that is not for the CPU."""
@@ -114,7 +122,7 @@ class Converted:
             tuple(self._as_bound(each, bindings.get(each.name)) for each in side)
             for side in (stage.inputs, stage.outputs)
         )
-        conversion = self.needs.conversion([source.sha256, *source.sidecar_hashes().values()])
+        conversion = self.needs.conversion(source.hashes.values())
         return Stage(device, stage.model, inputs, outputs, engine, standalone, conversion)
 
     def _as_bound(self, tensor: Tensor, binding: Binding | None) -> Tensor:
@@ -125,15 +133,14 @@ class Converted:
             rows = {"dla_linear": _ROW_BYTES, "dla_hwc4": target.dla.hwc4_row_bytes if target.dla else 1}
             alignment = rows.get(binding.format, 1)
             tensor = Tensor(tensor.name, tensor.shape, binding.numpy_type, binding.format, binding.scale, alignment)
-        narrowed = _NARROWED_BEFORE_10 if target.dla is not None and target.releases[0] < (10, 0) else _NARROWED
+        narrowed = _NARROWED if target.int64 else _NARROWED_WITHOUT_INT64
         return replace(tensor, dtype=narrowed.get(tensor.dtype, tensor.dtype))
 
     def engine_path(self, stage: Stage) -> Path:
         """Returns where the build script puts a stage's engine, or else where the pipeline's own build has put it."""
-        usual, build = self.path.with_name(str(stage.engine)), self.manifest.pipeline.get("build")
-        given = build.get("engine") if isinstance(build, dict) and stage.model == self.path.name else None
-        own = Path(os.path.normpath(self.path.parent / str(given)))
-        return own if given and own.is_file() and not usual.exists() else usual
+        usual = self.path.with_name(str(stage.engine))
+        own = self.manifest.given_engine(self.path) if stage.model == self.path.name else None
+        return own if own is not None and own.is_file() and not usual.exists() else usual
 
 
 def _tensors(values: Iterable[ir.Value]) -> tuple[Tensor, ...]:

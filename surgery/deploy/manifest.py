@@ -173,6 +173,12 @@ class Manifest(_Record):
             return cls.beside(model)
         return None
 
+    def given_engine(self, model: Path) -> Path | None:
+        """Returns where the pipeline's own build puts the engine of `model`, if the pipeline names a path."""
+        build = self.pipeline.get("build")
+        given = build.get("engine") if isinstance(build, dict) else None
+        return Path(os.path.normpath(model.parent / str(given))) if given else None
+
     def encode(self) -> bytes:
         return json.dumps(self.model_dump(exclude_unset=True), indent=1, default=repr).encode() + b"\n"
 

@@ -22,7 +22,7 @@ class Session(session.Session):
     """
 
     def _load(self, path: str | os.PathLike[str]) -> tuple[Path, Deployment]:
-        self._converted = converted = Converted.open(path)
+        self._converted = converted = path if isinstance(path, Converted) else Converted.open(path)
         stages = tuple(
             stage if stage.engine is None else replace(stage, engine=str(converted.engine_path(stage)))
             for stage in converted.deployment.stages

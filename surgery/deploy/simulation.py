@@ -11,9 +11,8 @@ from surgery.graph.names import Names
 from surgery.graph.nodes import label, walk
 from surgery.graph.snapshot import Snapshot
 from surgery.inference.deployment import Stage
-from surgery.quant.measuring import activations
 from surgery.quant.outcome import named_scheme
-from surgery.quant.simulator import Simulator
+from surgery.quant.simulator import Simulator, is_typed
 from surgery.runtime.rounding import cast, take_halves_as_fp32
 from surgery.runtime.runner import Probe, outputs, probed, runnable
 from surgery.runtime.session import with_safe_ir_version
@@ -39,12 +38,12 @@ def without_rounding(converted: Converted, stage: Stage) -> Snapshot:
 def with_rounding(converted: Converted, stage: Stage) -> Snapshot:
     """Returns a model with the stage's outputs in their order. It takes and gives half-precision tensors as FP32."""
     model, target, int8 = converted.source_of(stage).model, converted.needs.target, converted.int8
-    is_typed = target.strongly_typed or any(value.dtype in HALVES for value in activations(model.graph))
+    typed = is_typed(model, strongly_typed=target.strongly_typed)
     probe: Probe = outputs
-    if int8 is not None or (stage.device == "dla" and not is_typed):  # then the build decides the types
+    if int8 is not None or (stage.device == "dla" and not typed):  # then the build decides the types
         fp32 = {*converted.needs.fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
         scheme = named_scheme(model.graph, target, int8.int8_nodes if int8 else (), int8.scales if int8 else {})
-        probe = Simulator(model, None if is_typed else fp32, Stubs(), outputs).rounding(scheme, {})
+        probe = Simulator(model, None if typed else fp32, Stubs(), outputs).rounding(scheme, {})
     has_doubles = any(value.dtype == ir.DataType.DOUBLE for node in walk(model.graph) for value in node.outputs)
     found = probed(Snapshot.of(model), Stubs(), probe, HALVES | {ir.DataType.DOUBLE} if has_doubles else HALVES)
     graph = found.model.graph

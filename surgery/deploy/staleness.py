@@ -89,7 +89,6 @@ def _earlier_run(model: Path) -> tuple[set[str], list[Path]]:
         if (manifest := Manifest.beside(model)) is not None:
             needs, files = needs_in(manifest, model), [manifest.output, *manifest.parts]
             conversions = {needs.conversion([each.sha256, *each.external_data.values()]) for each in files}
-            build = manifest.pipeline.get("build") if manifest.engine else None
-            given = build.get("engine") if isinstance(build, dict) else None
-            return conversions, [Path(os.path.normpath(model.parent / str(given)))] if given else []
+            given = manifest.given_engine(model) if manifest.engine else None
+            return conversions, [given] if given else []
     return set(), []

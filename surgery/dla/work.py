@@ -15,6 +15,7 @@ from surgery.graph.constants import is_constant, scalar_of
 from surgery.graph.indexing import slice_ranges
 from surgery.graph.nodes import PRODUCTS, RECURRENT, VIEWS, attribute, input_at, is_op, operand, subgraphs
 from surgery.graph.shapes import static_shape
+from surgery.inference.packing import padded
 
 Precision = Literal["fp32", "fp16", "int8"]
 BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "int8": 1}
@@ -45,10 +46,6 @@ def elements(value: ir.Value | None) -> int:
     if (shape := static_shape(value)) is not None:
         return math.prod(shape)
     return math.prod(size for size in (value and value.shape) or () if isinstance(size, int))
-
-
-def padded(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def padded_elements(shape: Sequence[int], precision: Precision) -> int:

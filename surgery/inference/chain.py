@@ -56,9 +56,10 @@ def steps_of(
         tensors, elsewhere = step.tensors, {name for other in steps if other is not step for name in other.inputs}
         made = [each.name for stage in step.stages for each in stage.outputs]
         for state, source in states.items():
-            if state in step.inputs and source in made and state not in (*elsewhere, *outputs, source):
-                is_alike = replace(tensors[source], name=state) == tensors[state] and tensors[state].static_shape
-                step.feedback.update({state: source} if is_alike and not step.on_the_cpu else {})
+            is_local = state in step.inputs and source in made and state not in (*elsewhere, *outputs, source)
+            is_alike = is_local and replace(tensors[source], name=state) == tensors[state]
+            if is_alike and tensors[state].static_shape and not step.on_the_cpu:
+                step.feedback[state] = source
         carried = [source for state, source in states.items() if state not in step.feedback]
         step.results = [name for name in made if name in (*outputs, *elsewhere, *carried)]
     return steps

@@ -19,7 +19,7 @@ _STRIP = 2**19  # bytes that are packed at a time, so that they stay in the CPU'
 _FEW = 4  # up to this many channels are copied one by one, as NumPy is slow along so short an axis
 
 
-def _padded(size: int, multiple: int) -> int:
+def padded(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
@@ -31,11 +31,11 @@ def memory_shape(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     if tensor.format in _BLOCKS:
         block = _BLOCKS[tensor.format]
     elif tensor.format in _LAST:
-        block = _padded(channels, _LAST[tensor.format])
+        block = padded(channels, _LAST[tensor.format])
     else:
         block = 4 if tensor.format == "dla_hwc4" and channels > 1 else 1
     pixel = block * np.dtype(tensor.dtype).itemsize
-    return batch, -(-channels // block), height, _padded(width, max(tensor.row_alignment // pixel, 1)), block
+    return batch, -(-channels // block), height, padded(width, max(tensor.row_alignment // pixel, 1)), block
 
 
 def packed_size(tensor: Tensor, shape: tuple[int, ...]) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from surgery.graph.constants import derive, tensor_of
+from surgery.graph.constants import HALVES, derive, tensor_of
 from surgery.graph.cutting import tensors_by_name
 from surgery.graph.inserting import Inserter
 from surgery.graph.names import Names
@@ -25,6 +25,11 @@ from surgery.runtime.stubs import Cut, Stubs
 LAYER = "layer\n"  # the prefix of the key for the values sampled from a layer's result
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _AWAY = 1 - 2.0**-20  # QuantizeLinear rounds halves to even. A scale this much smaller rounds them away from 0
+
+
+def is_typed(model: ir.Model, *, strongly_typed: bool) -> bool:
+    """Whether the model's own types say which layers are FP16, and not the build."""
+    return strongly_typed or any(value.dtype in HALVES for value in activations(model.graph))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ import io
 import math
 import os
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -41,14 +43,19 @@ class Source:
     sha256: str
     sidecars: dict[str, Sidecar]  # by the location that the model gives
 
-    def sidecar_hashes(self) -> dict[str, str]:
-        hashes = {}
+    @cached_property
+    def hashes(self) -> Mapping[str, str]:
+        """The SHA-256 of each of the model's files, the model first."""
+        hashes = {self.path.name: self.sha256}
         for location, file in sorted(self.sidecars.items()):
             digest = hashlib.sha256()
             for offset in range(0, file.size, 2**22):
                 digest.update(file.read(offset, min(2**22, file.size - offset)))
             hashes[location] = digest.hexdigest()
         return hashes
+
+    def sidecar_hashes(self) -> dict[str, str]:
+        return {location: self.hashes[location] for location in sorted(self.sidecars)}
 
 
 def load_onnx_model(path: str | os.PathLike[str]) -> ir.Model:

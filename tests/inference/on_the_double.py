@@ -13,6 +13,7 @@ import tensorrt
 
 from surgery import Session, SurgeryError
 from surgery.commands.infer.checking import golden_inputs
+from surgery.deploy.companions import INPUTS, beside
 from surgery.deploy.converted import Converted
 from tests.inference.cases import CASES, assert_same, converted
 from tests.inference.recording import record, write_engine
@@ -160,6 +161,6 @@ def test_a_core_that_is_not_there(folder, cudla, monkeypatch):
 
 def test_infer_calls_its_time_measured(surgery):
     converted("camera-floats")
-    record(MODEL, golden_inputs(Converted.open(MODEL)))
+    record(MODEL, golden_inputs(beside(Path(MODEL), INPUTS), Converted.open(MODEL)))
     done = surgery("infer", MODEL, "--runs", "2")
     assert (done.status, "Measured on this machine" in done.out, "agree with the golden" in done.out) == (0, True, True)

@@ -31,7 +31,7 @@ class GoldenCheck:
     failures: list[str]  # a phrase for each output that differs
 
 
-def golden_files(converted: Converted) -> tuple[Path, Path]:
+def _golden_files(converted: Converted) -> tuple[Path, Path]:
     """Returns the files of the inputs and of the outputs, after checking that they are this conversion's."""
     model, manifest = converted.path, converted.manifest
     if manifest.golden is None:
@@ -44,27 +44,24 @@ def golden_files(converted: Converted) -> tuple[Path, Path]:
     return beside(model, INPUTS), beside(model, OUTPUTS)
 
 
-def golden_inputs(converted: Converted) -> list[dict[str, Array]]:
+def golden_inputs(path: Path, converted: Converted) -> list[dict[str, Array]]:
     """Returns the golden inputs as a session takes them. The file has the engine's shapes and types."""
-    inputs = converted.deployment.inputs
-    samples = json_samples(golden_files(converted)[0])
+    inputs, samples = converted.deployment.inputs, json_samples(path)
     return [{each.name: in_its_form(np.asarray(feeds[each.name]), each) for each in inputs} for feeds in samples]
 
 
-def check_against_golden(converted: Converted, session: Session) -> GoldenCheck:
-    path, golden = golden_files(converted)[1], converted.manifest.golden
+def check_against_golden(converted: Converted, session: Session) -> tuple[GoldenCheck, dict[str, Array]]:
+    """Returns the result, and the first sample's inputs, with which the session can be timed."""
+    (inputs, path), golden = _golden_files(converted), converted.manifest.golden
     assert golden is not None
     try:
         tolerance, absolute = bounds_in(golden.command)
     except (ValueError, IndexError) as problem:
         raise unreadable(manifest_path(converted.path), problem) from None
-    expected = next(iter(read_outputs(path).values()))
-    found = [
-        _shaped_like(wants, widened(session.run(feeds)))
-        for feeds, wants in zip(golden_inputs(converted), expected, strict=True)
-    ]
+    expected, samples = next(iter(read_outputs(path).values())), golden_inputs(inputs, converted)
+    found = [_shaped_like(wants, widened(session.run(feeds))) for feeds, wants in zip(samples, expected, strict=True)]
     failures = _by_slices(path, found, tolerance) if absolute is None else _apart(expected, found, tolerance, absolute)
-    return GoldenCheck(len(found), tolerance, list(failures))
+    return GoldenCheck(len(found), tolerance, list(failures)), samples[0]
 
 
 def _shaped_like(wants: Mapping[str, Array], gots: Mapping[str, Array]) -> dict[str, Array]:

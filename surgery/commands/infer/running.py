@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.commands.application import declared_task, preprocessing_of, samples_for
-from surgery.commands.infer.checking import GoldenCheck, check_against_golden, golden_inputs
+from surgery.commands.infer.checking import GoldenCheck, check_against_golden
 from surgery.commands.infer.predicting import Predictions, Predictor
 from surgery.commands.infer.timing import Timing, time_session
 from surgery.data.dataset import Dataset
@@ -68,10 +68,11 @@ def infer(
     for path in filter(None, (saved, folder and folder / "picture")):
         check_destination(path)
     observer.working("Loading the model")
+    converted = Converted.open(model)
     options: dict[str, Any] = {"dla_cores": dla_cores or None, "engines": engines or None, "rounding": rounding}
     with contextlib.ExitStack() as stack:
-        session = stack.enter_context(Session(model, backend=backend, **options))
-        converted, predictions, check = Converted.open(model), Predictions(), None
+        session = stack.enter_context(Session(converted, backend=backend, **options))
+        predictions, check, golden_feeds = Predictions(), None, None
         declared, dataset = declared_task(converted, task), None
         if data is not None:
             source = Data.parse({**preprocess, "path": data}, "--preprocess")
@@ -86,7 +87,7 @@ def infer(
                 observer.notice("The golden files are not beside the model, so the outputs are not checked.")
         if golden:
             observer.working("Checking the golden outputs")
-            check = check_against_golden(converted, session)
+            check, golden_feeds = check_against_golden(converted, session)
         if data is not None and dataset is not None:
             predictor = Predictor(converted, session, dataset, Path(os.path.expanduser(data)).absolute(), folder)
             predictions = predictor.predict(declared, observer, keep_outputs=saved is not None)
@@ -96,7 +97,7 @@ def infer(
         timing = None
         if runs:
             observer.working("Timing")
-            feeds = golden_inputs(converted)[0] if check and not dataset else next(samples_for(converted, dataset))
+            feeds = golden_feeds if golden_feeds is not None and not dataset else next(samples_for(converted, dataset))
             session.run(feeds)
             timing = time_session(session, feeds, runs)
         return Inferred(session.backend, str(session), predictions, check, timing, converted.manifest.latency)

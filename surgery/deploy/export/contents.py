@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from surgery.deploy.companions import cache_path, manifest_path, script_path, stem_of
 from surgery.deploy.converted import Converted
-from surgery.deploy.engine_record import EngineRecord
 from surgery.deploy.export.rendering import render
 from surgery.deploy.script import Job, script_for
 from surgery.errors import SurgeryError
@@ -57,9 +56,7 @@ class Export:
         converted, stages, jobs = self.converted, self.deployment.built_stages, []
         for stage, unit in zip(stages, converted.units(in_parts=stages[0].model != converted.path.name), strict=True):
             source = converted.source_of(stage)
-            hashes = {stage.model: source.sha256} | source.sidecar_hashes()
-            record = EngineRecord(stage.model, source.sha256, stage.conversion)
-            jobs.append(Job(stem_of(source.path), unit.plan, hashes, record))
+            jobs.append(Job(stem_of(source.path), unit.plan, source.hashes, converted.record_of(stage)))
         return script_for(jobs, cache_path(converted.path).name).encode(errors="surrogateescape")
 
     def only_engine(self, runtime: str) -> Stage:

@@ -8,7 +8,6 @@ import json
 import os
 from pathlib import Path
 
-from surgery.deploy.engine_record import EngineRecord
 from surgery.deploy.export.contents import MODEL, README, Export
 from surgery.deploy.staleness import moves_aside
 from surgery.errors import SurgeryError, listing, shown
@@ -75,8 +74,7 @@ def _built_files(export: Export, folder: Path) -> tuple[dict[Path, bytes | None]
     records = {}
     for stage, engine in engines.items():
         if engine is not None:
-            record = EngineRecord(stage.model, export.converted.source_of(stage).sha256, stage.conversion)
-            content = record.encode(hashlib.sha256(engine).hexdigest()).encode()
+            content = export.converted.record_of(stage).encode(hashlib.sha256(engine).hexdigest()).encode()
             records[record_path(folder / MODEL / str(stage.engine))] = content
     return built, records
 

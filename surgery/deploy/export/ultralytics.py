@@ -11,7 +11,6 @@ from surgery.inference.deployment import Stage
 
 ENGINE = "yolo.engine"
 _NEEDED = ("task", "names", "stride")
-_CHANGE_THE_OUTPUTS = ("extract",)
 
 
 def for_ultralytics(export: Export) -> None:
@@ -38,16 +37,16 @@ def for_ultralytics(export: Export) -> None:
 
 def _check_interface(export: Export, stage: Stage) -> None:
     """Ultralytics preprocesses and decodes by itself, so the engine must take and give what its own export does."""
-    manifest, fix = export.converted.manifest, "Convert it without {}."
+    manifest = export.converted.manifest
     if manifest.camera:
-        raise SurgeryError(f"Ultralytics preprocesses each frame by itself. {fix.format('--camera')}")
-    if cut := next((each.name for each in manifest.passes if each.name in _CHANGE_THE_OUTPUTS), None):
-        raise SurgeryError(f"Ultralytics needs the whole of its own model. {fix.format(f'the {cut} pass')}")
+        raise SurgeryError("Ultralytics preprocesses each frame by itself. Convert it without --camera.")
+    if any(each.name == "extract" for each in manifest.passes):
+        raise SurgeryError("Ultralytics needs the whole of its own model. Convert it without the extract pass.")
     originals = {each.name: each for each in (*export.deployment.inputs, *export.deployment.outputs)}
     for tensor in (*stage.inputs, *stage.outputs):
         if tensor.shape != originals[tensor.name].shape:
             raise SurgeryError(
-                f"Ultralytics would misread '{tensor.name}', which is {tensor}. {fix.format('--dla-io')}"
+                f"Ultralytics would misread '{tensor.name}', which is {tensor}. Convert it without --dla-io."
             )
     image, *others = stage.inputs
     if others or image.name != "images" or len(image.shape or ()) != 4 or image.dtype not in ("float32", "float16"):

@@ -56,7 +56,7 @@ def task_from_outputs(
     outputs = [{name: x.astype(np.int64) if name in chosen else x for name, x in each.items()} for each in outputs]
     size = next(filter(None, (image_size(array.shape) for array in feeds.values())), None)
     metadata = dict(model.metadata_props)
-    return recognize(Signature(size, metadata, class_names(metadata), outputs), declared)
+    return recognize(Signature(size, metadata, _class_names(metadata), outputs), declared)
 
 
 def recognize(model: Signature, declared: str) -> AnyTask | None:
@@ -102,7 +102,7 @@ def image_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return (shape[-2], shape[-1]) if shape[-3] in (1, 3, 4) else None  # a camera's packed pixels have 4 channels
 
 
-def class_names(metadata: Mapping[str, str]) -> list[str]:
+def _class_names(metadata: Mapping[str, str]) -> list[str]:
     """Reads the names as Ultralytics stores them: a Python dict by index, or a list."""
     try:
         names = ast.literal_eval(metadata.get("names", "")[:_LONGEST_NAMES])
