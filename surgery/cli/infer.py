@@ -50,7 +50,7 @@ _MOST_LISTED = 10
     metavar="FILE",
     help="An engine or loadable that is not beside the model. Repeat it for each part, in running order.",
 )
-@click.option("--rounding/--no-rounding", default=True, help="In ONNX Runtime: round each layer as the hardware does.")
+@click.option("--rounding/--no-rounding", default=True, help="In ONNX Runtime: simulate each layer's FP16 or INT8.")
 @flags.as_json
 def infer(model: str, preprocess: tuple[str, ...], as_json: bool, **options: Any) -> int:
     """Run a converted model on pictures or arrays: time it, check it, and draw what it finds.

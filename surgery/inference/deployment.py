@@ -59,7 +59,7 @@ class Stage:
     engine: str | None = None  # the engine or the loadable, unless the CPU runs the model
     standalone: bool = False  # it is a loadable
     conversion: str = ""  # the hash that the engine's record must have
-    simulation: str | None = None  # a model that rounds as the hardware does
+    simulation: str | None = None  # a model that rounds as the hardware is expected to
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def packed_size(tensor: Tensor, shape: tuple[int, ...]) -> int:
 
 
 def converted(array: Array, tensor: Tensor) -> Array:
-    """Returns the array in the tensor's type. A float that is too large becomes infinite, as it does on the board."""
+    """Returns the array in the tensor's type. A float that is too large becomes infinite."""
     dtype = np.dtype(tensor.dtype)
     if tensor.scale is not None:
         levels = np.asarray(np.divide(array, np.float32(tensor.scale), dtype=np.float32))

@@ -41,7 +41,7 @@ class Session:
     dla_cores:  a DLA core, or several among which submitted frames are shared. By default, the conversion's.
     engines:    the engines and loadables in running order, if they are not where the build script puts them.
     states:     for each input that is fed back, the output that it comes from. A state starts as zeros.
-    rounding:   whether ONNX Runtime packs the tensors, and rounds every layer to FP16 or INT8, as the hardware does.
+    rounding:   whether ONNX Runtime packs the tensors, and simulates the FP16 or INT8 rounding of every layer.
     """
 
     def __init__(
