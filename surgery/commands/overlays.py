@@ -19,7 +19,7 @@ from surgery.verify.tasks.recognition import image_size
 from surgery.verify.tasks.segmentation import Segmentation
 from surgery.verify.tasks.text import Line, TextRecognition
 
-_MOST_BOXES, _TOP_CLASSES = 30, 3
+_TOP_CLASSES = 3
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _points(_: Keypoints, prediction: Array) -> Overlay:
 @overlay_of.register
 def _objects(task: Detection, prediction: Objects) -> Overlay:
     found, masks = prediction.boxes, []
-    shown = np.flatnonzero(found.scores >= task.confident)[:_MOST_BOXES]
+    shown = np.flatnonzero(found.scores >= task.confident)
     boxes = [
         Box(
             found.corners[index].round(1).tolist(),

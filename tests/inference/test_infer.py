@@ -65,6 +65,13 @@ def test_a_box_is_drawn_around_its_object_in_the_picture_itself(convert, surgery
     assert len(read_outputs(Path("o.json"))["onnxruntime"]) == -(-3 // batch)
 
 
+def test_every_object_of_a_crowd_is_listed(convert, surgery):
+    convert(red_finder(), verify=False)
+    Image.new("RGB", (SIDE, SIDE), "red").save("a.png")
+    (found,) = json.loads(surgery("infer", MODEL, "--data", "a.png", "--json").out)["predictions"]
+    assert len(found["boxes"]) == 8 * 8
+
+
 def test_a_mask_covers_its_object(convert, surgery):
     model = parse(
         f"(float[1,3,{SIDE},{SIDE}] x) => (float[1,1,{SIDE},{SIDE}] y) {{ c = Conv(x, k, b) y = Sigmoid(c) }}",
