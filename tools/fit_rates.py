@@ -85,17 +85,11 @@ class Case:
     def ratio(self, boards: Mapping[str, Target]) -> float:
         """Returns the estimate over the measurement."""
         costs = CostModel(on_module(boards[self.row.module], dla_clock=self.row.dla_mhz))
-        return 1e3 * sum(times * _seconds(layer, costs) for layer, times in self.layers.items()) / self.row.ms
+        return 1e3 * sum(times * layer.seconds_at(costs) for layer, times in self.layers.items()) / self.row.ms
 
     @property
     def group(self) -> str:
         return "GPU alone" if self.row.device == "gpu" else "Micro-benchmarks" if self.row.micro else "Whole models"
-
-
-def _seconds(layer: LayerTime, costs: CostModel) -> float:
-    if layer.precision is None:
-        return costs.start_seconds if layer.kind == "start" else costs.reformat_time_of(layer.work).seconds
-    return (costs.dla_time_of if layer.device == "dla" else costs.gpu_time_of)(layer.work, layer.precision).seconds
 
 
 def boards_with(rates: Rates) -> dict[str, Target]:

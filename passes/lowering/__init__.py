@@ -60,7 +60,7 @@ def skip_reason(model: ir.Model, target: Target) -> str | None:
 
 def with_known_ops(target: Target) -> Target:
     """Returns the target with `ops_known` set, so that a DLA with unknown ops gets the same rewrites as others."""
-    return target.model_copy(update={"dla": target.dla and target.dla.model_copy(update={"ops_known": True})})
+    return target.with_dla(ops_known=True)
 
 
 def lower_for_dla(
@@ -73,8 +73,10 @@ def lower_for_dla(
 ) -> None:
     """`replaced` tells of the rewrites of an earlier pass that would be undone if they ended on the GPU."""
     context = replace(context, target=with_known_ops(context.target))
-    dla, costs = context.target.dla, context.costs
-    assert dla is not None
+    assert context.target.dla is not None
+    # A new node has no name or consumers yet, so it would seem to escape an entry that is about those.
+    rejects = tuple(each for each in context.target.dla.rejects if not (each.where.name or each.where.before))
+    dla, costs = context.target.dla.model_copy(update={"rejects": rejects}), context.costs
     if len(model.graph) and all(is_named(node, context.off_dla) for node in model.graph):
         context.report.note("Skipped: later passes keep every node off the DLA.")
         return

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.support import fits_the_buffer
+from surgery.dla.traits import largest_allowed
 from surgery.graph.constants import Array, array_of
 from surgery.graph.indexing import slice_ranges
 from surgery.graph.nodes import attribute, is_op
@@ -109,9 +110,10 @@ def _regular(b: LoweringBuilder, x: ir.Value, axis: int, index: Array) -> ir.Val
     counts = np.bincount(index - first)
     times = int(counts.max())
     need((counts[1:-1] == times).all(), "its indices are not regular")
-    while first == last and factors(times, b.dla.max_nearest_scale) is None:
+    most = largest_allowed(b.dla, "Resize", "scale", b.dla.max_nearest_scale, 2)
+    while first == last and factors(times, most) is None:
         times += 1
-    scales = factors(times, b.dla.max_nearest_scale)
+    scales = factors(times, most)
     need(scales, "its scale has a large prime factor")
     x = b.cropped(x, {axis: (first, last + 1)})
     for scale in reversed(scales or ()):

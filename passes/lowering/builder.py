@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from surgery.dla.cost import CostModel
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla
+from surgery.dla.traits import largest_allowed
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import Array, as_tensor, constant_value, derive, is_constant, read, tensor_of
 from surgery.graph.nodes import VIEWS, is_op, sole_consumer
@@ -54,6 +56,22 @@ class LoweringBuilder(Builder):
         self.bounds = bounds or Prover()
         self.max_steps = max_steps
         self._infinities = infinities  # None if the user has promised that there are none
+
+    @contextlib.contextmanager
+    def limited(self, **limits: object) -> Iterator[None]:
+        """Builds within stricter limits than the DLA's own."""
+        usual, self.dla = self.dla, self.dla.model_copy(update=limits)
+        try:
+            yield
+        finally:
+            self.dla = usual
+
+    def limited_as(self, op_type: str) -> AbstractContextManager[None]:
+        """Builds within the windows and strides at which the target's entries do not reject this kind of pool."""
+        dla = self.dla
+        window = largest_allowed(dla, op_type, "window", dla.max_pool_window, 2)
+        stride = largest_allowed(dla, op_type, "stride", dla.max_pool_stride, 2)
+        return self.limited(max_pool_window=window, max_pool_stride=stride)
 
     def zeros_are_safe(self, *, dropped: bool = False) -> bool:
         """Returns whether a lowering may multiply by 0 here. `dropped`: some values are multiplied only by 0."""

@@ -110,7 +110,8 @@ def maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Va
         reduced = (1 if each == Window() else size for each, size in zip(windows, sizes, strict=True))
         return _pooled(b, "MaxPool", x, [_whole_axis(size, b.dla, widest=True) for size in reduced])
 
-    return b.cheapest(functools.partial(_chained_maximum, b, x, windows), widest)
+    with b.limited_as("MaxPool"):
+        return b.cheapest(functools.partial(_chained_maximum, b, x, windows), widest)
 
 
 def _chained_maximum(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
@@ -188,11 +189,21 @@ def average(b: LoweringBuilder, x: ir.Value, windows: Sequence[Window], counts: 
             )
         return y
 
-    # Between explicit Q/DQ nodes, a Conv with float weights would leave INT8.
-    depths = () if is_op(x.producer(), "DequantizeLinear") else range(max(len(tiles) for tiles, _ in planned()) + 1)
-    convs = (functools.partial(ending_in_a_conv, pools) for pools in depths)
-    # The matrices come last whatever their time: they may hold zeros, and a sum along one axis may overflow.
-    return b.first(lambda: b.cheapest(exclusive, chained, *convs), by_matrices)
+    def by_convs() -> ir.Value | None:
+        """Each pool of the chain becomes a depthwise Conv, for a board that rejects those pools."""
+        if not b.dla.rejects:
+            return None
+        y, plans = x, planned()
+        for pair in itertools.zip_longest(*([*tiles, rest] for tiles, rest in plans), fillvalue=Window()):
+            y = y if set(pair) == {Window()} else convolved(b, _box_filter(b, y, pair))
+        return corrected(y, gain_after(plans))
+
+    with b.limited_as("AveragePool"):
+        # Between explicit Q/DQ nodes, a Conv with float weights would leave INT8.
+        depths = () if is_op(x.producer(), "DequantizeLinear") else range(max(len(tiles) for tiles, _ in planned()) + 1)
+        convs = (functools.partial(ending_in_a_conv, pools) for pools in depths)
+        # The matrices come last whatever their time: they may hold zeros, and a sum along one axis may overflow.
+        return b.first(lambda: b.cheapest(exclusive, chained, *convs), by_convs, by_matrices)
 
 
 def _is_small(window: Window, dla: Dla) -> bool:

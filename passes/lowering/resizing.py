@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from surgery.graph.nodes import attribute, input_at, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
-from surgery.passes.lowering.axes import HEIGHT, WIDTH, enlarged, gathered, mapped, need_small_matrix
+from surgery.passes.lowering.axes import CHANNELS, HEIGHT, SPATIAL, WIDTH, enlarged, gathered, mapped, need_small_matrix
 from surgery.passes.lowering.builder import LoweringBuilder, lowering
 from surgery.passes.lowering.pooling import average, window_counts
 
@@ -94,7 +95,8 @@ def _whole_factor(matrix: Array, mode: str) -> int | None:
 @lowering("Resize")
 def resize_by_whole_scales(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     """Sizes become scales. A large factor becomes several Resizes, or a nearest Resize and pools. Downsampling becomes
-    a stride or a filter. Any other mode or factor becomes a 1x1 Conv along each axis.
+    a stride or a filter. Any other mode or factor becomes a 1x1 Conv along each axis. A nearest Resize that the
+    target's `rejects` names may become a ConvTranspose.
     """
     x, matrices = operand(node), _matrices(b, node)
 
@@ -108,12 +110,24 @@ def resize_by_whole_scales(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     def smoothed() -> ir.Value | None:
         return None if (scales := whole("linear")) is None else _smoothed(b, x, scales)
 
+    def deconvolved() -> ir.Value | None:
+        """A ConvTranspose repeats each value, for a board that rejects the Resize."""
+        if not b.dla.rejects or (scales := whole("nearest")) is None:
+            return None
+        channels, window = sizes_of(x)[CHANNELS], [scales.get(axis, 1) for axis in SPATIAL]
+        need_small_matrix(channels * math.prod(window), channels)
+        b.need_safe_zeros()
+        weight = b.numbers(np.multiply.outer(np.eye(channels), np.ones(window)), x)
+        return b.ConvTranspose(x, weight, kernel_shape=window, strides=window)
+
     def by_axes(order: Sequence[int]) -> ir.Value:
         return functools.reduce(lambda y, axis: mapped(b, y, axis, matrices[axis]), order, x)
 
     others = [functools.partial(by_axes, order) for order in itertools.permutations(matrices)]
     return b.first(
-        lambda: native("nearest") if matrices else x, lambda: native("linear"), lambda: b.cheapest(*others, smoothed)
+        lambda: native("nearest") if matrices else x,
+        lambda: native("linear"),
+        lambda: b.cheapest(*others, smoothed, deconvolved),
     )
 
 

@@ -20,6 +20,7 @@ from surgery.graph.nodes import QUANTIZERS, connected, dead_without, is_op, is_u
 from surgery.graph.rewrite import Builder, MatchFailure, Replacement, Rule, need, rewrite
 from surgery.graph.shapes import sizes_of, static_shape
 from surgery.passes.lowering import (
+    alternatives,
     arithmetic,
     assignments,
     convolution,
@@ -62,6 +63,7 @@ _TIDYING = [replace(shuffles.shuffles_in_rank_4, lifts=True)]
 # These run before the data movement ops are lowered, while those can still be recognized.
 _FOLDING = [selection.dropped_an_expand, selection.folded_a_pad, *rearranging.RULES]
 _LEGALIZING = [
+    *alternatives.RULES,
     *wide.RULES,
     *arithmetic.RULES,
     *selection.RULES,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import onnx_ir as ir
 
 from surgery.dla.support import DLA_TYPES, unsupported_reason
+from surgery.dla.traits import rejection_of
 from surgery.graph.constants import is_constant
 from surgery.graph.nodes import VIEWS, attribute, is_op, operand
 from surgery.graph.origins import SOURCE_NODE
@@ -135,7 +136,7 @@ def _inner_shapes(nodes: Sequence[ir.Node]) -> Iterator[Shape]:
 def reshape_apart_from_slices(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """For TensorRT 8, a Reshape beside a Slice or Concat becomes a Transpose, or gets a unit Scale between them."""
     x, before, after = operand(node), sizes_of(operand(node)), sizes_of(node.outputs[0])
-    if before[0] != after[0] or max(*before, *after) > b.dla.max_dim:
+    if before[0] != after[0] or max(*before, *after) > b.dla.max_dim or rejection_of(node, b.dla):
         return None
     for order in ((0, *rest) for rest in itertools.permutations((1, 2, 3))):
         if tuple(before[axis] for axis in order) == after and not shuffles_of([Step(before, order)]):

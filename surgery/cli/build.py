@@ -18,7 +18,7 @@ _FORMAT = "[NAME=]TYPE:FORMAT"
 @click.command()
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="ENGINE", help="The engine or loadable to write.")
-@click.option("--on", "host", metavar="USER@HOST", help="Build on a board over ssh, and audit the build log.")
+@click.option("--on", "host", metavar="USER@HOST", help="Build on this board, or 'local', and audit the build log.")
 @click.option("--no-timing", is_flag=True, help="With --on: do not run the engine to time it.")
 @flags.target
 @flags.shape

@@ -17,8 +17,8 @@ from surgery.cli.estimate import estimate
 from surgery.cli.export import export
 from surgery.cli.infer import infer
 from surgery.cli.printing import Terminal, only_json, say, show_pass, show_result
+from surgery.cli.probe import probe
 from surgery.cli.weights import list_, load
-from surgery.dla.targets import DEFAULT_TARGET
 from surgery.errors import SurgeryError, suggest
 from surgery.version import __version__
 
@@ -93,6 +93,8 @@ def run(
         document.put(["camera", "float_frames"], True, "--float-frames")
     for name, value in _constants(given).items():
         document.put(["constants", name], value, "--constant")
+    for key, value in _board(given, is_named=document.keys_in("on") is not None).items():
+        document.put(["on", key], value, "--on" if key == "host" else "--" + key.replace("_", "-"))
     is_in_data = document.keys_in("camera") is None or Preprocessing.model_fields.keys() & (
         document.keys_in("data") or ()
     )
@@ -153,7 +155,7 @@ def check(model: str, shape: tuple[str, ...], as_json: bool, verbose: bool, **op
         show_findings(findings, verbose=verbose)
 
 
-for _command in (estimate, compare, build, audit, infer, export):
+for _command in (estimate, compare, build, audit, probe, infer, export):
     program.add_command(_command)
 
 
@@ -198,7 +200,7 @@ def _default_pipeline(
     from surgery.commands.template import default_pipeline
     from surgery.pipeline.settings import parse_preprocessing, parse_shapes
 
-    name, shapes = DEFAULT_TARGET if target is None else target, parse_shapes(shape)
+    shapes = parse_shapes(shape)
     accuracy = {key: given[key] for key in _OF_CALIBRATE if given[key] is not None}
     for_int8 = accuracy | {"labels": labels, "calibration_cache": calibration_cache}
     if precision != "int8" and (key := next((key for key, value in for_int8.items() if value is not None), None)):
@@ -209,7 +211,8 @@ def _default_pipeline(
         )
     keys: dict[str, Any] = {"verify": True, "dump_passes": dump_passes}
     keys |= dict(_keys_of(given).values())
-    keys |= {"build": {"standalone": True, "script_only": True}} if standalone else {}
+    keys |= {"on": _board(given) or None}
+    keys |= {"build": {"standalone": True, "script_only": keys["on"] is None}} if standalone else {}
     if given["camera"] is not None:
         of_frames, preprocess = flags.split_preprocessing(preprocess)
         keys["camera"] = {**parse_preprocessing(of_frames), "order": given["camera"]}
@@ -224,7 +227,7 @@ def _default_pipeline(
         "keep_fp32": keep_fp32,
     }
     return default_pipeline(
-        model, output, target=name, shapes=shapes, approximate=approximate, accuracy=accuracy, **keys
+        model, output, target=target, shapes=shapes, approximate=approximate, accuracy=accuracy, **keys
     )
 
 
@@ -233,6 +236,18 @@ def _keys_of(given: dict[str, Any]) -> dict[str, tuple[str, Any]]:
     switched = {flag: pair for flag, pair in _SWITCHES.items() if given[flag]}
     switched |= {"uint8_output": ("uint8_outputs", list(given["uint8_output"]))} if given["uint8_output"] else {}
     return switched | {flag: (flag, given[flag]) for flag in _KEYS if given[flag] is not None}
+
+
+def _board(given: dict[str, Any], *, is_named: bool = False) -> dict[str, Any]:
+    """Returns the keys of the `on` section that flags give. If `is_named`, a pipeline file has that section already."""
+    limits = {key: given[key] for key in ("max_builds", "max_minutes") if given[key] is not None}
+    if given["on"] is not None:
+        return {"host": given["on"], **limits}
+    if limits and not is_named:
+        raise SurgeryError(
+            f"--{next(iter(limits)).replace('_', '-')} limits the builds on a board. Name one with --on."
+        )
+    return limits
 
 
 def _constants(given: dict[str, Any]) -> dict[str, str]:

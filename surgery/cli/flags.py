@@ -31,6 +31,9 @@ class _Quantity(click.ParamType[float]):
         return number
 
 
+MINUTES = _Quantity("minutes")
+
+
 def _switch(name: str, text: str) -> Callable[[F], F]:
     return click.option(name, is_flag=True, help=text)
 
@@ -102,6 +105,13 @@ _OF_A_RUN = (
     click.option(
         "--uint8-output", multiple=True, metavar="NAME", help="Give this class map or mask as UINT8. Repeatable."
     ),
+    click.option(
+        "--on", metavar="USER@HOST", help="Build on this board, or 'local', and adapt the result to what it does."
+    ),
+    click.option(
+        "--max-builds", type=click.IntRange(min=1), metavar="N", help="With --on: the most builds. The default is 30."
+    ),
+    click.option("--max-minutes", type=MINUTES, help="With --on: the most time. The default is 240."),
     _switch("--split", "Also write each DLA subgraph, and the parts between them, as separate models."),
     _switch("--dla-io", "Make the inputs and outputs FP16 and rank 4. The manifest records the mapping."),
     _switch("--golden", "Also write reference inputs and outputs, for checking the engine on the board."),

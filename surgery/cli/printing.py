@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from surgery.commands.board_summary import board_lines
 from surgery.commands.milliseconds import latency_lines
 from surgery.commands.summary import pass_lines, printable, result_lines
 from surgery.errors import SurgeryError, brief, shown
@@ -133,7 +134,11 @@ class Terminal(Observer):
 def show_result(result: Result, target: Target, *, verbose: bool = False) -> None:
     say("\n".join(latency_lines(result.latency, "This result")))
     say("\n".join(result_lines(result, target, verbose=verbose)))
+    if result.board is not None:
+        say("\n".join(board_lines(result.board)))
     show_files(result.files)
+    if result.learned_target is not None:
+        say(f"For the next model on this board, give --target {shown(result.learned_target)}.")
     if result.engine is None:
         script = next(path for path in result.files if path.name.endswith(".build.sh"))
         machine = "board" if target.dla else "GPU machine"

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 import onnx_ir as ir
 
@@ -18,25 +19,23 @@ from surgery.deploy.audit.files import record_of
 from surgery.deploy.audit.invocation import Invocation, module_of
 from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
-from surgery.deploy.board import SCRIPT, Connection, RemoteResult, connect
+from surgery.deploy.board.connection import Connection, RemoteResult, connect
+from surgery.deploy.board.jobs import STEM, TIMING_CACHE, pack, timing_cache
 from surgery.deploy.engine import TensorRT, build_with_cache, check_can_build, find_tensorrt, is_typed
 from surgery.deploy.needs import BuildNeeds
 from surgery.deploy.plan import BuildPlan, check_not_misread, check_release, check_static
 from surgery.deploy.planning import FAILED, BuildUnit, with_suffix
-from surgery.deploy.script import LAYERS, LOG, TIMES, Job, script_for
+from surgery.deploy.script import LAYERS, LOG, TIMES
 from surgery.deploy.trtexec import trtexec_flags
 from surgery.dla.target import Target, chip_of
 from surgery.dla.targets.loading import target_for
-from surgery.errors import SurgeryError, brief, shown
+from surgery.errors import SurgeryError, shown
 from surgery.graph.scratch import scratch_folder
 from surgery.graph.snapshot import Snapshot
 from surgery.passes.estimating import BuildFlags
-from surgery.quant.cache import CACHE_SUFFIX, encode_cache
 from surgery.report import Observer
-from surgery.storage.save import Companion, Hashes, save_with_companions
+from surgery.storage.save import Companion
 from surgery.storage.transaction import write_files
-
-_STEM, _TIMING_CACHE = "net", "net.timing.cache"  # on the board
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,13 @@ class BuildFiles:
 
     files: list[Companion]  # the engines first
     audits: list[Audited] = field(default_factory=list)
+
+
+class EngineBuilder(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def build(self, units: Sequence[BuildUnit], engines: Sequence[Path]) -> BuildFiles: ...
 
 
 def ready_tensorrt(*, use_dla: bool, dla_core: int, observer: Observer) -> TensorRT:
@@ -69,7 +75,7 @@ class LocalBuilder:
         path = units[0].plan.timing_cache
         if path is not None and tensorrt.is_rtx:
             notice(f"{tensorrt.name} does not use a timing cache, so that file is left unchanged.")
-        cache = None if tensorrt.is_rtx else _timing_cache(units[0].plan)
+        cache = None if tensorrt.is_rtx else timing_cache(units[0].plan)
         files = []
         for unit, engine in zip(units, engines, strict=True):
             plan = unit.plan
@@ -109,25 +115,27 @@ class BoardBuilder:
             self.observer.notice(f"The model is for {target.summary}, so its prediction may not hold on {host}.")
 
     def build(self, units: Sequence[BuildUnit], engines: Sequence[Path]) -> BuildFiles:
-        for unit in units:
-            check_static(unit.plan)
-            check_not_misread(unit.model, unit.plan.target)
+        check_units(units)
         with scratch_folder() as folder:
             self.observer.working("Packing the model")
-            returned = self.connection.build(_pack(units, folder), measure=self.measure)
+            returned = self.connection.build(pack(units, folder), measure=self.measure)
+        return self.files_of(returned, units, engines)
+
+    def files_of(self, returned: RemoteResult, units: Sequence[BuildUnit], engines: Sequence[Path]) -> BuildFiles:
+        """Returns the files of a build under their names here, with its audits."""
         if returned.status != "0":
-            raise self._failure(returned, units, engines)
+            raise self.failure(returned, units, engines)
         for line in returned.stderr.splitlines():
             self.observer.notice(line)
         files, logs, audits = [], [], []
         for unit, engine in zip(units, engines, strict=True):
-            own = {suffix: returned.files.get(_STEM + unit.tag + suffix) for suffix in (LOG, LAYERS, TIMES)}
-            files.append(Companion(engine, returned.files[_STEM + unit.tag + unit.plan.suffix]))
+            own = {suffix: returned.files.get(STEM + unit.tag + suffix) for suffix in (LOG, LAYERS, TIMES)}
+            files.append(Companion(engine, returned.files[STEM + unit.tag + unit.plan.suffix]))
             logs += [Companion(with_suffix(engine, suffix), content) for suffix, content in own.items() if content]
             audits += self._audit(unit, own[LOG], own[LAYERS])
             if self.measure and unit.plan.standalone:
                 self.observer.notice("trtexec cannot run a standalone loadable, so it was not timed.")
-        if (path := units[0].plan.timing_cache) and (cache := returned.files.get(_TIMING_CACHE)):
+        if (path := units[0].plan.timing_cache) and (cache := returned.files.get(TIMING_CACHE)):
             logs.append(Companion(Path(path), cache))
         return BuildFiles([*files, *logs], audits)
 
@@ -153,12 +161,12 @@ class BoardBuilder:
         """Only the log has the time, even if the layer JSON has given the placement."""
         found = replace(found, audit=replace(found.audit, timing=log.timing))
         seen = module_of(self.connection.board.model) or module_of(log.device, log.memory_mib)
-        target = on_the_seen_module(plan.target, seen, self.module, self.dla_clock)
+        target = on_the_seen_module(plan.target, seen, self.module, self.dla_clock or self.connection.board.dla_mhz)
         told = Invocation.of(trtexec_flags(plan))
         return beside_the_estimate(found, model, target, _flags_of(model, plan), told, seen)
 
-    def _failure(self, returned: RemoteResult, units: Sequence[BuildUnit], engines: Sequence[Path]) -> SurgeryError:
-        logs = [returned.files.get(_STEM + unit.tag + LOG) for unit in units]
+    def failure(self, returned: RemoteResult, units: Sequence[BuildUnit], engines: Sequence[Path]) -> SurgeryError:
+        logs = [returned.files.get(STEM + unit.tag + LOG) for unit in units]
         lines = [f"The build failed on {self.connection.host}, and any earlier engine is untouched."]
         written = [(log, engine) for log, engine in zip(logs, engines, strict=True) if log]
         if not written:
@@ -175,43 +183,16 @@ class BoardBuilder:
         return SurgeryError("\n".join([*lines, *(causes or ending), f"The full log is {shown(kept)}."]))
 
 
+def check_units(units: Sequence[BuildUnit]) -> None:
+    for unit in units:
+        check_static(unit.plan)
+        check_not_misread(unit.model, unit.plan.target)
+
+
 def _flags_of(model: ir.Model, plan: BuildPlan) -> BuildFlags:
     needs = BuildNeeds(plan.target, int8_nodes=plan.int8.int8_nodes if plan.int8 else (), outside_qdq=plan.outside_qdq)
     is_converted = plan.int8 is not None or bool(plan.outside_qdq)  # otherwise, that makes no difference to the time
     return replace(build_flags(model, needs), gpu_fallback=not plan.no_fallback, converted=is_converted)
-
-
-def _pack(units: Sequence[BuildUnit], folder: Path) -> list[Path]:
-    """Writes the files that the board needs into `folder`, under fixed names, and returns their paths."""
-    plans = [replace(each.plan, timing_cache=each.plan.timing_cache and _TIMING_CACHE) for each in units]
-    first, *others = paths = [folder / f"{_STEM}{unit.tag}.onnx" for unit in units]
-
-    def companions(*hashes: Hashes) -> list[Companion]:
-        jobs = [Job(path.stem, plan, own) for path, plan, own in zip(paths, plans, hashes, strict=True)]
-        made = [Companion(folder / SCRIPT, script_for(jobs, _STEM + CACHE_SUFFIX).encode(errors="surrogateescape"))]
-        if (int8 := next((plan.int8 for plan in plans if plan.int8), None)) is not None:
-            made.append(Companion(folder / (_STEM + CACHE_SUFFIX), encode_cache(int8.scales, plans[0].target)))
-        if cache := _timing_cache(units[0].plan):
-            made.append(Companion(folder / _TIMING_CACHE, cache))
-        return made
-
-    rest = {path: unit.model for path, unit in zip(others, units[1:], strict=True)}
-    return save_with_companions(units[0].model, first, None, None, companions, rest)
-
-
-def _timing_cache(plan: BuildPlan) -> bytes | None:
-    """Returns the content of the plan's timing cache: empty if the file does not exist yet, None if there is none."""
-    if (path := plan.timing_cache) is None:
-        return None
-    try:
-        content = Path(path).read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as problem:
-        raise SurgeryError(f"Cannot read the timing cache {path}: {brief(problem)}. Name another file.") from None
-    if content and b"\0" not in content:  # TensorRT would start a new cache, which would replace this file
-        raise SurgeryError(f"{path} is a text file, not a timing cache. Name another file.")
-    return content
 
 
 @contextlib.contextmanager

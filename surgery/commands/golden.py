@@ -104,16 +104,6 @@ def golden_of(result: Result, target: Target) -> Golden:
         expected.append({name: wants[name] for name in names} | {n: wants[n].reshape(gots[n].shape) for n in alike})
 
     against_the_reference(result, target, layers=False, keep=keep)
-    dtypes = {value.name: value.dtype for value in result.model.graph.inputs}
-    adapted = {each.name: each for each in result.ports.inputs} if result.ports else {}
-
-    def fed(name: str, array: Array) -> Array:
-        if name in adapted:
-            return _adapt(array, adapted[name])
-        dtype = dtypes[name]
-        return array.astype(dtype.numpy()) if dtype is not None and dtype.name in ("FLOAT", "FLOAT16") else array
-
-    inputs = [{name: fed(name, feeds[name]) for name in map(str, dtypes)} for feeds in result.trace.samples]
     checks = result.verification.checks if result.verification else ()
     least = IN_FP16 if target.dla is not None or result.int8 is not None else _IN_TF32
     relative = max(least, rounding_tolerance(result.model), *(check.tolerance for check in checks))
@@ -125,8 +115,23 @@ def golden_of(result: Result, target: Target) -> Golden:
     errors = [slice_error(plain, seen, name) for name in tolerances] if coarse else []
     errors += [set_error(expected, seen, name) for name in chosen] if result.int8 is not None else []
     relative = max(relative, 2 * MOST_IN_FP32) if chosen else relative  # `compare` allows for ties only above that
-    files = encode_inputs(inputs), encode_outputs({"golden": expected})
+    files = encode_inputs(golden_inputs(result)), encode_outputs({"golden": expected})
     return Golden(*files, relative, tolerances, coarse, chosen, max(errors, default=0))
+
+
+def golden_inputs(result: Result) -> list[dict[str, Array]]:
+    """Returns the samples of a result's trace, in the types and shapes that its engine takes."""
+    assert result.trace is not None
+    dtypes = {value.name: value.dtype for value in result.model.graph.inputs}
+    adapted = {each.name: each for each in result.ports.inputs} if result.ports else {}
+
+    def fed(name: str, array: Array) -> Array:
+        if name in adapted:
+            return _adapt(array, adapted[name])
+        dtype = dtypes[name]
+        return array.astype(dtype.numpy()) if dtype is not None and dtype.name in ("FLOAT", "FLOAT16") else array
+
+    return [{name: fed(name, feeds[name]) for name in map(str, dtypes)} for feeds in result.trace.samples]
 
 
 def _adapt(array: Array, tensor: AdaptedTensor) -> Array:

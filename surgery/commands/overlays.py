@@ -101,7 +101,7 @@ def _objects(task: Detection, prediction: Objects) -> Overlay:
         for index in shown
     ]
     if prediction.prototypes is not None:
-        masks = [task.mask(prediction, index) * (number + 1) for number, index in enumerate(shown)]
+        masks = [task.mask(prediction, int(index)) * (number + 1) for number, index in enumerate(shown)]
     points = [] if prediction.points is None else visible(prediction.points[shown]).round(1).tolist()
     caption = ", ".join(box.title for box in boxes[:_TOP_CLASSES]) + ", ..." * (len(boxes) > _TOP_CLASSES)
     return Overlay(caption or "nothing found", boxes, points, _coloured(np.max(masks, 0)) if masks else None)

@@ -37,6 +37,10 @@ class Pipeline(Definition):
 
     def run(self, observer: Observer | None = None) -> Result:
         """Loads the model, runs the passes, verifies, builds and saves. If any step fails, no file changes."""
+        if self.settings.on is not None:
+            from surgery.commands.learn.adapting import adapt
+
+            return adapt(self, observer or Observer())
         from surgery.commands.run.execution import execute
 
         return execute(self, observer or Observer())

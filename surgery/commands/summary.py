@@ -76,7 +76,7 @@ def result_lines(result: Result, target: Target, *, verbose: bool) -> Iterator[s
     if result.frozen is not None:
         yield result.frozen.describe()
     if target.dla is not None:
-        yield f"Predicted for {target.name}: {describe_placement(result.placement)}."
+        yield f"Predicted for {result.placement.target}: {describe_placement(result.placement)}."
 
 
 def _int8_lines(int8: Quantization, uncounted: Sequence[str], verbose: bool) -> Iterator[str]:

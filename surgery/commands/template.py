@@ -9,7 +9,7 @@ from typing import Any
 
 from surgery.commands.pipeline import Pipeline
 from surgery.data.declaration import Data
-from surgery.dla.targets import TARGET_NAMES
+from surgery.dla.targets import DEFAULT_TARGET, TARGET_NAMES
 from surgery.dla.targets.loading import is_file_name
 from surgery.documents.syntax import quoted
 from surgery.passes.catalog import Approximate, Calibrate, ConvertDtype, LoadCalibrationCache
@@ -22,7 +22,7 @@ input: {input}
 output: {output}
 
 # One of: {targets}; or a target file of your own.
-target: {target}
+{target}
 
 # The board whose speed is estimated: agx-orin or orin-nx, and its DLA's clock in MHz, which depends on the power mode.
 {module}
@@ -81,8 +81,11 @@ report: {report}
 # Build the engine on this machine, or with 'host: user@jetson' on the board. Where there is no DLA, add 'device: gpu'.
 # Without this section, or with 'script_only: true', copy the .build.sh script to the board with the model.
 {build}
+
+# Build on this board, and convert again until it builds the model as planned. It also chooses any target left open.
+{on}
 """
-_PATHS = ("path", "labels", "cache")
+_PATHS = ("path", "labels", "cache", "host")
 _CALIBRATE = """\
   # The task is auto, classification, detection, segmentation, keypoints, text or none. Layers go back to FP16 until
   # the goal is met: max_loss in the task's own measure, min_snr, min_top1, or a metric of your own.
@@ -94,7 +97,7 @@ def default_pipeline(
     model: str,
     output: str,
     *,
-    target: str,
+    target: str | None,
     precision: str,
     accuracy: Mapping[str, Any] | None = None,
     cache: str | None = None,
@@ -103,7 +106,9 @@ def default_pipeline(
     **keys: Any,
 ) -> Pipeline:
     """Returns the pipeline that `convert` runs. `keys` are further keys of a pipeline file."""
-    passes = default_passes(precision, target, approximate=approximate, **(accuracy or {}))
+    passes = default_passes(
+        precision, DEFAULT_TARGET if target is None else target, approximate=approximate, **(accuracy or {})
+    )
     if cache is not None:
         passes[0] = {LoadCalibrationCache.pass_name: {"cache": cache}}
     for step in passes:
@@ -140,7 +145,9 @@ def commented_file(pipeline: Pipeline) -> str:
         input=quoted(settings.input),
         output=quoted(settings.output),
         targets=", ".join(TARGET_NAMES),
-        target=quoted(settings.target) if is_file_name(settings.target) else settings.target,
+        target="# " * (settings.on is not None and "target" not in settings.model_fields_set)
+        + f"target: {quoted(settings.target) if is_file_name(settings.target) else settings.target}",
+        on="# on: user@jetson" if settings.on is None else f"on: {_flow(settings.on.model_dump())}",
         module=_optional("module", settings.module, pipeline.target.module.name),
         dla_clock=_optional("dla_clock", settings.dla_clock, pipeline.target.module.dla_mhz),
         goal=settings.goal,

@@ -8,6 +8,7 @@ from pathlib import Path
 from surgery.quant.cache import CACHE_SUFFIX
 
 COMPANIONS = INPUTS, OUTPUTS, REPORT = ".inputs.json", ".outputs.json", ".report.html"
+LEARNED_TARGET = ".target.yaml"
 PART_TAG = r"\.[0-9]+\.(dla|gpu|cpu)"  # as a regular expression, what follows the stem in the name of a part
 
 

@@ -18,6 +18,7 @@ from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.deploy.options import FORMATS
 from surgery.deploy.planning import BuildUnit, plan_parts, plan_units
 from surgery.dla.parts import Part
+from surgery.dla.target import Target
 from surgery.errors import SurgeryError
 from surgery.graph.shapes import infer_shapes
 from surgery.inference.deployment import DYNAMIC, Deployment, Stage, Tensor
@@ -112,35 +113,37 @@ class Converted:
 
     def _stage(self, source: Source, device: str, bound: Mapping[str, Iterable[Binding]]) -> Stage:
         graph = source.model.graph
-        stage = Stage(device, source.path.name, _tensors(graph.inputs), _tensors(graph.outputs))
         if device == "cpu":
-            return stage
+            return Stage(device, source.path.name, _tensors(graph.inputs), _tensors(graph.outputs))
         standalone = device == "dla" and self.needs.options.standalone
         engine = stem_of(source.path) + (".loadable" if standalone else ".engine")
-        bindings = {each.name: each for each in bound.get(engine, ())}
-        inputs, outputs = (
-            tuple(self._as_bound(each, bindings.get(each.name)) for each in side)
-            for side in (stage.inputs, stage.outputs)
-        )
+        bindings = list(bound.get(engine, ()))
+        inputs, outputs = (bound_tensors(side, bindings, self.needs.target) for side in (graph.inputs, graph.outputs))
         conversion = self.needs.conversion(source.hashes.values())
-        return Stage(device, stage.model, inputs, outputs, engine, standalone, conversion)
-
-    def _as_bound(self, tensor: Tensor, binding: Binding | None) -> Tensor:
-        target = self.needs.target
-        if binding is not None:
-            if binding.format not in FORMATS:
-                raise ValueError(f"'{binding.name}' has the unknown format {binding.format}")
-            rows = {"dla_linear": _ROW_BYTES, "dla_hwc4": target.dla.hwc4_row_bytes if target.dla else 1}
-            alignment = rows.get(binding.format, 1)
-            tensor = Tensor(tensor.name, tensor.shape, binding.numpy_type, binding.format, binding.scale, alignment)
-        narrowed = _NARROWED if target.int64 else _NARROWED_WITHOUT_INT64
-        return replace(tensor, dtype=narrowed.get(tensor.dtype, tensor.dtype))
+        return Stage(device, source.path.name, inputs, outputs, engine, standalone, conversion)
 
     def engine_path(self, stage: Stage) -> Path:
         """Returns where the build script puts a stage's engine, or else where the pipeline's own build has put it."""
         usual = self.path.with_name(str(stage.engine))
         own = self.manifest.given_engine(self.path) if stage.model == self.path.name else None
         return own if own is not None and own.is_file() and not usual.exists() else usual
+
+
+def bound_tensors(values: Iterable[ir.Value], bindings: Iterable[Binding], target: Target) -> tuple[Tensor, ...]:
+    """Returns a model's inputs or outputs as its engine has them."""
+    by_name = {each.name: each for each in bindings}
+    return tuple(_as_bound(each, by_name.get(each.name), target) for each in _tensors(values))
+
+
+def _as_bound(tensor: Tensor, binding: Binding | None, target: Target) -> Tensor:
+    if binding is not None:
+        if binding.format not in FORMATS:
+            raise ValueError(f"'{binding.name}' has the unknown format {binding.format}")
+        rows = {"dla_linear": _ROW_BYTES, "dla_hwc4": target.dla.hwc4_row_bytes if target.dla else 1}
+        alignment = rows.get(binding.format, 1)
+        tensor = Tensor(tensor.name, tensor.shape, binding.numpy_type, binding.format, binding.scale, alignment)
+    narrowed = _NARROWED if target.int64 else _NARROWED_WITHOUT_INT64
+    return replace(tensor, dtype=narrowed.get(tensor.dtype, tensor.dtype))
 
 
 def _tensors(values: Iterable[ir.Value]) -> tuple[Tensor, ...]:

@@ -128,6 +128,22 @@ class CameraRecord(_Record):
     packed: dict[str, Any] | None = None  # the bytes that the application writes, if the parts take packed pixels
 
 
+class BoardRecord(_Record):
+    """What a board showed of the final build of a run with `on`."""
+
+    description: str
+    model: str | None
+    jetpack: str | None
+    tensorrt: str | None
+    power_mode: str | None
+    measured_ms: float | None  # of all the engines, without any CPU part
+    estimated_ms: float | None  # of the same
+    timed_as_engines: bool  # the results are loadables, so engines of the same layers were run
+    placement_seen: bool
+    lost_nodes: list[str]  # planned for the DLA, and built for the GPU
+    error: float | None  # the largest against the simulation, if the outputs were compared
+
+
 class Manifest(_Record):
     format_version: Literal[1]
     latency: LatencyRecord | None = None
@@ -147,6 +163,7 @@ class Manifest(_Record):
     target: dict[str, Any] | None = None  # as a target file has it, unless the target comes with the package
     golden: GoldenRecord | None = None
     engine: dict[str, str] | None = None
+    board: BoardRecord | None = None
     companions: dict[str, str] = {}  # the SHA-256 of each, by its suffix
     output: FileRecord
     parts: list[PartRecord] = []

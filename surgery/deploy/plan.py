@@ -12,9 +12,10 @@ from surgery.deploy.bindings import Binder, Binding, check_image_inputs, type_wo
 from surgery.deploy.layers import LayerNames
 from surgery.deploy.options import EngineOptions
 from surgery.dla.buildable import describe, find_problems, has_unnamed_layers
-from surgery.dla.devices import full_precision_nodes, is_quantized
+from surgery.dla.devices import full_precision_nodes, io_adapters, is_quantized
 from surgery.dla.target import Target, describe_releases, runs_on
 from surgery.dla.targets.loading import target_for
+from surgery.dla.traits import rejection_of
 from surgery.errors import SurgeryError, listing, suggest
 from surgery.graph.constants import HALVES
 from surgery.graph.nodes import is_op, label, subgraphs, walk
@@ -75,8 +76,10 @@ def plan_build(
     fp32 = set[str]()
     if not target.strongly_typed:
         fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
+    rejected = _rejected(graph, target, options) if use_dla else set()
+    fp32 |= set() if target.layer_device_flag or target.strongly_typed else rejected  # the DLA has no FP32
     fp32 |= {label(node) for node in _bodies(graph, fp32) if _computes_in_fp32(node)}
-    off_dla = {*gpu_nodes, *fp32, *map(label, _bodies(graph, gpu_nodes))} if use_dla else set()
+    off_dla = {*gpu_nodes, *fp32, *rejected, *map(label, _bodies(graph, gpu_nodes))} if use_dla else set()
     on_gpu = tuple(name for name in names if name in off_dla)
     if on_gpu and options.is_strict:
         raise SurgeryError(
@@ -114,6 +117,16 @@ def plan_build(
         partly_named=tuple(label(n) for n in walk(graph) if label(n) in fp32 and has_unnamed_layers(n, target)),
         layers=LayerNames.of(graph) if on_gpu or fp32 or (int8 and int8.fp16_nodes) else LayerNames(),
     )
+
+
+def _rejected(graph: ir.Graph, target: Target, options: EngineOptions) -> set[str]:
+    """Returns the nodes that TensorRT would put on the DLA, where the target says that they fail or compute wrongly."""
+    dla = (target.without_gpu_fallback() if options.is_strict else target).dla
+    entries = {node: rejection_of(node, dla) for node in graph} if dla is not None and dla.rejects else {}
+    adapters = io_adapters(graph) if entries else set()
+    return {
+        label(node) for node, each in entries.items() if each and each.fault != "unsupported" and node not in adapters
+    }
 
 
 def _bodies(graph: ir.Graph, nodes: Collection[str]) -> list[ir.Node]:

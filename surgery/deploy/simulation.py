@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from surgery.deploy.converted import Converted
 from surgery.dla.devices import full_precision_nodes
+from surgery.dla.target import Target
 from surgery.graph.constants import HALVES
 from surgery.graph.names import Names
 from surgery.graph.nodes import label, walk
 from surgery.graph.snapshot import Snapshot
 from surgery.inference.deployment import Stage
-from surgery.quant.outcome import named_scheme
+from surgery.quant.outcome import Quantization, named_scheme
 from surgery.quant.simulator import Simulator, is_typed
 from surgery.runtime.rounding import cast, take_halves_as_fp32
 from surgery.runtime.runner import Probe, outputs, probed, runnable
@@ -35,15 +38,22 @@ def without_rounding(converted: Converted, stage: Stage) -> Snapshot:
     return with_safe_ir_version(Snapshot.of(model))
 
 
+def rounding_probe(
+    model: ir.Model, target: Target, int8: Quantization | None, fp32_nodes: Collection[str], *, on_dla: bool
+) -> Probe:
+    """Returns the probe for a model's outputs that also puts in the rounding which its build decides."""
+    typed = is_typed(model, strongly_typed=target.strongly_typed)
+    if int8 is None and (typed or not on_dla):
+        return outputs
+    fp32 = {*fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
+    scheme = named_scheme(model.graph, target, int8.int8_nodes if int8 else (), int8.scales if int8 else {})
+    return Simulator(model, None if typed else fp32, Stubs(), outputs).rounding(scheme, {})
+
+
 def with_rounding(converted: Converted, stage: Stage) -> Snapshot:
     """Returns a model with the stage's outputs in their order. It takes and gives half-precision tensors as FP32."""
-    model, target, int8 = converted.source_of(stage).model, converted.needs.target, converted.int8
-    typed = is_typed(model, strongly_typed=target.strongly_typed)
-    probe: Probe = outputs
-    if int8 is not None or (stage.device == "dla" and not typed):  # then the build decides the types
-        fp32 = {*converted.needs.fp32_nodes, *map(label, full_precision_nodes(model, strongly_typed=False))}
-        scheme = named_scheme(model.graph, target, int8.int8_nodes if int8 else (), int8.scales if int8 else {})
-        probe = Simulator(model, None if typed else fp32, Stubs(), outputs).rounding(scheme, {})
+    model, needs = converted.source_of(stage).model, converted.needs
+    probe = rounding_probe(model, needs.target, converted.int8, needs.fp32_nodes, on_dla=stage.device == "dla")
     has_doubles = any(value.dtype == ir.DataType.DOUBLE for node in walk(model.graph) for value in node.outputs)
     found = probed(Snapshot.of(model), Stubs(), probe, HALVES | {ir.DataType.DOUBLE} if has_doubles else HALVES)
     graph = found.model.graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 
 from surgery.deploy.bindings import Binding
@@ -27,10 +27,10 @@ def trtexec_flags(plan: BuildPlan, cache: str = "net" + CACHE_SUFFIX) -> list[st
     return [*flags, plan.target.build_only_flag, "--verbose"]
 
 
-def timing_flags(plan: BuildPlan) -> list[str]:
-    """Returns the flags for running the built engine."""
-    shapes = ["--shapes=" + _shapes(plan, "opt")] if plan.profile else []
-    return [*([f"--useDLACore={plan.dla_core}"] if plan.use_dla else []), *shapes]
+def timing_flags(plan: BuildPlan, shapes: Mapping[str, Sequence[int]] | None = None) -> list[str]:
+    """Returns the flags for running the built engine, by default at its profile's usual shapes."""
+    listed = _listed(shapes) if shapes else _shapes(plan, "opt")
+    return [*[f"--useDLACore={plan.dla_core}"] * plan.use_dla, *[f"--shapes={listed}"] * bool(plan.profile)]
 
 
 def _devices(plan: BuildPlan) -> Iterator[str]:
@@ -90,7 +90,11 @@ def _formats(plan: BuildPlan, bindings: Sequence[Binding]) -> str:
 
 
 def _shapes(plan: BuildPlan, end: str) -> str:
-    return ",".join(f"{name}:{'x'.join(map(str, getattr(sizes, end)))}" for name, sizes in plan.profile.items())
+    return _listed({name: getattr(sizes, end) for name, sizes in plan.profile.items()})
+
+
+def _listed(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
 def newest_format(plan: BuildPlan) -> tuple[Release, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from surgery.dla.target import Dla
-from surgery.graph.constants import is_constant
+from surgery.graph.constants import is_constant, is_weight
 from surgery.graph.nodes import attribute, is_op
 from surgery.graph.shapes import rank_of
 from surgery.reasons import Code, Reason
@@ -15,7 +15,7 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum", "PRelu")
 
 def is_wrapped_in_shuffles(node: ir.Node | None) -> bool:
     """Whether the node runs on the DLA only between shuffle layers on the GPU, as a DLA subgraph of its own."""
-    return is_op(node, "Gemm", "MatMul")
+    return is_op(node, "Gemm") or (node is not None and is_op(node, "MatMul") and is_weight(node.inputs[1]))
 
 
 def caveat(node: ir.Node, dla: Dla) -> Reason | None:

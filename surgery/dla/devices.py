@@ -47,7 +47,7 @@ def place_nodes(
             return Place(name, op, "dla", caveat=caveat(node, target.dla) if caveats else None)
         if why.evidence == "unknown":
             return Place(name, op, "unknown", _MAYBE_IN_FP32 if in_fp32 else why)
-        return Place(name, op, "gpu", why)
+        return Place(name, op, "gpu", why, pinned=why.code is Code.REJECTED)
 
     places = {node: place(node) for node in model.graph if not is_op(node, "Constant")}
     for node, found in places.items():

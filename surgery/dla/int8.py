@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from surgery.dla.fusion import FUSED_ACTIVATIONS
 from surgery.dla.target import Target
+from surgery.dla.traits import is_accepted, rejection_of
 from surgery.graph.constants import is_constant, live_inputs, live_io
 from surgery.graph.nodes import attribute, is_op
 
@@ -22,6 +23,10 @@ def not_in_int8(node: ir.Node, target: Target) -> str | None:
     """Says why a node on the DLA computes in FP16 there, or returns None. The text completes "... because"."""
     if is_op(node, *ALWAYS_FP16):
         return f"the DLA computes {node.op_type} in FP16"
+    if target.dla is not None and (entry := rejection_of(node, target.dla, "int8")):
+        return entry.describe()
+    if target.dla is not None and is_accepted(node, target.dla):
+        return "the board is known to run it only in FP16"
     has_constant_layer = is_op(node, "Gemm", "MatMul", "PRelu", *_ELEMENTWISE) and any(map(is_constant, node.inputs))
     if has_constant_layer and not (target.strongly_typed and is_op(node, "Gemm", "MatMul")):
         return "TensorRT turns its constant into a tensor that has no scale"

@@ -41,6 +41,12 @@ class LayerTime:
     fused: tuple[str, ...] = ()  # the names of the further nodes in the layer
     work: Work = field(default_factory=Work)
 
+    def seconds_at(self, costs: CostModel) -> float:
+        """Returns the time of the same work on the DLA or the GPU at other rates."""
+        if self.precision is None:
+            return costs.start_seconds if self.kind == "start" else costs.reformat_time_of(self.work).seconds
+        return (costs.dla_time_of if self.device == "dla" else costs.gpu_time_of)(self.work, self.precision).seconds
+
     def summary(self) -> dict[str, Any]:
         keys = {"name": self.name, "op": self.op, "device": self.device, "ms": rounded(self.ms), "bound": self.bound}
         fused = {"fused": list(self.fused)} if self.fused else {}

@@ -9,7 +9,6 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from surgery.dla.caveats import is_wrapped_in_shuffles
 from surgery.dla.cost import CostModel
 from surgery.dla.cpu import moved_to_the_cpu
 from surgery.dla.devices import io_adapters, place_nodes
@@ -21,6 +20,7 @@ from surgery.dla.placement import Place, Placement, Subgraph
 from surgery.dla.profitability import Chooser
 from surgery.dla.support import DLA_TYPES
 from surgery.dla.target import Target
+from surgery.dla.traits import is_accepted
 from surgery.dla.units import Replaced
 from surgery.graph.constants import fed_values, live_io
 from surgery.graph.nodes import is_op, label
@@ -157,7 +157,8 @@ def _fits_a_loadable(node: ir.Node, target: Target) -> bool:
     live, max_dim = live_io(node), target.dla.max_dim if target.dla else 0
     shapes = [static_shape(value) or () for value in live]
     in_rank_4 = all(len(shape) == 4 and shape[0] == shapes[0][0] and max(shape) <= max_dim for shape in shapes)
-    return in_rank_4 and all(value.dtype in DLA_TYPES for value in live) and not is_wrapped_in_shuffles(node)
+    needs_shuffles = is_op(node, "Gemm", "MatMul") and not (target.dla and is_accepted(node, target.dla))
+    return in_rank_4 and all(value.dtype in DLA_TYPES for value in live) and not needs_shuffles
 
 
 def _standalone(graph: ir.Graph, places: Mapping[ir.Node, Place], target: Target) -> list[Subgraph]:

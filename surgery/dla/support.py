@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from surgery.dla.target import Dla
+from surgery.dla.traits import is_accepted, rejection_of
 from surgery.graph.constants import FLOATS, array_of, ints_of, is_constant, is_weight, live_io, scalar_of, tensor_of
 from surgery.graph.indexing import has_constant_parameters, reduced_axes
 from surgery.graph.nodes import QUANTIZERS, attribute, input_at, is_op, operand, schema_of
@@ -49,6 +50,10 @@ def unsupported_reason(node: ir.Node, dla: Dla, opsets: Mapping[str, int]) -> Re
     """Returns why the DLA is predicted not to support a node, or None if it should run there."""
     if node.domain != "" or schema_of(node, opsets) is None:
         return _unsupported("it is a plugin op or a local function")
+    if (entry := rejection_of(node, dla)) is not None:
+        return Reason(Code.REJECTED, entry.describe(), "observed")
+    if is_accepted(node, dla):
+        return next(_general(node, dla), None)
     if not dla.ops_known:
         return next(_generic_limits(node, dla), _unsupported("this DLA's list of ops is not known", "unknown"))
     if is_op(node, "Gemm", "MatMul"):

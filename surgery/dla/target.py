@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
+from surgery.dla.entries import Entry, Rejection
 from surgery.options import Count, Number, Options
 
 Release = tuple[int, ...]  # the major and minor numbers of a TensorRT version
@@ -19,6 +20,7 @@ NO_DLA_COMPILER = (
     "'sudo apt install nvidia-l4t-dla-compiler'. A container needs it too, and --runtime nvidia."
 )
 LOWEST_MHZ, HIGHEST_MHZ = 50, 5000
+MOST_ENTRIES = 1000  # in each list of a target
 _CHIPS = {"Orin": r"Orin", "Xavier": r"Xavier|Jetson-AGXi?$"}  # the AGX Xavier kit calls itself Jetson-AGX
 
 
@@ -86,6 +88,10 @@ class Dla(Options):
     """Whether it is known which ops it runs. If not, a node that fits its sizes gets the device `unknown`."""
     hwc4_row_bytes: _Limit = 64
     """Each row of an input in the format dla_hwc4 is padded to a multiple of this many bytes."""
+    rejects: Annotated[tuple[Rejection, ...], Field(max_length=MOST_ENTRIES)] = ()
+    """Entries for the layers that must stay off this DLA, although the limits above allow them."""
+    accepts: Annotated[tuple[Entry, ...], Field(max_length=MOST_ENTRIES)] = ()
+    """Entries for the rank-4 layers that it runs in FP16, although the documents say otherwise."""
 
 
 class Parser(Options):
@@ -263,6 +269,27 @@ class Target(Options):
     @property
     def releases(self) -> tuple[Release, Release]:
         return _numbers(self.first_release), _numbers(self.last_release)
+
+    def with_dla(self, **keys: object) -> Target:
+        """Returns the target with these keys of its DLA changed, if it has one."""
+        return self.model_copy(update={"dla": self.dla and self.dla.model_copy(update=keys)})
+
+    def for_release(self, version: str) -> Target:
+        """Returns the target itself if it is right for this TensorRT, and otherwise a copy for only that one."""
+        if runs_on(self, version):
+            return self
+        major, minor, patch = map(int, version.split("."))
+        code = "" if self.strongly_typed else str(major * (10_000 if major >= 10 else 1000) + minor * 100 + patch)
+        releases = dict.fromkeys(("first_release", "last_release"), f"{major}.{minor}")
+        return self.model_copy(update={"tensorrt": version, "never_shipped": (), "cache_version": code, **releases})
+
+    def without_gpu_fallback(self) -> Target:
+        """Returns the target for such a build, in which the entries that are only for those hold like any other."""
+        entries = self.dla.rejects if self.dla else ()
+        rejects = (
+            each.model_copy(update={"only": None}) if each.only == "no-gpu-fallback" else each for each in entries
+        )
+        return self.with_dla(rejects=tuple(rejects))
 
 
 def _numbers(version: object) -> Release:

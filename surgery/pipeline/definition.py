@@ -40,6 +40,8 @@ def read_document(path: Path, overrides: Iterable[str]) -> Document:
 
 def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ...]]:
     """Raises one OptionError with the mistakes in the keys, the target and the passes, to be corrected in one go."""
+    if isinstance(given, Mapping):  # PyYAML reads the key `on` as true
+        given = {"on" if key is True else key: value for key, value in given.items()}
     keys = {key_of(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
     mistakes: list[tuple[Location, str]] = []
     try:
@@ -65,7 +67,7 @@ def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ..
         raise OptionError([(("goal",), f"Target {target.name} has no DLA. Change the goal or the target.")])
     if settings.goal == "no-gpu" and settings.build and (asks := _asks_for_the_gpu(settings.build)):
         raise OptionError([(("build", asks), f"The goal no-gpu builds nothing for the GPU. Remove it, or '{asks}'.")])
-    if not is_file_name(settings.target):
+    if "target" in settings.model_fields_set and not is_file_name(settings.target):
         settings = settings.model_copy(update={"target": target.name})
     if settings.build is not None and settings.build.device == "dla" and target.dla is None:
         raise OptionError([(("build", "device"), f"Target {target.name} has no DLA. Change the device or the target.")])

@@ -103,6 +103,7 @@ class PassManager:
         self.gpu_fallback, self.keep_samples = gpu_fallback, keep_samples
         self.profile = dict(profile or {})
         platform = load_target(DEFAULT_TARGET if target is None else target)
+        platform = platform if gpu_fallback else platform.without_gpu_fallback()
         self.target = on_module(platform, self._work.module, self._work.dla_clock)
         self.passes = with_fused_ops_kept(resolve(self._work.passes, self.target, Path.cwd()))
         self._for_tensorrt, self._explores = for_tensorrt, explore

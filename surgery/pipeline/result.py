@@ -23,6 +23,7 @@ from surgery.weights.freezing import Freezing
 if TYPE_CHECKING:  # most runs need not load the code that reads images or logs
     from surgery.data.frames import CameraInput
     from surgery.deploy.audit.agreement import Audited
+    from surgery.deploy.manifest import BoardRecord
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Result:
     check_command: str | None = None  # checks the engine against the golden files
     latency: Latency | None = None  # estimated, unless an input has a dynamic shape
     cameras: list[CameraInput] = field(default_factory=list)  # the inputs that take frames
+    board: BoardRecord | None = None  # what the board has shown, in a run with `on`
+    learned_target: Path | None = None  # the target file of such a run
 
     @property
     def gpu_nodes(self) -> frozenset[str]:

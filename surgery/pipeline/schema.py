@@ -48,6 +48,7 @@ def json_schema() -> Schema:
         (root, "passes", [{"type": "array", "items": _entry()}]),
         (root, "data", samples),
         (root, "camera", [{"enum": ["rgb", "bgr"]}, {"$ref": "#/$defs/Camera"}]),
+        (root, "on", [{"type": "string"}, {"$ref": "#/$defs/On"}]),
         (root, "verify", [_SWITCH, {"$ref": "#/$defs/Verify"}]),
         (root, "build", [_SWITCH, {"$ref": "#/$defs/Build"}]),
         (parts["Verify"], "test_data", samples),

@@ -121,6 +121,20 @@ class Build(EngineOptions):
         return self
 
 
+class On(Options):
+    host: PathText
+    """The board: what `ssh` takes, or `local` for this machine."""
+    max_builds: Annotated[Count, Field(ge=1)] = 30
+    """The run stops before it would need more builds than this. Another run goes on from there."""
+    max_minutes: Annotated[Number, Field(gt=0)] = 240
+    """The same for its time."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_the_host(cls, given: Any) -> Any:
+        return {"host": given} if isinstance(given, str) else given
+
+
 class Work(Options):
     """What the pass manager needs: everything that does not concern output files."""
 
@@ -198,6 +212,8 @@ class Settings(Work):
     """How the weights are stored."""
     build: Build | None = None
     """How the engine is built: a section, or `true` for the defaults. Without it, no engine is built."""
+    on: On | None = None
+    """A board to build on, or a section. The model is converted again until the board builds it as planned."""
     golden: bool = False
     """Also write reference inputs and outputs, for checking the engine on the board."""
     report: bool = False
@@ -212,10 +228,21 @@ class Settings(Work):
     def build_options(self) -> Build:
         """The `build` section with what the goal implies. Without that section, only the script is written."""
         build = self.build or Build(script_only=True)
+        if self.on is not None:
+            build = build.model_copy(update={"host": self.on.host, "script_only": False})
         if self.goal != "no-gpu":
             return build
         is_chosen = "standalone" in build.model_fields_set and not build.standalone
         return build.model_copy(update={"gpu_fallback": False} if is_chosen else {"standalone": True})
+
+    @model_validator(mode="after")
+    def _one_board(self) -> Settings:
+        if self.on is not None and self.build is not None:
+            if self.build.host not in (None, self.on.host):
+                raise ValueError("'on' and 'build.host' name two boards. Keep only 'on'")
+            if self.build.device == "gpu":
+                raise ValueError("'on' builds for the target's own device. Remove 'build.device', or use 'target: gpu'")
+        return self
 
     @field_validator("version")
     @classmethod

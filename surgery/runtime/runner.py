@@ -96,8 +96,16 @@ class Probed:
 
 @contextlib.contextmanager
 def open_runner(
-    snapshot: Snapshot, stubs: Stubs, probe: Probe = outputs, *, busy: bool = False, few: bool = False
+    snapshot: Snapshot,
+    stubs: Stubs,
+    probe: Probe = outputs,
+    *,
+    busy: bool = False,
+    few: bool = False,
+    rounded: frozenset[ir.DataType] = HALVES,
 ) -> Iterator[Runner]:
+    """A node's result is rounded if it has one of the `rounded` types. Otherwise it may keep more digits."""
+
     def start(widen: frozenset[ir.DataType]) -> Runner:
         found = probed(snapshot, stubs, probe, widen)
         opened = open_session(Snapshot.of(found.model), busy=busy and not found.large, few=few)
@@ -107,11 +115,11 @@ def open_runner(
 
     with contextlib.ExitStack() as stack:
         try:
-            runner = start(HALVES)
+            runner = start(rounded)
         except RunError as problem:
             if "NOT_IMPLEMENTED" not in str(problem):
                 raise
-            runner = start(HALVES | {ir.DataType.DOUBLE})  # ONNX Runtime has no DOUBLE kernel for Conv and many others
+            runner = start(rounded | {ir.DataType.DOUBLE})  # ONNX Runtime has no DOUBLE kernel for Conv and many others
         yield runner
 
 

@@ -11,7 +11,7 @@ import pytest
 from surgery import SurgeryError
 from surgery.deploy.audit.files import record_of
 from surgery.deploy.audit.verdict import judge
-from surgery.deploy.board import Board
+from surgery.deploy.board.identity import Board
 from surgery.deploy.engine import find_tensorrt
 from surgery.deploy.plan import check_release
 from surgery.dla.targets.loading import load_target, target_for

@@ -11,6 +11,7 @@ from surgery.commands.run.originals import check_original_survives
 from surgery.commands.run.recording import checkpoints_of
 from surgery.deploy.companions import (
     INPUTS,
+    LEARNED_TARGET,
     OUTPUTS,
     REPORT,
     beside,
@@ -36,6 +37,7 @@ from surgery.storage.save import check_output
 from surgery.storage.transaction import check_destination
 
 MANIFEST, SCRIPT, CACHE = "the manifest", "the build script", "the calibration cache"
+LEARNED = "the learned target"
 _ENGINE, _SIDECAR, _TIMING = "the engine", "the external data", "the timing cache"
 
 
@@ -55,7 +57,11 @@ class Destinations:
         caches = (step.cache for step in pipeline.passes if isinstance(step, LoadCalibrationCache))
         self._read |= dict.fromkeys(map(Path, caches), "the calibration cache that is imported")
         self._read |= {pipeline.file: "the pipeline file"} if pipeline.file else {}
-        self._read |= {Path(pipeline.path(settings.target)): "the target file"} if is_file_name(settings.target) else {}
+        learned = settings.on and beside(self.output, LEARNED_TARGET)
+        if is_file_name(settings.target):
+            given = Path(pipeline.path(settings.target))
+            # The learned file keeps every key of the target, so it may take the place of that one's file.
+            self._read |= {} if learned and same_file(given, learned) else {given: "the target file"}
         self._read |= {} if self.in_place else {self.model: "the input model"}
         self._protected = list(self._read)
         self._written: dict[str, Path] = {}
@@ -71,6 +77,7 @@ class Destinations:
             "the golden outputs": settings.golden and beside(self.output, OUTPUTS),
             "the report": settings.report and beside(self.output, REPORT),
             _TIMING: self.timing_cache,
+            LEARNED: learned,
         }
         self._claim({role: path for role, path in wanted.items() if isinstance(path, Path)})
         in_parts = settings.in_parts and self._build.device != "gpu"

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surgery.commands.run.destinations import CACHE, MANIFEST, SCRIPT, Destinations
+from surgery.commands.run.destinations import CACHE, LEARNED, MANIFEST, SCRIPT, Destinations
 from surgery.commands.run.originals import check_is_equivalent, io_signature
 from surgery.commands.run.recording import describe_run, record_files
 from surgery.commands.run.retraining import check_not_transformed
 from surgery.data.declaration import declared, with_path
 from surgery.deploy.companions import COMPANIONS, INPUTS, OUTPUTS, REPORT, beside, cache_path, stem_of
-from surgery.deploy.manifest import GoldenRecord
+from surgery.deploy.manifest import BoardRecord, GoldenRecord
 from surgery.deploy.needs import BuildNeeds, needs_in
 from surgery.deploy.options import EngineOptions
 from surgery.deploy.planning import (
@@ -34,6 +34,7 @@ from surgery.deploy.staleness import engine_record_of, record_for
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.objective import Objective
+from surgery.dla.targets.loading import is_file_name, is_packaged
 from surgery.errors import listing, shown
 from surgery.passes.weight_passes import LoadWeights
 from surgery.pipeline.definition import Definition
@@ -47,40 +48,40 @@ from surgery.storage.load import Source, load_source
 from surgery.storage.save import Companion, Hashes, save_with_companions
 
 if TYPE_CHECKING:
-    from surgery.commands.builders import BoardBuilder, LocalBuilder
+    from surgery.commands.builders import EngineBuilder
 
-_KEPT_SAMPLES = 3  # for the golden files and the report
+_KEPT_SAMPLES = 3  # for the golden files, the report and the check on a board
 _KEYS = ("shapes", "split", "require", "frozen", "io", "goal", "max_latency", "camera", "constants", "uint8_outputs")
 
 
 def execute(pipeline: Definition, observer: Observer, *, to_build: bool = True) -> Result:
     """Runs a pipeline. Without `to_build`, the result is an input for a later conversion and gets no build script."""
-    manager = _manager_of(pipeline, for_tensorrt=to_build)
+    manager = manager_of(pipeline, for_tensorrt=to_build)
     places = Destinations(pipeline, manager.data_files)
     with contextlib.ExitStack() as stack:
         builder = _builder_of(pipeline, observer, stack)
-        observer.working(f"Loading {places.model.name}")
-        source = load_source(places.model)
-        places.protect(source)
-        if any(isinstance(step, LoadWeights) for step in pipeline.passes):
-            check_not_transformed(source)
-        signature = io_signature(source.model)
-        result = manager.run_in_place(source.model, observer)
-        if places.in_place:
-            check_is_equivalent(result, signature, places.model)
-        run = _RunOutputs(pipeline, places, source, result, observer)
-        if to_build:
-            run.warn()
-        if pipeline.settings.golden:
-            run.add_golden()
-        if pipeline.settings.report:
-            run.add_report()
+        run = convert(pipeline, manager, places, observer)
+        run.complete(warn=to_build)
         if builder is not None:
             run.build(builder)
     return run.save(script=to_build)
 
 
-def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
+def convert(pipeline: Definition, manager: PassManager, places: Destinations, observer: Observer) -> RunOutputs:
+    """Loads the model, and runs the passes."""
+    observer.working(f"Loading {places.model.name}")
+    source = load_source(places.model)
+    places.protect(source)
+    if any(isinstance(step, LoadWeights) for step in pipeline.passes):
+        check_not_transformed(source)
+    signature = io_signature(source.model)
+    result = manager.run_in_place(source.model, observer)
+    if places.in_place:
+        check_is_equivalent(result, signature, places.model)
+    return RunOutputs(pipeline, places, source, result, observer)
+
+
+def manager_of(pipeline: Definition, *, for_tensorrt: bool = True) -> PassManager:
     settings = pipeline.settings
     data, test = (each and with_path(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
     return PassManager(
@@ -93,14 +94,13 @@ def _manager_of(pipeline: Definition, *, for_tensorrt: bool) -> PassManager:
         gpu_fallback=not settings.build_options.is_strict,
         profile=settings.build.profile if settings.build else None,
         explore=settings.report,
-        keep_samples=_KEPT_SAMPLES * (settings.golden or (settings.report and settings.verify.enabled)),
+        keep_samples=_KEPT_SAMPLES
+        * (settings.golden or (bool(settings.report or settings.on) and settings.verify.enabled)),
         **{key: getattr(settings, key) for key in _KEYS},
     )
 
 
-def _builder_of(
-    pipeline: Definition, observer: Observer, stack: contextlib.ExitStack
-) -> LocalBuilder | BoardBuilder | None:
+def _builder_of(pipeline: Definition, observer: Observer, stack: contextlib.ExitStack) -> EngineBuilder | None:
     build, target = pipeline.settings.build, pipeline.target
     if build is None or build.script_only:
         return None
@@ -115,13 +115,13 @@ def _builder_of(
     return board
 
 
-class _RunOutputs:
+class RunOutputs:
     """A result, and the files that go with it. Nothing is written before `save`."""
 
     def __init__(
         self, pipeline: Definition, places: Destinations, source: Source, result: Result, observer: Observer
     ) -> None:
-        self._pipeline, self._places, self._result, self._observer = pipeline, places, result, observer
+        self._pipeline, self._places, self.result, self._observer = pipeline, places, result, observer
         self._build, self._stem = pipeline.settings.build_options, stem_of(places.output)
         options = EngineOptions.model_validate(self._build.stored())
         if places.timing_cache is not None:
@@ -139,55 +139,72 @@ class _RunOutputs:
             needs = replace(needs, int8_nodes=int8.int8_nodes, fp16_nodes=int8.fp16_nodes, cache_sha256=sha256)
         self._needs = needs
         # The script is for the board, whichever device an engine is built for here.
-        self._units = plan_units(result.model, result.parts, pipeline.target, self._needs, result.int8)
-        if pipeline.settings.build and (self._build.script_only or self._build.host is not None):
-            for unit in self._units:
+        self.units = plan_units(result.model, result.parts, pipeline.target, self._needs, result.int8)
+        if self._build.host is not None or (pipeline.settings.build and self._build.script_only):
+            for unit in self.units:
                 check_script_formats(unit.plan)
-        self._result = result = _as_bound(result, self._units, in_parts=pipeline.settings.in_parts)
+        self.result = result = _as_bound(result, self.units, in_parts=pipeline.settings.in_parts)
         self._parts = places.claim_parts(result.parts)
-        places.check_products(self._units)
+        places.check_products(self.units)
         self._manifest = describe_run(pipeline, places.output, source, result, self._needs.record(places.output.parent))
-        if any(unit.plan.inputs or unit.plan.outputs for unit in self._units):
-            self._manifest.build.engines = [unit.summary(self._stem) for unit in self._units]
+        if any(unit.plan.inputs or unit.plan.outputs for unit in self.units):
+            self._manifest.build.engines = [unit.summary(self._stem) for unit in self.units]
         self._companions: dict[str, bytes] = {}  # by suffix
         self._built: list[Companion] = []  # the engines first
+        self._learned: list[Companion] = []
         self._built_tags: list[str] = []  # of each engine's unit
         self._overrides: list[str] = []  # as in an engine's record
 
-    def warn(self) -> None:
-        cautions = _precision_warnings(self._result) if self._pipeline.target.dla is not None else []
-        for sentence in (*limits_of(self._units), *cautions, *doubts_of(self._units)):
+    def complete(self, *, warn: bool = True) -> None:
+        """Says what may go wrong in the build, and adds the files that the settings ask for."""
+        settings = self._pipeline.settings
+        cautions = _precision_warnings(self.result) if self._pipeline.target.dla is not None else []
+        doubts = doubts_of(self.units) if settings.on is None else []  # a board has settled those
+        for sentence in (*limits_of(self.units), *cautions, *doubts) if warn else ():
             self._observer.notice(sentence)
+        if settings.golden:
+            self._add_golden()
+        if settings.report:
+            self._add_report()
 
-    def add_golden(self) -> None:
+    def add_lessons(self, record: BoardRecord, target_file: bytes, *, has_learned: bool) -> None:
+        """Records what a board has shown. The manifest's pipeline then names the target that the result is for."""
+        path, target = self._places[LEARNED], self._pipeline.target
+        self._manifest.board, self._learned = record, [Companion(path, target_file)]
+        if has_learned or not is_file_name(self._pipeline.settings.target):
+            self._manifest.pipeline["target"] = target.name if is_packaged(target) else path.name
+        self.result = replace(self.result, board=record, learned_target=path)
+
+    def claim_engines(self, units: Sequence[BuildUnit]) -> list[Path]:
+        return self._places.claim_engines(units)
+
+    def _add_golden(self) -> None:
         from surgery.commands.golden import golden_of
 
         self._observer.working("Computing the golden outputs")
-        golden, stem = golden_of(self._result, self._pipeline.target), self._stem
+        golden, stem = golden_of(self.result, self._pipeline.target), self._stem
         command, notices = golden.check(stem, self._pipeline.target)
         self._companions |= {INPUTS: golden.inputs, OUTPUTS: golden.outputs}
         chosen = {"chosen_outputs": golden.chosen} if golden.chosen else {}
         self._manifest.golden = GoldenRecord.model_validate({"command": command} | chosen)
-        self._result = replace(self._result, check_command=command)
-        if advice := _golden_check_advice(self._units, self._pipeline.settings, self._places.output.name, stem):
+        self.result = replace(self.result, check_command=command)
+        if advice := _golden_check_advice(self.units, self._pipeline.settings, self._places.output.name, stem):
             self._observer.notice(advice)
         for sentence in notices:
             self._observer.notice(sentence)
 
-    def add_report(self) -> None:
+    def _add_report(self) -> None:
         from surgery.commands.report import render_report
 
         self._observer.working("Writing the report")
         paths = {"source": self._places.model, "output": self._places.output}
         shown = (each for each in (self._pipeline.settings.verify.test_data, self._pipeline.settings.data) if each)
         bgr = next((data.channels for data in map(declared, shown) if data.image_keys), None) == "bgr"
-        bgr = self._result.cameras[0].order == "bgr" if self._result.cameras else bgr
-        self._companions[REPORT] = render_report(
-            self._result, self._units, self._needs, self._observer, **paths, bgr=bgr
-        )
+        bgr = self.result.cameras[0].order == "bgr" if self.result.cameras else bgr
+        self._companions[REPORT] = render_report(self.result, self.units, self._needs, self._observer, **paths, bgr=bgr)
 
-    def build(self, builder: LocalBuilder | BoardBuilder) -> None:
-        units, target, result = self._units, self._pipeline.target, self._result
+    def build(self, builder: EngineBuilder) -> None:
+        units, target, result = self.units, self._pipeline.target, self.result
         if target.dla is not None and self._build.device == "gpu":
             needs, self._overrides = on_the_gpu(self._needs, as_a_part=False), ["device"]
             units = [BuildUnit("", result.model, plan_for(result.model, target, needs, result.int8, use_dla=False))]
@@ -195,10 +212,10 @@ class _RunOutputs:
         device = "dla" if any(unit.plan.use_dla for unit in units) else "gpu"
         self._manifest.engine = {"builder": builder.name, "device": device}
         self._built_tags = [unit.tag for unit in units]
-        self._built, self._result = made.files, replace(result, engine=engines[0], audits=made.audits)
+        self._built, self.result = made.files, replace(result, engine=engines[0], audits=made.audits)
 
     def save(self, *, script: bool) -> Result:
-        places, result, options = self._places, self._result, self._pipeline.settings.save
+        places, result, options = self._places, self.result, self._pipeline.settings.save
         output, int8 = places.output, result.int8
         files = [Companion(beside(output, key), own, disposable=True) for key, own in self._companions.items()]
         if int8 is not None and not int8.explicit:
@@ -218,7 +235,7 @@ class _RunOutputs:
                 written.insert(1, Companion(places[SCRIPT], self._script(paths, hashes, needs, written), True))
             built = zip(engines, self._built_tags, strict=True)
             records = (record_for(each, paths[tag], hashes[tag], needs, self._overrides) for each, tag in built)
-            return [*written, *self._built, *records]
+            return [*written, *self._learned, *self._built, *records]
 
         def earlier(*every: Hashes) -> ExistingFiles:
             found = places.earlier([needs.conversion(own.values()) for own in every], [each.path for each in engines])
@@ -242,7 +259,7 @@ class _RunOutputs:
         """Returns the build script. `paths` and `hashes` are by tag, and `files` are the others that the run writes."""
         output = self._places.output
         sources = {tag: engine_record_of(path, hashes[tag], needs, output.parent) for tag, path in paths.items()}
-        jobs = [Job(self._stem + each.tag, each.plan, hashes[each.tag], sources[each.tag]) for each in self._units]
+        jobs = [Job(self._stem + each.tag, each.plan, hashes[each.tag], sources[each.tag]) for each in self.units]
         written = {name: sha256 for own in hashes.values() for name, sha256 in own.items()}
         written |= {each.path.name: _sha256(each.content) for each in files}
         siblings = Siblings(

@@ -111,25 +111,35 @@ class _Reader:
     def _node(self, found: re.Match[str]) -> None:
         self.record.ops[found[1]] = found[2]
 
+    @_on("Registering layer: ", r"Registering layer: (.*) for ONNX node: (.*)")
+    def _owner(self, found: re.Match[str]) -> None:
+        self.record.owners[found[1]] = found[2]
+
     @_on("Unsupported on DLA", r"Layer '(.*)' \((\w+)\): Unsupported on DLA")
     def _unsupported(self, found: re.Match[str]) -> None:
         name, kind = found.groups()
         if kind == "CONSTANT":  # most are folded into a DLA layer afterwards
             self.record.constants.add(name)
-        self._fall_back(name, f"TensorRT reports this {kind} layer as unsupported, without a reason")
+        quote = self._fall_back(name, f"TensorRT reports this {kind} layer as unsupported, without a reason")
+        self.record.unsupported.setdefault(name, quote + found.string)
 
     @_on("Default DLA is enabled", r"Default DLA is enabled but layer (.*) is not \w+ on DLA, falling back to GPU")
     def _unsupported_legacy(self, found: re.Match[str]) -> None:
-        self._fall_back(found[1], "TensorRT reports it as unsupported, without a reason")
+        quote = self._fall_back(found[1], "TensorRT reports it as unsupported, without a reason")
+        self.record.unsupported.setdefault(found[1], quote + found.string)
 
     @_on("Splitting DLA subgraph", r"Splitting DLA subgraph at: (.*) because DLA validation failed")
     @_on("Validation failed", r"Validation failed for DLA layer: (.*)\. Switching to GPU fallback")
     def _invalid(self, found: re.Match[str]) -> None:
-        self._fall_back(found[1], "it failed validation in its DLA subgraph, for no stated reason", any_reason=True)
+        otherwise = "it failed validation in its DLA subgraph, for no stated reason"
+        self.record.unsupported.setdefault(
+            found[1], self._fall_back(found[1], otherwise, any_reason=True) + found.string
+        )
 
     @_on("cannot be compiled", r"(.*?),? cannot be compiled by DLA")
     def _not_compiled(self, found: re.Match[str]) -> None:
-        self._fall_back(found[1], "the DLA compiler rejected its whole subgraph", any_reason=True)
+        quote = self._fall_back(found[1], "the DLA compiler rejected its whole subgraph", any_reason=True)
+        self.record.uncompiled.setdefault(found[1], quote + found.string)
 
     @_on("subgraphs per DLA core", r"DLA supports only (\d{1,4}) subgraphs per DLA core\. .*? for layer (.*)")
     def _over_the_cap(self, found: re.Match[str]) -> None:
@@ -141,16 +151,20 @@ class _Reader:
         if found[2] in ("GPU", "0"):  # 8.6 prints the enum's number
             self.record.gpu_reasons[found[1]] = "the build keeps it on the GPU"
 
-    def _fall_back(self, layer: str, otherwise: str, *, any_reason: bool = False) -> None:
-        """Records a GPU layer. The last warning is the reason if it names the layer, or is a known kind naming none."""
-        warning, self._last_warning = self._last_warning, ""
+    def _fall_back(self, layer: str, otherwise: str, *, any_reason: bool = False) -> str:
+        """Records a GPU layer. The last warning is the reason if it names the layer, or is a known kind naming none.
+
+        Returns that warning and a space, or nothing.
+        """
+        warning, self._last_warning, quote = self._last_warning, "", ""
         named = warning.startswith(f"{layer}: ") or f" {layer} " in warning
         unnamed = warning.startswith(("DLA only supports", "Dimension: ")) or (any_reason and "DLA does not" in warning)
         if (named and "less than 4 dimensions" not in warning) or unnamed:
             self.record.warnings.pop(warning, None)
-            otherwise = warning.removeprefix(f"{layer}: ").rstrip(".")
+            otherwise, quote = warning.removeprefix(f"{layer}: ").rstrip("."), f"{warning} "
         self.record.gpu_reasons.setdefault(layer, otherwise)
         self.record.use_dla = True
+        return quote
 
     @_on("-- Layers ", r"-+ Layers [Rr]unning on DLA")
     def _dla_list(self, _: re.Match[str]) -> None:

@@ -35,6 +35,9 @@ class Record:
     ops: dict[str, str] = field(default_factory=dict)  # by node, as the parser met them
     constants: set[str] = field(default_factory=set)
     gpu_reasons: dict[str, str] = field(default_factory=dict)  # by layer, in the log's order
+    unsupported: dict[str, str] = field(default_factory=dict)  # by layer, the lines that say so
+    uncompiled: dict[str, str] = field(default_factory=dict)  # the same by subgraph
+    owners: dict[str, str] = field(default_factory=dict)  # by layer, the node that the parser made it for
     cap: int | None = None  # the limit on loadables, if the build reached it
     has_lists: bool = False  # the log lists both the DLA layers and the GPU layers
     listed_on_dla: list[str] = field(default_factory=list)  # loadables before TensorRT 10, then candidate layers

@@ -21,6 +21,7 @@ from surgery.options import Location, OptionError, key_of
 FORMAT_VERSION = 2
 OPTIONAL_KEYS = "dla", "tensorrt"  # `false` says that the target has none, whatever its base has
 _MOST_BASES = 16
+_ENTRIES = "rejects", "accepts"  # the keys of `dla` whose lists add to those of the base
 _SECTIONS = ("dla", Dla), ("parser", Parser), ("rates", Rates), ("module", Module)
 _SECTION_OF = {key: section for section, kind in _SECTIONS for key in kind.model_fields if key != "name"}
 _KIND, _HINT = "target file", "The shortest one has the single line 'base: orin-jp6'."
@@ -59,7 +60,8 @@ def is_packaged(target: Target) -> bool:
 
 def target_document(target: Target) -> dict[str, Any]:
     """Returns the content of a target file that gives this target without a base."""
-    return {"version": FORMAT_VERSION, **target.model_dump(mode="json")}
+    empty = {key for key in _ENTRIES if target.dla is not None and not getattr(target.dla, key)}
+    return {"version": FORMAT_VERSION, **target.model_dump(mode="json", exclude={"dla": empty})}
 
 
 def target_from(given: Any, name: str, folder: Path = Path(), derived: tuple[Path, ...] = ()) -> Target:
@@ -140,13 +142,17 @@ def _read(path: Path, derived: tuple[Path, ...]) -> Target:
     document = Document.read(path, _KIND, _HINT)
     if path.resolve() in derived or len(derived) > _MOST_BASES:
         raise SurgeryError(f"{path} is its own base, or the last of over {_MOST_BASES} bases. Name a packaged target.")
-    name = re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "target"
     try:
-        target = target_from(document.data, name, path.parent, (*derived, path.resolve()))
+        target = target_from(document.data, name_of(path), path.parent, (*derived, path.resolve()))
         _check_op_names(target)
         return target
     except OptionError as problem:
         raise document.explain(problem) from None
+
+
+def name_of(path: Path) -> str:
+    """Returns the name of the target in this file, unless the file gives one."""
+    return re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "target"
 
 
 def _respelled(given: Mapping[str, Any], where: Location) -> dict[str, Any]:
@@ -165,6 +171,8 @@ def _overridden(inherited: Any, given: Any, where: Location) -> Any:
     if isinstance(inherited, dict) and isinstance(given, Mapping):
         keys = _respelled(given, where)
         return inherited | {key: _overridden(inherited.get(key), each, (*where, key)) for key, each in keys.items()}
+    if isinstance(inherited, list) and where[0] == "dla":
+        return [*(given if isinstance(given, list) else [given]), *inherited]
     if not isinstance(inherited, list) or where[0] != "parser":
         return given
     edits = _respelled(given, where) if isinstance(given, Mapping) else {}
@@ -188,6 +196,10 @@ def _check_op_names(target: Target) -> None:
         if isinstance(listed, frozenset) and (unknown := listed - known):
             if unknown := unknown.difference(*(getattr(_packaged(name).parser, key) for name in TARGET_NAMES)):
                 raise OptionError([(("parser", key), f"ONNX has no '{min(unknown)}'. {suggest(min(unknown), known)}")])
+    for key in _ENTRIES if target.dla else ():
+        for index, op in enumerate(each.op for each in getattr(target.dla, key)):
+            if op not in known:
+                raise OptionError([(("dla", key, index), f"ONNX has no '{op}'. {suggest(op, known)}")])
 
 
 def target_for(version: str, device: str = "") -> Target | None:
@@ -195,3 +207,12 @@ def target_for(version: str, device: str = "") -> Target | None:
     fitting = [target for target in map(_packaged, TARGET_NAMES) if target.dla is not None and runs_on(target, version)]
     fitting.sort(key=lambda target: version.startswith(target.never_shipped))
     return next((target for target in fitting if device and target.chip == chip_of(device)), next(iter(fitting), None))
+
+
+def nearest_target(version: str, device: str) -> Target:
+    """Returns what `target_for` does, or else the DLA target of the latest earlier release, or of the first of all."""
+    starts = sorted({each.releases[0] for each in map(_packaged, TARGET_NAMES) if each.dla is not None})
+    major, minor = max((each for each in starts if each <= tuple(map(int, version.split(".")))), default=starts[0])
+    found = target_for(version, device) or target_for(f"{major}.{minor}", device)
+    assert found is not None
+    return found
