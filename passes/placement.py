@@ -10,7 +10,7 @@ import onnx_ir as ir
 from surgery.dla.partition import Mode, Policy
 from surgery.dla.placement import Place
 from surgery.errors import listing
-from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA, computes_in_fp32
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA, KEEP_ON_DLA, computes_in_fp32
 from surgery.graph.nodes import label
 from surgery.graph.origins import EXPANDED_FROM
 from surgery.graph.peaks import peak_searches
@@ -26,9 +26,11 @@ _ROUNDS_ONE_SIDE = Reason(Code.NEEDS_FP32, "the DLA would round one side of a pe
 
 def profitable_policy(context: Context, on_dla: Sequence[str]) -> Policy:
     """Returns the policy of place-layers. `on_dla` are the patterns of its `dla` option."""
-    return Policy(
-        Mode.PROFITABLE, costs=context.costs, objective=context.objective, wanted=lambda node: is_named(node, on_dla)
-    )
+
+    def is_wanted(node: ir.Node) -> bool:
+        return KEEP_ON_DLA.get(node) or is_named(node, on_dla)
+
+    return Policy(Mode.PROFITABLE, costs=context.costs, objective=context.objective, wanted=is_wanted)
 
 
 def coming_policy(context: Context, *, fp16_follows: bool) -> Policy:

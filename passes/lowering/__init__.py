@@ -18,11 +18,12 @@ from surgery.dla.devices import io_adapters, is_quantized
 from surgery.dla.partition import Mode, Partition, Policy, partition
 from surgery.dla.support import unsupported_reason
 from surgery.dla.target import Dla, Target
+from surgery.dla.traits import rejection_of
 from surgery.dla.units import Replaced
 from surgery.errors import listing
 from surgery.graph.bounds import Prover
 from surgery.graph.constants import live_io
-from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA
+from surgery.graph.constraints import KEEP_FP32, KEEP_OFF_DLA, KEEP_ON_DLA
 from surgery.graph.nodes import attribute, is_op, label, operand, schema_of, values
 from surgery.graph.origins import APPROXIMATES, SOURCE_NODE, Origin, reset_source_nodes
 from surgery.graph.shapes import dynamic_inputs, static_shape
@@ -85,6 +86,12 @@ def lower_for_dla(
     reset_source_nodes(source.graph)
 
     def lowered(start: ir.Model) -> Lowerer:
+        if dla.rejects and context.objective.goal != "fastest" and context.objective.max_latency is None:
+            plain = replace(context, target=context.target.with_dla(rejects=()))
+            trial = _run_trials(
+                start, dla.model_copy(update={"rejects": ()}), plain, max_steps, assume_finite, replaced
+            )
+            _keep_rejected_layers(start.graph, _partition(trial.model, plain), dla)
         found = _run_trials(start, dla, context, max_steps, assume_finite, replaced)
         if context.objective.has_bounds and not _is_within_bounds(_partition(found.model, context), context):
             forced = _run_trials(start, dla, replace(context, on_dla=("*",)), max_steps, assume_finite, replaced)
@@ -105,6 +112,14 @@ def lower_for_dla(
         _shorten_names(result.model.graph, source.graph)
         model.graph, model.ir_version = result.model.graph, result.model.ir_version
         context.report.changes.update(preparation.changes + result.report.changes)
+
+
+def _keep_rejected_layers(source: ir.Graph, plan: Partition, dla: Dla) -> None:
+    """Marks the nodes that the plan for a board with no entries puts on the DLA, in a form that this one rejects."""
+    originals = _by_origin(source)
+    for node in (node for each in plan.subgraphs for node in each.nodes if rejection_of(node, dla)):
+        if (origin := SOURCE_NODE.get(node)) is not None and origin in originals:
+            KEEP_ON_DLA.set(originals[origin], True)
 
 
 def _decoded_by_scale(
@@ -191,6 +206,7 @@ def _run_trials(
         {origin for origin, node in originals.items() if is_named(node, patterns)}
         for patterns in (context.off_dla, context.on_dla)
     )
+    on_dla |= {origin for origin, node in originals.items() if KEEP_ON_DLA.get(node)}
     masked, reasons = set(reached_by_masks(source.graph)), dict[Origin, Reason]()
     for origin, node in originals.items():
         schema = None if node.domain else schema_of(node, source.opset_imports)

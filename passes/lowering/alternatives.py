@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,29 +12,43 @@ import numpy as np
 import onnx_ir as ir
 
 from surgery.dla.traits import largest_allowed, rejection_of
-from surgery.graph.constants import Array, array_of, is_constant
-from surgery.graph.indexing import has_constant_parameters
+from surgery.graph.constants import Array, array_of, is_constant, live_inputs
+from surgery.graph.indexing import has_constant_parameters, slice_ranges
 from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
 from surgery.passes.lowering import arithmetic, pooling
-from surgery.passes.lowering.axes import CHANNELS, MAX_WEIGHTS, SPATIAL, expanded, filtered, gathered, joined, padded
+from surgery.passes.lowering.axes import (
+    CHANNELS,
+    MAX_WEIGHTS,
+    SPATIAL,
+    expanded,
+    filtered,
+    gathered,
+    joined,
+    mixed_channels,
+    need_small_matrix,
+    padded,
+)
 from surgery.passes.lowering.builder import LoweringBuilder, even_parts, largest_divisor, lowering
 from surgery.passes.lowering.convolution import (
     Convolution,
     convolved,
+    need_no_int8_scale,
     need_unambiguous_auto_pad,
     over_channels,
     some_filters,
     spans,
     tap_positions,
+    without_padding,
 )
 
 Form = Callable[[LoweringBuilder, ir.Node], ir.Value | None]
 _FORMS: dict[str, list[Form]] = defaultdict(list)
 _BLOCK = 32  # the channels of a grouped Conv that one dense Conv takes over
 _MOST_TAPS = 16
+_ALL_REJECTED = "the board rejects each of its other forms too"
 
 
 def _form_of(*op_types: str) -> Callable[[Form], Form]:
@@ -148,6 +163,19 @@ def _joined_in_pairs(b: LoweringBuilder, node: ir.Node) -> ir.Value:
     return functools.reduce(lambda first, second: joined(b, [first, second], axis), parts)
 
 
+def _picked_channels(b: LoweringBuilder, x: ir.Value, kept: range) -> ir.Value:
+    need_small_matrix(len(kept), sizes_of(x)[CHANNELS])
+    return mixed_channels(b, x, np.eye(sizes_of(x)[CHANNELS], dtype=np.float32)[list(kept)])
+
+
+@_form_of("Slice")
+def _slice_as_a_conv(b: LoweringBuilder, node: ir.Node) -> ir.Value:
+    x, ranges = operand(node), known(slice_ranges(node), "its parameters are not constant")
+    cut = [axis for axis, kept in ranges.items() if kept != range(sizes_of(x)[axis])]
+    need(cut == [CHANNELS], "it does not cut only the channels")
+    return _picked_channels(b, x, ranges[CHANNELS])
+
+
 @_form_of("ReduceMax", "GlobalMaxPool")
 def _maximum_by_pools(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     with b.limited(reduce_max=False):
@@ -229,6 +257,13 @@ def _with_zeros_between_taps(b: LoweringBuilder, node: ir.Node) -> ir.Value | No
 
 
 @_form_of("Conv")
+def _tap_by_tap(b: LoweringBuilder, node: ir.Node) -> ir.Value:
+    conv = _convolution(node)
+    need(math.prod(each.kernel for each in conv.windows) <= _MOST_TAPS, "its window has too many taps")
+    return without_padding(b, conv, SPATIAL)
+
+
+@_form_of("Conv")
 def _in_dense_blocks(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A few groups at a time become one Conv with no groups, whose weights are 0 between them."""
     conv = _convolution(node)
@@ -238,7 +273,7 @@ def _in_dense_blocks(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     together, each_has = largest_divisor(conv.groups, max(_BLOCK // depth, 1)), filters // conv.groups
     together = conv.groups if conv.groups // together > _BLOCK else together
     shape = (together * each_has, together * depth, *kernel)
-    need(np.prod(shape) <= MAX_WEIGHTS, "without groups, it would have too many weights")
+    need(math.prod(shape) <= MAX_WEIGHTS, "without groups, it would have too many weights")
     if together > 1:
         b.need_safe_zeros()
 
@@ -290,25 +325,46 @@ _form_of("MaxPool", "Add", "Sub", "Mul")(_by_the_usual_rule)
 def rejected_layer_in_another_form(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
     """A layer that the target's `rejects` names becomes the fastest equal form that it does not name. A Conv is split
     by taps or channels, or loses its groups, dilation, stride or padding. A MaxPool becomes a Max of shifted copies.
-    An activation or an elementwise layer is built from the others.
+    An activation or an elementwise layer is built from the others, and a Slice or a Scale becomes a Conv.
     """
     if rejection_of(node, b.dla) is None:
         return None
     result = b.cheapest(*(functools.partial(form, b, node) for form in _FORMS[node.op_type]))
-    need(not b.price(b.ancestry(result)[::-1])[0], "the board rejects each of its other forms too")
+    need(not b.price(b.ancestry(result)[::-1])[0], _ALL_REJECTED)
     return result
 
 
 @lowering("Split")
-def rejected_split_as_slices(b: LoweringBuilder, node: ir.Node) -> list[ir.Value] | None:
-    """A Split that the target's `rejects` names becomes a Slice for each output."""
+def rejected_split_in_pieces(b: LoweringBuilder, node: ir.Node) -> list[ir.Value] | None:
+    """A Split that the target's `rejects` names becomes a Slice or a 1x1 Conv for each output."""
     if rejection_of(node, b.dla) is None or not has_constant_parameters(node):
         return None
     axis = attribute(node, "axis", 0) % 4
     ranges = spans([sizes_of(each)[axis] for each in node.outputs])
-    results = [b.cropped(operand(node), {axis: (each.start, each.stop)}) for each in ranges]
-    need(not b.price(b.nodes)[0], "the board rejects its Slices too")
+
+    def piece(kept: range) -> ir.Value:
+        return b.cheapest(
+            lambda: b.cropped(operand(node), {axis: (kept.start, kept.stop)}),
+            lambda: _picked_channels(b, operand(node), kept) if axis == CHANNELS else None,
+        )
+
+    results = list(map(piece, ranges))
+    need(not b.price(b.ancestry(*results)[::-1])[0], _ALL_REJECTED)
     return results
 
 
-RULES = [rejected_layer_in_another_form, rejected_split_as_slices]
+@lowering("Conv", when="always")
+def convolved_without_a_rejected_concat(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
+    """A Conv of a Concat that the target's `rejects` names becomes the sum of a Conv for each of its inputs."""
+    concat = operand(node).producer()
+    if concat is None or not is_op(concat, "Concat") or b.excluded(concat) or rejection_of(concat, b.dla) is None:
+        return None
+    parts = live_inputs(concat)
+    if attribute(concat, "axis") % 4 != CHANNELS or len(parts) < len(concat.inputs) or attribute(node, "group", 1) > 1:
+        return None
+    need_no_int8_scale(conv := _convolution(node))
+    (result,) = over_channels(b, conv, parts)
+    return result
+
+
+RULES = [rejected_layer_in_another_form, rejected_split_in_pieces, convolved_without_a_rejected_concat]

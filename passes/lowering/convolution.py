@@ -274,7 +274,7 @@ def need_no_int8_scale(conv: Convolution) -> None:
     need(not scale_factor(conv.x), "its partial sums would have no INT8 scale")
 
 
-def _without_padding(b: LoweringBuilder, conv: Convolution, axes: Sequence[int]) -> ir.Value:
+def without_padding(b: LoweringBuilder, conv: Convolution, axes: Sequence[int]) -> ir.Value:
     """Builds each tap along these axes on the input that it sees, pads its result, and adds the results."""
     if not axes:
         return convolved(b, conv)
@@ -287,7 +287,7 @@ def _without_padding(b: LoweringBuilder, conv: Convolution, axes: Sequence[int])
         part = replace(part, bias=conv.bias if total is None else None)
         need(part.bias is None or not before + after, "no tap covers its whole result, so none can take its bias")
         inner = part.with_window(axis, replace(window, before=window.before - before, after=window.after - after))
-        term = padded(b, _without_padding(b, inner, axes[1:]), axis, before, after)
+        term = padded(b, without_padding(b, inner, axes[1:]), axis, before, after)
         total = term if total is None else b.Add(term, total)
     return known(total, "it sees only padding")
 
@@ -313,7 +313,7 @@ def dilated_taps_apart(b: LoweringBuilder, node: ir.Node) -> ir.Value | None:
         return None
     need_no_int8_scale(conv)
     whole, choices = convolved(b, conv), dict.fromkeys((tuple(axes), *zip(axes)))
-    best = b.cheapest(*(functools.partial(_without_padding, b, conv, each) for each in choices))
+    best = b.cheapest(*(functools.partial(without_padding, b, conv, each) for each in choices))
     return best if b.price(b.ancestry(best)[::-1]) < b.price(b.ancestry(whole)[::-1]) else None
 
 

@@ -38,7 +38,7 @@ class Span(Options):
         return self
 
     @model_serializer
-    def _written(self) -> float | dict[str, float]:
+    def _written(self) -> Any:
         ends = {key: int(end) if end == int(end) else end for key, end in self if math.isfinite(end)}
         return ends["min"] if self.min == self.max else ends
 

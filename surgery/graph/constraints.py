@@ -15,6 +15,8 @@ def computes_in_fp32(node: ir.Node) -> bool:
 
 
 KEEP_OFF_DLA = Annotation[ir.Node, Reason]("surgery.keep_off_dla", is_constraint=True)
+# It would be on the DLA if the board did not reject it, so its other form stays there whatever that costs.
+KEEP_ON_DLA = Annotation[ir.Node, bool]("surgery.keep_on_dla")
 KEEP_FP16 = Annotation[ir.Node, Reason]("surgery.keep_fp16", is_constraint=True)  # it must stay out of INT8
 KEEP_FP32 = Annotation[ir.Node, Reason](
     "surgery.keep_fp32", lambda reason, new: reason if computes_in_fp32(new) else None, is_constraint=True

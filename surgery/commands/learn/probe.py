@@ -185,8 +185,10 @@ class _Prober:
 
     def _rejections(self, asked: Mapping[Specimen, Question]) -> Iterator[Rejection]:
         def is_a_surprise(layer: Specimen) -> bool:
-            raises = asked[layer].raises
-            return self._is_expected(layer) and not (raises and raises[1] > getattr(self._dla, raises[0]))
+            """Unless TensorRT refuses it, a layer that the documents rule out could still end up on the DLA."""
+            raises, is_refused = asked[layer].raises, self._answers[layer].verdict == "unsupported"
+            is_allowed = self._is_expected(layer) and not (raises and raises[1] > getattr(self._dla, raises[0]))
+            return is_allowed or not (is_refused or asked[layer].strict)
 
         for fault in _FAULTS:
             for strict in (False, True):

@@ -81,10 +81,10 @@ def deviations(unit: BuildUnit, samples: Sequence[Tensors], found: Sequence[Tens
 
 def _apart(rounded: Array, exact: Array, got: Array, slack: float) -> tuple[float, float]:
     """Returns the peak error, and the excess. Hardware that rounds less than the simulation is not wrong."""
-    errors = np.fmin(_errors(rounded, got), _errors(exact, got))
+    errors = _errors(rounded, got)
     rounding = np.nan_to_num(_errors(exact, rounded), posinf=0)
     allowed = _TIMES_THE_ROUNDING * rounding + slack * np.array([_PEAK_FLOOR, _RMS_FLOOR])
-    return float(errors[0]), float((errors / allowed).max())
+    return float(errors[0]), float((np.fmin(errors, _errors(exact, got)) / allowed).max())
 
 
 def _errors(want: Array, got: Array) -> Array:
