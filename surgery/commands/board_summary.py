@@ -24,7 +24,9 @@ def board_lines(board: BoardRecord) -> Iterator[str]:
         yield "  Outputs: not compared with the simulation."
     else:
         yield f"  Outputs: on the golden inputs, within {board.error:.2g} of the simulation."
-    if board.measured_ms is not None:
+    if board.measured_ms is None:
+        yield "  Time: not measured, as trtexec did not report one. The build's log says why."
+    else:
         estimated = "" if board.estimated_ms is None else f", and {ms(board.estimated_ms)} estimated"
         yield f"  Time: {board.measured_ms:.4g} ms measured{estimated}, without any CPU part."
     if board.timed_as_engines:

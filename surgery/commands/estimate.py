@@ -70,6 +70,7 @@ def estimate_opened(
         KEEP_FP16.set(node, kept_by(pattern))
     build = replace(build, precision=precision or own, gpu_fallback=build.gpu_fallback and gpu_fallback)
     _tell_names_apart(model.graph)
+    target = target if build.gpu_fallback else target.without_gpu_fallback()
     found = predict(model, target, Policy(objective=opened.objective)).partition
     latency = opened.completed(latency_of(model, found, build))
     assert latency is not None

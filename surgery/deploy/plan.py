@@ -123,7 +123,7 @@ def _rejected(graph: ir.Graph, target: Target, options: EngineOptions) -> set[st
     """Returns the nodes that TensorRT would put on the DLA, where the target says that they fail or compute wrongly."""
     dla = (target.without_gpu_fallback() if options.is_strict else target).dla
     entries = {node: rejection_of(node, dla) for node in graph} if dla is not None and dla.rejects else {}
-    adapters = io_adapters(graph) if entries else set()
+    adapters = io_adapters(graph) if entries and options.is_strict else set()
     return {
         label(node) for node, each in entries.items() if each and each.fault != "unsupported" and node not in adapters
     }

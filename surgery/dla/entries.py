@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_serializer, model_validator
 
 from surgery.options import Number, Options, Word
 
@@ -39,7 +39,9 @@ class Span(Options):
 
     @model_serializer
     def _written(self) -> Any:
-        ends = {key: int(end) if end == int(end) else end for key, end in self if math.isfinite(end)}
+        ends = {
+            key: int(end) if end == int(end) and abs(end) < 2**31 else end for key, end in self if math.isfinite(end)
+        }
         return ends["min"] if self.min == self.max else ends
 
     def within(self, other: Span) -> Span:
@@ -77,13 +79,13 @@ class Where(Options):
     """That attribute of a pool."""
     count_include_pad: _Numbers = None
     """That attribute of an AveragePool."""
-    mode: str | None = None
+    mode: Annotated[str, Word] | None = None
     """The mode of a Resize."""
-    grid: str | None = None
+    grid: Annotated[str, Word] | None = None
     """The coordinate_transformation_mode of a Resize."""
     scale: _Numbers = None
     """The larger factor of a Resize."""
-    axes: str | None = None
+    axes: Annotated[str, BeforeValidator(lambda given: str(given).strip().upper())] | None = None
     """The axes that it works along, or the order that a Transpose gives them, in the letters of NCHW."""
     low: _Numbers = None
     """The lower bound of a Clip."""
@@ -159,4 +161,5 @@ class Rejection(Entry):
         """Returns a clause whose subject is the board."""
         verbs = {"unsupported": "does not support {}", "uncompilable": "cannot compile {}", "wrong": "miscomputes {}"}
         when = {None: "", "int8": " in INT8", "no-gpu-fallback": " without GPU fallback"}[self.only]
-        return f"the board's DLA {verbs[self.fault].format(self)}{when}"
+        layers = self if self.where.conditions or self.fault == "wrong" else f"any {self.op}"
+        return f"the board's DLA {verbs[self.fault].format(layers)}{when}"

@@ -26,8 +26,8 @@ def traits_of(node: ir.Node) -> dict[str, Trait]:
     """A node whose shapes are not static has only the traits of its context."""
     live = [value for value in node.inputs if value is not None and not is_weight(value)]
     context: dict[str, Trait] = {
-        "after": tuple(sorted({each.op_type for value in live if (each := producer_of(value))})),
-        "before": tuple(sorted({each.op_type for each in _consumers(node)})),
+        "after": tuple(sorted({each.op_type for value in live if (each := producer_of(value)) and not each.domain})),
+        "before": tuple(sorted({each.op_type for each in _consumers(node) if not each.domain})),
         "name": label(node),
     }
     if not live or any(static_shape(value) is None for value in connected(node)):
@@ -39,7 +39,9 @@ def traits_of(node: ir.Node) -> dict[str, Trait]:
 
 def form_of(traits: Traits) -> dict[str, Trait]:
     """Returns the traits that say what a layer does, whatever its sizes and its neighbours."""
-    return {key: value for key, value in traits.items() if key not in (*SIZES, *CONTEXT)}
+    return {
+        key: value for key, value in traits.items() if key not in (*SIZES, *CONTEXT) and (key, value) != ("rank", 4)
+    }
 
 
 def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:

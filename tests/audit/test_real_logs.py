@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 from surgery.commands.audit import audit_log
+from surgery.deploy.audit.blame import blame_of, trouble_of
+from surgery.deploy.audit.files import read_record
 from tools.log_agreement import agreement_of, rebuild
 
 LOGS = Path(__file__).parents[3] / "shared/dla/logs"
@@ -29,6 +32,14 @@ def test_detr():
     audit = audit_log(DETR).audit
     assert (audit.loadables, len(audit.dla_layers), len(audit.gpu_layers), audit.undetermined) == (16, 161, 474, [])
     assert len(audit.fallbacks()[0][1]) == 326 - 161
+
+
+def test_what_may_be_learned_from_a_real_log():
+    record, graph = read_record(RESNET), ir.from_proto(rebuild(RESNET.read_text())).graph
+    blame = blame_of(record, graph)
+    assert (list(blame.layers), blame.subgraphs) == ([POOL, "/Flatten"], [])
+    assert blame.layers[POOL].startswith(f"{POOL}: DLA cores do not support AVG Reduce operation. Layer '{POOL}'")
+    assert [trouble_of(each, "", went_wrong=True, is_full=False) for each in (record, read_record(DETR))] == [None] * 2
 
 
 def test_the_logs_that_are_not_verbose():

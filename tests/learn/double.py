@@ -10,6 +10,7 @@ import threading
 import traceback
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,11 @@ mkfifo "$call.reply"
 echo "$call" >{home}/calls
 eval "$(cat "$call.reply")"
 """
-ON_THE_DLA = {
-    *["Conv", "ConvTranspose", "MaxPool", "AveragePool", "Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Abs", "Clip", "BatchNormalization"],
-    *["Add", "Sub", "Mul", "Max", "Min", "Concat", "Split", "Slice", "Reshape", "Transpose", "Resize", "Softmax", "ReduceMax", "GlobalMaxPool", "LRN"],
-}
+ON_THE_DLA = (
+    "Conv", "ConvTranspose", "MaxPool", "AveragePool", "Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Abs", "Clip",
+    "BatchNormalization", "Add", "Sub", "Mul", "Max", "Min", "Concat", "Split", "Slice", "Reshape", "Transpose",
+    "Resize", "Softmax", "ReduceMax", "GlobalMaxPool", "LRN",
+)  # fmt: skip
 NO_LAYER = ("Cast", "QuantizeLinear", "DequantizeLinear", "Constant")
 
 
@@ -185,7 +187,7 @@ class Board:
             if layer in on_dla:
                 alike = [group for group in groups if stages[group[0]] == stages[layer]]
                 near = [group for group in alike if self.joins or set(group) & set(layer.feeders)]
-                groups = [group for group in groups if group not in near] + [[*sum(near, []), layer]]
+                groups = [group for group in groups if group not in near] + [[*chain(*near), layer]]
         return [sorted(group, key=layers.index) for group in groups]
 
     def _report(self, layers, candidates, loadables):

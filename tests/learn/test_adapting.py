@@ -89,27 +89,27 @@ def test_a_refused_layer_gets_another_form_and_the_files_need_no_board(adapt, su
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "most_builds"), [({}, 4), ({"fatal": True}, 6), ({"joins": True}, 16), ({"code": 8602}, 4)]
+    ("behaviour", "most_builds"), [({}, 4), ({"fatal": True}, 8), ({"joins": True}, 5), ({"code": 8602}, 4)]
 )
 def test_the_cause_of_a_failed_subgraph_is_found(adapt, dla, behaviour, most_builds):
     dla.behave(poisons=is_op("Softmax"), **behaviour)
     adapt()
-    assert learned() == [("uncompilable", "every Softmax")]
+    assert learned() == [("uncompilable", "Softmax (axes C)" if "fatal" in behaviour else "every Softmax")]
     assert {layer.op for layer in dla.on_gpu} <= {"Softmax", "AveragePool"}
-    assert len(dla.builds) <= most_builds + 5 * ("fatal" in behaviour)
+    assert len(dla.builds) <= most_builds
 
 
 def test_two_layers_that_fail_only_together_are_parted(adapt, dla):
     dla.behave(poisons=lambda layer: layer.op == "Tanh" and any(each.op == "Add" for each in layer.feeders))
     adapt()
-    assert learned() == [("uncompilable", "Tanh (rank 4, after Add)")]
+    assert learned() == [("uncompilable", "Tanh (after Add)")]
     assert (dla.loadables, dla.on_gpu) == (1, [])
 
 
 def test_a_subgraph_that_is_too_large_is_cut_in_two(adapt, dla):
     dla.behave(is_too_large=lambda group: sum(layer.op == "Conv" for layer in group) > 2)
     said = adapt()
-    assert (learned(), ALL_THERE in said) == ([("uncompilable", "Tanh (rank 4, name t)")], True)
+    assert (learned(), ALL_THERE in said) == ([("uncompilable", "Tanh (name t)")], True)
     assert sum(layer.op == "Conv" for layer in dla.on_dla) == 3
 
 
@@ -178,13 +178,15 @@ def test_an_engine_in_the_dlas_own_format_gets_packed_inputs(convert, dla):
 
 
 @pytest.mark.parametrize("code", [100300, 110401])
-def test_a_layer_that_is_wrong_only_in_int8_stays_on_the_dla_in_fp16(adapt, dla, code):
+def test_a_layer_that_is_wrong_only_in_int8_leaves_int8(adapt, dla, code):
     np.save("x.npy", samples())
     dla.behave(miscomputes=lambda layer: layer.op == "MaxPool" and layer.in_int8, code=code)
     target = "orin-jp6" if code < 110000 else "orin-jp7"
     adapt("--precision", "int8", "--data", "x.npy", "--min-snr", "5", "--target", target, model=classifier())
-    assert (learned(), dla.wrong) == ([("wrong", "every MaxPool", "int8")], [])
-    assert {layer.in_int8 for layer in dla.on_dla if layer.op in ("MaxPool", "Conv")} == {False, True}
+    assert (learned()[0], dla.wrong) == (("wrong", "every MaxPool", "int8"), [])
+    pools = [layer.in_int8 for layer in dla.on_dla if layer.op == "MaxPool"]
+    # Between the Q/DQ of its neighbours, a pool is in INT8 whatever it was meant to be.
+    assert (pools, learned()[1:]) == (([False], []) if code < 110000 else ([], [("wrong", "every MaxPool")]))
 
 
 def test_a_cameras_packed_pixels_reach_the_part(adapt, dla):

@@ -4,6 +4,7 @@ from collections import Counter
 import onnx
 import pytest
 
+from surgery.passes.lowering import alternatives
 from surgery.passes.lowering.rules import RULES
 from tests.lowering import beyond_cnns, generators, three_dimensions
 from tests.lowering.properties import GENERATORS, SEEDS, assert_lowers, draw, target_for
@@ -29,4 +30,5 @@ def _named(case):
 
 def test_every_rule_has_a_generator():
     assert {generators.max_pools, beyond_cnns.recurrent_layers, three_dimensions.volume_convolutions} <= set(GENERATORS)
-    assert {rule.name for rule in RULES} == {name for names in GENERATORS.values() for name in names}
+    drawn = [rule for rule in RULES if rule not in alternatives.RULES]  # test_alternatives.py has those
+    assert {rule.name for rule in drawn} == {name for names in GENERATORS.values() for name in names}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 
 import onnx_ir as ir
 
@@ -11,18 +13,19 @@ from surgery.commands.learn.bisecting import Cause
 from surgery.commands.learn.induction import separating
 from surgery.deploy.board.asking import Answer, Asker, Depth
 from surgery.deploy.board.layers import Specimen, specimen, variations
-from surgery.dla.entries import Fault, Only, Rejection, Traits, Where
+from surgery.dla.entries import Fault, Rejection, Traits, Where
 from surgery.dla.support import unsupported_reason
 from surgery.dla.traits import form_of, producer_of, traits_of
-from surgery.errors import count, listing
+from surgery.errors import listing
 from surgery.graph.nodes import PRODUCTS, is_op, label
 
 _DEPTHS: Mapping[Fault, Depth] = {"unsupported": "checked", "uncompilable": "compiled", "wrong": "run"}
 _MOST_FORMS = 2  # of one op, whose traits are varied
+_SPARE_BUILDS = 3
 Layer = tuple[str, Traits]  # the op type, and the traits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Culprit:
     """A layer that showed a fault."""
 
@@ -35,58 +38,40 @@ class Culprit:
 def entries_for(
     asker: Asker, fault: Fault, culprits: Sequence[Culprit], accepted: Sequence[Layer], *, strict: bool = False
 ) -> list[Rejection]:
-    """Returns entries that cover every culprit. A `strict` build, with no GPU fallback, has shown these."""
+    """Returns entries that cover every culprit. With `strict`, a build with no GPU fallback has shown these."""
     if not culprits:
         return []
-    ops, depth = list(dict.fromkeys(each.op for each in culprits)), _DEPTHS[fault]
-    tried = {at: list(_variants(asker, culprits[at])) for at in _representatives(culprits)}
-    in_fp16 = {at: twin for at in tried if culprits[at].in_int8 and (twin := _twin(asker, culprits[at]))}
-    specimens = [*(each for own in tried.values() for each in own), *in_fp16.values()]
-    answers = asker.ask([each.piece for each in specimens], depth, f"which {listing(ops, 3)} layers show that too")
-    only: dict[str, Only | None] = {}
-    for at, twin in in_fp16.items():
-        is_of_int8 = answers[twin.piece].verdict == "accepted" and all(
-            each.in_int8 for each in culprits if each.op == twin.node.op_type
-        )
-        only[culprits[at].op] = "int8" if is_of_int8 and only.get(culprits[at].op, "int8") else None
+    ops = list(dict.fromkeys(each.op for each in culprits))
+    tried = {each: list(_variants(asker, each)) for each in _representatives(culprits)}
+    in_fp16 = {each: next(_variants(asker, replace(each, in_int8=False)), None) for each in tried if each.in_int8}
+    # The most telling ones come first, as a board on which each failure ends the build gets to only a few.
+    specimens = filter(None, chain(in_fp16.values(), *zip_longest(*tried.values())))
+    purpose = f"which {listing(ops, 3)} layers show that too"
+    answers = asker.ask([each.piece for each in specimens], _DEPTHS[fault], purpose, spare_builds=_SPARE_BUILDS)
 
-    entries = []
-    if strict:
-        twins = {
-            own[0].piece: culprits[at]
-            for at, own in tried.items()
-            if own and answers[own[0].piece].verdict == "accepted"
-        }
-        again = asker.ask(list(twins), depth, "whether they need GPU fallback", strict=True)
-        for culprit in (twins[piece] for piece, answer in again.items() if answer.verdict == fault):
-            evidence = f"{culprit.evidence} Alone, it builds with GPU fallback, and not without."
-            where = Where.model_validate(form_of(culprit.traits))
-            entries.append(
-                Rejection(op=culprit.op, where=where, fault=fault, only="no-gpu-fallback", evidence=evidence)
-            )
+    def is_accepted(layer: Specimen | None) -> bool:
+        return layer is not None and answers[layer.piece].verdict == "accepted"
+
+    twins = {culprit: own[0] for culprit, own in tried.items() if strict and own and is_accepted(own[0])}
+    entries = list(_needing_fallback(asker, fault, twins))
     for op in ops:
-        own = {each: answers[each.piece] for at in tried if culprits[at].op == op for each in tried[at]}
-        good = [traits for kind, traits in accepted if kind == op]
         seeds = [each for each in culprits if each.op == op]
-        for entry in _induced(seeds, own, good, fault, entries):
-            entries.append(entry.model_copy(update={"only": only.get(op)}))
+        own = {each: answers[each.piece] for seed in seeds for each in tried.get(seed, ())}
+        is_of_int8 = all(each.in_int8 and (each not in tried or is_accepted(in_fp16[each])) for each in seeds)
+        for entry in _induced(seeds, own, [traits for kind, traits in accepted if kind == op], fault, entries):
+            entries.append(entry.model_copy(update={"only": "int8" if is_of_int8 else None}))
     return entries
 
 
-def _representatives(culprits: Sequence[Culprit]) -> list[int]:
-    forms: dict[str, dict[str, int]] = {}
-    for index, each in enumerate(culprits):
-        forms.setdefault(each.op, {}).setdefault(repr(form_of(each.traits)), index)
-    return [index for own in forms.values() for index in list(own.values())[:_MOST_FORMS]]
-
-
-def _twin(asker: Asker, culprit: Culprit) -> Specimen | None:
-    """Returns the same layer by itself, in FP16."""
-    return next(_variants(asker, replace(culprit, in_int8=False)), None)
+def _representatives(culprits: Sequence[Culprit]) -> list[Culprit]:
+    forms: dict[str, dict[str, Culprit]] = {}
+    for each in culprits:
+        forms.setdefault(each.op, {}).setdefault(repr(form_of(each.traits)), each)
+    return [each for own in forms.values() for each in list(own.values())[:_MOST_FORMS]]
 
 
 def _variants(asker: Asker, culprit: Culprit) -> Iterator[Specimen]:
-    """Yields the same layer by itself, and then the variations of it that the target's limits allow."""
+    """Yields the same layer by itself, and then its variations, as far as the target's limits allow them."""
     dla, seen = asker.target.dla, set()
     assert dla is not None
     for traits in variations(culprit.op, culprit.traits):
@@ -97,27 +82,33 @@ def _variants(asker: Asker, culprit: Culprit) -> Iterator[Specimen]:
             yield (specimen(culprit.op, traits, asker.target, in_int8=True) if culprit.in_int8 else None) or made
 
 
+def _needing_fallback(asker: Asker, fault: Fault, twins: Mapping[Culprit, Specimen]) -> Iterator[Rejection]:
+    """Each of the `twins` is a culprit by itself, which has built with GPU fallback."""
+    pieces = [each.piece for each in twins.values()]
+    answers = asker.ask(pieces, _DEPTHS[fault], "whether they need GPU fallback", strict=True)
+    for culprit, twin in twins.items():
+        if answers[twin.piece].verdict in ("unsupported", "uncompilable"):
+            evidence = f"{culprit.evidence.rstrip('.')}. Alone, it builds with GPU fallback, and not without."
+            where = Where.model_validate(form_of(culprit.traits))
+            yield Rejection(op=culprit.op, where=where, fault=fault, only="no-gpu-fallback", evidence=evidence)
+
+
 def _induced(
-    seeds: Sequence[Culprit],
-    tried: Mapping[Specimen, Answer],
-    good: Sequence[Traits],
-    fault: Fault,
+    seeds: Sequence[Culprit], tried: Mapping[Specimen, Answer], good: Sequence[Traits], fault: Fault,
     entries: Sequence[Rejection],
-) -> Iterator[Rejection]:
-    """`entries` may grow between the results, and a seed that they cover gets no entry of its own."""
-    failed = [each.traits for each, answer in tried.items() if answer.verdict == fault]
+) -> Iterator[Rejection]:  # fmt: skip
+    """`entries` may grow between the results, and a layer that they cover gets no entry of its own."""
+    op, verdicts = seeds[0].op, Counter(answer.verdict for answer in tried.values())
+    failed = [Culprit(op, each.traits, answer.evidence) for each, answer in tried.items() if answer.verdict == fault]
     passed = [each.traits for each, answer in tried.items() if answer.verdict == "accepted"]
-    rejected = [*failed, *(each.traits for each in seeds)]
-    tests = f" Of {count(len(tried), 'such layer')} tried alone, {len(failed)} did the same, and {len(passed)} did not."
-    further = (
-        Culprit(seeds[0].op, each.traits, answer.evidence) for each, answer in tried.items() if answer.verdict == fault
-    )
-    for seed in (*seeds, *further):
-        if not any(each.op == seed.op and each.where.holds(seed.traits) for each in entries):
-            where = separating(seed.traits, rejected, [*passed, *good])
+    tests = f" Tried alone, {len(failed)} such layers did the same, and {len(passed)} did not." * bool(tried)
+    for seed in (*seeds, *failed):
+        if not any(each.op == op and each.where.holds(seed.traits) for each in entries):
+            where = separating(seed.traits, [each.traits for each in (*seeds, *failed)], [*passed, *good])
+            if verdicts["unknown"] or not (tried or fault == "wrong"):  # a trait that was not varied may matter
+                where = Where.model_validate({**form_of(seed.traits), **where.conditions})
             if seed in seeds or not where.name:  # a specimen's name means nothing in another model
-                evidence = f"{seed.evidence.rstrip('.')}.{tests * bool(tried)}"
-                yield Rejection(op=seed.op, where=where, fault=fault, evidence=evidence)
+                yield Rejection(op=op, where=where, fault=fault, evidence=f"{seed.evidence.rstrip('.')}.{tests}")
 
 
 def entry_for_several(cause: Cause, fault: Fault, evidence: str) -> Rejection:

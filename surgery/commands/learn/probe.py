@@ -148,7 +148,7 @@ class _Prober:
         self._ask(self._further, "which layers the DLA runs")
         asked = self._first | self._further
         found.answers = [(question, self._answers[each]) for each, question in asked.items()]
-        limits = dict(self._raised(found))
+        limits = dict(self._limits(found))
         if self._full:
             extra = [
                 each.piece for _ in range(2 * self._dla.max_loadables) if (each := specimen("Conv", {}, self._base))
@@ -167,27 +167,36 @@ class _Prober:
             )
             for each, question in asked.items()
             if self._answers[each].verdict == "accepted"
-            and not (question.raises or question.in_int8 or self._is_expected(each))
+            and not (question.needs or question.in_int8 or self._is_expected(each))
         )
-        entries = {"accepts": (*self._dla.accepts, *accepts), "rejects": (*self._dla.rejects, *self._rejections(asked))}
+        entries = {
+            "accepts": (*self._dla.accepts, *accepts),
+            "rejects": (*self._dla.rejects, *self._rejections(asked, limits)),
+        }
         found.target = found.target.with_dla(ops_known=True, **limits, **entries)
 
-    def _raised(self, found: Probed) -> Iterator[tuple[str, int | bool]]:
-        """Yields each limit for which the board has accepted every layer that needs more than the base allows."""
-        needs = defaultdict(list)
+    def _limits(self, found: Probed) -> Iterator[tuple[str, int | bool]]:
+        """A limit rises if the board takes every layer that needs more. A switch goes off if it refuses each one."""
+        by_need = defaultdict(list)
         for question, answer in found.answers:
-            if question.raises is not None:
-                needs[question.raises].append((question, answer))
-        for (key, value), asked in needs.items():
-            if value > getattr(self._dla, key) and all(answer.verdict == "accepted" for _, answer in asked):
-                found.remarks[f"dla.{key}"] = f"it took {' and '.join(str(question) for question, _ in asked)}"
+            if question.needs is not None:
+                by_need[question.needs].append((question, answer))
+        for (key, value), asked in by_need.items():
+            verdicts, layers = {answer.verdict for _, answer in asked}, " and ".join(str(each) for each, _ in asked)
+            if value > getattr(self._dla, key) and verdicts == {"accepted"}:
+                found.remarks[f"dla.{key}"] = f"it took {layers}"
                 yield key, value
+            elif value is getattr(self._dla, key) is True and verdicts == {"unsupported"}:
+                found.remarks[f"dla.{key}"] = f"it refused {layers}"
+                yield key, False
 
-    def _rejections(self, asked: Mapping[Specimen, Question]) -> Iterator[Rejection]:
+    def _rejections(self, asked: Mapping[Specimen, Question], limits: Mapping[str, int]) -> Iterator[Rejection]:
         def is_a_surprise(layer: Specimen) -> bool:
             """Unless TensorRT refuses it, a layer that the documents rule out could still end up on the DLA."""
-            raises, is_refused = asked[layer].raises, self._answers[layer].verdict == "unsupported"
-            is_allowed = self._is_expected(layer) and not (raises and raises[1] > getattr(self._dla, raises[0]))
+            needs, is_refused = asked[layer].needs, self._answers[layer].verdict == "unsupported"
+            is_allowed = self._is_expected(layer) and not (
+                needs and needs[1] > limits.get(needs[0], getattr(self._dla, needs[0]))
+            )
             return is_allowed or not (is_refused or asked[layer].strict)
 
         for fault in _FAULTS:

@@ -14,7 +14,7 @@ from surgery.dla.target import Dla
 class Question:
     op: str
     traits: Mapping[str, Any] = field(default_factory=dict)
-    raises: tuple[str, int | bool] | None = None  # the key of `dla` that a yes speaks for, and the value that it needs
+    needs: tuple[str, int | bool] | None = None  # a key of `dla`, and the value that the layer needs
     strict: bool = False  # it is asked with no GPU fallback
     in_int8: bool = False
 
@@ -24,8 +24,8 @@ class Question:
         return self.op + f" ({', '.join(conditions)})" * bool(conditions)
 
 
-def _ask(op: str, raises: tuple[str, int | bool] | None = None, **traits: Any) -> Question:
-    return Question(op, traits, raises)
+def _ask(op: str, needs: tuple[str, int | bool] | None = None, **traits: Any) -> Question:
+    return Question(op, traits, needs)
 
 
 def _unconfirmed(dla: Dla) -> Iterator[Question]:
@@ -45,10 +45,10 @@ def _unconfirmed(dla: Dla) -> Iterator[Question]:
     yield from map(_ask, ("MatMul", "LayerNormalization", "GlobalAveragePool", "ReduceMean", "Gelu", "HardSwish"))
     for banks in (dla.cbuf_banks - 1, dla.cbuf_banks):
         widths = [width for width in range(4, 1024, 4) if cbuf_banks(512, width, (512, 3, 3), 3) == banks]
-        raises = ("cbuf_banks", banks + 1) if banks == dla.cbuf_banks else None
+        needs = ("cbuf_banks", banks + 1) if banks == dla.cbuf_banks else None
         for width in widths[-1:]:
             sizes = {"channels": 512, "height": 4, "width": width, "padding": 1}
-            yield from (_ask("Conv", raises, filters=16, **sizes), _ask("Conv", raises, groups=512, **sizes))
+            yield from (_ask("Conv", needs, filters=16, **sizes), _ask("Conv", needs, groups=512, **sizes))
     for op, broadcast in (("Add", "none"), ("Mul", "scalar")):
         yield Question(op, {"operand": "constant", "broadcast": broadcast}, strict=True)
     yield Question("Slice", strict=True)
@@ -105,7 +105,6 @@ def _rarer(dla: Dla) -> Iterator[Question]:
     yield from (_ask("Transpose", axes="NCWH"), _ask("Transpose", axes="NHCW"), _ask("MatMul", operand="constant"))
     yield from (
         _ask("ConvTranspose", window=2, stride=2, groups=16),
-        _ask("MaxPool", dilation=2),
         _ask("Conv", batch=2),
     )
     yield _ask("Resize", mode="linear", grid="align_corners")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from surgery.errors import count
 # How far each piece is followed. TensorRT checks any number of layers, but compiles only so many loadables.
 Depth = Literal["checked", "compiled", "run"]
 _MOST_CHECKED = 96
+NO_REASON = "TensorRT moved it to the GPU, and gave no reason"
 
 
 @dataclass(frozen=True)
@@ -35,30 +37,43 @@ class Asker:
     def __init__(self, bench: Bench, target: Target, options: EngineOptions) -> None:
         """The builds keep the core and the memory pools of these `options`."""
         assert target.dla is not None
-        self.bench, self.target, self._most = bench, target.with_dla(rejects=()), target.dla.max_loadables
+        self.bench, self.target, self._most = (
+            bench,
+            target.with_dla(rejects=(), ops_known=True),
+            target.dla.max_loadables,
+        )
         self.cap: int | None = None  # on the loadables of a core, if a log has stated it
         self.fence = next((op for op in FENCES if all(each.op != op for each in target.dla.rejects)), FENCES[0])
         self._options = EngineOptions.model_construct(dla_core=options.dla_core, memory=options.memory)
-        self._has_fallback = target.dla.gpu_fallback
+        self._has_fallback, self._chains = target.dla.gpu_fallback, False
 
     @property
     def room(self) -> int:
         """The number of DLA subgraphs that one build compiles."""
         return min(self._most, self.cap or self._most)
 
-    def ask(self, pieces: Sequence[Piece], depth: Depth, purpose: str, *, strict: bool = False) -> dict[Piece, Answer]:
-        """A `strict` build has no GPU fallback."""
+    def ask(
+        self,
+        pieces: Sequence[Piece],
+        depth: Depth,
+        purpose: str,
+        *,
+        strict: bool = False,
+        spare_builds: float = math.inf,
+    ) -> dict[Piece, Answer]:
+        """A `strict` build has no GPU fallback. Pieces that a build leaves open go into one of the `spare_builds`."""
         answers, batches = dict[Piece, Answer](), deque(self._batches(pieces, depth))
-        while batches:
-            batch = batches.popleft()
+        builds = len(batches) + spare_builds
+        while batches and builds > 0:
+            batch, was_chained, builds = batches.popleft(), self._chains, builds - 1
             told = self._build(batch, depth, purpose, strict=strict)
             rest = [piece for piece in batch if piece not in told]
             answers |= told
-            if len(rest) < len(batch):
+            if len(rest) < len(batch) or self._chains != was_chained:
                 batches.extendleft(self._batches(rest, depth))
             else:
                 batches.extendleft((rest[len(rest) // 2 :], rest[: len(rest) // 2]))
-        return {piece: answers[piece] for piece in pieces}
+        return {piece: answers.get(piece, Answer("unknown", "it was not tried")) for piece in pieces}
 
     def _batches(self, pieces: Sequence[Piece], depth: Depth) -> Iterator[list[Piece]]:
         room, batch, taken = _MOST_CHECKED if depth == "checked" else self.room, list[Piece](), 0
@@ -79,11 +94,15 @@ class Asker:
 
     def _build(self, pieces: Sequence[Piece], depth: Depth, purpose: str, *, strict: bool) -> dict[Piece, Answer]:
         """Returns the answers that this build makes certain. A piece that is alone always gets one."""
-        assembly = Assembly(pieces, self.fence)
+        has_gpu = self._has_fallback and not strict
+        assembly = Assembly(pieces, self.fence, chained=self._chains and has_gpu and depth != "checked")
         unit, samples = self.unit_of(assembly, strict=strict), [assembly.sample()] if depth == "run" else []
         trial = self.bench.build(unit, f"{purpose} ({count(len(pieces), 'small model')})", samples)
         self.cap = trial.record.cap or self.cap
         told = _placed(trial, assembly.copies, depth) if trial.is_built else _blamed(trial, assembly.copies)
+        owners = {name: copy.piece for copy in assembly.copies for name in copy.layers}
+        if has_gpu and any(len({owners.get(name) for name in ends}) > 1 for ends, _ in trial.blame.subgraphs):
+            self._chains = True
         if trial.outputs:
             found = deviations(unit, samples, trial.outputs)
             for copy in (each for each in assembly.copies if told.get(each.piece) is _ACCEPTED):
@@ -137,6 +156,6 @@ def _placed(trial: Trial, copies: Sequence[Copy], depth: Depth) -> dict[Piece, A
     # TensorRT may have joined pieces in one subgraph, so that a single one has made them all fail.
     failures = [_own_failure(trial, each) for each in dropped]
     if all(failures) or (len(dropped) == 1 and trial.record.cap is None):
-        silent = Answer("uncompilable", "TensorRT moved it to the GPU, and gave no reason")
+        silent = Answer("uncompilable", NO_REASON)
         told |= {each.piece: failure or silent for each, failure in zip(dropped, failures, strict=True)}
     return told

@@ -46,7 +46,7 @@ stop() {{ [ -z "$builder" ] || kill -s KILL -- "-$builder" 2>/dev/null; builder=
 trap 'stop; cd / && rm -rf -- "$work"' EXIT
 trap 'exit 1' HUP INT TERM PIPE
 say ready
-while rm -f -- ./* ./.[!.]*; do
+while rm -rf -- ./* ./.[!.]*; do
     while read -r size name || exit; [ "$size" != build ]; do head -c "$size" >"$name" || exit; done
     MEASURE=$name TRTEXEC=$trtexec setsid sh -c 'sh ./{SCRIPT} >/dev/null 2>said; echo $? >status' </dev/null &
     builder=$! beats=0

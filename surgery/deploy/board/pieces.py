@@ -73,14 +73,21 @@ class Copy:
 
 
 class Assembly:
-    """A model of pieces side by side, which share no tensor. Their hosts must have the same opset."""
+    """A model of pieces side by side. Their hosts must have the same opset.
 
-    def __init__(self, pieces: Sequence[Piece], fence: str | None) -> None:
+    TensorRT may join unconnected pieces in one DLA subgraph. If they are `chained`, each has to wait for the one
+    before it, through layers on the GPU that change no value.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], fence: str | None, *, chained: bool = False) -> None:
         first, self.fence = pieces[0].host.model, fence
         graph = ir.Graph([], [], nodes=[], opset_imports=dict(first.opset_imports), name="pieces")
         self.model = ir.Model(graph, ir_version=first.ir_version)
         self.scales, self.int8_nodes = dict[str, float](), list[str]()
-        self.copies = [_Copier(self, piece, f"p{number}").copy() for number, piece in enumerate(pieces)]
+        self.copies: list[Copy] = []
+        for number, piece in enumerate(pieces):
+            earlier = graph.outputs[-1] if chained and number else None
+            self.copies.append(_Copier(self, piece, f"p{number}", earlier).copy())
 
     @property
     def int8(self) -> Quantization | None:
@@ -103,10 +110,10 @@ class Assembly:
 
 
 class _Copier:
-    def __init__(self, assembly: Assembly, piece: Piece, prefix: str) -> None:
+    def __init__(self, assembly: Assembly, piece: Piece, prefix: str, earlier: ir.Value | None) -> None:
         self._assembly, self._graph, self._piece, self._prefix = assembly, assembly.model.graph, piece, prefix
         self._copy, self._inside = Copy(piece), set(piece.nodes)
-        self._values: dict[ir.Value, ir.Value] = {}
+        self._values, self._fed, self._earlier = dict[ir.Value, ir.Value](), set[ir.Value](), earlier
         self._count, self._int8 = 0, piece.host.int8
         self._in_int8 = set(self._int8.int8_nodes if self._int8 else ())
 
@@ -142,7 +149,7 @@ class _Copier:
         inputs = [value and self._value(value) for value in node.inputs]
         if is_op(node, *_MAY_VANISH):
             for index, (old, new) in enumerate(zip(node.inputs, inputs, strict=True)):
-                if old is not None and new is not None and new.is_graph_input():
+                if old is not None and new is not None and new in self._fed:
                     inputs[index] = self._fenced(new, old, node)
         results = [self._values.setdefault(value, self._like(value)) for value in node.outputs]
         return self._add(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results), node)
@@ -163,10 +170,21 @@ class _Copier:
         elif (node := value.producer()) is not None and (is_op(node, *QUANTIZERS) or value not in self._piece.host.fed):
             self._node(node)
         else:
-            self._values[value] = new = self._like(value)
-            self._graph.inputs.append(new)
+            self._graph.inputs.append(new := self._like(value))
             self._copy.inputs[new.name or ""] = value.name or ""
+            self._values[value] = new if self._earlier is None else self._after(self._earlier, new, value)
+            self._fed.add(self._values[value])
         return self._values[value]
+
+    def _after(self, earlier: ir.Value, new: ir.Value, old: ir.Value) -> ir.Value:
+        """Returns Where(IsNaN(ReduceMean(earlier)), new, new)."""
+
+        types, result = (earlier.type, ir.TensorType(ir.DataType.BOOL)), self._like(old)
+        mean, flag = (ir.Value(name=f"{self._name()}t", type=each, shape=ir.Shape([])) for each in types)
+        self._graph.append(ir.node("ReduceMean", [earlier], {"keepdims": 0}, outputs=[mean], name=self._name()))
+        self._graph.append(ir.node("IsNaN", [mean], outputs=[flag], name=self._name()))
+        self._graph.append(ir.node("Where", [flag, new, new], outputs=[result], name=self._name()))
+        return result
 
 
 def _readers(value: ir.Value) -> Iterator[ir.Node | None]:

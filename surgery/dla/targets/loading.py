@@ -197,8 +197,9 @@ def _check_op_names(target: Target) -> None:
             if unknown := unknown.difference(*(getattr(_packaged(name).parser, key) for name in TARGET_NAMES)):
                 raise OptionError([(("parser", key), f"ONNX has no '{min(unknown)}'. {suggest(min(unknown), known)}")])
     for key in _ENTRIES if target.dla else ():
-        for index, op in enumerate(each.op for each in getattr(target.dla, key)):
-            if op not in known:
+        for index, entry in enumerate(getattr(target.dla, key)):
+            ops = (each for each in (entry.op, entry.where.after, entry.where.before) if each is not None)
+            if (op := next((each for each in ops if each not in known), None)) is not None:
                 raise OptionError([(("dla", key, index), f"ONNX has no '{op}'. {suggest(op, known)}")])
 
 

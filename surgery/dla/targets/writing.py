@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ import yaml
 from surgery.dla.target import Target
 from surgery.dla.targets import TARGET_NAMES
 from surgery.dla.targets.loading import FORMAT_VERSION, load_target
+from surgery.documents.syntax import quoted
+
+_PLAIN = re.compile(r"[A-Za-z][\w.-]*", re.ASCII)
 
 
 def target_text(
@@ -61,11 +65,15 @@ def _lines(keys: Mapping[str, Any], remarks: Mapping[str, str], section: str) ->
 
 def _flow(value: Any) -> str:
     """Returns a value as one line of YAML."""
-    if isinstance(value, float) and value and not 0.01 <= abs(value) < 1e4 and float(f"{value:.2e}") == value:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_flow(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, str):
+        return value if _PLAIN.fullmatch(value) and yaml.safe_load(value) == value else quoted(value)
+    if isinstance(value, float) and not 0.01 <= abs(value) < 1e4 and float(f"{value:.2e}") == value:
         return f"{value:.2e}"
-    style = '"' if isinstance(value, str) and not value.replace("-", "").isalnum() else None
-    text = yaml.safe_dump([value], default_flow_style=True, default_style=style, width=math.inf, sort_keys=False)
-    return " ".join(line.strip() for line in text.splitlines())[1:-1]
+    return json.dumps(value)
 
 
 def _comment(text: str) -> str:
