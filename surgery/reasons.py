@@ -16,9 +16,7 @@ class Code(Enum):
     UNSUPPORTED = auto()  # the DLA lacks the op, or this use of it
     OVER_LIMIT = auto()  # a size is past one of the DLA's limits
     CHANGES_BATCH = auto()
-    REJECTED = (
-        auto()
-    )  # by an entry of the target. TensorRT may put it on the DLA all the same, unless it is told not to
+    REJECTED = auto()  # by an entry of the target. Unless it is told not to, TensorRT may still put it on the DLA
     CAVEAT = auto()  # the DLA runs it, but TensorRT may add layers on the GPU
     UNBUILDABLE = auto()  # TensorRT cannot build it for any device
     FOLDED = auto()  # TensorRT computes it while it builds, or makes it part of a layer

@@ -69,6 +69,7 @@ def test_every_yaml_example_fits_its_schema():
     pipeline, target = (json.loads((DOCS / f"{kind}.schema.json").read_text()) for kind in ("pipeline", "target"))
     for data in (yaml.safe_load(text) for page in PAGES for text in blocks(page.name, "yaml")):
         data = {"passes": data} if isinstance(data, list) else data
+        data = {"on" if key is True else key: value for key, value in data.items()}  # PyYAML follows YAML 1.1
         if "base" in data:
             jsonschema.validate(data, target)
         else:

@@ -20,6 +20,7 @@ from pydantic.fields import FieldInfo
 from surgery.cli.commands import program
 from surgery.data.declaration import Camera, Data
 from surgery.deploy.options import Memory
+from surgery.dla.entries import Rejection, Where
 from surgery.dla.target import Dla, Module, Parser, Rates, Target
 from surgery.dla.targets import DEFAULT_TARGET
 from surgery.dla.targets.loading import load_target, target_document
@@ -27,7 +28,7 @@ from surgery.options import field_help
 from surgery.passes.catalog import PASSES
 from surgery.passes.lowering.rules import RULES
 from surgery.pipeline.schema import json_schema, target_schema
-from surgery.pipeline.settings import Build, Require, Save, Settings, Verify
+from surgery.pipeline.settings import Build, On, Require, Save, Settings, Verify
 
 DOCS = Path(__file__).parents[1] / "docs"
 _SECTIONS: dict[str, type[BaseModel]] = {
@@ -38,6 +39,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "save": Save,
     "build": Build,
     "build.memory": Memory,
+    "on": On,
 }
 _TARGET_SECTIONS: dict[str, type[BaseModel]] = {"dla": Dla, "parser": Parser, "rates": Rates, "module": Module}
 _CONDITIONS = {"unsupported": "unsupported", "cheaper": "no slower", "faster": "faster", "always": "simpler"}
@@ -55,6 +57,10 @@ _TARGET_HEAD = f"""\
 A [target file](../guides/targets.md#describing-your-own-board) takes every key that it does not give from its `base`.
 The tables show the values of `{DEFAULT_TARGET}`.
 """
+_ENTRY_HEAD = (
+    "`dla.rejects` and `dla.accepts` are lists of [entries](../guides/targets.md#entries). Only those of `rejects` "
+    "have `fault` and `only`."
+)
 
 
 def _text(text: str) -> str:
@@ -92,7 +98,9 @@ def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     return (
-        "" if field.default_factory or field.default in (None, ()) else f"`{json.dumps(field.default).strip(chr(34))}`"
+        ""
+        if field.default_factory or field.default in (None, (), "")
+        else f"`{json.dumps(field.default).strip(chr(34))}`"
     )
 
 
@@ -132,6 +140,9 @@ def _target_keys() -> Iterator[str]:
     yield table(file_keys | {key: _meaning(Target, key) for key in Target.model_fields}, values)
     for name, record in _TARGET_SECTIONS.items():
         yield f"### `{name}`\n\n" + table({key: _meaning(record, key) for key in record.model_fields}, values[name])
+    yield f"### An entry\n\n{_ENTRY_HEAD}\n\n{_keys(Rejection)}"
+    traits = ((f"`{key}`", _meaning(Where, key)) for key in Where.model_fields)
+    yield f"### `where`\n\n{_text(Where.__doc__ or '')}\n\n{_table('Trait | Meaning', traits)}"
 
 
 def reference() -> str:

@@ -81,7 +81,8 @@ def audit_against(record: Record, findings: Findings) -> Audited:
         if predicted != actual[name]:
             reason = audit.gpu_layers.get(name) or str(place.reason or "") or _PAST_THE_LIMIT
             misses.append(Miss(name, place.op, predicted, actual[name], reason))
-            if actual[name] == "gpu" or place.pinned or each.past_the_limit:  # `dla` cannot overrule a support check
+            # `dla` cannot overrule a support check.
+            if actual[name] == "gpu" or place.is_off_by_choice or each.past_the_limit:
                 constraints[actual[name]].append(glob.escape(each.addressed_as))
     most = target.dla.max_loadables if target.dla else 0
     loadables = min(len(findings.placement.loadables), most)

@@ -92,7 +92,7 @@ class Where(Options):
     high: _Numbers = None
     """The upper bound of a Clip."""
     operand: Annotated[Literal["constant", "same", "tensor"], Word] | None = None
-    """Of an op with two operands: one is a `constant`, both are the `same`, or each is a `tensor` of its own."""
+    """Of an op with two operands: whether one is a constant, both are the same tensor, or they are two tensors."""
     broadcast: Annotated[Literal["none", "channels", "scalar", "plane", "other"], Word] | None = None
     """The shape of the smaller operand: the result's, NC11, N111, N1HW, or another."""
     pieces: _Numbers = None
@@ -153,9 +153,9 @@ class Rejection(Entry):
     """A kind of layer that must stay off the DLA."""
 
     fault: Annotated[Fault, Word] = "unsupported"
-    """TensorRT calls it `unsupported`, its whole subgraph is `uncompilable`, or it builds and its result is `wrong`."""
+    """Whether TensorRT refuses the layer, fails to compile its whole subgraph, or builds it with a wrong result."""
     only: Annotated[Only, Word] | None = None
-    """With `int8`, the layer stays on the DLA in FP16. With `no-gpu-fallback`, other builds may put it on the DLA."""
+    """The builds in which the fault shows, if not in all. In others, the layer stays on the DLA."""
 
     def describe(self) -> str:
         """Returns a clause whose subject is the board."""

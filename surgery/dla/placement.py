@@ -27,6 +27,11 @@ class Place:
         return self.is_due_to(Code.FOLDED)
 
     @property
+    def is_off_by_choice(self) -> bool:
+        """Whether the DLA could run the node, and the user or the estimate has kept it off."""
+        return self.pinned and not self.is_due_to(Code.REJECTED)
+
+    @property
     def falls_back(self) -> bool:
         return self.device in ("gpu", "cpu")
 

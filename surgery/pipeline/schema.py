@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from surgery.data.declaration import Data
-from surgery.dla.target import Target
+from surgery.dla.target import Dla, Module, Parser, Rates, Target
 from surgery.dla.targets import ALIASES, MODULE_NAMES, TARGET_NAMES
 from surgery.dla.targets.loading import FORMAT_VERSION, OPTIONAL_KEYS
 from surgery.options import field_help
@@ -60,9 +60,9 @@ def json_schema() -> Schema:
 
 
 def target_schema() -> Schema:
-    """A target file takes every key that it does not give from its base, so none is required."""
+    """A target file takes every key that it does not give from its base, so only an entry's op is required."""
     root = Target.model_json_schema(schema_generator=_Untitled)
-    for record in (root, *root["$defs"].values()):
+    for record in (root, *(root["$defs"][each.__name__] for each in (Dla, Parser, Rates, Module))):
         del record["required"]
     for key in root["$defs"]["Parser"]["properties"].values():
         if key.get("type") == "array":

@@ -222,6 +222,15 @@ def test_a_later_run_adds_to_the_file_that_it_was_given(adapt, dla):
     dla.behave(refuses=is_op("Tanh"))
     adapt("--target", "out/net.target.yaml", "--keep-fp32", "y")
     assert (load_target("out/net.target.yaml").dla.max_kernel, learned()) == (16, [("unsupported", "every Tanh")])
+    assert Path("out/net.target.yaml.stale-1").read_text() == own
+
+
+def test_a_target_file_that_a_run_replaces_is_kept(adapt):
+    Path("out").mkdir()
+    Path("out/net.target.yaml").write_text(own := "base: orin-jp6\ndla: {rejects: [{op: Tanh}]}\n")
+    assert "is kept as net.target.yaml.stale-1" in adapt()
+    assert "is kept as" not in adapt()
+    assert ([path.read_text() for path in Path("out").glob("*stale*")], learned()) == ([own], [])
 
 
 def test_the_pipeline_key(surgery, dla):

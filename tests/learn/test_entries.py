@@ -1,6 +1,7 @@
 """A target's entries: how they are found from examples, written, read, and followed with no board."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,8 @@ def test_check_and_the_report_give_the_entry_as_the_reason(surgery):
     assert ("DLA miscomputes every Softmax" in said, "DLA does not support any Tanh" in said) == (True, True)
     assert "lower-for-dla" in surgery("check", "net.onnx", "--target", "b.yaml").out
     assert surgery("convert", "net.onnx", "-o", "o/net.onnx", "--target", "b.yaml", "--report").status == 0
-    assert "miscomputes every Softmax" in Path("o/net.report.html").read_text()
+    page = Path("o/net.report.html").read_text()
+    assert re.search(r"miscomputes every Softmax((?!regardless).)*?(No pass moves it|not rewritten)", page, re.S)
     assert "k" in json.loads(Path("o/net.manifest.json").read_text())["build"]["gpu_nodes"]
 
 
@@ -118,3 +120,12 @@ def test_trtexecs_outputs_may_hold_words_and_int8_levels(folder):
     int8, options = Quantization(False, {"y": 0.5}, ("y",)), EngineOptions(output_format="int8:chw32")
     scaled = BuildUnit("", model, plan_build(model, target, use_dla=True, int8=int8, options=options))
     assert outputs_in(text, scaled)["y"][0, -1] == 50
+
+
+def test_audit_does_not_advise_putting_a_wrong_layer_back(surgery, dla):
+    onnx.save(network(), "net.onnx")
+    assert surgery("build", "net.onnx", "-o", "net.engine", "--on", "local").status == 0
+    Path("b.yaml").write_text("base: orin-jp6\ndla: {rejects: [{op: Softmax, fault: wrong}]}")
+    found = json.loads(surgery("audit", "net.build.log", "--model", "net.onnx", "--target", "b.yaml", "--json").out)
+    assert "miscomputes every Softmax" in str(found["prediction"]["misses"])
+    assert not found["prediction"]["place_layers"].get("dla")

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from surgery import Pipeline, SurgeryError
+from surgery.deploy.manifest import Manifest
 from surgery.deploy.needs import BuildNeeds, read_build_needs, read_quantization
 from surgery.dla.targets.loading import load_target
 from surgery.storage.load import load_source
@@ -110,3 +111,19 @@ def test_a_version_1_run_without_the_gpu_keeps_its_cpu_part_and_its_camera(surge
     assert surgery("run", "v1/pipeline.yaml").status == 0
     written = json.loads(Path("v1/net.manifest.json").read_text())
     assert (written["camera"], [part["device"] for part in written["parts"]]) == (stored["camera"], ["dla", "cpu"])
+
+
+def test_what_a_double_of_a_board_has_taught_opens_and_is_followed(surgery):
+    shutil.copytree(Path(__file__).parent / "stored/v2-learned", "v2")
+    target, manifest = load_target("v2/net.target.yaml"), Manifest.beside(Path("v2/net.onnx"))
+    assert [each.describe().removeprefix("the board's DLA ") for each in target.dla.rejects] == [
+        "cannot compile any Sigmoid in INT8",
+        "does not support Add (operand constant) without GPU fallback",
+        "does not support Conv (window 4 or more)",
+        "miscomputes every Softmax",
+    ]
+    assert list(map(str, target.dla.accepts)) == ["Clip (low -1, high 1)"]
+    assert (manifest.board.measured_ms, manifest.board.placement_seen) == (0.4536, True)
+    assert read_build_needs(load_source("v2/net.onnx")).target.dla == target.dla
+    result = Pipeline.from_yaml("v2/pipeline.yaml", ["on=null", "target=net.target.yaml"]).run()
+    assert (result.gpu_nodes, len(result.placement.loadables)) == ({"y"}, 1)

@@ -97,7 +97,7 @@ def _is_attention(node: ir.Node) -> bool:
 
 def _could_be_better(finding: Finding) -> bool:
     place = finding.place
-    falls_back = place.device == "gpu" and (not place.pinned or place.is_due_to(Code.REJECTED)) and not place.folded
+    falls_back = place.device == "gpu" and not place.is_off_by_choice and not place.folded
     return falls_back or place.caveat is not None or place.is_due_to(Code.NEEDS_FP32)
 
 

@@ -60,7 +60,7 @@ def suggested_fix(finding: Finding) -> str:
     if place.is_due_to(Code.NEEDS_FP32):
         cause = f"It stays FP32 because {place.reason.cause}. " if place.reason and place.reason.cause else ""
         return f"{cause}Bring its values into FP16's range, and remove it from any keep_fp32 or frozen pattern."
-    if place.pinned:
+    if place.is_off_by_choice:
         return "Remove that pattern from place-layers." if place.is_due_to(Code.USER_PATTERN) else _FORCE
     if (why := finding.why_not_rewritten) is None:
         return _SMALLER if place.is_due_to(Code.OVER_LIMIT) else _BY_HAND

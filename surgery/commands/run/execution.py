@@ -30,7 +30,7 @@ from surgery.deploy.planning import (
     plan_units,
 )
 from surgery.deploy.script import Job, Siblings, script_for
-from surgery.deploy.staleness import engine_record_of, record_for
+from surgery.deploy.staleness import engine_record_of, moves_aside, record_for
 from surgery.deploy.trtexec import check_script_formats
 from surgery.dla.int8 import QDQ_PLACEMENT
 from surgery.dla.objective import Objective
@@ -171,6 +171,9 @@ class RunOutputs:
         """Records what a board has shown. The manifest's pipeline then names the target that the result is for."""
         path, target = self._places[LEARNED], self._pipeline.target
         self._manifest.board, self._learned = record, [Companion(path, target_file)]
+        if path.is_file() and (earlier := path.read_bytes()) != target_file:  # it has cost builds, or was typed
+            self._learned.append(Companion(copy := moves_aside([path])[path], earlier))
+            self._observer.notice(f"The earlier {path.name} differs from the new one, and is kept as {copy.name}.")
         if has_learned or not is_file_name(self._pipeline.settings.target):
             self._manifest.pipeline["target"] = target.name if is_packaged(target) else path.name
         self.result = replace(self.result, board=record, learned_target=path)
