@@ -72,6 +72,7 @@ def test_a_file_adds_to_the_entries_of_its_base(folder):
     ("entry", "words"),
     [
         ("{op: maxpool}", "Did you mean 'MaxPool'"),
+        ("{op: MaxPool.pads}", "Did you mean 'MaxPool'"),
         ("{op: Add, where: {after: Rleu}}", "Did you mean 'Relu'"),
         ("{op: Conv, where: {windw: 3}}", "Did you mean 'window'"),
         ("{op: Conv, where: {window: {min: 5, max: 3}}}", "min is above max"),

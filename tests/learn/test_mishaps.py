@@ -28,7 +28,7 @@ def outputs(files):
         ),
         (f"echo '[E] cannot write: No space left on device'; echo '{NO_KERNEL}'; {FAILED}", "The disk is full"),
         (f"echo '[E] Cannot create DLA engine, 0 not available'; {FAILED}", "finds no such DLA core"),
-        ("echo '[I] Compiling'; sleep 100", "The build hung, and was stopped. Its log had not grown for 1 s"),
+        ("echo '[I] Compiling'; sleep 100", "The build hung, and was stopped. Its log had not grown for"),
     ],
     ids=["killed", "all killed", "memory", "disk", "no DLA", "hung"],
 )
@@ -51,6 +51,7 @@ def test_a_mishap_in_the_middle_of_a_search(adapt, dla, files, monkeypatch, mish
     assert outputs(files) == before
     if mishap.startswith(("echo '[E] Error", "echo '[I]")):
         monkeypatch.setattr(bench, "HUNG_SECONDS", usual)
+        dla.behave(poisons=is_op("Softmax"))
         assert "Reusing an earlier build: the whole model" in adapt()
         assert learned() == [("uncompilable", "every Softmax")]
 

@@ -61,6 +61,7 @@ def test_every_key(read, tmp_path):
         "save": {"external_data": None, "external_data_name": None},
         "io": None,
         "dump_passes": None,
+        "on": None,
         "golden": False,
         "report": False,
     }

@@ -190,7 +190,8 @@ def _check_op_names(target: Target) -> None:
     import onnx.defs  # only for a user's file, so that a mistake in a pipeline file need not wait for onnx
 
     schemas = [each for each in onnx.defs.get_all_schemas_with_history() if not each.domain]
-    known = {each.name for each in schemas} | {f"{each.name}.{name}" for each in schemas for name in each.attributes}
+    op_types = {each.name for each in schemas}
+    known = op_types | {f"{each.name}.{name}" for each in schemas for name in each.attributes}
     for key, listed in target.parser:
         # A packaged target may name ops that are newer than the installed onnx.
         if isinstance(listed, frozenset) and (unknown := listed - known):
@@ -199,8 +200,8 @@ def _check_op_names(target: Target) -> None:
     for key in _ENTRIES if target.dla else ():
         for index, entry in enumerate(getattr(target.dla, key)):
             ops = (each for each in (entry.op, entry.where.after, entry.where.before) if each is not None)
-            if (op := next((each for each in ops if each not in known), None)) is not None:
-                raise OptionError([(("dla", key, index), f"ONNX has no '{op}'. {suggest(op, known)}")])
+            if (op := next((each for each in ops if each not in op_types), None)) is not None:
+                raise OptionError([(("dla", key, index), f"ONNX has no '{op}'. {suggest(op, op_types)}")])
 
 
 def target_for(version: str, device: str = "") -> Target | None:
