@@ -65,11 +65,15 @@ def test_the_build_section_runs(convert):
     assert "net.build.sh" in convert(**yaml.safe_load(blocks("engines.md", "yaml")[0]))
 
 
+def as_an_editor_reads(text):
+    """PyYAML follows YAML 1.1, in which the key `on` is true. A list stands for a pipeline's passes."""
+    data = yaml.safe_load(text)
+    return {"passes": data} if isinstance(data, list) else {"on" if key is True else key: data[key] for key in data}
+
+
 def test_every_yaml_example_fits_its_schema():
     pipeline, target = (json.loads((DOCS / f"{kind}.schema.json").read_text()) for kind in ("pipeline", "target"))
-    for data in (yaml.safe_load(text) for page in PAGES for text in blocks(page.name, "yaml")):
-        data = {"passes": data} if isinstance(data, list) else data
-        data = {"on" if key is True else key: value for key, value in data.items()}  # PyYAML follows YAML 1.1
+    for data in (as_an_editor_reads(text) for page in PAGES for text in blocks(page.name, "yaml")):
         if "base" in data:
             jsonschema.validate(data, target)
         else:

@@ -25,12 +25,8 @@ _KEYED_BY_NAME = (
     "input_format",
     "output_format",
 )  # with case-sensitive keys
-_SHORT_FOR = {
-    "data": "path",
-    "test_data": "path",
-    "camera": "order",
-    "on": "host",
-}  # what a plain value stands for in a section
+# What a plain value stands for in a section.
+_SHORT_FOR = {"data": "path", "test_data": "path", "camera": "order", "on": "host"}
 _TAG = "tag:yaml.org,2002:"
 _CORE_TAGS = {_TAG + kind for kind in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 

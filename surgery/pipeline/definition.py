@@ -40,8 +40,8 @@ def read_document(path: Path, overrides: Iterable[str]) -> Document:
 
 def validate(given: Any, folder: Path) -> tuple[Settings, Target, tuple[Pass, ...]]:
     """Raises one OptionError with the mistakes in the keys, the target and the passes, to be corrected in one go."""
-    if isinstance(given, Mapping):  # PyYAML reads the key `on` as true
-        given = {"on" if key is True else key: value for key, value in given.items()}
+    if isinstance(given, Mapping):  # PyYAML reads the key `on` as true, and writes it back so
+        given = {"on" if key_of(key) == "true" else key: value for key, value in given.items()}
     keys = {key_of(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
     mistakes: list[tuple[Location, str]] = []
     try:

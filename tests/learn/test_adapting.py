@@ -243,6 +243,8 @@ def test_the_pipeline_key(surgery, dla):
     )
     assert Pipeline.from_dict(yaml.safe_load(Path("p.yaml").read_text())).run().board.tensorrt == "8.6.2"
     assert len(dla.builds) == 1
+    Path("dumped.yaml").write_text(yaml.safe_dump(yaml.safe_load("{input: a.onnx, output: b.onnx, on: local}")))
+    assert Pipeline.from_yaml("dumped.yaml").settings.on.host == "local"
     assert "two boards" in surgery("run", "p.yaml", "--set", "build.host=other").err
     assert "--target orin-jp6.0" in surgery("run", "p.yaml", "--target", "orin-jp6").err
     assert "Name one with --on" in surgery("convert", "net.onnx", "-o", "o.onnx", "--max-builds", "3").err

@@ -9,7 +9,7 @@ import yaml
 
 from surgery import Pipeline, SurgeryError
 from tests.pipeline.test_file import FULL, HEAD
-from tests.test_manual import DOCS
+from tests.test_manual import DOCS, as_an_editor_reads
 
 SCHEMA = json.loads((DOCS / "pipeline.schema.json").read_text())
 
@@ -20,15 +20,19 @@ def test_the_command_prints_a_valid_schema(surgery):
 
 
 def test_every_pipeline_that_we_write_is_accepted(surgery):
-    flags = ["", "--approximate --split --standalone", "--precision int8 --min-snr 25 --data . --preprocess imagenet"]
+    flags = [
+        "",
+        "--on local",
+        "--approximate --split --standalone",
+        "--precision int8 --min-snr 25 --data . --preprocess imagenet",
+    ]
     texts = [FULL, *(surgery("init", "net.onnx", *each.split()).out for each in flags)]
     texts += [
         path.read_text()
         for path in (*Path(__file__).parent.rglob("pipeline.yaml"), DOCS.parent / "examples/pipeline.yaml")
     ]
     texts += ["verify: false\nbuild: true\nshapes: {x: 1x3}\nfrozen: a\ntarget: orin\npasses: ['a.py:B', simplify: ]"]
-    for data in map(yaml.safe_load, texts):
-        data = {"passes": data} if isinstance(data, list) else data
+    for data in map(as_an_editor_reads, texts):
         jsonschema.validate({"input": "a", "output": "b"} | data, SCHEMA)
 
 
