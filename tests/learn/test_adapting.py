@@ -89,7 +89,7 @@ def test_a_refused_layer_gets_another_form_and_the_files_need_no_board(adapt, su
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "most_builds"), [({}, 4), ({"fatal": True}, 8), ({"joins": True}, 5), ({"code": 8602}, 4)]
+    ("behaviour", "most_builds"), [({}, 4), ({"fatal": True}, 7), ({"joins": True}, 5), ({"code": 8602}, 4)]
 )
 def test_the_cause_of_a_failed_subgraph_is_found(adapt, dla, behaviour, most_builds):
     dla.behave(poisons=is_op("Softmax"), **behaviour)

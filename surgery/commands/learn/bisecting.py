@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import onnx_ir as ir
 
@@ -12,8 +13,12 @@ from surgery.deploy.board.asking import Answer
 from surgery.deploy.board.pieces import Piece
 from surgery.dla.traits import producer_of
 
-Ask = Callable[[Sequence[Piece]], dict[Piece, Answer]]  # returns only the pieces that show the fault
 _MOST_NODES, _MOST_CUTS = 300, 8  # in a build of overlapping groups
+
+
+class Ask(Protocol):
+    def __call__(self, pieces: Sequence[Piece], *, every: bool = False) -> dict[Piece, Answer]:
+        """Returns pieces that show the fault. It may stop at the first, unless `every` one is wanted."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def _trimmed(piece: Piece, answer: Answer, ask: Ask) -> Cause:
             cuts = min(max(_MOST_NODES // len(nodes), 1), _MOST_CUTS, gap - 1)
             lengths = [too_few + gap * index // (cuts + 1) for index in range(1, cuts + 1)]
             tried = [Piece(host, nodes[:length] if from_the_end else nodes[-length:]) for length in lengths]
-            if found := ask(tried):
+            if found := ask(tried, every=True):
                 shortest = min(found, key=lambda each: len(each.nodes))
                 nodes, answer = shortest.nodes, found[shortest]
             too_few = max([too_few, *(length for length in lengths if length < len(nodes))])

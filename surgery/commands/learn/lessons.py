@@ -76,8 +76,15 @@ class Lesson:
         faults = ("wrong",) if depth == "run" else ("unsupported", "uncompilable")
         purpose = "which layer computes wrongly" if depth == "run" else "which layer the DLA compiler fails on"
 
-        def ask(pieces: Sequence[Piece]) -> dict[Piece, Answer]:
-            answers = self.asker.ask(pieces, depth, purpose, strict=self._is_strict and depth != "run")
+        fence_is_suspect = any(is_op(node, self.asker.fence) for node in suspect.nodes)
+
+        def ask(pieces: Sequence[Piece], *, every: bool = False) -> dict[Piece, Answer]:
+            def is_enough(piece: Piece, answer: Answer) -> bool:
+                """Any other cause shows in the next build of the whole model."""
+                return answer.verdict in faults and not every and not (piece.may_be_fenced and fence_is_suspect)
+
+            strict = self._is_strict and depth != "run"
+            answers = self.asker.ask(pieces, depth, purpose, strict=strict, is_enough=is_enough)
             if depth == "compiled":  # a group whose result is right may still hide a wrong layer
                 accepted.extend(
                     node for piece in pieces if answers[piece].verdict == "accepted" for node in piece.nodes

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Literal
 
 from surgery.deploy.board.bench import Bench, Trial
@@ -60,11 +61,15 @@ class Asker:
         *,
         strict: bool = False,
         spare_builds: float = math.inf,
+        is_enough: Callable[[Piece, Answer], bool] = lambda *_: False,
     ) -> dict[Piece, Answer]:
-        """A `strict` build has no GPU fallback. Pieces that a build leaves open go into one of the `spare_builds`."""
+        """A `strict` build has no GPU fallback. Pieces that a build leaves open go into one of the `spare_builds`.
+
+        No further build is made once an answer `is_enough`.
+        """
         answers, batches = dict[Piece, Answer](), deque(self._batches(pieces, depth))
         builds = len(batches) + spare_builds
-        while batches and builds > 0:
+        while batches and builds > 0 and not any(starmap(is_enough, answers.items())):
             batch, was_chained, builds = batches.popleft(), self._chains, builds - 1
             told = self._build(batch, depth, purpose, strict=strict)
             rest = [piece for piece in batch if piece not in told]
