@@ -18,6 +18,7 @@ from surgery.graph.nodes import attribute, is_op, operand
 from surgery.graph.rewrite import known, need
 from surgery.graph.shapes import sizes_of
 from surgery.graph.windows import Window
+from surgery.passes.affine import batchnorm_affine
 from surgery.passes.lowering import arithmetic, pooling
 from surgery.passes.lowering.axes import (
     CHANNELS,
@@ -149,11 +150,10 @@ def _without_a_broadcast(b: LoweringBuilder, node: ir.Node) -> ir.Value:
 
 @_form_of("BatchNormalization")
 def _scale_as_a_conv(b: LoweringBuilder, node: ir.Node) -> ir.Value:
-    need(not attribute(node, "training_mode"), "it uses batch statistics")
-    x, weights = operand(node), [operand(node, index) for index in range(1, 5)]
-    gain, shift, mean, variance = (known(array_of(each), "its weights are computed").astype(float) for each in weights)
-    gain = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-    kernel, bias = (b.numbers(each, x, of=weights) for each in (gain.reshape(-1, 1, 1, 1), shift - mean * gain))
+    x, affine = operand(node), batchnorm_affine(node)
+    gain, shift = affine.spread(sizes_of(x)[CHANNELS])
+    weights = [operand(node, index) for index in range(1, 5)]
+    kernel, bias = (b.numbers(each, x, of=weights) for each in (gain.reshape(-1, 1, 1, 1), shift))
     return b.Conv(x, kernel, bias, kernel_shape=[1, 1], group=len(gain))
 
 

@@ -16,7 +16,7 @@ from surgery.commands.measured import beside_the_estimate, on_the_seen_module
 from surgery.commands.opening import build_flags, constrain
 from surgery.deploy.audit.agreement import Audited
 from surgery.deploy.audit.files import record_of
-from surgery.deploy.audit.invocation import Invocation, module_of
+from surgery.deploy.audit.invocation import Invocation
 from surgery.deploy.audit.record import Record
 from surgery.deploy.audit.verdict import judge
 from surgery.deploy.board.connection import Connection, RemoteResult, connect
@@ -160,7 +160,7 @@ class BoardBuilder:
     def _with_the_time(self, found: Audited, log: Record, model: ir.Model, plan: BuildPlan) -> Audited:
         """Only the log has the time, even if the layer JSON has given the placement."""
         found = replace(found, audit=replace(found.audit, timing=log.timing))
-        seen = module_of(self.connection.board.model) or module_of(log.device, log.memory_mib)
+        seen = self.connection.board.module(log)
         target = on_the_seen_module(plan.target, seen, self.module, self.dla_clock or self.connection.board.dla_mhz)
         told = Invocation.of(trtexec_flags(plan))
         return beside_the_estimate(found, model, target, _flags_of(model, plan), told, seen)

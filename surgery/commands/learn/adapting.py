@@ -76,7 +76,7 @@ def adapt(pipeline: Definition, observer: Observer) -> Result:
     settings, on = pipeline.settings, pipeline.settings.on
     assert on is not None
     places = Destinations(pipeline, manager_of(pipeline).data_files)
-    with on_board(on.host, observer, module=settings.module, dla_clock=settings.dla_clock) as board:
+    with on_board(on.host, observer, module=settings.module, dla_clock=settings.dla_clock, measure=False) as board:
         start = target_on(board.connection.board, pipeline)
         board.check(start)
         bench, target = Bench(board.connection, places.output, on.max_builds, on.max_minutes, observer), start
@@ -87,12 +87,12 @@ def adapt(pipeline: Definition, observer: Observer) -> Result:
             except SurgeryError:
                 held.release()
                 raise
-            found = _Attempt(bench, replace(board, measure=False), run, attempt).judged()
+            found = _Attempt(bench, board, run, attempt).judged()
             if not isinstance(found, Target):
                 break
             target = found.model_copy(update={"name": name_of(places[LEARNED])})
     run.complete()
-    run.build(_Prebuilt(replace(board, measure=False), [each.trial for each in found]))
+    run.build(_Prebuilt(board, [each.trial for each in found]))
     held.release()
     record = board_record(
         bench.connection.board, run.result, [each.timed for each in found], [each.trial for each in found],
@@ -172,13 +172,11 @@ class _Attempt:
         new = [each for each in lesson.entries if _without_evidence(each) not in known]
         for entry in new:
             notice(f"Learned: {entry.describe()}.")
+        taught = target.with_dla(rejects=(*target.dla.rejects, *new))
         if cap and cap < target.dla.max_loadables:
             notice(f"Learned: a core of the board's DLA holds {count(cap, 'loadable')}.")
-            target = target.with_dla(max_loadables=cap)
-        target = (
-            target.with_dla(rejects=(*self.pipeline.target.dla.rejects, *new)) if self.pipeline.target.dla else target
-        )
-        return None if target == self.pipeline.target else target
+            taught = taught.with_dla(max_loadables=cap)
+        return None if taught == target else taught
 
 
 def _without_evidence(entry: Rejection) -> Rejection:

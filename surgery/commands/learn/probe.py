@@ -15,7 +15,6 @@ from surgery.commands.learn.generalizing import Culprit, entries_for
 from surgery.commands.learn.questions import Question, questions_for
 from surgery.commands.learn.timings import Network, Timing, fitted, networks_for
 from surgery.commands.measured import on_the_seen_module
-from surgery.deploy.audit.invocation import module_of
 from surgery.deploy.board.asking import Answer, Asker
 from surgery.deploy.board.bench import Bench, Trial
 from surgery.deploy.board.identity import Board
@@ -68,7 +67,7 @@ def probe(
         prober = _Prober(bench, base, EngineOptions(dla_core=dla_core), full=full)
         prober.announce()
         first = prober.start()
-        seen = module_of(board.model) or module_of(first.record.device, first.record.memory_mib)
+        seen = board.module(first.record)
         found = Probed(as_seen(board, first), on_the_seen_module(base, seen, module, dla_clock or board.dla_mhz))
         prober.ask(found)
         prober.time(found)

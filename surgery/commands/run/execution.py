@@ -84,6 +84,7 @@ def convert(pipeline: Definition, manager: PassManager, places: Destinations, ob
 def manager_of(pipeline: Definition, *, for_tensorrt: bool = True) -> PassManager:
     settings = pipeline.settings
     data, test = (each and with_path(each, pipeline.path) for each in (settings.data, settings.verify.test_data))
+    needs_samples = settings.golden or (settings.verify.enabled and (settings.report or settings.on))
     return PassManager(
         pipeline.passes,
         target=pipeline.target,
@@ -94,8 +95,7 @@ def manager_of(pipeline: Definition, *, for_tensorrt: bool = True) -> PassManage
         gpu_fallback=not settings.build_options.is_strict,
         profile=settings.build.profile if settings.build else None,
         explore=settings.report,
-        keep_samples=_KEPT_SAMPLES
-        * (settings.golden or (bool(settings.report or settings.on) and settings.verify.enabled)),
+        keep_samples=_KEPT_SAMPLES if needs_samples else 0,
         **{key: getattr(settings, key) for key in _KEYS},
     )
 

@@ -131,10 +131,9 @@ class _Reader:
     @_on("Splitting DLA subgraph", r"Splitting DLA subgraph at: (.*) because DLA validation failed")
     @_on("Validation failed", r"Validation failed for DLA layer: (.*)\. Switching to GPU fallback")
     def _invalid(self, found: re.Match[str]) -> None:
-        otherwise = "it failed validation in its DLA subgraph, for no stated reason"
-        self.record.unsupported.setdefault(
-            found[1], self._fall_back(found[1], otherwise, any_reason=True) + found.string
-        )
+        reason = "it failed validation in its DLA subgraph, for no stated reason"
+        quote = self._fall_back(found[1], reason, any_reason=True)
+        self.record.unsupported.setdefault(found[1], quote + found.string)
 
     @_on("cannot be compiled", r"(.*?),? cannot be compiled by DLA")
     def _not_compiled(self, found: re.Match[str]) -> None:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from surgery.deploy.audit.invocation import module_of
+from surgery.deploy.audit.record import Record
 from surgery.dla.target import HIGHEST_MHZ, LOWEST_MHZ, release_of
 
 _JETPACKS = (((38, 0), "7"), ((36, 4), "6.1 or 6.2"), ((36, 0), "6.0"), ((34, 0), "5"), ((32, 0), "4"))
@@ -46,6 +48,10 @@ class Board:
     @property
     def jetpack(self) -> str | None:
         return next((name for first, name in _JETPACKS if self.l4t and self.l4t >= first), None)
+
+    def module(self, log: Record) -> str | None:
+        """Returns the module that the board's name shows, or else a log of its trtexec."""
+        return module_of(self.model) or module_of(log.device, log.memory_mib)
 
     def describe(self) -> str:
         system = (

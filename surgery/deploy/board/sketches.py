@@ -60,9 +60,9 @@ class Sketch:
         infer_node(node, self._graph.opset_imports)
         return list(node.outputs)
 
-    def conv(self, x: ir.Value, filters: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> ir.Value:
+    def conv(self, x: ir.Value, filters: int, kernel: int = 1, groups: int = 1) -> ir.Value:
         weights = self.weights(filters, sizes_of(x)[1] // groups, kernel, kernel)
-        window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [kernel // 2] * 4}
+        window = {"kernel_shape": [kernel] * 2, "strides": [1, 1], "pads": [kernel // 2] * 4}
         return self.add("Conv", x, weights, self.positive(filters), group=groups, **window)
 
     def piece(self, *, in_int8: bool = False) -> Piece:
